@@ -1,0 +1,168 @@
+"""What the loop and the daemon ask of a provider.
+
+A provider `NAME` has three modules.
+
+`tiled.providers.NAME.probe`, run by the supervisor, must be quick to import and change nothing:
+
+    probe(link: Link, settings: InterfaceConfig) -> Needs    or ResourceError, saying why not
+    upstream(link: Link) -> dict[str, int]    losses that anyone may read, since the card came up
+
+`tiled.providers.NAME.card`, run by the worker before its sandbox closes:
+
+    open_card(link, settings, needs, tiles: list[TileMemory]) -> ContextManager[Card]
+
+Leaving that context stops the card's use of the memory. A failure raises ResourceError.
+
+`tiled.providers.NAME.queues` is a compiled module whose functions the loop calls. `queues` is
+`TileQueues.address`: the provider's own record, whose first field is a `QueueState`.
+
+    receive(queues, frames, limit) -> int    fill in up to `limit` of the `Frame`s; how many
+    refill(queues, frames, count)            follows every receive that found frames. Each
+                                             `Frame.chunk` now names a chunk for the card, so the
+                                             card always holds the same number.
+    reserve(queues) -> int                   where to build the next frame to send, with room for
+                                             `Needs.max_frame` bytes; 0 if the queue is full.
+                                             Without a submit, the next call returns the same.
+    submit(queues, frame, length, flags)     queue the reserved frame
+    flush(queues)                            hand over what was submitted
+    complete(queues) -> int                  take back sent buffers; how many are still out.
+                                             Called after each flush, and until it returns 0.
+    arm(queues) -> bool                      ask for a wake-up on `wait_fds`; False if a frame
+                                             came meanwhile
+    disarm(queues)                           follows every arm: consume the wake-up, if any
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final, Protocol
+
+from msgspec import Struct
+
+from tiled.errors import ResourceError
+from tiled.jit.layout import I64, U32, Atomic, Layout
+
+MAX_BATCH: Final = 256
+MAX_EVENTS: Final = 48  # the length of `Needs.events`
+CHUNK_SLACK: Final = 128  # the loop may read this far beyond a frame's end, or write beyond a send
+
+# Frame.flags. With none of the CHECKSUM ones, the loop verifies both checksums itself.
+HARDWARE_TIME: Final = 1
+CHECKSUM_GOOD: Final = 1 << 8  # the card verified the outermost IP and UDP checksums
+CHECKSUM_MAY_BE_UNFINISHED: Final = 1 << 9  # the driver may leave only the pseudo-header's sum
+FRAME_TOO_LONG: Final = 1 << 10  # it did not fit the chunk; only `chunk` is set
+FRAME_ERROR: Final = 1 << 11  # the card reported an error; only `chunk` is set
+
+# The flags of `submit`. The loop leaves the IPv4 and UDP checksum fields zero, for the card.
+SEND_CHECKSUM: Final = 1
+SEND_HASH_SHIFT: Final = 16  # the flow's hash is above this bit, for a bond to pick a member
+
+
+class Frame(Layout, size=32):
+    chunk: I64  # the address of the chunk
+    start: I64  # the address of the Ethernet header, inside the chunk
+    length: U32
+    flags: U32
+    timestamp: I64  # nanoseconds since the epoch; read only with HARDWARE_TIME
+
+
+class QueueState(Layout):
+    offloads_checksum: I64  # the card honours SEND_CHECKSUM
+    fault: Atomic  # not 0: the queues are unusable. The loop stops; `Card.explain` says why.
+
+
+class CardFault(ResourceError):
+    """The card stopped working. The worker ends, and the supervisor starts another."""
+
+
+class Link(Struct, frozen=True):
+    """An interface. A change of index, MTU or members replaces the worker."""
+
+    name: str
+    index: int
+    mtu: int
+    mac: bytes
+    members: tuple[int, ...] = ()  # the indexes of a bond's members
+
+
+class Needs(Struct, frozen=True):
+    """What a provider needs of each tile's memory, and of the worker."""
+
+    stride: int  # bytes from one chunk to the next: a multiple of 64
+    max_frame: int  # the longest frame that a chunk takes, in either direction
+    rx_chunks: int
+    tx_chunks: int
+    pins_memory: bool = True  # the pool counts against the locked-memory limit
+    setup_capabilities: tuple[str, ...] = ()  # "net_raw" and the like, for `open_card`
+    steering_capabilities: tuple[str, ...] = ()  # what the methods of `Card` need afterwards
+    system_calls: tuple[str, ...] = ()  # made after set-up, beyond those of any Python process
+    events: tuple[str, ...] = ()  # names of the provider's own counters, for metrics
+
+
+@dataclass(frozen=True)
+class TileMemory:
+    """A tile's pool: page aligned, a whole number of pages, and mapped shared.
+
+    Every chunk starts at `pool + 4096 + n * stride`. Any of them may come back in `refill`.
+    """
+
+    pool: int
+    size: int
+    rx_chunks: Sequence[int]  # the addresses of the chunks to give to the card at first
+    tx_area: int  # `Needs.tx_chunks` chunks in a row, for the provider alone
+    events: int  # the address of one int64 counter for each of `Needs.events`, in shared memory
+
+
+@dataclass(frozen=True)
+class TileQueues:
+    address: int  # passed to the compiled functions
+    wait_fds: Sequence[int]  # one of them turns readable after `arm`, when a frame comes
+
+
+class Rule(Struct, frozen=True, order=True):
+    """UDP datagrams that belong to the tiles. No two rules of a `Steering` overlap."""
+
+    address: bytes  # the destination, 4 or 16 bytes: ours, or a group that we joined
+    first_port: int
+    last_port: int
+    mac: bytes  # the destination MAC
+    vlan: int = -1  # the 802.1Q id; -1 for untagged frames
+    source: bytes = b""  # only from this sender, for a source-specific group
+    # For UDP in IP in GRE in IPv4. `address`, the ports and `source` are then the inner ones.
+    tunnel_local: bytes = b""
+    tunnel_remote: bytes = b""
+    tunnel_key: int = -1  # -1 for a tunnel without a key
+
+
+class Steering(Struct, frozen=True):
+    rules: tuple[Rule, ...] = ()
+    active_members: tuple[int, ...] = ()  # the members of a bond that carry traffic now
+
+
+class Card(Protocol):
+    """An opened interface. Only the worker's control thread calls its methods."""
+
+    @property
+    def mode(self) -> str:
+        """One short word for `status`, such as "zero-copy"."""
+
+    @property
+    def tiles(self) -> Sequence[TileQueues]: ...
+
+    @property
+    def event_fds(self) -> Sequence[int]:
+        """When one turns readable, the worker calls `check`."""
+
+    def steer(self, steering: Steering) -> None:
+        """Make these the rules. Those that stay must lose no packet meanwhile."""
+
+    def check(self) -> None:
+        """Called each second too. Handle events, keep clocks current, or raise CardFault."""
+
+    def upstream(self) -> dict[str, int]:
+        """Losses before the tiles that only this process can read, since it opened the card."""
+
+    def chunks_held(self, tile: int) -> list[int]:
+        """The receive chunks that the card has, as its queues name them. The tile is paused."""
+
+    def explain(self, tile: int) -> str:
+        """Why that tile's `QueueState.fault` is set."""
