@@ -1,0 +1,93 @@
+"""Checks that involve more than one key."""
+
+import ipaddress
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from tiled.config import schema
+from tiled.config.schema import ChannelConfig, Config, InterfaceConfig, PayloadField
+from tiled.config.values import Invalid
+
+EVERY_ADDRESS = ("0.0.0.0", "::")
+
+
+def check_interface(interface: InterfaceConfig) -> InterfaceConfig:
+    if interface.cpus and len(interface.cpus) != interface.tiles:
+        raise Invalid(
+            f"there are {len(interface.cpus)} for {interface.tiles} tiles. Give one for each tile.",
+            "cpus",
+        )
+    return interface
+
+
+def check_channel(channel: ChannelConfig) -> ChannelConfig:
+    for group in channel.groups:
+        if group.source and (":" in group.source) != (":" in group.group):
+            raise Invalid(f"{group.group} and {group.source} are of different families.", "groups")
+        if group.source and schema.Group(group.group) in channel.groups:
+            raise Invalid(f"{group.group} is there with and without a source. Keep one.", "groups")
+    address = ipaddress.ip_address(channel.address or "::")
+    if address.version == 6 and address.is_link_local and not channel.interface:
+        raise Invalid(f"{address} is link-local. Add the key 'interface'.", "address")
+    field = channel.shard_by
+    if isinstance(field, PayloadField) and field.shift >= 8 * field.bytes:
+        raise Invalid(f"a shift of {field.shift} leaves none of {field.bytes} bytes.", "shard_by")
+    return channel
+
+
+def unicast_addresses(channel: ChannelConfig) -> tuple[str, ...]:
+    if not channel.takes_unicast:
+        return ()
+    return (channel.address,) if channel.address else EVERY_ADDRESS
+
+
+def _claims(channel: ChannelConfig) -> Iterator[tuple[tuple[int, str], str | None]]:
+    """Each port and destination that the channel takes, and from which source."""
+    for port in channel.ports:
+        for address in unicast_addresses(channel):
+            yield (port, address), None
+        for group in channel.groups:
+            yield (port, group.group), group.source
+
+
+def check_channels(channels: Iterable[ChannelConfig], interfaces: int) -> None:
+    """No two have one name or would take one datagram, and together they are within limits."""
+    channels = list(channels)
+    for name, count in Counter(channel.name for channel in channels).items():
+        if count > 1:
+            raise Invalid(f"there are {count} channels named {name!r}. Rename all but one.")
+    total = sum(len(each.ports) * (len(each.groups) + each.takes_unicast) for each in channels)
+    if total > schema.MAX_PORTS or len(channels) > schema.MAX_CHANNELS:
+        raise Invalid(
+            f"{len(channels)} channels have {total} ports, counted once for each group. "
+            f"The limits are {schema.MAX_CHANNELS} channels and {schema.MAX_PORTS} ports."
+        )
+    taken: dict[tuple[int, str], list[tuple[ChannelConfig, str | None]]] = {}
+    for channel in channels:
+        if channel.groups and not channel.interface and interfaces > 1:
+            raise Invalid(f"{channel.name!r} has groups. Add 'interface' to say where to join.")
+        for key, source in _claims(channel):
+            for other, other_source in taken.setdefault(key, []):
+                is_group = key[1] not in unicast_addresses(channel)
+                anywhere = is_group and None in (channel.interface, other.interface)
+                same_source = source == other_source or None in (source, other_source)
+                if same_source and (channel.interface == other.interface or anywhere):
+                    raise Invalid(
+                        f"port {key[0]} is in both {other.name!r} and {channel.name!r}. Take it "
+                        "out of one, or give them different addresses, interfaces or groups."
+                    )
+            taken[key].append((channel, source))
+
+
+def check_config(config: Config) -> Config:
+    for name, count in Counter(interface.name for interface in config.interface).items():
+        if count > 1:
+            raise Invalid(f"{name!r} is there {count} times. Keep one.", "interface")
+    tiles = sum(interface.tiles for interface in config.interface)
+    if tiles > schema.MAX_TILES:
+        raise Invalid(f"there are {tiles} tiles, and the limit is {schema.MAX_TILES}.", "interface")
+    try:
+        check_channels(config.channel, len(config.interface))
+    except Invalid as error:
+        raise Invalid(error.cause, "channel") from None
+    return config

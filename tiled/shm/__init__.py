@@ -1,0 +1,1 @@
+"""Shared memory: its layouts, and making, finding and mapping it."""

@@ -1,0 +1,140 @@
+"""All that a consumer maps. docs/protocol.md and tiled.h take their numbers from here.
+
+The daemon writes pools, rings and accounts. A consumer writes only its desk.
+"""
+
+from typing import Final
+
+from tiled.jit.layout import I64, U8, U16, U32, Array, Atomic, Layout, array, new_line
+
+MAGIC: Final = int.from_bytes(b"tiled\0\0\0", "little")
+LAYOUT_VERSION: Final = 1
+KINDS: Final = ("pool", "ring", "account", "desk", "counters")
+POOL, RING, ACCOUNT, DESK, COUNTERS = range(len(KINDS))
+
+PAGE: Final = 4096
+CHUNK_SHIFT: Final = 6  # a slot names its chunk in units of 64 bytes
+HEADER_ROOM: Final = 128  # what a copy ring's chunk holds beyond `max_datagram`
+SLOT_BUSY: Final = -1  # never a real sequence number
+
+# Slot.flags
+HARDWARE_TIME: Final = 1
+KERNEL_PATH: Final = 2
+IPV6: Final = 4
+TO_MANY: Final = 8  # sent to a group or by broadcast, so its destination cannot be a source
+SENT: Final = 16  # a capture's copy of a frame that the channel sent
+
+RX_DROPS: Final = (
+    "ring_full",
+    "too_large",
+    "no_channel",
+    "malformed",
+    "checksum",
+    "fragment",
+    "bad_source",
+    "bad_tunnel",
+    "card_error",
+    "restart",
+)
+TX_DROPS: Final = (
+    "no_route",
+    "too_large",
+    "bad_source",
+    "malformed",
+    "kernel_refused",
+    "consumer_gone",
+    "restart",
+)
+MAX_DROPS: Final = 16
+
+
+class Header(Layout, size=64):
+    """The start of every segment. `magic` is written last."""
+
+    magic: I64
+    version: U32
+    kind: U32
+    size: I64
+    label_length: I64  # the daemon's own note on what this is, in the segment's last bytes
+
+
+class Ring(Layout, size=256):
+    """One channel's packets from one tile. `depth` slots follow, and then a copy ring's chunks."""
+
+    header: Header
+    depth: I64  # a power of two
+    stride: I64  # of its own chunks; 0 if the chunks are in the tile's pool
+    head: Atomic = new_line()  # every sequence number below this has been published
+    dropped: Atomic = new_line()  # packets that found the ring full
+
+
+class Slot(Layout, size=32):
+    sequence: Atomic  # SLOT_BUSY while the slot or its chunk is being rewritten
+    timestamp: I64  # nanoseconds since the epoch
+    chunk: U32  # from the start of the pool, or of a copy ring
+    interface: U32
+    length: U16  # of the payload
+    payload: U16  # from the start of the chunk; the UDP header is just before it
+    frame_back: U16  # the Ethernet header starts this far before the payload
+    ip_back: U8  # and the innermost IP header this far
+    flags: U8
+
+
+class Account(Layout, size=192):
+    """What the daemon keeps for one consumer. One `AccountTile` for each of its tiles follows."""
+
+    header: Header
+    tiles: I64
+    rings: I64
+    has_cursor: I64  # 0 for an observer or a sender
+    max_datagram: I64
+    send_ring_size: I64  # a power of two; 0 if it may not send
+    desk_stride: I64  # from one `DeskTile` to the next
+
+
+class AccountTile(Layout, size=320):
+    first_sibling: I64  # the tiles of this one's interface start here
+    siblings: I64
+    placed: Atomic  # not 0 once the tile has set `cursor` and `dropped_before`
+    cursor: Atomic  # where the consumer starts; later, the tile's copy of the desk's
+    dropped_before: I64  # the ring's `dropped` when the consumer came
+    overwritten: I64  # what it missed while it was away
+    parked: Atomic = new_line()  # changes when the tile stops watching the send ring
+    send_tail: Atomic = new_line()  # the tile no longer needs the bytes below this position
+    send_taken: I64  # a successor of the tile goes on from here
+    send_dropped: Array[int] = array(I64, MAX_DROPS, new_line=True)  # by TX_DROPS
+
+
+class Desk(Layout, size=128):
+    """What one consumer writes. One `DeskTile` for each of its tiles follows."""
+
+    header: Header
+    asleep: Atomic = new_line()  # changes when the consumer wants a wake-up
+
+
+class DeskTile(Layout, size=128):
+    """The send ring follows, and after it room for the last record to run past the end."""
+
+    cursor: Atomic  # the consumer has released every sequence number below this
+    send_head: Atomic = new_line()  # bytes ever written to the send ring
+
+
+class Send(Layout, size=48):
+    """One datagram in a send ring. The payload follows, padded to a multiple of SEND_ALIGN.
+
+    An address is 16 bytes in network order; an IPv4 one is `::ffff:a.b.c.d`.
+    """
+
+    destination_high: I64
+    destination_low: I64
+    source_high: I64  # both words 0: the route's address
+    source_low: I64
+    destination_port: U16
+    source_port: U16  # 0: the channel's first port
+    interface: U32  # the scope of a link-local address; else 0
+    length: I64
+
+
+SEND_ALIGN: Final = 16
+SEND_RING_SIZE: Final = 1 << 19
+SEND_OVERRUN: Final = (1 << 16) + 256  # the longest record, and what a tile may read beyond one

@@ -1,0 +1,76 @@
+"""Memory mappings that hold no descriptor, and can be placed side by side."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import Final
+
+from tiled.errors import ResourceError, VersionMismatch
+from tiled.shm.layout import KINDS, LAYOUT_VERSION, MAGIC, Header
+
+MAP_FIXED: Final = 0x10
+MAP_NORESERVE: Final = 0x4000
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+def mib(size: int) -> str:
+    return f"{size / (1 << 20):.1f} MiB"
+
+
+def _map(address: int, size: int, writable: bool, flags: int, fd: int) -> int:
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    if fd < 0:
+        flags |= mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
+    else:
+        flags |= mmap.MAP_SHARED
+    mapped: int = _libc.mmap(address, size, protection, flags, fd, 0)
+    if mapped == -1:
+        raise ResourceError(
+            f"cannot map {mib(size)}: {os.strerror(ctypes.get_errno())}. "
+            "Look at the address-space limit (ulimit -v) and at vm.max_map_count."
+        )
+    return mapped
+
+
+class Mapping:
+    """A range of addresses, unmapped on `close` or when the last reference goes.
+
+    With no `fd` it is private memory, zeroed, that costs nothing until it is touched.
+    """
+
+    def __init__(
+        self, size: int, fd: int = -1, *, writable: bool = True, populate: bool = False
+    ) -> None:
+        self.size = size
+        self.address = _map(0, size, writable, mmap.MAP_POPULATE if populate else 0, fd)
+        self.close = weakref.finalize(self, _libc.munmap, self.address, size)
+        self.close.atexit = False  # type: ignore[misc]  # other threads may still be reading
+
+    def place(self, address: int, size: int, fd: int = -1, *, writable: bool = False) -> None:
+        """Replace a part of the range."""
+        _map(address, size, writable, MAP_FIXED | (mmap.MAP_POPULATE if fd >= 0 else 0), fd)
+
+
+def read_header(fd: int, kind: int) -> Header:
+    """The header of a segment, if that is of `kind` and has the layout that we know."""
+    header = Header.from_buffer_copy(os.pread(fd, Header.SIZE, 0).ljust(Header.SIZE, b"\0"))
+    if header.magic == MAGIC and header.version != LAYOUT_VERSION:
+        raise VersionMismatch(
+            f"the daemon's shared memory has layout {header.version}, and this tiled knows "
+            f"layout {LAYOUT_VERSION}. Install the same version of tiled as the daemon has."
+        )
+    if header.magic != MAGIC or header.kind != kind or header.size != os.fstat(fd).st_size:
+        raise VersionMismatch(
+            f"the daemon's shared memory is not a tiled {KINDS[kind]}. "
+            "Stop the daemon, run `tiled clean`, and start it again."
+        )
+    return header
+
+
+def map_segment(fd: int, kind: int, *, writable: bool = True, populate: bool = False) -> Mapping:
+    return Mapping(read_header(fd, kind).size, fd, writable=writable, populate=populate)

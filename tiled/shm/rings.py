@@ -1,0 +1,77 @@
+"""The sizes of pools, rings and desks, and their first contents."""
+
+import ctypes
+import fcntl
+import os
+from array import array
+
+from tiled.jit.layout import CACHE_LINE, offset_of, round_up
+from tiled.shm import layout
+from tiled.shm.layout import CHUNK_SHIFT, PAGE, Desk, DeskTile, Ring, Slot
+from tiled.shm.mapping import Mapping
+from tiled.shm.segment import write_header
+
+
+def odd_stride(size: int) -> int:
+    """Chunks an odd number of cache lines apart spread over all of the cache's sets."""
+    return round_up(size, CACHE_LINE) | CACHE_LINE
+
+
+def pool_size(chunks: int, stride: int) -> int:
+    """A page for the header, the chunks, and a page that the loop may read past the last one."""
+    return round_up(2 * PAGE + chunks * stride, PAGE)
+
+
+def copy_stride(max_datagram: int) -> int:
+    return odd_stride(max_datagram + layout.HEADER_ROOM)
+
+
+def _own_chunks_start(depth: int) -> int:
+    return round_up(Ring.SIZE + depth * Slot.SIZE, CACHE_LINE)
+
+
+def ring_size(depth: int, stride: int = 0) -> int:
+    return _own_chunks_start(depth) + depth * stride + layout.HEADER_ROOM
+
+
+def _fill_ring(address: int, depth: int, first_chunk: int, stride: int) -> None:
+    Ring.at(address).depth = depth
+    raw = memoryview((ctypes.c_uint8 * (depth * Slot.SIZE)).from_address(address + Ring.SIZE))
+    raw.cast("B").cast("q")[:: Slot.SIZE // 8] = array("q", [layout.SLOT_BUSY]) * depth
+    first, step = first_chunk >> CHUNK_SHIFT, stride >> CHUNK_SHIFT
+    chunks = array("I", range(first, first + depth * step, step))
+    raw.cast("B").cast("I")[offset_of(Slot, "chunk") // 4 :: Slot.SIZE // 4] = chunks
+
+
+def fill_swap_ring(address: int, depth: int, first_chunk: int, stride: int) -> None:
+    """Give the slots `depth` of a pool's chunks, from number `first_chunk` on."""
+    _fill_ring(address, depth, PAGE + first_chunk * stride, stride)
+
+
+def fill_copy_ring(address: int, depth: int, stride: int) -> None:
+    _fill_ring(address, depth, _own_chunks_start(depth), stride)
+    Ring.at(address).stride = stride
+
+
+def desk_stride(send_ring_size: int) -> int:
+    return DeskTile.SIZE + (send_ring_size and send_ring_size + layout.SEND_OVERRUN)
+
+
+def desk_size(tiles: int, send_ring_size: int) -> int:
+    return round_up(Desk.SIZE + tiles * desk_stride(send_ring_size), os.sysconf("SC_PAGE_SIZE"))
+
+
+def make_desk(size: int) -> int:
+    """A memfd that nobody can shrink: a truncated mapping would kill the tile that reads it."""
+    fd = os.memfd_create("tiled-desk", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(fd, size)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SEAL)
+        memory = Mapping(size, fd)
+        write_header(memory.address, layout.DESK, size)
+        memory.close()
+    except OSError:
+        os.close(fd)
+        raise
+    return fd

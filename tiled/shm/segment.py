@@ -1,0 +1,174 @@
+"""Named shared memory. The names let a restarted daemon adopt it, and `tiled clean` remove it."""
+
+import ctypes
+import errno
+import hashlib
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+import posix_ipc
+
+from tiled.errors import ResourceError, VersionMismatch
+from tiled.jit.layout import round_up
+from tiled.jit.machine import syscall_number
+from tiled.shm.layout import KINDS, LAYOUT_VERSION, MAGIC, PAGE, Header
+from tiled.shm.mapping import Mapping, mib, read_header
+
+SHM: Final = Path("/dev/shm")
+MPOL_PREFERRED: Final = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class NoSpace(ResourceError):
+    """/dev/shm is too small."""
+
+
+@dataclass
+class Segment:
+    path: Path
+    kind: int
+    label: bytes
+    memory: Mapping
+
+    @property
+    def address(self) -> int:
+        return self.memory.address
+
+    def open(self, *, writable: bool = False) -> int:
+        """A new descriptor, with a lock of its own. The caller closes it."""
+        try:
+            return os.open(self.path, (os.O_RDWR if writable else os.O_RDONLY) | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            raise ResourceError(
+                f"something removed {self.path}. Restart the daemon. If systemd-logind did it, "
+                "run the daemon as a system user, or set RemoveIPC=no in logind.conf."
+            ) from None
+
+    def remove(self) -> None:
+        """Whoever has it mapped keeps it."""
+        self.path.unlink(missing_ok=True)
+        self.memory.close()
+
+
+def huge_page_folders() -> list[Path]:
+    """Where hugetlbfs is mounted with pages of at most 2 MiB, for this user to write."""
+    with open("/proc/self/mounts") as mounts:
+        folders = [Path(line.split()[1]) for line in mounts if line.split()[2] == "hugetlbfs"]
+    usable = [folder for folder in folders if os.access(folder, os.W_OK)]
+    return [folder for folder in usable if os.statvfs(folder).f_bsize <= 2 << 20]
+
+
+def space() -> tuple[int, int]:
+    """The size of /dev/shm, and how much of that is free."""
+    facts = os.statvfs(SHM)
+    if not facts.f_blocks:  # mounted with no limit
+        return (os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),) * 2
+    return facts.f_blocks * facts.f_frsize, facts.f_bavail * facts.f_frsize
+
+
+def no_space(what: str, size: int) -> NoSpace:
+    total, free = space()
+    return NoSpace(
+        f"too little shared memory for {what}: it needs {mib(size)}, and {SHM} has {mib(free)} "
+        f"free of {mib(total)}. Lower a channel's depth, or enlarge it (mount -o remount,size=... "
+        f"{SHM}; --shm-size for a container)."
+    )
+
+
+def _prefer_node(memory: Mapping, node: int) -> None:
+    """Only a wish: a host without NUMA refuses it, and nothing is lost."""
+    mask = (ctypes.c_ulong * 16)()
+    mask[node // 64] = 1 << node % 64
+    words = syscall_number("mbind"), memory.address, memory.size, MPOL_PREFERRED
+    _libc.syscall(*map(ctypes.c_long, words), mask, ctypes.c_long(1024), ctypes.c_long(0))
+
+
+def write_header(address: int, kind: int, size: int, label: bytes = b"") -> None:
+    header = Header.at(address)
+    header.version, header.kind, header.size = LAYOUT_VERSION, kind, size
+    header.label_length = len(label)
+    ctypes.memmove(address + size - len(label), label, len(label))
+    header.magic = MAGIC
+
+
+class Store:
+    """The segments of the daemon in one run directory."""
+
+    def __init__(self, run_dir: Path) -> None:
+        digest = hashlib.sha256(os.fsencode(os.path.realpath(run_dir))).hexdigest()
+        self.prefix = f"tiled-{digest[:12]}-"
+
+    def _reserve(self, folder: Path, kind: int, size: int, node: int | None) -> Segment:
+        # A random name, so that no other user can take it first.
+        path = folder / f"{self.prefix}{KINDS[kind]}-{os.urandom(6).hex()}"
+        if folder == SHM:
+            fd = posix_ipc.SharedMemory(f"/{path.name}", posix_ipc.O_CREX, 0o600).fd
+        else:
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            size = round_up(size, max(PAGE, os.statvfs(fd).f_bsize))
+            os.ftruncate(fd, size)
+            memory = Mapping(size, fd)
+            if node is not None:
+                _prefer_node(memory, node)
+            os.posix_fallocate(fd, 0, size)  # or a full file system would be a SIGBUS later
+        except OSError:
+            path.unlink()
+            raise
+        finally:
+            os.close(fd)
+        return Segment(path, kind, b"", memory)
+
+    @contextmanager
+    def create(
+        self, kind: int, size: int, label: bytes, *, node: int | None = None, huge: bool = False
+    ) -> Iterator[Segment]:
+        """Make a segment for the caller to fill in. It is valid once the block has ended."""
+        size += len(label)
+        segment = None
+        for folder in huge_page_folders() if huge else ():
+            with suppress(OSError):
+                segment = segment or self._reserve(folder, kind, size, node)
+        try:
+            segment = segment or self._reserve(SHM, kind, size, node)
+        except (OSError, posix_ipc.Error) as error:
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.ENOMEM):
+                raise no_space(f"a {KINDS[kind]}", size) from error
+            raise ResourceError(
+                f"cannot make shared memory in {SHM}: {error}. Run `tiled doctor`."
+            ) from error
+        segment.label = label
+        try:
+            yield segment
+        except BaseException:
+            segment.remove()
+            raise
+        write_header(segment.address, kind, segment.memory.size, label)
+
+    def paths(self) -> list[Path]:
+        folders = SHM, *huge_page_folders()
+        return sorted(path for folder in folders for path in folder.glob(self.prefix + "*"))
+
+    def adopt(self) -> list[Segment]:
+        """What an earlier daemon of this user left. Whatever cannot be used is removed."""
+        found = []
+        for path in self.paths():
+            facts = path.lstat()
+            if facts.st_uid != os.geteuid() or facts.st_mode != stat.S_IFREG | 0o600:
+                continue
+            with open(path, "r+b", buffering=0) as file:
+                try:
+                    kind = KINDS.index(path.name.split("-")[2])
+                    header = read_header(file.fileno(), kind)
+                except (ValueError, VersionMismatch):
+                    path.unlink()
+                    continue
+                length = header.label_length
+                label = os.pread(file.fileno(), length, header.size - length)
+                found.append(Segment(path, kind, label, Mapping(header.size, file.fileno())))
+        return found

@@ -1,0 +1,1 @@
+"""Parsing and building Ethernet, VLAN, IP, UDP and GRE."""

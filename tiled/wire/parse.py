@@ -1,0 +1,157 @@
+"""Finds the UDP datagram in a frame, and refuses what the kernel would refuse.
+
+Nothing here reads more than 64 bytes past the end of a frame.
+"""
+
+from typing import Final
+
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import inline, routine
+from tiled.jit.layout import I64, Layout
+from tiled.wire import formats as f
+from tiled.wire.addresses import is_ipv4, is_loopback, is_multicast, source_of
+from tiled.wire.checksum import fold, sum_addresses, sum_bytes, sum_plain_ipv4
+from tiled.wire.options import A_FRAGMENT, find_udp_in_ipv6, ipv4_options_are_sound
+
+# Verdicts. The first two are datagrams to deliver.
+SOUND, UNFINISHED, MALFORMED, BAD_CHECKSUM, FRAGMENT, BAD_SOURCE, BAD_TUNNEL = range(7)
+
+MAX_IP_HEADERS: Final = 240  # so that a slot can say in one byte where they start
+_PLAIN_IPV4: Final = f.IPV4_PLAIN << 16 | 0x0008  # the Ethernet type and the byte after it
+_PLAIN_IPV6: Final = 0x60 << 16 | 0xDD86
+_WHOLE_UDP_MASK: Final = 0xFF00FF3F  # of the fragment field, the TTL and the protocol
+
+
+class Parsed(Layout):
+    ip: I64  # the address of the innermost IP header
+    six: I64
+    udp: I64
+    length: I64  # of the payload
+    vlan: I64  # 0 for none
+    outer: I64  # the address of a tunnel's IPv4 header; 0 for none
+    key: I64  # the tunnel's; -1 for none
+
+
+@inline
+def _is_ordinary_source(ip: int) -> bool:
+    source = raw.load32(ip + f.IPV4_SOURCE)
+    first = source & 0xFF
+    own = source == raw.load32(ip + f.IPV4_DESTINATION)
+    return raw.below(first - 1, 223) & (first != 127) & (not own)
+
+
+@inline
+def plain_ipv4_length(frame: int, length: int) -> int:
+    """The payload's length, if this is the usual kind of frame. Else below 0: ask `parse`."""
+    ip = frame + f.ETHERNET
+    total = raw.load_be16(ip + f.IPV4_LENGTH)
+    odd = (raw.load32(frame + f.ETHERNET_TYPE) & 0xFFFFFF) ^ _PLAIN_IPV4
+    odd |= (raw.load32(ip + f.IPV4_FRAGMENT) & _WHOLE_UDP_MASK) ^ (f.PROTOCOL_UDP << 24)
+    odd |= raw.load_be16(ip + f.IPV4 + f.UDP_LENGTH) ^ (total - f.IPV4)
+    if raw.likely(odd == 0 and total + f.ETHERNET <= length and _is_ordinary_source(ip)):
+        return total - f.IPV4 - f.UDP
+    return -1
+
+
+@inline
+def plain_ipv6_length(frame: int, length: int) -> int:
+    ip = frame + f.ETHERNET
+    if raw.load32(frame + f.ETHERNET_TYPE) & 0xF0FFFF != _PLAIN_IPV6:
+        return -1
+    total = raw.load_be16(ip + f.IPV6_LENGTH)
+    odd = raw.load8(ip + f.IPV6_NEXT) ^ f.PROTOCOL_UDP
+    odd |= raw.load_be16(ip + f.IPV6 + f.UDP_LENGTH) ^ total
+    if odd or total + f.ETHERNET + f.IPV6 > length or not raw.load16(ip + f.IPV6 + f.UDP_CHECKSUM):
+        return -1
+    return total - f.UDP if raw.below(raw.load8(ip + f.IPV6_SOURCE) - 1, 254) else -1
+
+
+@inline
+def check_udp(ip: int, six: bool, udp: int, length: int, may_be_unfinished: bool) -> int:
+    """The verdict on the checksum of a datagram with `length` bytes of payload."""
+    checksum = raw.load16(udp + f.UDP_CHECKSUM)
+    if checksum == 0:
+        return BAD_CHECKSUM if six else SOUND
+    pseudo = sum_addresses(ip, six) + raw.swap16(f.UDP + length)
+    if may_be_unfinished and fold(pseudo) == checksum:
+        return UNFINISHED
+    return SOUND if fold(pseudo + sum_bytes(udp, f.UDP + length)) == 0xFFFF else BAD_CHECKSUM
+
+
+@inline
+def plain_ipv4_header_is_intact(ip: int) -> bool:
+    return fold(sum_plain_ipv4(ip)) == 0xFFFF
+
+
+@routine
+def _check_ipv4(ip: int, end: int) -> int:
+    header = 4 * (raw.load8(ip) & 0xF)
+    if raw.load8(ip) >> 4 != 4 or header < f.IPV4:
+        return MALFORMED
+    if not header <= raw.load_be16(ip + f.IPV4_LENGTH) <= end - ip:
+        return MALFORMED
+    if fold(sum_bytes(ip, header)) != 0xFFFF:
+        return BAD_CHECKSUM
+    if raw.load_be16(ip + f.IPV4_FRAGMENT) & f.IS_FRAGMENT:
+        return FRAGMENT
+    source, destination = raw.load_be32(ip + f.IPV4_SOURCE), raw.load_be32(ip + f.IPV4_DESTINATION)
+    if source == 0:  # a host that has no address yet may speak to its own link
+        if destination != 0xFFFFFFFF and destination >> 8 != 0xE00000:
+            return BAD_SOURCE
+    elif (source >> 28 == 0xE) | (source == 0xFFFFFFFF) | (source >> 24 == 127):
+        return BAD_SOURCE
+    if source == destination:
+        return BAD_SOURCE
+    return SOUND if ipv4_options_are_sound(ip + f.IPV4, ip + header) else MALFORMED
+
+
+@inline
+def _parse_ip(kind: int, ip: int, end: int, found: Parsed, may_be_unfinished: bool) -> int:
+    six = kind == f.TYPE_IPV6
+    if six:
+        if raw.load8(ip) >> 4 != 6 or ip + f.IPV6 + raw.load_be16(ip + f.IPV6_LENGTH) > end:
+            return MALFORMED
+        end = ip + f.IPV6 + raw.load_be16(ip + f.IPV6_LENGTH)
+        high, low = source_of(ip, True)
+        if is_ipv4(high, low) or is_multicast(high, low) or is_loopback(high, low):
+            return BAD_SOURCE
+        udp = find_udp_in_ipv6(ip, end)
+        if udp < 0:
+            return FRAGMENT if udp == A_FRAGMENT else MALFORMED
+    else:
+        verdict = _check_ipv4(ip, end) if kind == f.TYPE_IPV4 else MALFORMED
+        if verdict != SOUND:
+            return verdict
+        if raw.load8(ip + f.IPV4_PROTOCOL) != f.PROTOCOL_UDP:
+            return MALFORMED
+        end = ip + raw.load_be16(ip + f.IPV4_LENGTH)
+        udp = ip + 4 * (raw.load8(ip) & 0xF)
+
+    length = raw.load_be16(udp + f.UDP_LENGTH)
+    if six and length == 0:  # as in a jumbogram
+        length = end - udp
+    if not f.UDP <= length <= end - udp or udp - ip > MAX_IP_HEADERS:
+        return MALFORMED
+    found.ip, found.six, found.udp, found.length = ip, six, udp, length - f.UDP
+    return check_udp(ip, six, udp, length - f.UDP, may_be_unfinished)
+
+
+@routine
+def parse(frame: int, length: int, found: Parsed, may_be_unfinished: bool) -> int:
+    """Any frame: tagged, tunnelled, with options. Verifies every checksum. Returns a verdict."""
+    kind, ip, end = raw.load_be16(frame + f.ETHERNET_TYPE), frame + f.ETHERNET, frame + length
+    found.vlan = found.outer = 0
+    if kind == f.TYPE_VLAN:
+        found.vlan, kind = raw.load_be16(ip) & 0xFFF, raw.load_be16(ip + 2)
+        ip += f.VLAN_TAG
+    if kind == f.TYPE_IPV4 and raw.load8(ip + f.IPV4_PROTOCOL) == f.PROTOCOL_GRE:
+        verdict = _check_ipv4(ip, end)
+        if verdict != SOUND:
+            return verdict
+        end, gre = ip + raw.load_be16(ip + f.IPV4_LENGTH), ip + 4 * (raw.load8(ip) & 0xF)
+        flags, kind = raw.load_be16(gre), raw.load_be16(gre + 2)
+        found.outer, found.key = ip, raw.load_be32(gre + f.GRE) if flags else -1
+        ip = gre + f.GRE + (4 if flags else 0)
+        if flags & ~f.GRE_HAS_KEY or ip > end:
+            return BAD_TUNNEL
+    return _parse_ip(kind, ip, end, found, may_be_unfinished)
