@@ -1,0 +1,219 @@
+"""The XDP program: redirect a datagram that a rule names to its queue's socket, and pass the rest.
+
+Passing is always safe, since the daemon's kernel socket then gets the datagram.
+
+The program moves its packet pointer only by constants. The verifier allows more only with
+CAP_PERFMON, which would let the daemon read the kernel's memory.
+"""
+
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Final
+
+from tiled.providers.xdp import rules
+from tiled.providers.xdp.assembler import Assembler, Label, Register
+from tiled.providers.xdp.rules import Shape
+
+R0, R1, R2, R3 = Register.R0, Register.R1, Register.R2, Register.R3
+MAC: Final = Register.R4  # this and VLAN last until the first call
+VLAN: Final = Register.R5
+CONTEXT: Final = Register.R6
+HEADER: Final = Register.R7  # the header being read
+END: Final = Register.R8
+IP: Final = Register.R9  # the IP header in front of the UDP header
+
+XDP_PASS: Final = 2
+MAP_LOOKUP_ELEM, REDIRECT_MAP = 1, 51  # helpers
+DATA, DATA_END, RX_QUEUE_INDEX = 0, 4, 16  # in struct xdp_md
+
+ETHERNET, VLAN_TAG, IPV4, IPV6, UDP, GRE, GRE_KEY = 14, 4, 20, 40, 8, 4, 4  # header sizes
+TYPE_IPV4, TYPE_IPV6, TYPE_VLAN = 0x0800, 0x86DD, 0x8100
+VERSION_4_NO_OPTIONS: Final = 0x45
+FRAGMENT_BITS: Final = 0x3FFF  # "more fragments" and the offset
+GRE_HAS_KEY: Final = 0x2000
+SOURCE_AT: Final = {4: 12, 16: 8}  # in the IP header, by address size; the destination follows
+
+# Where the key is built on the stack. A long key starts with the source, below the tunnel.
+SHORT_KEY: Final = -32
+TUNNEL: Final = SHORT_KEY - rules.TUNNEL_BYTES
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_frame: int
+    mtu: int  # a longer packet is several datagrams, merged by the sender's offload
+    pass_unfinished: bool  # leave to the kernel a checksum that is only the pseudo-header's sum
+
+
+class _Program(Assembler):
+    def __init__(self, rule_maps: Mapping[Shape, int], sockets: int, limits: Limits) -> None:
+        super().__init__()
+        self.rule_maps, self.limits = rule_maps, limits
+        self.to_kernel, self.to_tile = Label(), Label()
+
+        self.ethernet()
+        self.ip(tunnelled=False)
+
+        self.place(self.to_tile)
+        self.load_map(R1, sockets)
+        self.load(R2, 4, CONTEXT, RX_QUEUE_INDEX)
+        self.do(R3, "=", XDP_PASS)  # the verdict for a queue that has no socket
+        self.call(REDIRECT_MAP)
+        self.exit()
+
+        self.place(self.to_kernel)
+        self.do(R0, "=", XDP_PASS)
+        self.exit()
+
+    def need(self, length: int) -> None:
+        self.point(R1, HEADER, length)
+        self.jump_if(R1, ">", END, self.to_kernel)
+
+    def ethernet(self) -> None:
+        """Leaves the type of what follows in R2."""
+        self.do(CONTEXT, "=", R1)
+        self.load(HEADER, 4, CONTEXT, DATA)
+        self.load(END, 4, CONTEXT, DATA_END)
+        self.point(R1, HEADER, self.limits.max_frame + 1)
+        self.jump_if(R1, "<=", END, self.to_kernel)
+        self.need(ETHERNET + VLAN_TAG)
+        self.load(MAC, 8, HEADER, 0)
+        self.do(MAC, "<<=", 16)
+        self.do(MAC, ">>=", 16)
+        self.do(VLAN, "=", rules.UNTAGGED)
+        self.load_be16(R2, HEADER, 12)
+        with self.when(R2, "==", TYPE_VLAN):
+            self.load_be16(VLAN, HEADER, 14)
+            self.do(VLAN, "&=", 0xFFF)
+            self.load_be16(R2, HEADER, 16)
+            self.do(HEADER, "+=", VLAN_TAG)
+        self.do(HEADER, "+=", ETHERNET)
+
+    def ip(self, *, tunnelled: bool) -> None:
+        # A frame in several buffers shows only its first, so its length is taken from IP.
+        longest = min(self.limits.mtu, self.limits.max_frame - ETHERNET - VLAN_TAG)
+        self.do(IP, "=", HEADER)
+        with self.when(R2, "==", TYPE_IPV4):
+            self.need(IPV4)
+            self.load_be16(R1, HEADER, 2)
+            self.jump_if(R1, ">", longest, self.to_kernel)
+            self.load_be16(R1, HEADER, 6)
+            self.do(R1, "&=", FRAGMENT_BITS)
+            self.jump_if(R1, "!=", 0, self.to_kernel)
+            self.load(R2, 1, HEADER, 0)
+            self.load(R3, 1, HEADER, 9)
+            with self.when(R3, "==", socket.IPPROTO_UDP):
+                self.skip_ipv4_header()
+                self.udp(4, tunnelled=tunnelled)
+            if tunnelled:
+                self.jump(self.to_kernel)
+            else:
+                self.jump_if(R3, "!=", socket.IPPROTO_GRE, self.to_kernel)
+                self.jump_if(R2, "!=", VERSION_4_NO_OPTIONS, self.to_kernel)
+                self.gre()
+                self.ip(tunnelled=True)
+
+        self.jump_if(R2, "!=", TYPE_IPV6, self.to_kernel)
+        self.need(IPV6)
+        self.load_be16(R1, HEADER, 4)
+        self.jump_if(R1, ">", longest - IPV6, self.to_kernel)
+        self.load(R1, 1, HEADER, 6)
+        self.jump_if(R1, "!=", socket.IPPROTO_UDP, self.to_kernel)
+        self.do(HEADER, "+=", IPV6)
+        self.udp(16, tunnelled=tunnelled)
+
+    def skip_ipv4_header(self) -> None:
+        """R2 holds its first byte: the version, and the length in words."""
+        done = Label()
+        for words in range(5, 16):
+            with self.when(R2, "==", 0x40 | words):
+                self.do(HEADER, "+=", 4 * words)
+                self.jump(done)
+        self.jump(self.to_kernel)
+        self.place(done)
+
+    def gre(self) -> None:
+        """Puts the tunnel into the key, and leaves the type of what follows in R2."""
+        self.need(IPV4 + GRE + GRE_KEY)
+        self.load(R1, 8, HEADER, SOURCE_AT[4])
+        self.push(TUNNEL, R1)
+        self.load_be16(R1, HEADER, IPV4)
+        self.load_be16(R2, HEADER, IPV4 + 2)
+        self.do(R3, "=", rules.TUNNEL_WITHOUT_KEY)
+        self.do(R0, "=", 0)
+        with self.when(R1, "!=", 0):
+            # The kernel checks a tunnel's checksums and sequence numbers.
+            self.jump_if(R1, "!=", GRE_HAS_KEY, self.to_kernel)
+            self.do(R3, "=", rules.TUNNEL_WITH_KEY)
+            self.load(R0, 4, HEADER, IPV4 + GRE)
+            self.do(HEADER, "+=", GRE_KEY)
+        self.do(R3, "<<=", 32)
+        self.do(R3, "|=", R0)
+        self.push(TUNNEL + 8, R3)
+        self.do(HEADER, "+=", IPV4 + GRE)
+
+    def udp(self, address_bytes: int, *, tunnelled: bool) -> None:
+        self.need(UDP)
+        if self.limits.pass_unfinished:
+            self.pass_if_unfinished(address_bytes)
+        self.build_short_key(address_bytes)
+        long = Shape(address_bytes, long=True)
+        long_key = TUNNEL - long.source_bytes
+        words = range(0, long.source_bytes, 8)
+        if tunnelled:
+            for word in words:
+                self.push(long_key + word, 0)
+            self.look_up(long, long_key)
+        else:
+            self.look_up(Shape(address_bytes, long=False), SHORT_KEY)
+            self.push(TUNNEL, 0)
+            self.push(TUNNEL + 8, 0)
+        # No rule takes it from any sender, but one may from this sender.
+        for word in words:
+            self.load(R1, 4 if address_bytes == 4 else 8, IP, SOURCE_AT[address_bytes] + word)
+            self.push(long_key + word, R1)
+        self.look_up(long, long_key)
+        self.jump(self.to_kernel)
+
+    def build_short_key(self, address_bytes: int) -> None:
+        # In whole words: without CAP_PERFMON, each first store to the stack costs a barrier.
+        destination = SOURCE_AT[address_bytes] + address_bytes
+        self.load(R1, 2, HEADER, 2)
+        self.do(R1, "<<=", 48)
+        self.do(R1, "|=", MAC)
+        self.push(SHORT_KEY, R1)
+        if address_bytes == 4:
+            self.load(R1, 4, IP, destination)
+            self.do(R1, "<<=", 32)
+            self.do(VLAN, "|=", R1)
+        else:
+            for word in (0, 8):
+                self.load(R1, 8, IP, destination + word)
+                self.push(SHORT_KEY + 16 + word, R1)
+        self.push(SHORT_KEY + 8, VLAN)
+
+    def look_up(self, shape: Shape, key: int) -> None:
+        self.load_map(R1, self.rule_maps[shape])
+        self.point(R2, Register.FRAME_POINTER, key)
+        self.call(MAP_LOOKUP_ELEM)
+        self.jump_if(R0, "!=", 0, self.to_tile)
+
+    def pass_if_unfinished(self, address_bytes: int) -> None:
+        self.load(R2, 2, HEADER, 4)
+        self.do(R2, "+=", socket.htons(socket.IPPROTO_UDP))
+        for word in range(0, 2 * address_bytes, 4):
+            self.load(R1, 4, IP, SOURCE_AT[address_bytes] + word)
+            self.do(R2, "+=", R1)
+        for _ in range(3):  # enough to fold 36 bits to 16
+            self.do(R1, "=", R2)
+            self.do(R1, ">>=", 16)
+            self.do(R2, "&=", 0xFFFF)
+            self.do(R2, "+=", R1)
+        self.load(R1, 2, HEADER, 6)
+        self.jump_if(R1, "==", R2, self.to_kernel)
+
+
+def assemble(rule_maps: Mapping[Shape, int], sockets: int, limits: Limits) -> bytes:
+    """The program for one device. The maps are given as descriptors."""
+    return _Program(rule_maps, sockets, limits).finish()

@@ -1,0 +1,126 @@
+"""One AF_XDP socket and its rings. The names follow linux/if_xdp.h."""
+
+import ctypes
+import mmap
+import os
+import socket
+import struct
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Final
+
+from tiled.jit.layout import address_of
+from tiled.providers.xdp.layout import AF_XDP, Descriptor, Ring, Socket
+
+SOL_XDP: Final = 283
+MMAP_OFFSETS, RX_RING, TX_RING, UMEM_REG, FILL_RING, COMPLETION_RING = range(1, 7)
+STATISTICS, OPTIONS, MAX_TX_SKB_BUDGET = range(7, 10)
+OPTIONS_ZEROCOPY: Final = 1
+SHARED_UMEM, COPY, ZEROCOPY, USE_NEED_WAKEUP = 1, 2, 4, 8  # flags of bind
+PGOFF_RX, PGOFF_TX, PGOFF_FILL, PGOFF_COMPLETION = 0, 0x80000000, 0x100000000, 0x180000000
+
+SO_SNDBUFFORCE, SO_BUSY_POLL, SO_INCOMING_NAPI_ID = 32, 46, 56
+SO_PREFER_BUSY_POLL, SO_BUSY_POLL_BUDGET = 69, 70
+BUSY_POLL_MICROSECONDS: Final = 20  # any but 0 turns it on: our calls never block
+SEND_BUFFER_PER_FRAME: Final = 4096
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _ring_size(entries: int) -> int:
+    return 1 << max(entries - 1, 0).bit_length()
+
+
+class XdpSocket:
+    """`record` is what the compiled half sees of it."""
+
+    def __init__(self, stack: ExitStack, record: Socket, pool: int) -> None:
+        self._stack, self._pool, self.record = stack, pool, record
+        self._socket = stack.enter_context(socket.socket(AF_XDP, socket.SOCK_RAW))
+        self._wants_busy_poll = False
+        record.fd = self._socket.fileno()
+
+    def register_pool(self, size: int, stride: int) -> None:
+        self._socket.setsockopt(SOL_XDP, UMEM_REG, struct.pack("=2QI12x", self._pool, size, stride))
+
+    def make_rings(self, receive_chunks: Sequence[int], send_chunks: int) -> None:
+        """A socket that does not send gets no send ring, but must have a completion ring."""
+        record, receiving, sending = self.record, len(receive_chunks), send_chunks
+        rings = (  # in the order of struct xdp_mmap_offsets
+            (record.receive, RX_RING, PGOFF_RX, receiving, Descriptor.SIZE),
+            (record.send, TX_RING, PGOFF_TX, sending, Descriptor.SIZE),
+            (record.fill, FILL_RING, PGOFF_FILL, receiving, 8),
+            (record.completion, COMPLETION_RING, PGOFF_COMPLETION, max(sending, 1), 8),
+        )
+        offsets = struct.iter_unpack("=4Q", self._socket.getsockopt(SOL_XDP, MMAP_OFFSETS, 128))
+        for (ring, option, page, count, entry_size), at in zip(rings, offsets, strict=True):
+            if count:
+                self._socket.setsockopt(SOL_XDP, option, _ring_size(count))
+                self._map(ring, page, _ring_size(count), entry_size, at)
+        # Before binding, since a zero-copy driver fills its queue as it binds.
+        self._fill_ring()[:receiving] = [chunk - self._pool for chunk in receive_chunks]
+        record.fill.position = ctypes.c_uint32.from_address(record.fill.producer).value = receiving
+
+    def _map(self, ring: Ring, page: int, size: int, entry_size: int, at: Sequence[int]) -> None:
+        producer, consumer, entries, flags = at
+        length, how = entries + size * entry_size, mmap.MAP_SHARED | mmap.MAP_POPULATE
+        memory = self._stack.enter_context(mmap.mmap(self.record.fd, length, how, offset=page))
+        base = address_of(ctypes.c_char.from_buffer(memory))
+        ring.producer, ring.consumer, ring.flags = base + producer, base + consumer, base + flags
+        ring.entries, ring.mask = base + entries, size - 1
+
+    def _fill_ring(self) -> ctypes.Array[ctypes.c_int64]:
+        return (ctypes.c_int64 * (self.record.fill.mask + 1)).from_address(self.record.fill.entries)
+
+    def bind(self, interface: int, queue: int, flags: int, owner: "XdpSocket | None") -> None:
+        """`owner` registered the pool, if this socket did not, and then its flags hold."""
+        flags, shared = (SHARED_UMEM, owner.record.fd) if owner else (flags | USE_NEED_WAKEUP, 0)
+        address = struct.pack("=HH3I", AF_XDP, flags, interface, queue, shared)
+        if _libc.bind(self.record.fd, address, len(address)):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.record.zero_copy = self._socket.getsockopt(SOL_XDP, OPTIONS) & OPTIONS_ZEROCOPY
+
+    def tune_sending(self) -> None:
+        """Let copy mode send a whole ring in one call, where the kernel can."""
+        size = self.record.send.mask + 1
+        with suppress(OSError):  # from Linux 6.17
+            self._socket.setsockopt(SOL_XDP, MAX_TX_SKB_BUDGET, size)
+        with suppress(OSError):
+            room = min(size * SEND_BUFFER_PER_FRAME, 1 << 29)
+            self._socket.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, room)
+
+    def prefer_busy_polling(self, budget: int) -> None:
+        with suppress(OSError):  # from Linux 5.11, with CONFIG_NET_RX_BUSY_POLL
+            self._socket.setsockopt(socket.SOL_SOCKET, SO_PREFER_BUSY_POLL, 1)
+            self._socket.setsockopt(socket.SOL_SOCKET, SO_BUSY_POLL_BUDGET, budget)
+            self._socket.setsockopt(socket.SOL_SOCKET, SO_BUSY_POLL, BUSY_POLL_MICROSECONDS)
+            self._wants_busy_poll = True
+        self.notice_driver_queue()
+
+    def notice_driver_queue(self) -> None:
+        """Poll only once the kernel has tied the socket to a queue, which may take a packet."""
+        if self._wants_busy_poll:
+            queue = self._socket.getsockopt(socket.SOL_SOCKET, SO_INCOMING_NAPI_ID)
+            self.record.busy_polls.store(queue != 0)
+
+    def lost_device(self) -> bool:
+        """True once, after the device was removed."""
+        return self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != 0
+
+    def dropped(self) -> int:
+        """Redirected frames that found no chunk, or no room in the receive ring."""
+        counters = struct.unpack("=6Q", self._socket.getsockopt(SOL_XDP, STATISTICS, 48))
+        no_chunk, _, _, ring_full, _, _ = counters
+        return int(no_chunk + ring_full)
+
+    def chunks_in_rings(self, stride: int) -> list[int]:
+        """In copy mode, where the kernel's nth frame is in the nth chunk that it was given."""
+        receive, fill, given = self.record.receive, self.record.fill, self._fill_ring()
+        produced = ctypes.c_uint32.from_address(receive.producer).value
+        filled = receive.position + (produced - receive.position) % (1 << 32)
+        offsets = [
+            Descriptor.at(receive.entries, position & receive.mask).offset & -stride
+            for position in range(receive.position, filled)
+        ]
+        offsets += [given[position & fill.mask] for position in range(filled, fill.position)]
+        return [self._pool + offset for offset in offsets]
