@@ -1,0 +1,122 @@
+"""Completion queues, and the checks that both directions share."""
+
+from tests.virtual_nic import layout
+from tests.virtual_nic.layout import Card, CompletionQueue, WorkQueue
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import routine
+from tiled.jit.machine import syscall_number
+
+SYS_WRITE = syscall_number("write")
+SENT, RECEIVED, SEND_ERROR, RECEIVE_ERROR = 0, 2, 13, 14
+OPCODE_SEND = 0x0A
+VENDOR_SYNDROME = 0x68
+event = raw.stack(8)
+
+
+@routine
+def delay(card: Card) -> int:
+    """A time to come, from the seeded generator."""
+    if not card.late_ns:
+        return 0
+    card.random = card.random * 6364136223846793005 + 1442695040888963407
+    return card.now + raw.shift_right(card.random, 33) % card.late_ns
+
+
+@routine
+def translate(card: Card, queue: WorkQueue, segment: int, length: int, writes: int) -> int:
+    """Where a data segment's bytes are in the model, or 0 if the queue may not touch them."""
+    key, address = raw.load_be32(segment + 4), raw.load_be64(segment + 8)
+    region = card.regions[(key >> 8) % layout.MAX_REGIONS]
+    if not region.local or region.key != key or region.domain != queue.domain:
+        return 0
+    if length > region.length or not raw.below(address - region.start, region.length - length + 1):
+        return 0
+    return region.local + address - region.start if region.writable or not writes else 0
+
+
+@routine
+def injected(queue: WorkQueue) -> int:
+    """The syndrome that this request must fail with, or 0."""
+    if queue.state == layout.BROKEN:
+        return layout.FLUSHED
+    queue.inject_after -= 1
+    if queue.inject_after >= 0:
+        return 0
+    syndrome, queue.inject = queue.inject, 0
+    return syndrome
+
+
+@routine
+def stage(card: Card, queue: WorkQueue, opcode: int, syndrome: int) -> int:
+    """Complete the request at `queue.consumed`. Return the entry, for more fields."""
+    completions = CompletionQueue.at(queue.completions)
+    mask = 2 * completions.count - 1
+    if completions.produced == completions.published:
+        completions.due = delay(card)
+    elif card.merges and opcode == SENT:
+        last = completions.staged + 64 * (completions.produced - 1 & mask)
+        if raw.load8(last + 63) == SENT and raw.load_be32(last + 32) == queue.user_index:
+            completions.produced -= 1
+            card.counters.merged += 1
+    entry = completions.staged + 64 * (completions.produced & mask)
+    completions.produced += 1
+    raw.fill(entry, 0, 64)
+    raw.store_be32(entry + 32, queue.user_index)
+    if syndrome:
+        raw.store8(entry + 54, VENDOR_SYNDROME)
+        raw.store8(entry + 55, syndrome)
+        card.counters.errors += 1
+    else:
+        raw.store_be64(entry + 48, card.cycles)
+    raw.store_be32(entry + 56, (OPCODE_SEND << 24 if queue.register else 0) | queue.number)
+    raw.store_be16(entry + 60, queue.consumed)
+    raw.store8(entry + 63, opcode << 4)
+    return entry
+
+
+@routine
+def publish(card: Card, queue: CompletionQueue) -> int:
+    """Show the program the entries that are due. Return how many still wait."""
+    if card.now < queue.due and queue.produced - queue.published < queue.count:
+        return queue.produced - queue.published
+    while queue.published < queue.produced and not queue.overrun:
+        consumer = raw.swap32(raw.load32_acquire(queue.record))
+        if consumer >> 24 or (queue.published - consumer) & 0xFFFFFF >= queue.count:
+            queue.overrun = card.alarm = 1
+            break
+        source = queue.staged + 64 * (queue.published & 2 * queue.count - 1)
+        entry = queue.entries + queue.entry_size * (queue.published % queue.count + 1) - 64
+        raw.copy(entry, source, 60)
+        owner = 1 if queue.published & queue.count else 0
+        raw.store32_release(entry + 60, raw.swap32(raw.load_be32(source + 60) | owner))
+        queue.published += 1
+    return 0
+
+
+@routine
+def arm_was_rung(card: Card, queue: CompletionQueue, request: int) -> bool:
+    """A context's queues share the register, so another's store may have hidden this one's."""
+    rung = raw.swap64(raw.load64_once(queue.arm_register))
+    if rung & 0xFFFFFFFF == queue.number:
+        return raw.shift_right(rung, 32) == request
+    slot = card.completion_queues
+    while raw.load64(slot):
+        other = CompletionQueue.at(raw.load64(slot))
+        if other.context == queue.context and other.number == rung & 0xFFFFFFFF:
+            return True
+        slot += 8
+    return False
+
+
+@routine
+def notify(card: Card, queue: CompletionQueue) -> None:
+    """One event for each arming, once there is an entry beyond the index that it named."""
+    request = raw.swap32(raw.load32_acquire(queue.record + 4))
+    if queue.channel < 0 or request >> 24 != (queue.events & 3) << 4:
+        return
+    if (queue.published - request) & 0xFFFFFF and arm_was_rung(card, queue, request):
+        message = event()
+        raw.store64(message, queue.user_handle)
+        raw.syscall(SYS_WRITE, queue.channel, message, 8)
+        queue.events += 1
+        card.counters.wake_ups += 1

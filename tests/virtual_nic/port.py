@@ -1,0 +1,55 @@
+"""The port: its limits, and the switch between the wire, the host and the queues."""
+
+from tests.virtual_nic.layout import Card
+from tests.virtual_nic.receive import FROM_HOST, UNMATCHED, steer
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import export, routine
+from tiled.jit.layout import address_of
+from tiled.jit.machine import syscall_number
+
+SYS_WRITE = syscall_number("write")
+SIOCGIFFLAGS, SIOCGIFMTU, IFF_UP = 0x8913, 0x8921, 1
+MIN_FRAME = 60
+TAGGED_HEADER = 18
+ioctl = raw.external("ioctl")
+
+
+@export
+def look_at_link(card: Card) -> None:
+    request = address_of(card.link_request)
+    if ioctl(card.link_socket, SIOCGIFMTU, request) & 0xFFFFFFFF == 0:
+        card.max_frame = raw.load32(request + 16) + TAGGED_HEADER
+    if ioctl(card.link_socket, SIOCGIFFLAGS, request) & 0xFFFFFFFF == 0:
+        card.enabled = raw.load16(request + 16) & IFF_UP
+
+
+@routine
+def passes(card: Card, length: int) -> bool:
+    if length > card.max_frame or not card.enabled:
+        look_at_link(card)  # it may have changed a moment ago
+    if length > card.max_frame:
+        card.counters.oversize += 1
+        return False
+    return card.enabled != 0 and not card.unplugged
+
+
+@routine
+def to_host(card: Card, frame: int, length: int) -> None:
+    card.counters.to_host += 1
+    raw.syscall(SYS_WRITE, card.host, frame, length)
+
+
+@routine
+def transmit(card: Card, frame: int, length: int, origin: int) -> None:
+    """Frames to the port's own address turn round inside the card. Multicast goes both ways."""
+    if not passes(card, length):
+        return
+    if length < MIN_FRAME:
+        raw.fill(frame + length, 0, MIN_FRAME - length)
+        length = MIN_FRAME
+    own = raw.load_be64(frame) >> 16 == raw.load_be64(address_of(card.mac)) >> 16
+    if not own:
+        raw.syscall(SYS_WRITE, card.wire, frame, length)
+    turns_round = own or raw.load8(frame) & 1 == 1
+    if turns_round and steer(card, frame, length, origin) == UNMATCHED and origin != FROM_HOST:
+        to_host(card, frame, length)

@@ -1,0 +1,22 @@
+"""The cards that the model can be."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Profile:
+    part: int  # the PCI device id
+    firmware: tuple[int, int, int]
+    inline_header: int  # how many of a frame's bytes the work request must hold
+    entry_size: int  # of a completion. The host picks it, through MLX5_CQE_SIZE.
+    catches_first_fragment: bool
+    clock_khz: int  # 0 for a card that gives no timestamps
+    checksums: bool = True
+    tunnels: bool = True
+
+
+PROFILES = {
+    "older": Profile(0x1015, (14, 32, 1010), 18, 64, True, 156_250),
+    "newer": Profile(0x101D, (22, 39, 1002), 0, 128, False, 1_000_000),
+    "bare": Profile(0x1014, (12, 28, 2006), 18, 64, False, 0, checksums=False, tunnels=False),
+}
