@@ -1,0 +1,98 @@
+"""What the daemon tells systemd, and is told by it. All of it is harmless without systemd."""
+
+import array
+import logging
+import os
+import select
+import socket
+import sys
+from collections.abc import Sequence
+from typing import Final
+from urllib.parse import quote, unquote
+
+from tiled.daemon.logs import LineHandler
+
+log = logging.getLogger("tiled")
+
+FIRST_PASSED_FD: Final = 3
+PATIENCE_SECONDS: Final = 2.0
+
+
+def _send(message: str, fds: Sequence[int]) -> bool:
+    address = os.environ.get("NOTIFY_SOCKET", "")
+    if not address.startswith(("/", "@")):
+        return False
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            manager.settimeout(PATIENCE_SECONDS)
+            manager.connect("\0" + address[1:] if address[0] == "@" else address)
+            manager.sendmsg([message.encode(errors="replace")], rights)
+    except OSError as error:
+        log.warning("cannot notify systemd at %s: %s", address, error)
+        return False
+    return True
+
+
+def notify(message: str, fds: Sequence[int] = ()) -> None:
+    """Send lines such as READY=1, as sd_notify(3) does."""
+    _send(message, fds)
+
+
+def watchdog_seconds() -> float | None:
+    """How long systemd waits for WATCHDOG=1 before it kills us; None if it does not."""
+    microseconds, me = os.environ.get("WATCHDOG_USEC", ""), str(os.getpid())
+    if not microseconds.isdecimal() or os.environ.get("WATCHDOG_PID", me) != me:
+        return None
+    return int(microseconds) / 1e6 or None
+
+
+def stored_descriptors() -> dict[str, int]:
+    """What an earlier run stored. The first caller owns them; later ones get none."""
+    owner, count, names = (os.environ.pop(f"LISTEN_{key}", "") for key in ("PID", "FDS", "FDNAMES"))
+    if owner != str(os.getpid()) or not count.isdecimal():
+        return {}
+    found: dict[str, int] = {}
+    for fd, name in enumerate(map(unquote, names.split(":")[: int(count)]), FIRST_PASSED_FD):
+        os.set_inheritable(fd, False)
+        if found.setdefault(name, fd) != fd:
+            os.close(fd)
+    return found
+
+
+def _name_field(name: str) -> str:
+    return f"FDNAME={quote(name, safe='')}"  # systemd takes no colon, as IPv6 addresses have
+
+
+def store(name: str, fd: int) -> None:
+    """Have systemd keep a descriptor open across a restart."""
+    # Without FDPOLL=0 it would drop a socket as soon as an ICMP error is pending there.
+    notify(f"FDSTORE=1\nFDPOLL=0\n{_name_field(name)}", [fd])
+
+
+def forget(name: str) -> None:
+    """Have systemd close its copy, and wait for that, so that a socket's port is free again."""
+    if not _send(f"FDSTOREREMOVE=1\n{_name_field(name)}", ()):
+        return
+    reader, writer = os.pipe()
+    sent = _send("BARRIER=1", [writer])  # it closes this once it has handled all before
+    os.close(writer)
+    hang_up = select.poll()
+    hang_up.register(reader)
+    hang_up.poll(PATIENCE_SECONDS * 1000 if sent else 0)
+    os.close(reader)
+
+
+def _logs_to_journal() -> bool:
+    try:
+        stream = os.fstat(sys.stderr.fileno())
+    except (OSError, ValueError):
+        return False
+    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+
+
+def configure_logging(level: int | str) -> None:
+    """Log to standard error: tiled at `level`, and libraries from warnings up."""
+    handler = LineHandler(sys.stderr, journal=_logs_to_journal())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    log.setLevel(level.upper() if isinstance(level, str) else level)

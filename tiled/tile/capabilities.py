@@ -1,0 +1,52 @@
+"""Linux capabilities, by their short names ("net_raw"). Each thread has its own sets."""
+
+import ctypes
+import os
+from collections.abc import Iterable
+from typing import Final, NamedTuple
+
+NAMES: Final = (  # in the order of their numbers, in linux/capability.h
+    *("chown", "dac_override", "dac_read_search", "fowner", "fsetid", "kill", "setgid", "setuid"),
+    *("setpcap", "linux_immutable", "net_bind_service", "net_broadcast", "net_admin", "net_raw"),
+    *("ipc_lock", "ipc_owner", "sys_module", "sys_rawio", "sys_chroot", "sys_ptrace", "sys_pacct"),
+    *("sys_admin", "sys_boot", "sys_nice", "sys_resource", "sys_time", "sys_tty_config", "mknod"),
+    *("lease", "audit_write", "audit_control", "setfcap", "mac_override", "mac_admin", "syslog"),
+    *("wake_alarm", "block_suspend", "audit_read", "perfmon", "bpf", "checkpoint_restore"),
+)
+_VERSION_3: Final = 0x20080522
+_LOW: Final = 0xFFFFFFFF
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+
+
+class Sets(NamedTuple):
+    effective: int
+    permitted: int
+    inheritable: int
+
+
+def mask(names: Iterable[str]) -> int:
+    return sum({1 << NAMES.index(name) for name in names})
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def prctl(option: int, first: int = 0, second: int = 0) -> int:
+    return _checked(_libc.prctl(option, first, second, 0, 0))
+
+
+def current() -> Sets:
+    words = (ctypes.c_uint32 * 6)()  # the low halves of the three sets, then the high ones
+    _checked(_libc.capget((ctypes.c_uint32 * 2)(_VERSION_3), words))
+    return Sets(*(words[index] | words[index + 3] << 32 for index in range(3)))
+
+
+def change(sets: Sets) -> None:
+    """The kernel also takes from the ambient set whatever is no longer inheritable."""
+    words = (ctypes.c_uint32 * 6)(*(bits & _LOW for bits in sets), *(bits >> 32 for bits in sets))
+    _checked(_libc.capset((ctypes.c_uint32 * 2)(_VERSION_3), words))
