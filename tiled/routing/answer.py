@@ -25,11 +25,34 @@ REASONS: Final = (
     "ipsec",
     "nested_tunnel",
     "local_listener",  # a local socket may want this datagram, alone or as well as the wire
+    "unknown_source",  # the source is not the host's, or the kernel's choice cannot be known
+    "no_net_admin",  # without CAP_NET_ADMIN, IPsec policies cannot be seen
     "no_route",
     "blackhole",
     "unreachable",
     "prohibit",
 )
+(
+    NONE,
+    NO_FAST_PATH,
+    OTHER_INTERFACE,
+    ABOVE_MTU,
+    MIRROR_BEHIND,
+    MIRROR_FULL,
+    NO_NEIGHBOUR,
+    UNMODELLED_RULE,
+    UNMODELLED_ROUTE,
+    UNMODELLED_LINK,
+    IPSEC,
+    NESTED_TUNNEL,
+    LOCAL_LISTENER,
+    UNKNOWN_SOURCE,
+    NO_NET_ADMIN,
+    NO_ROUTE,  # this one and those after it come with DROP
+    BLACKHOLE,
+    UNREACHABLE,
+    PROHIBIT,
+) = range(len(REASONS))
 
 
 class Query(Layout):

@@ -1,0 +1,143 @@
+"""Decides which frames a card hands to the tiles.
+
+A rule only ever takes what the kernel would have delivered to a channel's socket. What no rule
+takes still arrives, by the kernel path.
+"""
+
+import socket
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Final, Protocol
+
+from msgspec import structs
+
+from tiled.config.schema import ChannelConfig
+from tiled.providers.base import Rule, Steering
+from tiled.routing.host import Host, LinkInfo, packed
+from tiled.routing.ipsec import Policy
+from tiled.routing.layout import LOOPBACK_INDEX, RT_SCOPE_LINK
+
+BROADCAST_MAC: Final = b"\xff" * 6
+BROADCAST: Final = b"\xff" * 4
+
+
+class HostView(Protocol):
+    """What steering reads of a `Mirror`."""
+
+    @property
+    def host(self) -> Host: ...
+
+    @property
+    def policies(self) -> tuple[Policy, ...]: ...
+
+
+def group_mac(group: bytes) -> bytes:
+    if len(group) == 4:
+        return bytes([0x01, 0x00, 0x5E, group[1] & 0x7F]) + group[2:]
+    return b"\x33\x33" + group[12:]
+
+
+def _ranges(ports: set[int]) -> Iterator[tuple[int, int]]:
+    firsts = sorted(port for port in ports if port - 1 not in ports)
+    lasts = sorted(port for port in ports if port + 1 not in ports)
+    return zip(firsts, lasts, strict=True)
+
+
+def _addresses(host: Host, *links: LinkInfo) -> list[bytes]:
+    """The unicast addresses that are expected on `links[0]`: its own, the wider ones of the other
+    links, and service addresses, which belong to no wire."""
+    others = {LOOPBACK_INDEX, *(link.index for link in links[1:])}
+    others.update(link.index for link in host.links.values() if link.kind == "dummy" and link.up)
+    own = [each for each in host.addresses if each.link == links[0].index]
+    # A link without an address of some IP version may have that version turned off.
+    sizes = {4} | {len(each.address) for each in own}
+    wider = [
+        each
+        for each in host.addresses
+        if each.link in others and each.scope < RT_SCOPE_LINK and len(each.address) in sizes
+    ]
+    return [each.address for each in own + wider if each.address[0] != 127 or len(each.address) > 4]
+
+
+def _broadcasts(host: Host, link: LinkInfo) -> set[bytes]:
+    found = set()
+    for each in host.addresses:
+        if each.link == link.index and len(each.address) == 4:
+            found |= {BROADCAST, each.broadcast or BROADCAST}
+            if each.length < 31:
+                found.add((int.from_bytes(each.peer) | 0xFFFFFFFF >> each.length).to_bytes(4))
+    return found - {each.address for each in host.addresses}
+
+
+def _taken(channel: ChannelConfig, addresses: list[bytes]) -> list[bytes]:
+    if not channel.takes_unicast:
+        return []
+    only = packed(channel.address.partition("%")[0]) if channel.address else None
+    return [address for address in addresses if only in (None, address, bytes(len(address)))]
+
+
+class _Rules:
+    """Ports, by the rest of their rule."""
+
+    def __init__(self, policies: tuple[Policy, ...]) -> None:
+        self._ports: dict[Rule, set[int]] = defaultdict(set)
+        self._policies = policies
+
+    def add(self, rule: Rule, ports: Iterable[int]) -> None:
+        for policy in self._policies:
+            if policy.guards(rule.address, socket.IPPROTO_UDP):
+                return
+            if rule.tunnel_local and policy.guards(rule.tunnel_local, socket.IPPROTO_GRE):
+                return
+        self._ports[rule].update(ports)
+
+    def merged(self) -> Iterator[Rule]:
+        for rule, ports in self._ports.items():
+            if rule.source:  # a rule for any source already covers it
+                ports = ports - self._ports.get(structs.replace(rule, source=b""), set())
+            for first, last in _ranges(ports):
+                yield structs.replace(rule, first_port=first, last_port=last)
+
+
+def _add_link(rules: _Rules, host: Host, link: LinkInfo, channels: list[ChannelConfig]) -> None:
+    broadcasts = _broadcasts(host, link)
+    addresses = [*_addresses(host, link), *broadcasts]
+    for channel in (each for each in channels if each.interface in (None, link.name)):
+        for address in _taken(channel, addresses):
+            mac = BROADCAST_MAC if address in broadcasts else link.mac
+            rules.add(Rule(address, 0, 0, mac, link.vlan), channel.ports)
+        # Groups are joined on one link: the channel's, or else the only configured one.
+        for group in channel.groups if channel.interface or link.vlan < 0 else ():
+            address, source = packed(group.group), packed(group.source) if group.source else b""
+            rules.add(Rule(address, 0, 0, group_mac(address), link.vlan, source), channel.ports)
+
+
+def _tunnels_over(host: Host, link: LinkInfo) -> Iterator[tuple[LinkInfo, Rule]]:
+    """Each tunnel that may end on this link, with the outer half of its rule."""
+    tunnels = host.receiving_tunnels()
+    ends = [address for address in _addresses(host, link) if len(address) == 4]
+    for (local, remote, key), tunnel in tunnels.items():
+        for end in ends:
+            if tunnel and (end == local or (not any(local) and (end, remote, key) not in tunnels)):
+                yield tunnel, Rule(b"", 0, 0, link.mac, link.vlan, b"", end, remote, key)
+
+
+def steering_for(mirror: HostView, interface: str, channels: Iterable[ChannelConfig]) -> Steering:
+    """The rules for one interface's card."""
+    host, channels = mirror.host, list(channels)
+    card = host.named(interface)
+    if card is None or not card.is_ethernet:
+        return Steering()
+    rules = _Rules(mirror.policies)
+    # A bridge or a bond takes the frames of its members, and the host may forward them.
+    for link in host.links.values() if not card.master else ():
+        if host.carrier_of(link) != card or link.master or (link.parent and not link.up):
+            continue
+        _add_link(rules, host, link, channels)
+        for tunnel, outer in _tunnels_over(host, link):
+            inner = _addresses(host, tunnel, link)
+            for channel in channels:
+                if channel.interface in (None, tunnel.name):
+                    for address in _taken(channel, inner):
+                        rules.add(structs.replace(outer, address=address), channel.ports)
+    return Steering(tuple(sorted(rules.merged())), card.active_members)

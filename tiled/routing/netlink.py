@@ -1,0 +1,144 @@
+"""Netlink sockets. pyroute2 encodes and decodes the messages; compiled code reads routes from
+the same sockets, so we keep the descriptors to ourselves."""
+
+import contextlib
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from typing import Any, Final
+
+from pyroute2.netlink import (
+    NLM_F_ACK,
+    NLM_F_DUMP,
+    NLM_F_DUMP_INTR,
+    NLM_F_REQUEST,
+    NLMSG_DONE,
+    NLMSG_ERROR,
+    nlmsg,
+)
+
+from tiled.routing.layout import BUFFER_BYTES
+
+HEADER: Final = struct.Struct("IHHII")  # size, type, flags, sequence, port
+NETLINK_XFRM: Final = 6
+SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, NETLINK_GET_STRICT_CHK = 270, 1, 12
+SO_RCVBUFFORCE: Final = 33
+EVENT_BUFFER_BYTES: Final = 16 << 20  # a limit, not a reservation
+REPLY_TIMEOUT: Final = 30.0
+
+
+class Interrupted(Exception):
+    """The kernel's table changed while it was being dumped."""
+
+
+def kind_of(message: bytes) -> int:
+    return int(HEADER.unpack_from(message)[1])
+
+
+def family_of(message: bytes) -> int:
+    """Every routing message starts with its address family."""
+    return message[HEADER.size] if len(message) > HEADER.size else -1
+
+
+def raise_if_failed(message: bytes) -> None:
+    """For NLMSG_DONE and NLMSG_ERROR."""
+    if code := -int.from_bytes(message[HEADER.size : HEADER.size + 4], "little", signed=True):
+        raise OSError(code, os.strerror(code))
+
+
+def decode(kind: type[nlmsg], message: bytes) -> Any:
+    decoded = kind(message)
+    decoded.decode()
+    return decoded
+
+
+def encode(kind: type[nlmsg], attributes: dict[str, Any] | None = None, **fields: int) -> bytes:
+    """The body of a request."""
+    message = kind()
+    message.update(fields)
+    message["attrs"] = list((attributes or {}).items())
+    message.encode()
+    return bytes(message.data[HEADER.size : message["header"]["length"]])
+
+
+class Netlink:
+    def __init__(self, protocol: int = socket.NETLINK_ROUTE) -> None:
+        self.socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+        self.socket.bind((0, 0))
+        self.socket.settimeout(REPLY_TIMEOUT)
+        self.socket.setsockopt(SOL_NETLINK, NETLINK_GET_STRICT_CHK, 1)
+        self._sequence = 0
+
+    def __enter__(self) -> "Netlink":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.socket.close()
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def subscribe(self, *groups: int, optional: tuple[int, ...] = ()) -> None:
+        try:
+            self.socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, EVENT_BUFFER_BYTES)
+        except PermissionError:
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, EVENT_BUFFER_BYTES)
+        for group in groups:
+            self.socket.setsockopt(SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, group)
+        for group in optional:
+            with contextlib.suppress(OSError):  # an older kernel
+                self.socket.setsockopt(SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, group)
+        self.socket.setblocking(False)
+
+    def discard(self) -> bool:
+        """Empty the queue of events. Return whether there were any."""
+        found = False
+        while True:
+            try:
+                self.socket.recv(1)
+            except BlockingIOError:
+                return found
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    raise
+            found = True
+
+    def send(self, kind: int, body: bytes, flags: int) -> None:
+        self._sequence = self._sequence % 0xFFFFFFFF + 1
+        size = HEADER.size + len(body)
+        self.socket.send(HEADER.pack(size, kind, flags | NLM_F_REQUEST, self._sequence, 0) + body)
+
+    def _replies(self) -> Iterator[bytes]:
+        while True:
+            datagram, start = self.socket.recv(BUFFER_BYTES), 0
+            while start + HEADER.size <= len(datagram):
+                size, kind, _, sequence, _ = HEADER.unpack_from(datagram, start)
+                message = datagram[start : start + size]
+                start += max(size + 3 & ~3, HEADER.size)
+                if sequence != self._sequence:
+                    continue
+                if kind in (NLMSG_DONE, NLMSG_ERROR):
+                    return raise_if_failed(message)
+                yield message
+
+    def request(self, kind: int, body: bytes, flags: int = 0) -> list[bytes]:
+        self.send(kind, body, flags | NLM_F_ACK)
+        return list(self._replies())
+
+    def dump(self, kind: int, body: bytes) -> list[bytes]:
+        return self.dump_if_supported(kind, body) or []
+
+    def dump_if_supported(self, kind: int, body: bytes) -> list[bytes] | None:
+        """All of one table, or None if this kernel has no such table."""
+        self.send(kind, body, NLM_F_DUMP)
+        try:
+            messages = list(self._replies())
+        except OSError as error:
+            if error.errno not in (errno.EOPNOTSUPP, errno.EAFNOSUPPORT):
+                raise
+            return None
+        if any(HEADER.unpack_from(message)[2] & NLM_F_DUMP_INTR for message in messages):
+            raise Interrupted
+        return messages
