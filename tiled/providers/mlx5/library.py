@@ -1,0 +1,103 @@
+"""Finds pyverbs, which comes from the host's distribution because it must match libibverbs."""
+
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Final
+
+from tiled.errors import ResourceError
+
+# Where distributions put it. A virtual environment does not look there by itself.
+SYSTEM_FOLDERS: Final = (
+    "/usr/lib/python3/dist-packages",
+    "/usr/lib64/python3.*/site-packages",
+    "/usr/lib/python3.*/site-packages",
+    "/usr/local/lib*/python3.*/*-packages",
+)
+_MODULES: Final = ("device", "pd", "mr", "cq", "qp", "wq", "wr", "flow", "spec", "base")
+_INSTALL: Final = "Install the distribution's python3-pyverbs and ibverbs-providers packages"
+
+
+def _candidates() -> Iterator[Path]:
+    found = importlib.util.find_spec("pyverbs")
+    yield from map(Path, (found and found.submodule_search_locations) or ())
+    for pattern in SYSTEM_FOLDERS:
+        yield from sorted(Path("/").glob(f"{pattern.lstrip('/')}/pyverbs"))
+
+
+def find_pyverbs() -> Path:
+    """The folder of a pyverbs that was built for this Python. Imports nothing."""
+    others = []
+    for folder in _candidates():
+        for module in folder.glob("device.*so"):
+            if module.name.removeprefix("device") in importlib.machinery.EXTENSION_SUFFIXES:
+                return folder
+            others.append(module)
+    if others:
+        raise ResourceError(
+            f"pyverbs was built for another Python ({others[0]}), and this is Python "
+            f"{sys.version_info.major}.{sys.version_info.minor}. "
+            "Make tiled's virtual environment with the distribution's python3."
+        )
+    raise ResourceError(f"the mlx5 provider needs pyverbs, which is not installed. {_INSTALL}.")
+
+
+def _import_package(folder: Path) -> None:
+    """This package alone: the rest of its folder must not shadow the environment's own."""
+    spec = importlib.machinery.ModuleSpec("pyverbs", None, is_package=True)
+    spec.submodule_search_locations = [str(folder)]
+    sys.modules.setdefault("pyverbs", importlib.util.module_from_spec(spec))
+
+
+@functools.cache
+def pyverbs() -> Any:
+    """Its modules as attributes, such as `pyverbs().qp.QP`."""
+    folder = find_pyverbs()
+    # Without this, nothing can be destroyed once its device has been removed.
+    os.environ.setdefault("RDMAV_ALLOW_DISASSOC_DESTROY", "1")
+    _import_package(folder)
+    # Importing it would configure the root logger, if that had no handler.
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        return SimpleNamespace(
+            **{name: importlib.import_module(f"pyverbs.{name}") for name in _MODULES},
+            mlx5dv=importlib.import_module("pyverbs.providers.mlx5.mlx5dv"),
+            Error=importlib.import_module("pyverbs.pyverbs_error").PyverbsError,
+        )
+    except (ImportError, ValueError) as error:  # Cython raises ValueError for a changed struct
+        raise ResourceError(
+            f"the pyverbs in {folder} does not match this host's libibverbs: {error}. "
+            f"Both must come from one rdma-core release. {_INSTALL}, and remove any other pyverbs."
+        ) from error
+    finally:
+        logging.root.removeHandler(placeholder)
+
+
+class VerbsError(ResourceError):
+    """A verbs call failed."""
+
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(message)
+        self.code = code  # an errno, or -1
+
+
+@contextmanager
+def attempt(what: str, cures: dict[int, str] | None = None) -> Iterator[None]:
+    """Turn pyverbs' errors into ours. `cures` has advice for the errnos whose cause is known."""
+    try:
+        yield
+    except pyverbs().Error as error:
+        code = getattr(error, "error_code", -1)
+        cause = os.strerror(code) if code > 0 else str(error)
+        cure = (cures or {}).get(
+            code, "`dmesg` may say more, and `tiled selftest` checks the card."
+        )
+        raise VerbsError(f"cannot {what}: {cause}. {cure}", code) from error

@@ -1,0 +1,67 @@
+"""Whether the mlx5 provider can serve an interface, and what it needs to. Opens nothing."""
+
+import socket
+from typing import Final
+
+from tiled.config.schema import InterfaceConfig
+from tiled.devices import Port, port_of, sysfs
+from tiled.errors import ResourceError
+from tiled.jit.layout import CACHE_LINE, round_up
+from tiled.providers.base import CHUNK_SLACK, Link, Needs
+from tiled.providers.mlx5.layout import EVENTS, MAX_DEPTH
+from tiled.providers.mlx5.library import find_pyverbs
+
+TAGGED_HEADER: Final = 18
+MIN_DEPTH: Final = 64
+
+
+def find_port(link: Link) -> Port:
+    try:
+        members = [socket.if_indextoname(index) for index in link.members]
+    except OSError as error:
+        raise ResourceError(f"a member of {link.name} has just gone. Try again.") from error
+    device, port = port_of(link.name, members)
+    if not (device.driver or "").startswith("mlx5_core"):
+        raise ResourceError(
+            f"{link.name} belongs to {device.name}, whose driver is {device.driver}; "
+            'the mlx5 provider needs a ConnectX-4 or later. Set provider = "xdp".'
+        )
+    return port
+
+
+def _depth(key: str, wanted: int) -> int:
+    if wanted > MAX_DEPTH:
+        raise ResourceError(f"{key} is {wanted}, and an mlx5 queue takes {MAX_DEPTH}. Lower it.")
+    return max(MIN_DEPTH, 1 << (wanted - 1).bit_length())
+
+
+def probe(link: Link, settings: InterfaceConfig) -> Needs:
+    find_port(link)
+    find_pyverbs()
+    max_frame = link.mtu + TAGGED_HEADER
+    return Needs(
+        # An odd number of cache lines, so that the chunks' heads fall in different cache sets.
+        stride=round_up(max_frame + CHUNK_SLACK, CACHE_LINE) | CACHE_LINE,
+        max_frame=max_frame,
+        rx_chunks=_depth("rx_depth", settings.rx_depth),
+        tx_chunks=_depth("tx_depth", settings.tx_depth),
+        setup_capabilities=("net_raw",),
+        steering_capabilities=("net_raw",),
+        system_calls=("ioctl",),
+        events=EVENTS,
+    )
+
+
+def upstream(link: Link) -> dict[str, int]:
+    """The card counts for the whole port, so another program's queues are included."""
+    try:
+        port = find_port(link)
+    except ResourceError:
+        return {}
+    folder = sysfs.port_folder(port)
+    sources = {
+        "card_no_buffer": folder / "hw_counters/out_of_buffer",
+        "card_error": folder.parent.parent / f"device/net/{port.interface}/statistics/rx_errors",
+    }
+    texts = {reason: sysfs.read(path) for reason, path in sources.items()}
+    return {reason: int(text) for reason, text in texts.items() if text.isdecimal()}

@@ -1,0 +1,305 @@
+"""The compiled half: work requests, completions and doorbells.
+
+The barriers stand where libmlx5 has them, in its cq.c and qp.c, but once for a batch.
+"""
+
+from errno import EAGAIN
+from typing import Final
+
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import inline, routine
+from tiled.jit.layout import address_of, offset_of
+from tiled.jit.machine import syscall_number
+from tiled.providers import base
+from tiled.providers.base import Frame
+from tiled.providers.mlx5 import layout as mlx5
+from tiled.providers.mlx5.layout import (
+    BLOCK,
+    SEGMENT,
+    Clock,
+    Completion,
+    CompletionQueue,
+    DataSegment,
+    Queues,
+    SendHead,
+)
+
+SYS_READ: Final = syscall_number("read")
+OP_OWN: Final = offset_of(Completion, "op_own")
+INLINE_START: Final = offset_of(SendHead, "inline_start")
+OPCODE_AND_OWNER: Final = 0xF0 | mlx5.CQE_OWNER
+CHECKSUMS_OK: Final = mlx5.CQE_L3_OK | mlx5.CQE_L4_OK
+SYNDROMES: Final = tuple(mlx5.SYNDROMES)  # their counters come first, and then the unknown one's
+UNEXPECTED_COMPLETION: Final = mlx5.EVENTS.index("unexpected_completion")
+IMPLAUSIBLE_TIMESTAMP: Final = mlx5.EVENTS.index("implausible_timestamp")
+event_buffer = raw.stack(8)
+
+
+@inline
+def next_entry(queue: CompletionQueue) -> int:
+    return queue.entries + (queue.consumed & queue.count - 1) * queue.entry_size
+
+
+@inline
+def owner_bit(queue: CompletionQueue) -> int:
+    """What the card writes on this lap of the ring."""
+    return 1 if queue.consumed & queue.count else 0
+
+
+@inline
+def has_entry(queue: CompletionQueue) -> bool:
+    op_own = raw.load8_once(next_entry(queue) + OP_OWN)
+    return op_own & mlx5.CQE_OWNER == owner_bit(queue) and op_own >> 4 != mlx5.CQE_INVALID
+
+
+@inline
+def release_entries(queue: CompletionQueue) -> None:
+    """The store releases, so the card overwrites no entry that is still being read."""
+    raw.store32_release(queue.record, raw.swap32(queue.consumed & mlx5.CQ_INDEX_MASK))
+
+
+@inline
+def count_event(queues: Queues, event: int) -> None:
+    counter = queues.events + 8 * event
+    raw.store64_once(counter, raw.load64(counter) + 1)
+
+
+@routine
+def fail(queues: Queues, kind: int, detail: int) -> None:
+    if not queues.state.fault.load():  # the first cause is the one to report
+        queues.state.fault.release(kind << mlx5.FAULT_SHIFT | detail)
+
+
+@routine
+def fail_unexpected(queues: Queues, kind: int, entry: Completion) -> None:
+    count_event(queues, UNEXPECTED_COMPLETION)
+    fail(queues, kind, entry.op_own)
+
+
+@routine
+def count_syndrome(queues: Queues, entry: Completion) -> int:
+    """Return the entry's vendor code and syndrome."""
+    event = 0
+    for syndrome in SYNDROMES:
+        if syndrome == entry.timestamp & 0xFF:
+            break
+        event += 1
+    count_event(queues, event)
+    return entry.timestamp & 0xFFFF
+
+
+@routine
+def receive_error(queues: Queues, frame: Frame) -> int:
+    """The next entry is ours, and is no frame."""
+    raw.barrier_from_device()
+    entry = Completion.at(next_entry(queues.received))
+    if entry.op_own >> 4 != mlx5.CQE_RESP_ERR:
+        fail_unexpected(queues, mlx5.RECEIVE_UNEXPECTED, entry)
+        return 0
+    slot = queues.received.consumed & queues.received.count - 1
+    frame.chunk = DataSegment.at(queues.receive_ring, slot).address
+    codes = count_syndrome(queues, entry)
+    # If a long frame also broke the queue, the next entry says that its request was flushed.
+    if codes & 0xFF == mlx5.LOCAL_LENGTH_ERROR:
+        frame.flags = base.FRAME_TOO_LONG
+    else:
+        frame.flags = base.FRAME_ERROR
+        fail(queues, mlx5.RECEIVE_FAILED, codes)
+    return 1
+
+
+@routine
+def forget_times(queues: Queues, frames: int, count: int) -> None:
+    count_event(queues, IMPLAUSIBLE_TIMESTAMP)
+    for index in range(count):
+        Frame.at(frames, index).flags &= ~base.HARDWARE_TIME
+
+
+@inline
+def count_frames(queue: CompletionQueue, limit: int) -> int:
+    """How many good entries stand in a row, up to the ring's end."""
+    limit = min(limit, queue.count - (queue.consumed & queue.count - 1))
+    wanted = mlx5.CQE_RESP_SEND << 4 | owner_bit(queue)
+    op_own, step, count = next_entry(queue) + OP_OWN, queue.entry_size, 0
+    while count < limit and raw.load8_once(op_own) & OPCODE_AND_OWNER == wanted:
+        op_own += step
+        count += 1
+    return count
+
+
+@inline
+def receive(address: int, frames: int, limit: int) -> int:
+    queues = Queues.at(address)
+    queue = queues.received
+    if not has_entry(queue):
+        return 0
+    count = count_frames(queue, limit)
+    if raw.unlikely(count == 0):
+        return receive_error(queues, Frame.at(frames)) if limit else 0
+    # The card writes an entry's last byte last. Nothing else in it, or in its frame, may be read
+    # ahead of that byte.
+    raw.barrier_from_device()
+
+    first, step = next_entry(queue), queue.entry_size
+    last = Completion.at(first + (count - 1) * step)
+    if raw.unlikely(last.wqe_counter != queue.consumed + count - 1 & mlx5.WQ_INDEX_MASK):
+        fail_unexpected(queues, mlx5.RECEIVE_UNEXPECTED, last)
+        return 0
+    requests = queues.receive_ring + SEGMENT * (queue.consumed & queue.count - 1)
+    clock = Clock.at(queues.clock.acquire())
+    cycles, nanoseconds, scale = clock.cycles, clock.nanoseconds, clock.scale
+    verified = queues.receive_flags
+    unverified = verified & ~base.CHECKSUM_GOOD
+    for index in range(count):
+        entry, frame = Completion.at(first + index * step), Frame.at(frames, index)
+        chunk = DataSegment.at(requests, index).address
+        raw.prefetch(chunk)
+        frame.chunk = frame.start = chunk
+        frame.length = entry.byte_count
+        frame.flags = verified if entry.hds_ip_ext & CHECKSUMS_OK == CHECKSUMS_OK else unverified
+        frame.timestamp = nanoseconds + ((entry.timestamp - cycles) * scale >> mlx5.CLOCK_SHIFT)
+    if raw.unlikely(not raw.below(last.timestamp - cycles + clock.reach, 2 * clock.reach)):  # noqa: SIM102
+        if verified & base.HARDWARE_TIME:
+            forget_times(queues, frames, count)
+    return count
+
+
+@inline
+def refill(address: int, frames: int, count: int) -> None:
+    """The ring is always full, so each chunk goes where the one that came out was."""
+    queues = Queues.at(address)
+    queue = queues.received
+    requests = queues.receive_ring + SEGMENT * (queue.consumed & queue.count - 1)
+    for index in range(count):
+        DataSegment.at(requests, index).address = Frame.at(frames, index).chunk
+    queue.consumed += count
+    release_entries(queue)
+    # The card must see the new addresses, and the room for their completions, before the index.
+    raw.barrier_to_device()
+    posted = queue.consumed + queue.count
+    raw.store32_once(queues.receive_record, raw.swap32(posted & mlx5.WQ_INDEX_MASK))
+
+
+@inline
+def reserve(address: int) -> int:
+    queues = Queues.at(address)
+    if raw.unlikely(queues.posted - queues.completed > queues.send_mask):
+        return 0
+    return queues.buffers + (queues.posted & queues.send_mask) * queues.stride
+
+
+@inline
+def blocks_of(segments: int) -> int:
+    return (segments * SEGMENT + BLOCK - 1) // BLOCK
+
+
+@routine
+def copy_inline(queues: Queues, rest: int, frame: int, length: int) -> int:
+    """Put the rest of a frame in its request, if the ring has room in one piece.
+
+    Return how many segments that took, or 0.
+    """
+    free = queues.send_mask + 1 - (queues.posted - queues.completed)
+    to_the_end = queues.send_mask + 1 - (queues.posted & queues.send_mask)
+    if min(free, to_the_end) < mlx5.MAX_INLINE_BLOCKS:
+        return 0
+    raw.store_be32(rest, mlx5.INLINE_SEG | length)
+    raw.copy(rest + 4, frame, length)
+    return (4 + length + SEGMENT - 1) // SEGMENT
+
+
+@inline
+def submit(address: int, frame: int, length: int, flags: int) -> None:
+    queues = Queues.at(address)
+    posted, header, number = queues.posted, queues.inline_header, queues.number
+    request = queues.send_ring + BLOCK * (posted & queues.send_mask)
+    # A small frame that opens a batch travels in its request, which spares the card a second trip
+    # over the bus. Within a batch those trips overlap, and the copy would only cost us time.
+    is_inline = posted == queues.flushed and length <= mlx5.MAX_INLINE_FRAME
+    lkey = queues.lkey
+    queues.last_request = request
+
+    head = SendHead.at(request)
+    raw.store64(address_of(head) + 8, 0)
+    head.offloads = mlx5.ETH_WQE_CHECKSUMS << 24 if flags & base.SEND_CHECKSUM else 0
+    raw.store_be64(request + 24, header << 16)
+    rest = request + SendHead.SIZE
+    if header:
+        raw.copy(request + INLINE_START, frame, mlx5.L2_INLINE_HEADER)
+        rest += SEGMENT
+    segments, blocks = (rest - request) // SEGMENT, 1
+    copied = 0
+    if raw.unlikely(is_inline):
+        copied = copy_inline(queues, rest, frame + header, length - header)
+    if raw.unlikely(copied != 0):
+        segments += copied
+        blocks = blocks_of(segments)
+    else:
+        raw.store_be64(rest, length - header << 32 | lkey)
+        DataSegment.at(rest).address = frame + header
+        segments += 1
+    index_opcode = (posted & mlx5.WQ_INDEX_MASK) << 8 | mlx5.OPCODE_SEND
+    raw.store_be64(request, index_opcode << 32 | number | segments)
+    queues.posted = posted + blocks
+
+
+@inline
+def flush(address: int) -> None:
+    queues = Queues.at(address)
+    if queues.posted == queues.flushed:
+        return
+    queues.flushed = queues.posted
+    SendHead.at(queues.last_request).flags = mlx5.WQE_CTRL_CQ_UPDATE
+    # The card may fetch requests as soon as the record names them.
+    raw.barrier_to_device()
+    raw.store32_once(queues.send_record, raw.swap32(queues.posted & mlx5.WQ_INDEX_MASK))
+    # The register is write-combining: the first flush keeps its store behind the record's, and
+    # the second sends it on its way.
+    raw.flush_mmio()
+    raw.store64_once(queues.register, raw.load64(queues.last_request))
+    raw.flush_mmio()
+    queues.register ^= queues.register_half
+
+
+@inline
+def complete(address: int) -> int:
+    """An entry completes every request up to the one that it names."""
+    queues = Queues.at(address)
+    queue = queues.sent
+    while has_entry(queue):
+        raw.barrier_from_device()  # as in `receive`
+        entry = Completion.at(next_entry(queue))
+        ahead = entry.wqe_counter - queues.completed & mlx5.WQ_INDEX_MASK
+        if raw.unlikely(entry.op_own >> 4 == mlx5.CQE_REQ_ERR):
+            fail(queues, mlx5.SEND_FAILED, count_syndrome(queues, entry))
+        elif entry.op_own >> 4 != mlx5.CQE_REQ or ahead >= queues.flushed - queues.completed:
+            fail_unexpected(queues, mlx5.SEND_UNEXPECTED, entry)
+        else:
+            request = queues.send_ring + BLOCK * (entry.wqe_counter & queues.send_mask)
+            queues.completed += ahead + blocks_of(SendHead.at(request).number_segments & 0xFF)
+        queue.consumed += 1
+        release_entries(queue)
+    # A broken queue completes nothing more, and nobody should wait for it.
+    return 0 if queues.state.fault.load() else queues.posted - queues.completed
+
+
+@routine
+def arm(address: int) -> bool:
+    queues = Queues.at(address)
+    queue = queues.received
+    request = (queues.wake_ups & 3) << 28 | queue.consumed & mlx5.CQ_INDEX_MASK
+    raw.store32_once(queue.record + mlx5.CQ_ARM_RECORD, raw.swap32(request))
+    raw.flush_mmio()  # as in `flush`
+    raw.store64_once(queues.arm_register, raw.swap64(request << 32 | queues.completion_number))
+    raw.flush_mmio()
+    return not has_entry(queue)
+
+
+@routine
+def disarm(address: int) -> None:
+    queues = Queues.at(address)
+    result = raw.syscall(SYS_READ, queues.channel, event_buffer(), 8)
+    if result > 0:
+        queues.wake_ups += 1
+    elif result != -EAGAIN:
+        fail(queues, mlx5.CHANNEL_CLOSED, 0)
