@@ -206,6 +206,12 @@ def open_card(
                 continue
             if card.mode == "generic" and settings.xdp_mode == "auto":
                 log.info("%s has no native XDP (%s): generic mode", link.name, refused.strerror)
+            if settings.xdp_mode == "generic" and devices[0].driver == "veth":
+                log.warning(
+                    "in generic mode on %s, datagrams that a sender merges with UDP_SEGMENT arrive "
+                    'as one if they fit the MTU. xdp_mode = "auto" keeps them apart.',
+                    link.name,
+                )
             yield card
             return
     raise _refusal(link, settings, needs, refused) from refused
