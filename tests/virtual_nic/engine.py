@@ -4,14 +4,17 @@ import time
 
 from tests.virtual_nic import layout
 from tests.virtual_nic.completions import notify, publish
+from tests.virtual_nic.frames import flow_hash
 from tests.virtual_nic.layout import Card, CompletionQueue, WorkQueue
-from tests.virtual_nic.port import look_at_link, passes, to_host, transmit  # noqa: F401
+from tests.virtual_nic.port import look_at_link, passes, to_host, transmit
 from tests.virtual_nic.receive import FROM_HOST, FROM_WIRE, UNMATCHED, WAIT, flush_receives, steer
 from tests.virtual_nic.send import BURST, serve_sends
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, routine
 from tiled.jit.layout import address_of
 from tiled.jit.machine import syscall_number
+
+__all__ = ["flow_hash", "look_at_link", "serve"]
 
 SYS_READ, SYS_PPOLL = syscall_number("read"), syscall_number("ppoll")
 CONTROL, HOST, WIRE = range(3)  # Card.watches

@@ -3,7 +3,7 @@
 from tests.virtual_nic import layout
 from tests.virtual_nic.layout import Card, Headers, Match, Target
 from tiled.jit import intrinsics as raw
-from tiled.jit.compiled import routine
+from tiled.jit.compiled import export, routine
 from tiled.jit.layout import address_of
 
 IPV4, IPV6, VLAN = 0x0800, 0x86DD, 0x8100
@@ -130,7 +130,7 @@ def toeplitz(key: int, data: int, length: int) -> int:
     return result & 0xFFFFFFFF
 
 
-@routine
+@export
 def flow_hash(target: Target, match: Match) -> int:
     """Fields of a protocol that the frame does not have are left out, as the card leaves them."""
     headers = match.inner if target.fields & layout.HASH_INNER else match.outer

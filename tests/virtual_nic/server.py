@@ -246,6 +246,9 @@ class Orders:
         self.model.present, self.model.files = True, {}
         describe.add_to_sysfs(self.model)
 
+    def step_clock(self, seconds):
+        self.card.clock_origin -= seconds * 1_000_000_000
+
     def refuse(self, command, error):
         """Fail each such command with this errno from now on; 0 ends it."""
         self.model.refusals[command] = error

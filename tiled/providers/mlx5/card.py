@@ -30,7 +30,7 @@ _FAULTS: Final = {
     mlx5.SEND_FAILED: "a send failed with {syndrome}",
     mlx5.RECEIVE_UNEXPECTED: "unexpected_completion on the receive queue (op_own {low:#04x})",
     mlx5.SEND_UNEXPECTED: "unexpected_completion on the send queue (op_own {low:#04x})",
-    mlx5.CHANNEL_CLOSED: "its completion channel closed, as on device_removed",
+    mlx5.CHANNEL_CLOSED: "its completion channel closed",
 }
 
 
@@ -113,7 +113,12 @@ class Mlx5Card:
         name = mlx5.SYNDROMES.get(low, "unknown_syndrome")
         syndrome = f"{name} (syndrome {low:#04x}, vendor code {vendor:#04x})"
         cause = _FAULTS[fault >> mlx5.FAULT_SHIFT].format(syndrome=syndrome, low=low)
-        return f"tile {tile} of {self._name} stopped: {cause}."
+        story = f"tile {tile} of {self._name} stopped: {cause}."
+        try:
+            self._handle_events()  # a flushed request is often only the symptom
+        except CardFault as deeper:
+            return f"{story} {deeper}"
+        return story
 
 
 @contextmanager

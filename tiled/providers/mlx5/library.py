@@ -84,7 +84,7 @@ def pyverbs() -> Any:
 class VerbsError(ResourceError):
     """A verbs call failed."""
 
-    def __init__(self, message: str, code: int) -> None:
+    def __init__(self, message: str, code: int = -1) -> None:
         super().__init__(message)
         self.code = code  # an errno, or -1
 

@@ -153,7 +153,6 @@ def receive(address: int, frames: int, limit: int) -> int:
     for index in range(count):
         entry, frame = Completion.at(first + index * step), Frame.at(frames, index)
         chunk = DataSegment.at(requests, index).address
-        raw.prefetch(chunk)
         frame.chunk = frame.start = chunk
         frame.length = entry.byte_count
         frame.flags = verified if entry.hds_ip_ext & CHECKSUMS_OK == CHECKSUMS_OK else unverified

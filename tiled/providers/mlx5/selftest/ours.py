@@ -51,7 +51,7 @@ class OurQueues:
         self.card, self.pools = card, pools
         self.queues = [Queues.at(tile.address) for tile in card.tiles]
         self._code = jit.load("tiled.providers.mlx5.selftest.compiled")
-        self._frames = (Frame * base.MAX_BATCH)()
+        self._frames = ctypes.create_string_buffer(Frame.SIZE * base.MAX_BATCH)
         self._addresses = [tile.address for tile in card.tiles]
 
     def steer(self, rules: Sequence[Rule]) -> None:
@@ -102,7 +102,8 @@ class OurQueues:
     def _take(self, tile: int, limit: int) -> list[Received]:
         address, frames, pool = self._addresses[tile], address_of(self._frames), self.pools[tile]
         found = []
-        for frame in self._frames[: self._code.receive(address, frames, limit)]:
+        for index in range(self._code.receive(address, frames, limit)):
+            frame = Frame.at(frames, index)
             whole = not frame.flags & (base.FRAME_TOO_LONG | base.FRAME_ERROR)
             data = ctypes.string_at(frame.start, frame.length) if whole else b""
             found.append(Received(data, frame.flags, frame.timestamp, tile))

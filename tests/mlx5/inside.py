@@ -1,0 +1,103 @@
+"""Functions for `Remote.do`, and openers for `remote`. They run beside the card."""
+
+import ctypes
+import os
+import resource
+import sys
+from contextlib import contextmanager
+
+from tiled.jit.layout import address_of
+from tiled.providers.mlx5 import card, library
+from tiled.providers.mlx5.layout import DataSegment
+from tiled.providers.mlx5.selftest.ours import open_ours
+from tiled.tile import capabilities
+
+ELSEWHERE = ctypes.create_string_buffer(1 << 20)  # memory that the card knows nothing of
+
+
+def _field(ours, path):
+    *parents, name = path.split(".")
+    record = ours.queues[0]
+    for parent in parents:
+        record = getattr(record, parent)
+    return record, name
+
+
+def peek(ours, path):
+    return getattr(*_field(ours, path))
+
+
+def poke(ours, path, value):
+    setattr(*_field(ours, path), value)
+
+
+def point_elsewhere(ours, path):
+    poke(ours, path, address_of(ELSEWHERE) + 4096 & -4096)
+
+
+def spoil_request(ours, offset, bits):
+    """Flip bits in a byte of the send ring."""
+    ctypes.c_uint8.from_address(ours.queues[0].send_ring + offset).value ^= bits
+
+
+def spoil_receive(ours, field, bits):
+    request = DataSegment.at(ours.queues[0].receive_ring)
+    setattr(request, field, getattr(request, field) ^ bits)
+
+
+def age(ours, count):
+    """Our half of the model's `skip`."""
+    for queues in ours.queues:
+        queues.received.consumed += count
+        queues.sent.consumed += count
+        queues.posted += count
+        queues.flushed += count
+        queues.completed += count
+
+
+def chunks_are_all_there(ours):
+    for tile, pool in enumerate(ours.pools):
+        everyone = [*ours.card.chunks_held(tile), pool.spare]
+        first, stride = pool.memory.rx_chunks.start, pool.memory.rx_chunks.step
+        if sorted(everyone) != list(range(first, pool.memory.tx_area, stride)):
+            return False
+    return True
+
+
+def mode(ours):
+    return ours.card.mode
+
+
+def shorten_send_timeout(_):
+    card.SEND_TIMEOUT = 0.0
+
+
+def give_up(_, name):
+    kept = capabilities.current().permitted & ~capabilities.mask([name])
+    capabilities.change(capabilities.Sets(kept, kept, 0))
+
+
+def open_without(link, name, memory_limit=None):
+    library.pyverbs()
+    if memory_limit:
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (memory_limit, memory_limit))
+    give_up(None, name)
+    return open_ours(link)
+
+
+def open_with_pyverbs_from(link, folders):
+    """As in an environment that has no pyverbs of its own."""
+    sys.path[:] = [entry for entry in sys.path if not os.path.exists(f"{entry}/pyverbs")]
+    if folders is not None:
+        library.SYSTEM_FOLDERS = folders
+    return open_ours(link)
+
+
+@contextmanager
+def open_with_another_pyverbs_layout(link):
+    class Shifted:
+        __basicsize__ = library.pyverbs().base.PyverbsCM.__basicsize__ + 8
+
+    library.pyverbs().base = type("base", (), {"PyverbsCM": Shifted()})
+    with open_ours(link) as ours:
+        yield ours
