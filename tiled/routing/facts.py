@@ -43,11 +43,11 @@ def word(value: int) -> bytes:
 
 
 def _link(host: Host, link: LinkInfo, tuning_of: TuningOf) -> bytes:
-    if not link.running:
-        return bytes(LinkFact())
     tuning = tuning_of(link)
     fact = LinkFact(mtu=link.mtu, mtu6=tuning.mtu6, hop_limit=tuning.hop_limit, vlan=link.vlan)
     fact.own_sources_only = tuning.own_sources_only
+    if not link.running:
+        return bytes(fact)
     if (carrier := host.carrier_of(link)) and carrier.running:
         fact.kind, fact.carrier = ETHERNET, carrier.index
         for position, octet in enumerate(link.mac):

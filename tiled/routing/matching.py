@@ -26,6 +26,7 @@ from tiled.routing.layout import (
     MAX_HOPS,
     NEXTHOP,
     OVERSHADOWS,
+    RT_TABLE_LOCAL,
     RTN_BLACKHOLE,
     RTN_PROHIBIT,
     RTN_THROW,
@@ -79,6 +80,8 @@ class Flow(Layout):
     way: I64
     hop: I64
     multipath: I64
+    passed: I64  # IPv4: the length of the last route whose next-hop object was on another link
+    thrown: I64  # the local table had a throw route
     # Where that leads.
     link: I64
     gateway_high: I64
@@ -151,6 +154,11 @@ def has_rival_default(tables: int, flow: Flow, chosen: Entry) -> bool:
 
 
 @inline
+def network4(flow: Flow, length: int) -> int:
+    return flow.low & -1 << ((32 - length) & 63)
+
+
+@inline
 def match_node4(tables: int, flow: Flow, offset: int, bits: int) -> int:
     for _ in range(MAX_CHAIN):
         if offset == 0:
@@ -161,6 +169,8 @@ def match_node4(tables: int, flow: Flow, offset: int, bits: int) -> int:
             continue
         way = Way.at(at(tables, entry.way))
         flow.length, flow.way = entry.length, address_of(way)
+        if flow.passed >= 0 and network4(flow, entry.length) == network4(flow, flow.passed):
+            return UNMODELLED_ROUTE  # some kernels then pass all routes with the same address
         if verdict(way) != NONE:
             return verdict(way)
         hops, count = hops_of(tables, way)
@@ -172,6 +182,8 @@ def match_node4(tables: int, flow: Flow, offset: int, bits: int) -> int:
             return (
                 UNMODELLED_ROUTE if contested and has_rival_default(tables, flow, entry) else NONE
             )
+        if way.nexthop:
+            flow.passed = entry.length
     return UNMODELLED_ROUTE
 
 
@@ -260,7 +272,7 @@ def match_table(tables: int, flow: Flow, table: int) -> int:
         offset = raw.load32(child_slot(node, digit(high, low, node.depth))) if node.branches else 0
 
     # The way down skipped levels without a look at the key, so check it on the way back.
-    flow.table, flow.length = table, -1
+    flow.table, flow.passed = table, -1
     while count:
         count -= 1
         node = Node.at(raw.load64(nodes + 8 * count))
@@ -272,6 +284,7 @@ def match_table(tables: int, flow: Flow, table: int) -> int:
                 outcome = match_node6(tables, flow, node.entries, bits)
             if outcome != PASS:
                 return outcome
+    flow.length = -1
     return NO_ROUTE
 
 
@@ -307,6 +320,11 @@ def match_rules(tables: int, flow: Flow) -> int:
             continue
         if rule.action == FR_ACT_TO_TBL:
             outcome = match_table(tables, flow, rule.target)
+            if outcome == NO_ROUTE and rule.target == RT_TABLE_LOCAL and flow.length >= 0:
+                flow.thrown = 1
+            suppressible = outcome == NONE and rule.suppress >= 0
+            if suppressible and flow.family != IPV4 and Way.at(flow.way).nexthop:
+                return UNMODELLED_RULE  # the kernel measures whichever route used the object first
             if outcome == NO_ROUTE or (outcome == NONE and flow.length <= rule.suppress):
                 continue  # whether or not it selects the packet, it does not affect it
         elif rule.action == FR_ACT_GOTO and not unsure:

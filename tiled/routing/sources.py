@@ -7,10 +7,13 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.routing.layout import (
     LABELS,
+    LINK,
     LOOPBACK_INDEX,
+    OWN,
     SOURCES4,
     SOURCES6,
     Label,
+    LinkFact,
     Source,
 )
 from tiled.routing.matching import Flow
@@ -19,6 +22,7 @@ from tiled.routing.reading import common_bits, count_of, covers, find
 SCOPE_LINK, SCOPE_SITE, SCOPE_GLOBAL = 2, 5, 14
 ORCHID: Final = 0x2001001  # 2001:10::/28
 # A candidate's score has one field for each of the RFC's rules, the first rule highest.
+SAME_ADDRESS: Final = 1 << 20
 SCOPE_SHIFT: Final = 13
 PREFERRED, ON_LINK, SAME_LABEL, PRIVATE, SAME_ORCHID = (1 << bit for bit in range(12, 7, -1))
 
@@ -73,17 +77,18 @@ def scope_score(scope: int, wanted: int) -> int:
 
 
 @routine
-def best_source6(tables: int, flow: Flow, link: int) -> int:
+def best_source6(tables: int, flow: Flow, home: int, link: int) -> int:
     """Set the flow's source to the best of a link's, or of all. Return its score; 0 for none."""
     sources = find(tables, SOURCES6, link, 0, 0)
-    wanted, label = scope6(flow.high, flow.low), label_of(tables, flow.high, flow.low, flow.link)
+    wanted, label = scope6(flow.high, flow.low), label_of(tables, flow.high, flow.low, home)
     best = owner = 0
     tied = False
     for index in range(count_of(sources, Source.SIZE)):
         source = Source.at(sources, index)
         score = scope_score(scope6(source.high, source.low), wanted)
+        score += SAME_ADDRESS * (source.high == flow.high and source.low == flow.low)
         score += PREFERRED * source.preferred + PRIVATE * source.private
-        score += ON_LINK * (source.link == flow.link)
+        score += ON_LINK * (source.link == home)
         score += SAME_LABEL * (label_of(tables, source.high, source.low, source.link) == label)
         score += SAME_ORCHID * ((source.high >> 36 == ORCHID) == (flow.high >> 36 == ORCHID))
         score += min(common_bits(source.high, source.low, flow.high, flow.low), source.length)
@@ -96,10 +101,15 @@ def best_source6(tables: int, flow: Flow, link: int) -> int:
 
 
 @inline
-def choose_source6(tables: int, flow: Flow, own_only: bool) -> bool:
+def choose_source6(tables: int, flow: Flow, home: int) -> bool:
+    """Set the source of a flow that leaves by the link `home`. False if there is no sure one."""
+    link = find(tables, LINK, home, 0, 0)
+    own_only = link == 0 or LinkFact.at(link).own_sources_only != 0
     wanted = scope6(flow.high, flow.low)
-    score = best_source6(tables, flow, flow.link)
+    score = best_source6(tables, flow, home, home)
     unbeatable = score >= scope_score(wanted, wanted) + PREFERRED
+    if unbeatable and find(tables, OWN, 0, flow.high, flow.low):
+        unbeatable = False
     if own_only or unbeatable or flow.multicast or wanted <= SCOPE_LINK:
         return score != 0
-    return best_source6(tables, flow, 0) != 0
+    return best_source6(tables, flow, home, 0) != 0

@@ -14,15 +14,13 @@ from tiled.routing.answer import (
     NO_ROUTE,
     NONE,
     UNKNOWN_SOURCE,
-    UNMODELLED_LINK,
     UNMODELLED_ROUTE,
     UNMODELLED_RULE,
 )
 from tiled.routing.layout import (
     IPV4,
-    LINK,
-    LOOPBACK_INDEX,
     MAPPED,
+    MAX_HOPS,
     OWN,
     RT_SCOPE_LINK,
     RT_SCOPE_UNIVERSE,
@@ -34,12 +32,11 @@ from tiled.routing.layout import (
     RTN_UNICAST,
     SEVERAL,
     Hop,
-    LinkFact,
     Settings,
     Way,
     Word,
 )
-from tiled.routing.matching import Flow, match_rules, match_table
+from tiled.routing.matching import Flow, hops_of, match_rules, match_table
 from tiled.routing.reading import find, root_of
 from tiled.routing.sources import SCOPE_LINK, choose_source6, scope6, source4
 
@@ -72,7 +69,7 @@ def follow(flow: Flow) -> None:
 def depends_on_history(tables: int, flow: Flow, outcome: int) -> bool:
     """Until someone first changes an IPv4 rule, the kernel searches `local` and `main` as one
     table, and goes on to `default` after any refusal. It does not show whether anyone has."""
-    if outcome > NO_ROUTE and root_of(tables, IPV4, RT_TABLE_DEFAULT).node:
+    if flow.thrown or (outcome > NO_ROUTE and root_of(tables, IPV4, RT_TABLE_DEFAULT).node):
         return True
     if flow.table != RT_TABLE_LOCAL or flow.length == 32:
         return False
@@ -90,16 +87,26 @@ def on_link4(tables: int, flow: Flow, link: int) -> int:
     return NONE if flow.source_low else UNKNOWN_SOURCE
 
 
-@inline
+@routine
 def source_for_hop(tables: int, way: Way, hop: Hop) -> int:
-    if way.source_low:
-        return way.source_low
     gateway = hop.low & ALL_ONES if hop.high == 0 else 0
     if way.nexthop == 0:
         return source4(tables, hop.link, gateway, way.scope)
     # A next-hop object remembers the choice that was made for any one of its routes.
     source = source4(tables, hop.link, gateway, RT_SCOPE_UNIVERSE)
     return source if source == source4(tables, hop.link, gateway, RT_SCOPE_LINK) else 0
+
+
+@routine
+def prefer_hop_of_source(tables: int, flow: Flow, way: Way) -> None:
+    """Of several hops, take one that would itself have chosen this source, as newer kernels do."""
+    if source_for_hop(tables, way, Hop.at(flow.hop)) == flow.source_low:
+        return
+    for index in range(min(way.hops, MAX_HOPS)):
+        hop = Hop.at(flow.way + Way.SIZE, index)
+        if not hop.dead and source_for_hop(tables, way, hop) == flow.source_low:
+            flow.hop = address_of(hop)
+            return
 
 
 @routine
@@ -141,11 +148,14 @@ def step4(tables: int, flow: Flow, settings: Settings) -> int:
         return IS_LOCAL
     if way.type != RTN_UNICAST and not (flow.multicast and way.type == RTN_MULTICAST):
         return LOCAL_LISTENER
+    if flow.multipath and flow.interface == 0 and flow.source_low != MAPPED:
+        prefer_hop_of_source(tables, flow, way)
     follow(flow)
     if flow.multicast and flow.length < 4:  # a route not meant for groups gives only its link
-        flow.gateway_high = flow.gateway_low = flow.mtu = 0
+        flow.gateway_high = flow.gateway_low = flow.mtu = flow.ttl = 0
     if flow.source_low == MAPPED:
-        flow.source_low = source_for_hop(tables, way, Hop.at(flow.hop))
+        preferred = way.source_low
+        flow.source_low = preferred if preferred else source_for_hop(tables, way, Hop.at(flow.hop))
     return NONE if flow.source_low else UNKNOWN_SOURCE
 
 
@@ -186,11 +196,10 @@ def step6(tables: int, flow: Flow, settings: Settings) -> int:
     if way.type != RTN_UNICAST and not (flow.multicast and way.type == RTN_MULTICAST):
         return LOCAL_LISTENER
     follow(flow)
-    link = find(tables, LINK, flow.link, 0, 0)
-    if link == 0 or flow.link == LOOPBACK_INDEX:
-        return UNMODELLED_LINK
-    if not chosen:
-        own_only = LinkFact.at(link).own_sources_only != 0
-        if settings.odd_sources or not choose_source6(tables, flow, own_only):
-            return UNKNOWN_SOURCE
-    return NONE
+    if chosen:
+        return NONE
+    hops, _ = hops_of(tables, way)  # of a next-hop group, the first decides the source
+    home = Hop.at(hops if hops else flow.hop).link
+    return (
+        NONE if not settings.odd_sources and choose_source6(tables, flow, home) else UNKNOWN_SOURCE
+    )
