@@ -14,7 +14,7 @@ from tiled.jit.layout import address_of, round_up
 from tiled.providers import base
 from tiled.providers.base import CardFault, Frame, Link, Needs, Rule, Steering, TileMemory
 from tiled.providers.mlx5.card import Mlx5Card, open_card
-from tiled.providers.mlx5.layout import EVENTS, Queues
+from tiled.providers.mlx5.layout import BLOCK, EVENTS, MAX_INLINE_BLOCKS, SEGMENT, Queues
 from tiled.providers.mlx5.probe import probe
 
 POOL_HEAD: Final = 4096
@@ -28,9 +28,11 @@ class Received(NamedTuple):
     tile: int
 
 
-def request_at(address: int) -> bytes:
-    """A send request, as long as its own segment count says."""
-    return ctypes.string_at(address, 16 * ctypes.string_at(address, 8)[7])
+def request_at(ring: int, count: int, index: int) -> bytes:
+    """A send request, as long as its own segment count says. It may run round the ring's end."""
+    slots = range(index, index + MAX_INLINE_BLOCKS + 1)
+    blocks = b"".join(ctypes.string_at(ring + BLOCK * (slot % count), BLOCK) for slot in slots)
+    return blocks[: SEGMENT * blocks[7]]
 
 
 class Pool:
@@ -97,7 +99,9 @@ class OurQueues:
         self._raise_fault()
 
     def last_request(self) -> bytes:
-        return request_at(self.queues[0].last_request)
+        queues = self.queues[0]
+        index = (queues.last_request - queues.send_ring) // BLOCK
+        return request_at(queues.send_ring, queues.send_mask + 1, index)
 
     def _take(self, tile: int, limit: int) -> list[Received]:
         address, frames, pool = self._addresses[tile], address_of(self._frames), self.pools[tile]

@@ -79,8 +79,7 @@ class Witness:
             segments, wanted = self._segment(DEPTH, len(frame)), flags | SEND_SIGNALED
             with attempt("send through libmlx5"):
                 self._qp.post_send(pyverbs().wr.SendWR(num_sge=1, sg=segments, send_flags=wanted))
-            slot = self._blocks % self._ring.sq_wqe_cnt
-            self._request = request_at(self._ring.sq_buf + BLOCK * slot)
+            self._request = request_at(self._ring.sq_buf, self._ring.sq_wqe_cnt, self._blocks)
             self._blocks += -(-len(self._request) // BLOCK)
             if not self._poll(self._sent, time.monotonic() + timeout):
                 raise CardFault(f"libmlx5's own send did not complete within {timeout} s.")
