@@ -55,6 +55,17 @@ def test_libmlx5s_own_post_and_poll_move_frames_both_ways(each_bench):
             assert bench.take_from_wire(300) == outgoing
 
 
+def test_libmlx5s_own_arming_gives_one_event_each_time(bench):
+    with remote(bench.rig, open_witness, bench.link) as witness:
+        witness.catch(PEER[V4])
+        for turn in range(1, 10):
+            witness.arm()
+            assert not witness.wait(0.002)
+            bench.put_on_wire(bench.numbered(3))
+            assert witness.wait(PATIENCE) and len(witness.receive(3, PATIENCE)) == 3
+            assert bench.nic.counters()["wake_ups"] == turn
+
+
 def test_the_hash_gives_microsofts_published_value():
     key = "6d5a56da255b0ec24167253d43a38fb0d0ca2bcbae7b30b477cb2da38030f20c6a42b73bbeac01fa"
     target, match = Target(fields=3 | HASH_SRC_UDP | HASH_DST_UDP), Match()

@@ -239,6 +239,9 @@ class SelfTest:
         return "all reach the kernel"
 
     def wake_up(self) -> str:
+        self._witness.arm()
+        self._sender.send([self._frame()])
+        expect(self._witness.wait(2), "libmlx5 is not woken either: check the card's interrupts")
         self.ours.steer([self._rule])
         for turn in range(6):  # past the wrap of the two-bit sequence number
             expect(self.ours.arm() and not self.ours.wait(0.002), "woken with no frame")

@@ -1,12 +1,13 @@
 """A queue pair that only libmlx5's own post and poll calls touch."""
 
+import select
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Final
 
 from tiled.providers.base import CardFault, Link
-from tiled.providers.mlx5.addresses import DvQp, IbvQp, layout_of, struct_of
+from tiled.providers.mlx5.addresses import DvQp, IbvChannel, IbvQp, layout_of, struct_of
 from tiled.providers.mlx5.device import (
     ACCESS_LOCAL_WRITE,
     NEEDS_NET_RAW,
@@ -34,7 +35,8 @@ class Witness:
         size = (DEPTH + 1) * self._size  # the last buffer is for sending
         self._region = closing(stack, verbs.mr.MR(port.domain, size, ACCESS_LOCAL_WRITE))
         self._sent = closing(stack, verbs.cq.CQ(port.context, DEPTH))
-        self._received = closing(stack, verbs.cq.CQ(port.context, DEPTH))
+        self._channel = closing(stack, verbs.cq.CompChannel(port.context))
+        self._received = closing(stack, verbs.cq.CQ(port.context, DEPTH, None, self._channel))
         limits = verbs.qp.QPCap(DEPTH, DEPTH, 1, 1, MAX_INLINE_FRAME)
         attributes = verbs.qp.QPInitAttr(
             QPT_RAW_PACKET, scq=self._sent, rcq=self._received, cap=limits, sq_sig_all=0
@@ -83,6 +85,16 @@ class Witness:
             self._blocks += -(-len(self._request) // BLOCK)
             if not self._poll(self._sent, time.monotonic() + timeout):
                 raise CardFault(f"libmlx5's own send did not complete within {timeout} s.")
+
+    def arm(self) -> None:
+        self._received.req_notify()
+
+    def wait(self, timeout: float) -> bool:
+        """Follows `arm`. Return whether the card woke us."""
+        if not select.select([struct_of(self._channel, IbvChannel).fd], [], [], timeout)[0]:
+            return False
+        self._channel.get_cq_event(self._received)
+        return True
 
     def last_request(self) -> bytes:
         return self._request
