@@ -12,7 +12,6 @@ from tests.xdp.opened import details, link_of, opened
 from tiled.config.schema import InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.providers.xdp import bpf
-from tiled.providers.xdp import tile as tile_module
 from tiled.providers.xdp.assembler import Assembler, Register
 from tiled.providers.xdp.probe import probe
 from tiled.providers.xdp.program import XDP_PASS
@@ -77,9 +76,8 @@ def test_another_program_is_named_and_left_in_place(rig, native):
         assert details(rig.host, "eth0")["xdp"]["prog"]["id"] == identifier
 
 
-def test_a_second_daemon_on_the_interface_is_refused(rig, monkeypatch):
+def test_a_second_daemon_on_the_interface_is_refused(rig):
     with opened(rig.host, link_of(rig.host, "eth0")):
-        monkeypatch.setattr(tile_module, "RELEASE_SECONDS", 0.05)
         assert "Another tiled daemon serves the interface" in refusal(rig, xdp_mode="generic")
 
 

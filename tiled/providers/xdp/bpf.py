@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+from contextlib import suppress
 from typing import Final
 
 from tiled.jit.machine import syscall_number
@@ -12,6 +13,7 @@ MAP_CREATE: Final = 0
 MAP_UPDATE_ELEM: Final = 2
 MAP_DELETE_ELEM: Final = 3
 PROG_LOAD: Final = 5
+PROG_GET_NEXT_ID: Final = 11
 PROG_GET_FD_BY_ID: Final = 13
 OBJ_GET_INFO_BY_FD: Final = 15
 LINK_CREATE: Final = 28
@@ -29,13 +31,17 @@ NAME: Final = "tiled"  # of the program and its maps, as `ip link` and `bpftool`
 _INFO_NAME: Final = slice(64, 80)  # in struct bpf_prog_info
 _LOG_BYTES: Final = 1 << 22
 
+_remembered: dict[int, str | None] = {}
 _syscall = ctypes.CFUNCTYPE(ctypes.c_long, *[ctypes.c_long] * 4, use_errno=True)(
     ("syscall", ctypes.CDLL(None))
 )
 
 
 def _bpf(command: int, form: str, *fields: int | bytes) -> int:
-    attributes = _buffer(struct.pack("=" + form, *fields))
+    return _call(command, _buffer(struct.pack("=" + form, *fields)))
+
+
+def _call(command: int, attributes: ctypes.Array[ctypes.c_char]) -> int:
     result: int = _syscall(
         syscall_number("bpf"), command, ctypes.addressof(attributes), len(attributes)
     )
@@ -95,14 +101,25 @@ def attach(program: int, interface: int, *, native: bool) -> int:
 
 
 def program_name(identifier: int) -> str | None:
-    """None if the program is gone, or without CAP_SYS_ADMIN, which the kernel wants for this."""
+    """None if the kernel will not say, as it wants CAP_SYS_ADMIN for this."""
     try:
         program = _bpf(PROG_GET_FD_BY_ID, "I", identifier)
     except OSError:
-        return None
+        return _remembered.get(identifier)
     try:
         info = ctypes.create_string_buffer(_INFO_NAME.stop)
         _bpf(OBJ_GET_INFO_BY_FD, "2IQ", program, len(info), ctypes.addressof(info))
         return info.raw[_INFO_NAME].rstrip(b"\0").decode(errors="replace")
     finally:
         os.close(program)
+
+
+def remember_program_names() -> None:
+    """For a process that is about to give up CAP_SYS_ADMIN, and may then have to name one."""
+    identifier = 0
+    with suppress(OSError):  # after the last one, or at once without the capability
+        while True:
+            attributes = _buffer(struct.pack("=2I", identifier, 0))
+            _call(PROG_GET_NEXT_ID, attributes)
+            _, identifier = struct.unpack("=2I", attributes.raw)
+            _remembered[identifier] = program_name(identifier)

@@ -22,6 +22,7 @@ log = logging.getLogger("tiled")
 
 PROGRAMS_FOR_JUMBO_FRAMES: Final = (5, 18)  # the first kernel that has them
 PARAVIRTUAL_DRIVERS: Final = ("vif", "hv_netvsc")
+LINK_RELEASE_SECONDS: Final = 1.0
 KERNEL_CHOOSES: Final = 0  # zero copy if the driver can, and else copy, pinning the pool once
 
 
@@ -97,6 +98,7 @@ class XdpCard:
                 lambda: bpf.attach(loaded, device.index, native=mode.native),
                 errno.EBUSY,
                 errno.EEXIST,
+                seconds=LINK_RELEASE_SECONDS,
             )
         except OSError as error:
             if (now := describe(device.index)).program:

@@ -48,8 +48,6 @@ class Device:
     queues: Queues
     strips_vlan_tags: bool
     program: int  # the id of the XDP program on it, or 0
-    missed: int
-    errors: int
 
     @property
     def quoted(self) -> str:
@@ -86,33 +84,46 @@ def read_queues(control: socket.socket, name: str) -> Queues:
     return Queues(max(counts[0], 1), max(counts[1], 1), max(counts[2], 1), most_combined > 0)
 
 
+def _netlink() -> socket.socket:
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+
+
+def _get_link(control: socket.socket, index: int) -> tuple[int, dict[int, bytes]]:
+    """Its hardware type and attributes. One request is not worth a worker's importing pyroute2."""
+    control.send(struct.pack("=IHH8x 4xi8x", 32, RTM_GETLINK, NLM_F_REQUEST, index))
+    reply = control.recv(1 << 16)
+    if struct.unpack_from("=H", reply, 4)[0] == NLMSG_ERROR:
+        code = -struct.unpack_from("=i", reply, 16)[0]
+        raise OSError(code, os.strerror(code))
+    return struct.unpack_from("=H", reply, 18)[0], _attributes(reply[32:])
+
+
+def read_losses(index: int) -> tuple[int, int]:
+    """How many frames the card missed for lack of a buffer, and how many were bad."""
+    with _netlink() as control:
+        counters = struct.unpack_from("=16Q", _get_link(control, index)[1][IFLA_STATS64])
+    return counters[_RX_MISSED_ERRORS], counters[_RX_ERRORS]
+
+
 def describe(index: int) -> Device:
-    # One request and one reply, in a worker too: not worth the time that importing pyroute2 takes.
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as control:
-        control.send(struct.pack("=IHH8x 4xi8x", 32, RTM_GETLINK, NLM_F_REQUEST, index))
-        reply = control.recv(1 << 16)
-        if struct.unpack_from("=H", reply, 4)[0] == NLMSG_ERROR:
-            code = -struct.unpack_from("=i", reply, 16)[0]
-            raise OSError(code, os.strerror(code))
-        link = _attributes(reply[32:])
+    with _netlink() as control:
+        hardware, link = _get_link(control, index)
         name = os.fsdecode(link[IFLA_IFNAME].rstrip(b"\0"))
         driver = _ethtool(control, name, ETHTOOL_GDRVINFO, _DRVINFO_BYTES)[4:36]
         _, flags = struct.unpack("=2I", _ethtool(control, name, ETHTOOL_GFLAGS, 8))
-        xdp = _attributes(link.get(IFLA_XDP, b""))
-        program = xdp.get(IFLA_XDP_DRV_PROG_ID) or xdp.get(IFLA_XDP_SKB_PROG_ID) or bytes(4)
-        counters = struct.unpack_from("=16Q", link[IFLA_STATS64])
-        return Device(
-            name=name,
-            index=index,
-            is_ethernet=struct.unpack_from("=H", reply, 18)[0] == ARPHRD_ETHER,
-            is_virtual=IFLA_INFO_KIND in _attributes(link.get(IFLA_LINKINFO, b"")),
-            driver=driver.partition(b"\0")[0].decode(errors="replace"),
-            queues=read_queues(control, name),
-            strips_vlan_tags=bool(flags & ETH_FLAG_RXVLAN),
-            program=struct.unpack("=I", program)[0],
-            missed=counters[_RX_MISSED_ERRORS],
-            errors=counters[_RX_ERRORS],
-        )
+        queues = read_queues(control, name)
+    xdp = _attributes(link.get(IFLA_XDP, b""))
+    program = xdp.get(IFLA_XDP_DRV_PROG_ID) or xdp.get(IFLA_XDP_SKB_PROG_ID) or bytes(4)
+    return Device(
+        name=name,
+        index=index,
+        is_ethernet=hardware == ARPHRD_ETHER,
+        is_virtual=IFLA_INFO_KIND in _attributes(link.get(IFLA_LINKINFO, b"")),
+        driver=driver.partition(b"\0")[0].decode(errors="replace"),
+        queues=queues,
+        strips_vlan_tags=bool(flags & ETH_FLAG_RXVLAN),
+        program=struct.unpack("=I", program)[0],
+    )
 
 
 def devices_of(link: Link) -> list[Device]:

@@ -8,7 +8,7 @@ from tiled.config.schema import InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.providers.base import Link, Needs
 from tiled.providers.xdp import bpf
-from tiled.providers.xdp.device import KERNEL, Device, devices_of, occupied
+from tiled.providers.xdp.device import KERNEL, Device, devices_of, occupied, read_losses
 from tiled.providers.xdp.layout import AF_XDP, EVENTS, HEADROOM
 
 SMALL_CHUNK, LARGE_CHUNK = 2048, 4096  # the only sizes that AF_XDP takes
@@ -59,8 +59,8 @@ def probe(link: Link, settings: InterfaceConfig) -> Needs:
     devices = devices_of(link)
     for device in devices:
         check_device(device, settings.tiles)
-        # One of ours may belong to a worker that is just ending: `open_card` waits for that.
-        if device.program and bpf.program_name(device.program) != bpf.NAME:
+        # One that may be ours may be a worker's that is about to end: `open_card` waits for that.
+        if device.program and bpf.program_name(device.program) not in (bpf.NAME, None):
             raise occupied(device)
     # An older kernel drops a redirected frame that the driver spread over two buffers, as
     # drivers do from about 3,000 bytes. With small chunks, such frames are never redirected.
@@ -80,8 +80,8 @@ def probe(link: Link, settings: InterfaceConfig) -> Needs:
 
 
 def upstream(link: Link) -> dict[str, int]:
-    devices = devices_of(link)
+    losses = [read_losses(index) for index in link.members or (link.index,)]
     return {
-        "card_no_buffer": sum(device.missed for device in devices),
-        "card_error": sum(device.errors for device in devices),
+        "card_no_buffer": sum(missed for missed, _ in losses),
+        "card_error": sum(errors for _, errors in losses),
     }

@@ -23,12 +23,14 @@ RETRY_SECONDS: Final = 0.005
 Result = TypeVar("Result")
 
 
-def once_released(attempt: Callable[[], Result], *busy: int) -> Result:
+def once_released(
+    attempt: Callable[[], Result], *busy: int, seconds: float = RELEASE_SECONDS
+) -> Result:
     """Retry while the error is one of `busy`.
 
     The kernel frees a dead worker's queues, link and pinned pages a moment after it has gone.
     """
-    deadline = time.monotonic() + RELEASE_SECONDS
+    deadline = time.monotonic() + seconds
     while True:
         try:
             return attempt()
