@@ -15,6 +15,12 @@ from tiled.jit.layout import address_of
 from tiled.routing.answer import PATHS, REASONS, Query, Route
 from tiled.routing.mirror import Mirror
 
+GATEWAY_MACS = {
+    f"{network}{host}": f"02:00:00:00:00:{host}"
+    for network in ("192.0.2.", "2001:db8::")
+    for host in (10, 11)
+}
+
 
 def words(text):
     address = ipaddress.ip_address(text)
@@ -79,8 +85,19 @@ class Mirrored:
         self.code.resolve(self.tables, address_of(query), address_of(route))
         return route
 
+    def distinct_answers(self, destination, count):
+        """Ask as often as Python can."""
+        query, route, seen = Query(*words(destination)), Route(), set()
+        arguments = self.tables, address_of(query), address_of(route)
+        for _ in range(count):
+            self.code.resolve(*arguments)
+            seen.add(bytes(route))
+        return {self._describe(Route.from_buffer_copy(each)) for each in seen}
+
     def ask(self, *question, **named):
-        route = self.route(*question, **named)
+        return self._describe(self.route(*question, **named))
+
+    def _describe(self, route):
         link = self.mirror.host.links.get(route.interface)
         return Answer(
             PATHS[route.path],

@@ -218,7 +218,8 @@ class RandomHost:
         action = self.pick(
             *[lookup] * 12, *REFUSALS[:3], f"goto {priority + self.pick(1, 3)}", "nop"
         )
-        yield f"-{version} rule add priority {priority}{self.maybe(0.1, 'not')} {selectors} {action}"
+        inversion = self.maybe(0.1, "not")
+        yield f"-{version} rule add priority {priority}{inversion} {selectors} {action}"
         self.added.append(f"-{version} rule del priority {priority}")
 
     def undo(self, _):

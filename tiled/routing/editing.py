@@ -56,6 +56,8 @@ SYS_RECVFROM: Final = syscall_number("recvfrom")
 RECEIVE_FLAGS: Final = int(MSG_DONTWAIT | MSG_TRUNC)
 NODE_ENTRIES: Final = offset_of(Node, "entries")
 NANOSECONDS_PER_TICK: Final = 10_000_000
+EXPIRY_MARGIN: Final = 3  # in its last tick, a route looks as if it never expires
+RENEWAL_TICKS: Final = 500  # how often to look whether an expired route was renewed
 APPLIED: Final = 0  # or else UNSURE or FULL
 
 
@@ -206,7 +208,7 @@ def apply(editor: Editor, adding: bool, how: int) -> int:
         pieces = max(way.hops, 1)
         way.hops = min(way.hops, 1)
     if message.expires and adding:
-        ticks = message.expires if message.expires > 0 else 500  # look again for a renewal
+        ticks = message.expires + EXPIRY_MARGIN if message.expires > 0 else RENEWAL_TICKS
         expiry = raw.clock_ns(time.CLOCK_MONOTONIC) + ticks * NANOSECONDS_PER_TICK
         family.expiry = min(family.expiry, expiry) if family.expiry else expiry
 

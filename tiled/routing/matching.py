@@ -81,7 +81,7 @@ class Flow(Layout):
     hop: I64
     multipath: I64
     passed: I64  # IPv4: the length of the last route whose next-hop object was on another link
-    thrown: I64  # the local table had a throw route
+    diverted: I64  # a route in the local table ended the search there, or may have
     # Where that leads.
     link: I64
     gateway_high: I64
@@ -320,8 +320,8 @@ def match_rules(tables: int, flow: Flow) -> int:
             continue
         if rule.action == FR_ACT_TO_TBL:
             outcome = match_table(tables, flow, rule.target)
-            if outcome == NO_ROUTE and rule.target == RT_TABLE_LOCAL and flow.length >= 0:
-                flow.thrown = 1
+            if outcome == NO_ROUTE and rule.target == RT_TABLE_LOCAL:
+                flow.diverted = flow.length >= 0 or flow.passed >= 0
             suppressible = outcome == NONE and rule.suppress >= 0
             if suppressible and flow.family != IPV4 and Way.at(flow.way).nexthop:
                 return UNMODELLED_RULE  # the kernel measures whichever route used the object first

@@ -69,14 +69,14 @@ def follow(flow: Flow) -> None:
 def depends_on_history(tables: int, flow: Flow, outcome: int) -> bool:
     """Until someone first changes an IPv4 rule, the kernel searches `local` and `main` as one
     table, and goes on to `default` after any refusal. It does not show whether anyone has."""
-    if flow.thrown or (outcome > NO_ROUTE and root_of(tables, IPV4, RT_TABLE_DEFAULT).node):
+    if flow.diverted or (outcome > NO_ROUTE and root_of(tables, IPV4, RT_TABLE_DEFAULT).node):
         return True
     if flow.table != RT_TABLE_LOCAL or flow.length == 32:
         return False
     other = Flow.at(spare_flow())
     raw.copy(address_of(other), address_of(flow), Flow.SIZE)
     match_table(tables, other, RT_TABLE_MAIN)
-    return other.length >= flow.length
+    return other.length >= flow.length or other.passed >= 0
 
 
 @inline

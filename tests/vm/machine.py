@@ -1,0 +1,175 @@
+"""Boots Debian's kernel under QEMU's software emulation, and runs one command in it as root.
+
+The guest sees this host's files, read-only, under a layer in memory that takes its changes. It has
+no network card.
+"""
+
+import fcntl
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+HOME = ROOT / ".tools" / "vm"
+# One CPU, as QEMU and as LLVM name it: what is compiled outside for it is used inside.
+QEMU_CPU, LLVM_CPU = "Nehalem", "nehalem"
+COMPILER_ENVIRONMENT = {"TILED_CPU": LLVM_CPU, "TILED_CACHE_DIR": str(HOME / "cache")}
+PASSED_ON = ("CI", "TILED_TEST_FULL", "PATH")
+BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
+TOOLS = ("qemu-system-x86_64", "busybox", "cpio", "depmod", "modprobe", "apt-get", "dpkg-deb")
+SYSTEMD = "/lib/systemd/systemd"
+SLOW_UNITS = (
+    *("ldconfig.service", "systemd-hwdb-update.service", "systemd-journal-catalog-update.service"),
+    *("systemd-udev-trigger.service", "systemd-tmpfiles-setup.service", "timers.target"),
+)
+
+INIT = """#!/busybox sh
+set -e
+/busybox mkdir -p /bin /host /changes /new
+/busybox --install -s /bin
+for module in /modules/*; do insmod "$module"; done
+mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
+mount -t tmpfs -o mode=755 changes /changes
+mkdir /changes/upper /changes/work
+mount -t overlay -o lowerdir=/host,upperdir=/changes/upper,workdir=/changes/work root /new
+mount -t proc proc /new/proc
+mount -t sysfs sys /new/sys
+mount -t devtmpfs dev /new/dev
+mkdir -p /new/dev/shm /new/dev/pts /new/usr/lib/modules /new/vm
+mount -t devpts pts /new/dev/pts
+mount -t tmpfs -o mode=1777 shm /new/dev/shm
+mount -t tmpfs -o mode=755 run /new/run
+mount -t 9p -o trans=virtio,version=9p2000.L job /new/vm
+mount -o bind /host{modules} /new/usr/lib/modules
+ln -s /proc/self/fd /new/dev/fd
+ln -s fd/0 /new/dev/stdin
+ln -s fd/1 /new/dev/stdout
+ln -s fd/2 /new/dev/stderr
+cp /busybox /new/run/busybox
+mkdir -p /new/run/systemd/system.control
+cp /new/vm/job.service /new/run/systemd/system.control/
+{prepare}
+exec switch_root /new {init}
+"""
+
+JOB = """#!/bin/sh
+/run/busybox stty -onlcr
+/run/busybox ip link set lo up
+cd {folder} && env -i {environment} {command} </dev/null
+echo $? >/vm/status
+/run/busybox poweroff -f
+"""
+
+UNIT = """[Unit]
+Wants=basic.target
+After=basic.target
+[Service]
+ExecStart=/bin/sh /vm/job
+StandardInput=tty
+TTYPath=/dev/console
+"""
+# What the host's files say of the host is not true of the guest.
+FORGET_HOST = "rm -f /new/.dockerenv /new/etc/fstab"
+
+
+class MachineError(Exception):
+    pass
+
+
+def _run(*command, **options):
+    done = subprocess.run(command, capture_output=True, **options)
+    if done.returncode:
+        raise MachineError(f"{shlex.join(map(str, command))} failed: {done.stderr.decode()}")
+    return done.stdout
+
+
+def fetch_kernel(package):
+    """The folder into which that package, or the image that it stands for, is unpacked."""
+    folder = HOME / package
+    HOME.mkdir(parents=True, exist_ok=True)
+    with open(HOME / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if folder.exists():
+            return folder
+        depends = _run("apt-cache", "depends", package).decode()
+        image = re.search(r"Depends: (linux-image-\d\S+)", depends)
+        print(f"test-vm: fetching {image[1] if image else package}", flush=True)
+        with tempfile.TemporaryDirectory(dir=HOME) as scratch:
+            _run("apt-get", "download", image[1] if image else package, cwd=scratch)
+            unpacked = Path(scratch, "unpacked")
+            _run("dpkg-deb", "--extract", next(Path(scratch).glob("*.deb")), unpacked)
+            if not (unpacked / "lib").exists():
+                (unpacked / "lib").symlink_to("usr/lib")
+            _run("depmod", "--basedir", unpacked, _version(unpacked))
+            unpacked.rename(folder)
+    return folder
+
+
+def _version(kernel):
+    return next((kernel / "lib" / "modules").iterdir()).name
+
+
+def _write_initramfs(kernel, job, systemd):
+    tree = job / "initramfs"
+    (tree / "modules").mkdir(parents=True)
+    shutil.copy(shutil.which("busybox"), tree / "busybox")
+    query = ("modprobe", "-d", kernel, "-S", _version(kernel), "--show-depends", "--all")
+    needed = re.findall(r"^insmod (.+?\.ko\S*)", _run(*query, *BOOT_MODULES).decode(), re.MULTILINE)
+    for order, module in enumerate(dict.fromkeys(needed)):
+        shutil.copy(module, tree / "modules" / f"{order:02}-{Path(module).name}")
+    (tree / "init").write_text(
+        INIT.format(
+            modules=shlex.quote(str((kernel / "lib" / "modules").resolve())),
+            prepare=FORGET_HOST if systemd else "",
+            init=f"{SYSTEMD} --unit=job.service" if systemd else "/bin/sh /vm/job",
+        )
+    )
+    (tree / "init").chmod(0o755)
+    names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
+    archive = _run("cpio", "--create", "--format=newc", input=names.encode(), cwd=tree)
+    (job / "initrd").write_bytes(archive)
+
+
+def run(command, *, kernel="linux-image-amd64", systemd=False, timeout=1100, memory=3072):
+    """Return the command's exit status. With `systemd`, that is init, and the command a unit."""
+    missing = [tool for tool in (*TOOLS, *[SYSTEMD] * systemd) if not shutil.which(tool)]
+    if missing:
+        raise MachineError(f"missing {', '.join(missing)}. scripts/test installs the packages.")
+    if os.uname().machine != "x86_64":
+        raise MachineError("the guest runs this host's programs, and only x86-64 is set up.")
+    unpacked = fetch_kernel(kernel)
+    environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+    environment |= COMPILER_ENVIRONMENT | {"TILED_VM": "1", "HOME": "/root", "LANG": "C.UTF-8"}
+    with tempfile.TemporaryDirectory(prefix="tiled-vm-") as scratch:
+        job = Path(scratch)
+        (job / "job.service").write_text(UNIT)
+        (job / "job").write_text(
+            JOB.format(
+                folder=shlex.quote(str(ROOT)),
+                environment=shlex.join(f"{name}={value}" for name, value in environment.items()),
+                command=shlex.join(map(str, command)),
+            )
+        )
+        _write_initramfs(unpacked, job, systemd)
+        options = "console=ttyS0 quiet loglevel=2 panic=-1 mitigations=off systemd.show_status=no"
+        options += "".join(f" systemd.mask={unit}" for unit in SLOW_UNITS)
+        share = "local,security_model=none,multidevs=remap,mount_tag="
+        qemu = [
+            *("qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", QEMU_CPU),
+            *("-smp", "2", "-m", str(memory), "-nodefaults", "-no-reboot", "-display", "none"),
+            *("-serial", "stdio", "-append", options, "-initrd", job / "initrd"),
+            *("-kernel", next((unpacked / "boot").glob("vmlinuz-*"))),
+            *("-virtfs", f"{share}host,path=/,readonly=on"),
+            *("-virtfs", f"{share}job,path={scratch.replace(',', ',,')}"),
+        ]
+        try:
+            subprocess.run(qemu, stdin=subprocess.DEVNULL, timeout=timeout)
+        except subprocess.TimeoutExpired:
+            raise MachineError(f"the guest still ran after {timeout} s. See --timeout.") from None
+        if not (job / "status").exists():
+            raise MachineError("the guest stopped before its command ended.")
+        return int((job / "status").read_text())
