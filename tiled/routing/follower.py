@@ -113,17 +113,22 @@ class Follower:
             full = self._tables.unplaced or self._causes.get(family) == "full"
             behind = MIRROR_BEHIND if family in self._causes else NONE
             self._tables.set_doubt(family, MIRROR_FULL if full else behind)
-        return min((self._rested[family] - now for family in self._causes), default=math.inf)
+        expiries = (self._tables.editor.families[family].expiry / 1e9 for family in BOTH)
+        times = [*(self._rested[family] for family in self._causes), *expiries]
+        return min((each - now for each in times if each > now), default=math.inf)
 
     @property
     def resting(self) -> bool:
         """Whether routes wait to be dumped again, other than for lack of room."""
         return any(cause != "full" for cause in self._causes.values())
 
-    def refresh_neighbours(self) -> None:
-        for wanted in self._tables.take_wanted():
-            self._neighbours.refresh(*wanted)
+    def refresh_neighbours(self) -> bool:
+        """Return whether tiles had asked for any."""
+        wanted = list(self._tables.take_wanted())
+        for neighbour in wanted:
+            self._neighbours.refresh(*neighbour)
             self._drain()
+        return bool(wanted)
 
     def wait_for_kernel(self) -> None:
         """The kernel announces a change before it removes the routes that go with it. It holds

@@ -234,6 +234,7 @@ class Header(Layout):
     generation: Atomic  # odd during a change
     doubt: Array[int] = array(U32, 2)  # by family: why every answer is KERNEL, or 0
     any_wanted: Atomic = new_line()
+    in_use: Atomic  # set by tiles and cleared by the mirror, which polls less while it is clear
     wanted: Array[Wanted] = array(Wanted, WANTED_SLOTS, new_line=True)
     recent: Array[int] = array(I64, RECENT_SLOTS)  # IPv4 flows: source << 32 | destination
     roots: Array[Root] = array(Root, 2 * MAX_TABLES)

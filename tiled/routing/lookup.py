@@ -108,6 +108,8 @@ def find_way(tables: int, flow: Flow, settings: Settings) -> tuple[int, int]:
     link = LinkFact.at(found)
     if found == 0 or link.kind == OTHER_LINK:
         return UNMODELLED_LINK, 0
+    if Header.at(tables).in_use.load() == 0:
+        Header.at(tables).in_use.store(1)
     if flow.source_high == 0 and (flow.source_low >> 24 == LOOPBACK_NET or flow.source_low == 1):
         return UNKNOWN_SOURCE, 0
     if settings.blind or under_ipsec(tables, flow):

@@ -23,11 +23,12 @@ from tiled.routing.ipsec import Policy, watch_policies
 from tiled.routing.netlink import Netlink
 from tiled.routing.state import State
 from tiled.routing.tables import Tables
-from tiled.routing.unannounced import TICK, Unannounced
+from tiled.routing.unannounced import Unannounced
 
 log = logging.getLogger("tiled")
 
 ERROR_PAUSE: Final = 1.0
+REFRESH_INTERVAL: Final = 0.5
 
 
 def _words(address: bytes) -> tuple[int, int]:
@@ -253,10 +254,11 @@ class Mirror:
                 served -= 1
                 self._waiting.popleft().set_result(None)
             if time.monotonic() >= next_refresh:
-                follower.refresh_neighbours()
-                next_refresh = time.monotonic() + TICK / 2
-                continue
-            if any(fd == self._wake for fd, _ in readable.poll(1000 * min(pause, TICK))):
+                next_refresh = time.monotonic() + REFRESH_INTERVAL
+                if follower.refresh_neighbours():
+                    continue
+            pause = max(0.0, min(pause, next_refresh - time.monotonic()))
+            if any(fd == self._wake for fd, _ in readable.poll(1000 * pause)):
                 os.eventfd_read(self._wake)
 
     def _tell_of_change(self) -> None:

@@ -3,6 +3,7 @@ address labels and sysctls. It has a thread of its own, since some of these are 
 
 import contextlib
 import logging
+import math
 import socket
 import struct
 import sys
@@ -31,6 +32,7 @@ ICMP_COUNTERS: Final = ("InDestUnreachs", "InRedirects")
 ICMP6_COUNTERS: Final = ("Icmp6InPktTooBigs", "Icmp6InRedirects")
 NETWORK: Final = Path("/proc/thread-self/net")
 TICK: Final = 0.25
+IDLE_AFTER: Final = 3.0  # a tile asks again each second for a flow in use
 
 
 class Tuning(NamedTuple):
@@ -111,8 +113,14 @@ def parse_exception(message: bytes) -> tuple[int, int]:
 class _Poll:
     read: Callable[[], None]
     interval: float
+    idle_interval: float  # while no tile sends
     share: float  # of a core, at most: on a large host the interval stretches
-    due: float = 0.0
+    last: float = -math.inf
+    cost: float = 0.0
+
+    def is_due(self, idle: bool) -> bool:
+        pause = max(self.idle_interval if idle else self.interval, self.cost / self.share)
+        return time.monotonic() >= self.last + pause - TICK / 2
 
 
 class Unannounced:
@@ -129,13 +137,14 @@ class Unannounced:
         self._tables, self._host, self._on_change = tables, host, on_change
         self._errors = self._errors_seen = (object(), object())
         self._by_family: list[dict[int, int]] = [{}, {}]
-        self._member_poll = _Poll(self._read_members, TICK, 0.002)
+        self._member_poll = _Poll(self._read_members, TICK, 1.0, 0.002)
         self._polls = (
             self._member_poll,
-            _Poll(self._read_settings, 1.0, 0.002),
-            _Poll(self._read_errors, TICK, 0.002),
-            _Poll(self._read_exceptions, TICK, 0.01),
+            _Poll(self._read_settings, 1.0, 10.0, 0.003),
+            _Poll(self._read_errors, TICK, 2.0, 0.002),
+            _Poll(self._read_exceptions, TICK, 2.0, 0.01),
         )
+        self._last_use = -math.inf
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._stopping = False
@@ -153,17 +162,19 @@ class Unannounced:
     def look(self, *, everything: bool) -> None:
         """Read what is due."""
         with self._lock:
+            if self._tables.header.in_use.load():
+                self._tables.header.in_use.store(0)
+                self._last_use = time.monotonic()
             for poll in self._polls:
-                if everything or time.monotonic() >= poll.due:
-                    began = time.thread_time()
+                if everything or poll.is_due(time.monotonic() > self._last_use + IDLE_AFTER):
+                    began, poll.last = time.thread_time(), time.monotonic()
                     with contextlib.suppress(Interrupted):
                         poll.read()
-                    pause = max(poll.interval - TICK / 2, (time.thread_time() - began) / poll.share)
-                    poll.due = time.monotonic() + pause
+                    poll.cost = time.thread_time() - began
 
     def members_changed(self) -> None:
         """Linux 6.14 and later do announce these."""
-        self._member_poll.due = 0.0
+        self._member_poll.last = -math.inf
         self._wake.set()
 
     def tuning_of(self, link: LinkInfo) -> Tuning:

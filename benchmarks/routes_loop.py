@@ -1,0 +1,16 @@
+"""Compiled: look-ups in a row, so that no call from Python is timed."""
+
+from tiled.jit.compiled import export
+from tiled.routing.answer import FAST, Query, Route
+from tiled.routing.lookup import resolve
+
+
+@export
+def look_up(tables: int, queries: int, count: int, rounds: int, route: Route) -> int:
+    """Return how many took the fast path."""
+    fast = 0
+    for _ in range(rounds):
+        for index in range(count):
+            resolve(tables, Query.at(queries, index), route)
+            fast += route.path == FAST
+    return fast
