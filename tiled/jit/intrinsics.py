@@ -85,6 +85,9 @@ load32_acquire: Load = _load(ctypes.c_uint32, "acquire")
 load64_acquire: Load = _load(ctypes.c_int64, "acquire")
 store32_release: Store = _store(ctypes.c_uint32, "release")
 store64_release: Store = _store(ctypes.c_int64, "release")
+fetch_add: Callable[[int, int], int] = _primitive(  # unordered; returns the word as it was
+    lambda b, at, value: b.atomic_rmw("add", b.inttoptr(at, WORD.as_pointer()), value, "monotonic")
+)
 
 
 def _swap(bits: int) -> Any:

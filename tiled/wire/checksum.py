@@ -14,29 +14,35 @@ def fold(total: int) -> int:
     return (total & 0xFFFF) + (total >> 16)
 
 
-@routine
-def _sum_blocks(start: int, blocks: int) -> int:
+@inline
+def _sum_words(start: int, words: int) -> int:
     total = 0
-    for word in range(16 * blocks):  # LLVM makes vector code of this
+    for word in range(words):  # LLVM makes vector code of this
         total += raw.load32(start + 4 * word)
     return total
 
 
+@routine
+def _sum_blocks(start: int, blocks: int) -> int:
+    return _sum_words(start, 16 * blocks)
+
+
 @inline
 def sum_bytes(start: int, length: int) -> int:
-    """Reads up to seven bytes past the end."""
-    total = 0
-    if length >= 128:
-        total = _sum_blocks(start, length >> 6)
-        start += length & ~63
-        length &= 63
-    while length >= 8:
-        word = raw.load64_unmerged(start)
-        total += (word & 0xFFFFFFFF) + raw.shift_right(word, 32)
+    """Reads up to eight bytes past the end."""
+    total = _sum_blocks(start, length >> 6) if length >= 64 else 0
+    start += length & ~63
+    if length & 32:
+        total += _sum_words(start, 8)
+        start += 32
+    if length & 16:
+        total += _sum_words(start, 4)
+        start += 16
+    if length & 8:
+        total += _sum_words(start, 2)
         start += 8
-        length -= 8
-    word = raw.load64(start) & ((1 << 8 * length) - 1)
-    return total + (word & 0xFFFFFFFF) + (word >> 32)
+    rest = raw.load64(start) & ((1 << 8 * (length & 7)) - 1)
+    return total + (rest & 0xFFFFFFFF) + (rest >> 32)
 
 
 @inline

@@ -7,29 +7,16 @@ from typing import Final
 
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
-from tiled.jit.layout import I64, Layout
 from tiled.wire import formats as f
 from tiled.wire.addresses import is_ipv4, is_loopback, is_multicast, source_of
 from tiled.wire.checksum import fold, sum_addresses, sum_bytes, sum_plain_ipv4
 from tiled.wire.options import A_FRAGMENT, find_udp_in_ipv6, ipv4_options_are_sound
-
-# Verdicts. The first two are datagrams to deliver.
-SOUND, UNFINISHED, MALFORMED, BAD_CHECKSUM, FRAGMENT, BAD_SOURCE, BAD_TUNNEL = range(7)
+from tiled.wire.parsed import (BAD_CHECKSUM, BAD_SOURCE, BAD_TUNNEL, FRAGMENT, MALFORMED, SOUND, UNFINISHED, Parsed)
 
 MAX_IP_HEADERS: Final = 240  # so that a slot can say in one byte where they start
 _PLAIN_IPV4: Final = f.IPV4_PLAIN << 16 | 0x0008  # the Ethernet type and the byte after it
 _PLAIN_IPV6: Final = 0x60 << 16 | 0xDD86
 _WHOLE_UDP_MASK: Final = 0xFF00FF3F  # of the fragment field, the TTL and the protocol
-
-
-class Parsed(Layout):
-    ip: I64  # the address of the innermost IP header
-    six: I64
-    udp: I64
-    length: I64  # of the payload
-    vlan: I64  # 0 for none
-    outer: I64  # the address of a tunnel's IPv4 header; 0 for none
-    key: I64  # the tunnel's; -1 for none
 
 
 @inline

@@ -1,0 +1,114 @@
+"""The arguments of recvmmsg and sendmmsg, as a 64-bit Linux lays them out."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from tiled.jit.layout import BE16, I32, I64, U8, U16, U32, Array, Layout, address_of, array
+from tiled.providers.base import MAX_BATCH
+from tiled.shm.layout import PAGE
+from tiled.shm.mapping import Mapping
+
+HEADROOM: Final = 64  # in front of a payload, for the headers that the tile writes
+LARGEST: Final = 1 << 16  # what one call can return, merged datagrams included
+OVERFLOW_STRIDE: Final = LARGEST + PAGE
+MAX_SEGMENTS: Final = 64  # UDP_MAX_SEGMENTS on the oldest kernel that we run on
+MAX_MERGED_BYTES: Final = 65000
+
+SOL_IP, IP_PKTINFO = 0, 8
+SOL_IPV6, IPV6_PKTINFO = 41, 50
+SOL_UDP, UDP_SEGMENT, UDP_GRO = 17, 103, 104
+
+
+class Vector(Layout):  # struct iovec
+    base: I64
+    length: I64
+
+
+class Message(Layout, size=64):  # struct mmsghdr
+    name: I64
+    name_length: I64
+    vectors: I64
+    vector_count: I64
+    control: I64
+    control_length: I64
+    flags: I64
+    length: U32
+
+
+class Name(Layout, size=32, packed=True):  # struct sockaddr_in6, and sockaddr_in over it
+    family: U16
+    port: BE16
+    ipv4: U32  # or the flow label
+    high: I64
+    low: I64
+    scope: U32
+
+
+class Control(Layout):  # struct cmsghdr
+    length: I64
+    level: I32
+    kind: I32
+
+
+class PacketInfo4(Layout):  # struct in_pktinfo
+    interface: U32
+    local: U32
+    destination: U32
+
+
+class PacketInfo6(Layout):  # struct in6_pktinfo
+    high: I64
+    low: I64
+    interface: U32
+
+
+CONTROL_SIZE: Final = 64  # a PacketInfo6 and a segment size, each after its Control
+
+
+class Incoming(Layout, size=128):
+    """A datagram lands in a chunk. What does not fit there goes on in an overflow area."""
+
+    chunk: Vector
+    overflow: Vector
+    name: Name
+    control: Array[int] = array(U8, CONTROL_SIZE)
+
+
+class Outgoing(Layout):
+    """One datagram, or several of one size and flow that the kernel will cut apart."""
+
+    name: Name
+    control: Array[int] = array(U8, CONTROL_SIZE)
+    bytes: I64
+    note: Array[int] = array(I64, 8)  # the caller's
+
+
+class Inbox(Layout):
+    messages: Array[Message] = array(Message, MAX_BATCH)
+    incoming: Array[Incoming] = array(Incoming, MAX_BATCH)
+    capacity: I64  # of a chunk, after its headroom
+
+
+class Outbox(Layout):
+    count: I64
+    used_vectors: I64
+    fd: I64
+    messages: Array[Message] = array(Message, MAX_BATCH)
+    outgoing: Array[Outgoing] = array(Outgoing, MAX_BATCH)
+    vectors: Array[Vector] = array(Vector, MAX_BATCH)
+
+
+def prepare_inbox(inbox: Inbox, chunks: Sequence[int], stride: int) -> Mapping:
+    """Point one message at each chunk. Returns the overflow areas, for the caller to keep."""
+    overflow = Mapping(len(chunks) * OVERFLOW_STRIDE)
+    inbox.capacity = stride - HEADROOM
+    for index, chunk in enumerate(chunks):
+        message, incoming = inbox.messages[index], inbox.incoming[index]
+        incoming.chunk.base, incoming.chunk.length = chunk + HEADROOM, inbox.capacity
+        # Room is left in front, so that the chunk's part can be put back before the rest.
+        incoming.overflow.base = overflow.address + index * OVERFLOW_STRIDE + stride
+        incoming.overflow.length = LARGEST - inbox.capacity
+        message.name, message.name_length = address_of(incoming.name), Name.SIZE
+        message.vectors, message.vector_count = address_of(incoming), 2
+        message.control, message.control_length = address_of(incoming.control), CONTROL_SIZE
+    return overflow

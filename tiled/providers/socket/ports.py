@@ -1,0 +1,151 @@
+"""Opens the sockets that reserve a port and carry its kernel path."""
+
+import errno
+import socket
+import struct
+from contextlib import suppress
+from typing import Final
+
+from msgspec import Struct
+
+from tiled.errors import InUse, ResourceError
+from tiled.providers.socket.messages import IP_PKTINFO, SOL_UDP, UDP_GRO
+
+IP_MULTICAST_ALL, IPV6_MULTICAST_ALL = 49, 29
+MCAST_JOIN_GROUP, MCAST_JOIN_SOURCE_GROUP = 42, 46
+SO_SNDBUFFORCE, SO_RCVBUFFORCE, SO_MEMINFO, SO_BINDTOIFINDEX = 32, 33, 55, 62
+SK_MEMINFO_DROPS: Final = 8
+RECEIVE_BUFFER: Final = 16 << 20
+SEND_BUFFER: Final = 4 << 20
+WILDCARDS: Final = ("0.0.0.0", "::")
+
+
+class Place(Struct, frozen=True, array_like=True):
+    """What a socket is bound to."""
+
+    address: str
+    port: int
+    device: int = 0  # an interface's index
+    is_group: bool = False
+    source: str | None = None
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.address else socket.AF_INET
+
+    def __str__(self) -> str:
+        where = "" if self.address in WILDCARDS else f" of {self.address}"
+        return f"UDP port {self.port}{where}"
+
+
+def has_ipv6() -> bool:
+    try:
+        socket.socket(socket.AF_INET6, socket.SOCK_DGRAM).close()
+    except OSError as error:
+        return error.errno != errno.EAFNOSUPPORT
+    return True
+
+
+def _explain(place: Place, error: OSError) -> OSError:
+    if error.errno == errno.EADDRINUSE:
+        return InUse(
+            f"{place} is in use by another program. `ss -ulpn sport = {place.port}` names it. "
+            "Stop that program, or choose another port."
+        )
+    cure = {
+        errno.EACCES: "Use a port above 1023, or give the daemon CAP_NET_BIND_SERVICE.",
+        errno.EADDRNOTAVAIL: "This host has no such address (see `ip address`): correct 'address'.",
+        errno.ENODEV: "The host has no route to the group: set the channel's 'interface'.",
+        errno.EMFILE: "Raise LimitNOFILE in the systemd unit (ulimit -n in a shell).",
+    }.get(error.errno or 0, "Run `tiled doctor`.")
+    return ResourceError(f"cannot open {place}: {error.strerror}. {cure}")
+
+
+def _bound(place: Place, *, shared: bool) -> socket.socket:
+    made = socket.socket(place.family, socket.SOCK_DGRAM)
+    try:
+        if place.family == socket.AF_INET6:
+            made.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        if place.device:
+            made.setsockopt(socket.SOL_SOCKET, SO_BINDTOIFINDEX, place.device)
+        if shared:
+            _prepare(made, place)
+        made.bind((place.address, place.port))
+        if shared and place.is_group:
+            _join(made, place)
+    except OSError:
+        made.close()
+        raise
+    return made
+
+
+def _prepare(made: socket.socket, place: Place) -> None:
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+    for forced, capped, size in (
+        (SO_RCVBUFFORCE, socket.SO_RCVBUF, RECEIVE_BUFFER),
+        (SO_SNDBUFFORCE, socket.SO_SNDBUF, SEND_BUFFER),
+    ):
+        try:
+            made.setsockopt(socket.SOL_SOCKET, forced, size)
+        except PermissionError:
+            made.setsockopt(socket.SOL_SOCKET, capped, size)
+    with suppress(OSError):
+        made.setsockopt(SOL_UDP, UDP_GRO, 1)
+    if place.family == socket.AF_INET:
+        made.setsockopt(socket.IPPROTO_IP, IP_MULTICAST_ALL, 0)
+        made.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, 1)
+    else:
+        made.setsockopt(socket.IPPROTO_IPV6, IPV6_MULTICAST_ALL, 0)
+        made.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
+
+
+def _join(made: socket.socket, place: Place) -> None:
+    """One socket holds one membership, so no limit on groups or sources per socket applies."""
+    six = place.family == socket.AF_INET6
+    request = struct.pack("=I4x", place.device)  # struct group_req, or group_source_req
+    for host in filter(None, (place.address, place.source)):
+        start = struct.pack("=H6x" if six else "=H2x", place.family)
+        request += (start + socket.inet_pton(place.family, host)).ljust(128, b"\0")
+    option = MCAST_JOIN_SOURCE_GROUP if place.source else MCAST_JOIN_GROUP
+    made.setsockopt(socket.IPPROTO_IPV6 if six else socket.IPPROTO_IP, option, request)
+
+
+def check_free(place: Place) -> None:
+    """Our sockets share their port with each other, and would with another program of our user."""
+    try:
+        _bound(place, shared=False).close()
+    except OSError as error:
+        raise _explain(place, error) from error
+
+
+def free_port() -> int:
+    six = has_ipv6()
+    with socket.socket(socket.AF_INET6 if six else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        if six:
+            probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
+
+
+def open_socket(place: Place) -> socket.socket:
+    try:
+        return _bound(place, shared=True)
+    except OSError as error:
+        raise _explain(place, error) from error
+
+
+def set_marks(made: socket.socket, ttl: int | None, dscp: int) -> None:
+    if made.family == socket.AF_INET:
+        level, options = socket.IPPROTO_IP, (socket.IP_TTL, socket.IP_MULTICAST_TTL, socket.IP_TOS)
+    else:
+        level = socket.IPPROTO_IPV6
+        options = socket.IPV6_UNICAST_HOPS, socket.IPV6_MULTICAST_HOPS, socket.IPV6_TCLASS
+    for option, value in zip(options, (ttl or -1, ttl or -1, dscp << 2), strict=True):
+        made.setsockopt(level, option, value)
+
+
+def drops_of(made: socket.socket) -> int:
+    """A 32-bit count, which wraps."""
+    words = made.getsockopt(socket.SOL_SOCKET, SO_MEMINFO, 4 * (SK_MEMINFO_DROPS + 1))
+    return int(struct.unpack_from("=I", words, 4 * SK_MEMINFO_DROPS)[0])

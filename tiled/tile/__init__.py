@@ -1,0 +1,1 @@
+"""A tile's compiled loop (start at `loop`), and the worker process around it (`worker`)."""

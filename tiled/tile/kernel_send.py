@@ -1,0 +1,121 @@
+"""Sending by the kernel path, straight from a consumer's send ring."""
+
+import errno
+import time
+from typing import Final
+
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import inline, routine
+from tiled.jit.layout import address_of
+from tiled.providers.socket.calls import add_message, merge_into_last, send_messages
+from tiled.providers.socket.messages import HEADROOM, LARGEST, Vector
+from tiled.shm import counters as c
+from tiled.shm.counters import Counters
+from tiled.shm.layout import IPV6, KERNEL_PATH, SENT, AccountTile
+from tiled.tile.flows import header_of
+from tiled.tile.publish import Datagram, copy_in
+from tiled.tile.state import Channel, Flow, Outlet, Sender, Tile
+from tiled.wire import formats as f
+from tiled.wire.addresses import is_ipv4
+from tiled.wire.build import write_headers_before
+
+RETRY_NS: Final = 200_000  # after the socket's buffer was full
+MERGE_RETRY_NS: Final = 10_000_000_000
+
+# Outgoing.note. The first five words are its flow's key.
+END, REASON, SOURCE_PORT = 5, 6, 7
+
+
+@inline
+def drop(tile: Tile, sender: Sender, reason: int, count: int) -> None:
+    books = Counters.at(tile.counters)
+    books.accepted += count
+    books.tx_dropped[reason] += count
+    AccountTile.at(sender.account).send_dropped[reason] += count
+
+
+@routine
+def gather(tile: Tile, sender: Sender, flow: Flow, payload: int, length: int, end: int) -> bool:
+    """Add a datagram, whose record ends at `end`, to the next call. False if it needs its own."""
+    outbox, header = tile.outbox, header_of(flow)
+    if outbox.count:
+        if outbox.fd != flow.fd:
+            return False
+        note, differs = outbox.outgoing[outbox.count - 1].note, 0
+        for word in range(END):
+            differs |= note[word] ^ flow.key[word]
+        largest = sender.merge_limit if tile.now < sender.merge_limit_until else LARGEST
+        if not differs and merge_into_last(outbox, payload, length, largest):
+            note[END] = end
+            return True
+    outbox.fd = flow.fd
+    to, source = (header.destination_high, header.destination_low), (flow.source_high, flow.source_low)
+    add_message(outbox, payload, length, to, header.destination_port, source, header.interface)
+    note = outbox.outgoing[outbox.count - 1].note
+    raw.copy(address_of(note), address_of(flow.key), 8 * END)
+    note[END], note[REASON], note[SOURCE_PORT] = end, flow.reason, flow.source_port
+    return True
+
+
+@routine
+def _tap(tile: Tile, outlet: Outlet, index: int) -> None:
+    """Copy a sent message for a capture. A source that the kernel chose is shown as zeros."""
+    message, outgoing = tile.outbox.messages[index], tile.outbox.outgoing[index]
+    name, note, payload = outgoing.name, outgoing.note, address_of(tile.scratch) + HEADROOM
+    six, ports = not is_ipv4(name.high, name.low), (note[SOURCE_PORT], name.port)
+    flags, now = SENT | KERNEL_PATH | six * IPV6, raw.clock_ns(time.CLOCK_REALTIME)
+    for segment in range(message.vector_count):
+        vector = Vector.at(message.vectors, segment)
+        raw.copy(payload, vector.base, vector.length)
+        ip = write_headers_before(
+            payload, vector.length, six, (note[2], note[3]), (name.high, name.low), ports
+        )
+        copy_in(tile, outlet, Datagram(0, ip - f.ETHERNET, ip, payload, vector.length, flags, 0, now))
+
+
+@inline
+def _drop_reason(error: int) -> int:
+    if (error == errno.ENETUNREACH) | (error == errno.EHOSTUNREACH) | (error == errno.ENETDOWN):
+        return c.TX_NO_ROUTE
+    if (error == errno.EINVAL) | (error == errno.EACCES):  # a blackhole or a prohibit route
+        return c.TX_NO_ROUTE
+    if error == errno.EADDRNOTAVAIL:
+        return c.TX_BAD_SOURCE
+    return c.TX_TOO_LARGE if error == errno.EMSGSIZE else c.TX_KERNEL_REFUSED
+
+
+@routine
+def send_gathered(tile: Tile, sender: Sender) -> None:
+    """Make the call, and move the sender's tail past all that was sent or dropped."""
+    outbox, books, account = tile.outbox, Counters.at(tile.counters), AccountTile.at(sender.account)
+    tap = Channel.at(sender.channel).tap
+    # If we die in the call, our successor skips these and books them. None is sent twice.
+    books.in_hand = outbox.used_vectors
+    account.send_taken = outbox.outgoing[outbox.count - 1].note[END]
+    done = 0
+    while done < outbox.count:
+        result = send_messages(outbox, done)
+        if result == -errno.EAGAIN:
+            sender.not_before = tile.now + RETRY_NS
+            break
+        if result < 0 and outbox.messages[done].vector_count > 1:
+            # Segments above the path's MTU are refused together, and accepted one by one.
+            sender.merge_limit = Vector.at(outbox.messages[done].vectors).length - 1
+            sender.merge_limit_until = tile.now + MERGE_RETRY_NS
+            break
+        for index in range(done, done + max(result, 1)):
+            count, outgoing = outbox.messages[index].vector_count, outbox.outgoing[index]
+            books.in_hand -= count
+            sender.tail = outgoing.note[END]
+            if result < 0:
+                drop(tile, sender, _drop_reason(-result), count)
+                continue
+            books.accepted += count
+            books.tx_packets[c.BY_KERNEL] += count
+            books.tx_bytes[c.BY_KERNEL] += outgoing.bytes
+            books.kernel_reasons[outgoing.note[REASON]] += count
+            if tap:
+                _tap(tile, Outlet.at(tap), index)
+        done += max(result, 1)
+    account.send_taken = sender.tail
+    books.in_hand = outbox.count = outbox.used_vectors = 0
