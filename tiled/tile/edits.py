@@ -71,3 +71,14 @@ def mark_chunks(ring: Ring, stride: int, first: int, marks: int, count: int) -> 
         else:
             raw.store8(marks + offset // stride, raw.load8(marks + offset // stride) + 1)
     return strays
+
+
+@export
+def post_edits(tile: Tile) -> None:
+    """For the control thread, since Python has no barriers."""
+    tile.posted.release(tile.posted.load() + 1)
+
+
+@export
+def edits_are_applied(tile: Tile) -> bool:
+    return tile.applied.acquire() == tile.posted.load()

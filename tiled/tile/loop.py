@@ -12,12 +12,13 @@ from tiled.jit.machine import ARCH, syscall_number
 from tiled.providers.base import QueueState
 from tiled.shm.counters import Counters
 from tiled.tile import provider, state
-from tiled.tile.edits import apply_edits, mark_chunks
+from tiled.tile.edits import apply_edits, edits_are_applied, mark_chunks, post_edits
+from tiled.tile.publish import bucket_of
 from tiled.tile.receive import receive_fast, receive_kernel
 from tiled.tile.send import make_hot, send
 from tiled.tile.state import MAX_READY, NEVER, Sender, Tile
 
-__all__ = ["apply_edits", "mark_chunks", "run"]
+__all__ = ["apply_edits", "bucket_of", "edits_are_applied", "mark_chunks", "post_edits", "run"]
 
 SYS_EPOLL_PWAIT: Final = syscall_number("epoll_pwait")
 SYS_PPOLL: Final = syscall_number("ppoll")

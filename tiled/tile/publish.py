@@ -4,17 +4,18 @@ import socket
 from typing import Final, NamedTuple
 
 from tiled.jit import intrinsics as raw
-from tiled.jit.compiled import inline, routine
+from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of, offset_of
 from tiled.jit.machine import syscall_number
 from tiled.shm.counters import RX_RING_FULL, RX_TOO_LARGE, Counters
 from tiled.shm.layout import CHUNK_SHIFT, IPV6, SLOT_BUSY, AccountTile, Ring, Slot
-from tiled.tile.state import ANY_IPV4, ANY_IPV6, BY_FIELD, BY_PORT, Binding, Channel, Outlet, Tile
+from tiled.tile.state import BUCKET_BITS, BY_FIELD, BY_PORT, Binding, Channel, Outlet, Tile
 from tiled.wire import formats as f
 from tiled.wire.addresses import destination_of, flow_hash, is_multicast, pick, source_of
 
 SYS_SENDTO: Final = syscall_number("sendto")
 QUIETLY: Final = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_SPREAD: Final = 0x2545F4914F6CDD1D
 SLOT_PLACE: Final = offset_of(Slot, "chunk")  # and the interface, as one word
 SLOT_SHAPE: Final = offset_of(Slot, "length")  # and the four fields after it
 
@@ -31,19 +32,33 @@ class Datagram(NamedTuple):
 
 
 @inline
+def _bucket(high: int, low: int, port: int) -> int:
+    return raw.shift_right((high + low + raw.shift_right(low, 32) + port) * _SPREAD, 64 - BUCKET_BITS)
+
+
+@export
+def bucket_of(high: int, low: int, port: int) -> int:
+    return _bucket(high, low, port)
+
+
+@inline
 def find_binding(tile: Tile, ip: int, six: bool, port: int, interface: int) -> int:
+    """A binding to the datagram's own destination if there is one, else one to any address."""
     high, low = destination_of(ip, six)
-    address = tile.ports[port]
+    address = tile.exact[_bucket(high, low, port)] if tile.has_exact else 0
+    while address:
+        binding = Binding.at(address)
+        same = (binding.low ^ low) | (binding.high ^ high) | (binding.port ^ port) == 0
+        if raw.likely(same and (binding.interface == 0 or binding.interface == interface)):
+            wanted = binding.source_high, binding.source_low
+            if not wanted[0] | wanted[1] or wanted == source_of(ip, six):
+                return address
+        address = binding.next
+    address = 0 if is_multicast(high, low) else tile.wildcards[2 * port + six]
     while address:
         binding = Binding.at(address)
         if raw.likely(binding.interface == 0 or binding.interface == interface):
-            if binding.any_address & (ANY_IPV6 if six else ANY_IPV4):
-                if raw.likely(not is_multicast(high, low)):
-                    break
-            elif binding.low == low and binding.high == high:
-                wanted = binding.source_high, binding.source_low
-                if not wanted[0] | wanted[1] or wanted == source_of(ip, six):
-                    break
+            break
         address = binding.next
     return address
 

@@ -204,7 +204,7 @@ def _receive_from(tile: Tile, inlet: Inlet) -> int:
         )
         if to_many and not inlet.takes_broadcast:
             continue
-        ends = sender_of(incoming.name, inlet.six != 0), destination, (incoming.name.port, inlet.port)
+        ends = sender_of(incoming.name, inlet.six != 0), destination, (incoming.name.port, binding.port)
         flags = KERNEL_PATH | inlet.six * IPV6 | to_many * TO_MANY
         left, payload = message.length, incoming.chunk.base
         books.rx_packets[c.BY_KERNEL] += (left + segment - 1) // segment if segment else 1

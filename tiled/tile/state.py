@@ -17,9 +17,9 @@ NEVER: Final = (1 << 63) - 1
 MAX_READY: Final = 64
 MAX_FDS: Final = 1 << 20
 FLOWS: Final = 1024
+BUCKET_BITS: Final = 13
 
 BY_FLOW, BY_PORT, BY_FIELD = range(3)
-ANY_IPV4, ANY_IPV6 = 1, 2
 
 # The low bits of an entry of `Tile.watchers`. The rest is the record's address.
 INLET, SENDER, MAIL = 1, 2, 3
@@ -85,10 +85,10 @@ class Channel(Layout):
 class Binding(Layout):
     """One way that a datagram to a port belongs to a channel. The most specific comes first."""
 
-    any_address: I64  # ANY_IPV4 and ANY_IPV6
     interface: I64  # 0 for any
     only_outlet: I64  # set when the channel has just one, and that one swaps
     max_datagram: I64
+    port: I64
     high: I64
     low: I64
     source_high: I64  # both words 0 for any
@@ -101,9 +101,8 @@ class Binding(Layout):
 class Inlet(Layout):
     """A kernel socket that this tile reads."""
 
-    binding: Binding  # of which `any_address`, the source and `next` are not used
+    binding: Binding  # the kernel has done the matching
     fd: I64
-    port: I64
     six: I64
     takes_broadcast: I64  # every socket on a port gets a copy, and only one may deliver it
 
@@ -167,6 +166,7 @@ class Tile(Layout):
     spin_ns: I64  # how long to poll in vain before sleeping
     epoll: I64
     tables: I64  # of routes; 0 for none
+    has_exact: I64
 
     now: I64
     last_work: I64
@@ -201,5 +201,7 @@ class Tile(Layout):
     outbox: Outbox
     flows: Array[Flow] = array(Flow, FLOWS, new_line=True)
     scratch: Array[int] = array(U8, (1 << 16) + 256)  # for a frame that no chunk holds
-    ports: Array[int] = array(I64, 1 << 16)  # the first binding of each
+    # The first of each list of bindings: by hash of address and port, and by port and family.
+    exact: Array[int] = array(I64, 1 << BUCKET_BITS)
+    wildcards: Array[int] = array(I64, 2 << 16)
     watchers: Array[int] = array(I64, MAX_FDS)  # by descriptor

@@ -1,0 +1,206 @@
+"""The control protocol: where the socket is, what is said on it, and how. See docs/protocol.md."""
+
+import os
+import select
+import socket
+import struct
+import time
+from collections.abc import Generator, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Final, Literal, TypeVar
+
+import msgspec
+
+from tiled import errors
+
+PROTOCOL_VERSION: Final = 1
+SYSTEM_RUN_DIR: Final = Path("/run/tiled")
+SOCKET_NAME: Final = "control"
+FDS_AT_ONCE: Final = 200
+MAX_REQUEST: Final = 1 << 18
+_FRAME: Final = struct.Struct("<II")  # the length of the JSON, and how many descriptors follow it
+
+Role = Literal["consumer", "observer", "sender", "capture"]
+Result = TypeVar("Result")
+Steps = Generator[None, None, Result]  # yields whenever the socket is not ready
+
+
+class Message(msgspec.Struct, tag=str.lower, kw_only=True):
+    version: int = PROTOCOL_VERSION
+
+
+class Attach(Message):
+    channel: str
+    role: Role = "consumer"
+    name: str | None = None
+    shard: int | None = None
+    resume: str | None = None  # an account from before an outage; its desk comes along
+
+
+class Bind(Message):
+    keys: dict[str, Any]
+    resume: str | None = None
+
+
+class Status(Message):
+    audit: bool = False
+
+
+class Reload(Message):
+    pass
+
+
+class Route(Message):
+    address: str
+    source: str | None = None
+
+
+class Attached(Message):
+    """Descriptors: the account, the desk, each tile's doorbell, then each ring and its pool."""
+
+    account: str
+    channel: str
+    ports: list[int]
+    address: str | None
+    resumed: bool
+
+
+class Report(Message):
+    body: dict[str, Any]
+
+
+class Refused(Message):
+    error: str  # the name of a class in tiled.errors
+    message: str
+
+    @classmethod
+    def because(cls, error: errors.TiledError) -> "Refused":
+        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        return cls(kind.__name__, str(error))
+
+    def exception(self) -> errors.TiledError:
+        kind = getattr(errors, self.error, None)
+        known = isinstance(kind, type) and issubclass(kind, errors.TiledError)
+        error: errors.TiledError = kind(self.message) if known else errors.TiledError(self.message)  # type: ignore[misc]
+        return error
+
+
+Request = Attach | Bind | Status | Reload | Route
+Reply = Attached | Report | Refused
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def private_run_dir() -> Path:
+    """For a user who has no runtime directory."""
+    return Path(os.environ.get("TMPDIR") or "/tmp", f"tiled-{os.geteuid()}")
+
+
+def given_run_dir(given: str | os.PathLike[str] | None) -> Path | None:
+    chosen = given or os.environ.get("TILED_RUN_DIR")
+    return Path(os.path.abspath(chosen)) if chosen else None
+
+
+def own_run_dir() -> Path:
+    if os.geteuid() == 0:
+        return SYSTEM_RUN_DIR
+    runtime = os.environ.get("XDG_RUNTIME_DIR")
+    return Path(runtime, "tiled") if runtime and os.access(runtime, os.W_OK) else private_run_dir()
+
+
+def socket_path(folder_fd: int) -> str:
+    """A socket's path may have only 107 bytes. This one is short however deep the folder is."""
+    return f"/proc/self/fd/{folder_fd}/{SOCKET_NAME}"
+
+
+def close_all(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def decode(body: bytes, kind: Any) -> Any:
+    try:
+        version = msgspec.json.decode(body, type=_Versioned).version
+        if version != PROTOCOL_VERSION:
+            raise errors.VersionMismatch(
+                f"one side speaks control protocol {version} and the other {PROTOCOL_VERSION}. "
+                "Install the same version of tiled for the daemon and its clients."
+            )
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise errors.ProtocolError(f"not a valid control message: {error}") from None
+
+
+def sending(link: socket.socket, message: Message, fds: Sequence[int] = ()) -> Steps[None]:
+    body = msgspec.json.encode(message)
+    pieces = [(_FRAME.pack(len(body), len(fds)) + body, fds[:0])]
+    pieces += [(b"\0", fds[at : at + FDS_AT_ONCE]) for at in range(0, len(fds), FDS_AT_ONCE)]
+    for data, some in pieces:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(some)}i", *some))]
+        rest = memoryview(data)
+        while rest:
+            try:
+                flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+                rest = rest[link.sendmsg([rest], rights if some else [], flags) :]
+            except BlockingIOError:
+                yield
+
+
+def _reading(link: socket.socket, length: int, fds: list[int], room: int = 0) -> Steps[bytes]:
+    data = b""
+    while len(data) < length:
+        try:
+            space = socket.CMSG_LEN(4 * room) if room else 0
+            flags = socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
+            piece, controls, _, _ = link.recvmsg(length - len(data), space, flags)
+        except BlockingIOError:
+            yield
+            continue
+        for _, _, packed in controls:
+            fds.extend(memoryview(packed).cast("i"))
+        if not piece:
+            raise ConnectionResetError("the other side closed the control connection")
+        data += piece
+    return data
+
+
+def receiving(
+    link: socket.socket, max_length: int = 1 << 28, max_fds: int = 1 << 20
+) -> Steps[tuple[bytes, list[int]]]:
+    """One message's JSON, and its descriptors for the caller to close."""
+    fds: list[int] = []
+    length, count = _FRAME.unpack((yield from _reading(link, _FRAME.size, fds)))
+    if length > max_length or count > max_fds:
+        raise errors.ProtocolError(f"a control message of {length} bytes and {count} descriptors")
+    try:
+        body = yield from _reading(link, length, fds)
+        for at in range(0, count, FDS_AT_ONCE):
+            yield from _reading(link, 1, fds, min(FDS_AT_ONCE, count - at))
+        if len(fds) != count:
+            raise errors.ResourceError(
+                f"only {len(fds)} of {count} descriptors came. Raise the limit (ulimit -n)."
+            )
+    except BaseException:
+        close_all(fds)
+        raise
+    return body, fds
+
+
+def block_on(steps: Steps[Result], link: socket.socket, event: int, timeout: float | None) -> Result:
+    """Run `sending` (with POLLOUT) or `receiving` (with POLLIN) to its end."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    waiter = select.poll()
+    waiter.register(link, event)
+    try:
+        while True:
+            next(steps)
+            left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            if not waiter.poll(left and 1000 * left):
+                raise errors.Timeout(f"no answer on the control socket within {timeout:g} s")
+    except StopIteration as done:
+        result: Result = done.value
+        return result
+    finally:
+        steps.close()
