@@ -31,7 +31,7 @@ class DaemonConfig(Struct, frozen=True):
 
 
 class MetricsConfig(Struct, frozen=True):
-    listen: str | Literal[False] = "127.0.0.1:9750"
+    listen: str | bool = "127.0.0.1:9750"  # or False
 
 
 class InterfaceConfig(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """What the loop and the daemon ask of a provider.
 
-A provider `NAME` has three modules.
+A provider `NAME` has three modules. (`socket` has no card, and so only the last.)
 
 `tiled.providers.NAME.probe`, run by the supervisor, must be quick to import and change nothing:
 

@@ -39,7 +39,9 @@ class Counters(Layout):
     """
 
     header: Header
-    worker_pid: I64
+    worker_pid: I64  # these three are the supervisor's
+    restarts: I64
+    outage_ns: I64
     heartbeat: Atomic = new_line()  # the monotonic clock at the loop's last turn
     busy_ns: I64
     published: I64

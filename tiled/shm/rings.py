@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import os
 from array import array
+from collections.abc import Sequence
 
 from tiled.jit.layout import CACHE_LINE, offset_of, round_up
 from tiled.shm import layout
@@ -34,22 +35,30 @@ def ring_size(depth: int, stride: int = 0) -> int:
     return _own_chunks_start(depth) + depth * stride + layout.HEADER_ROOM
 
 
-def _fill_ring(address: int, depth: int, first_chunk: int, stride: int) -> None:
-    Ring.at(address).depth = depth
-    raw = memoryview((ctypes.c_uint8 * (depth * Slot.SIZE)).from_address(address + Ring.SIZE))
-    raw.cast("B").cast("q")[:: Slot.SIZE // 8] = array("q", [layout.SLOT_BUSY]) * depth
-    first, step = first_chunk >> CHUNK_SHIFT, stride >> CHUNK_SHIFT
-    chunks = array("I", range(first, first + depth * step, step))
-    raw.cast("B").cast("I")[offset_of(Slot, "chunk") // 4 :: Slot.SIZE // 4] = chunks
+def chunk_ids(start: int, stride: int, count: int) -> range:
+    """How slots name `count` chunks in a row, the first of them at the offset `start`."""
+    first, step = start >> CHUNK_SHIFT, stride >> CHUNK_SHIFT
+    return range(first, first + count * step, step)
 
 
-def fill_swap_ring(address: int, depth: int, first_chunk: int, stride: int) -> None:
-    """Give the slots `depth` of a pool's chunks, from number `first_chunk` on."""
-    _fill_ring(address, depth, PAGE + first_chunk * stride, stride)
+def _slot_bytes(address: int) -> memoryview:
+    slots = (ctypes.c_uint8 * (Ring.at(address).depth * Slot.SIZE)).from_address(address + Ring.SIZE)
+    return memoryview(slots).cast("B")
+
+
+def slot_chunks(address: int) -> memoryview:
+    """The chunk that each slot of a ring names."""
+    return _slot_bytes(address).cast("I")[offset_of(Slot, "chunk") // 4 :: Slot.SIZE // 4]
+
+
+def fill_swap_ring(address: int, chunks: Sequence[int]) -> None:
+    Ring.at(address).depth = len(chunks)
+    _slot_bytes(address).cast("q")[:: Slot.SIZE // 8] = array("q", [layout.SLOT_BUSY]) * len(chunks)
+    slot_chunks(address)[:] = array("I", chunks)
 
 
 def fill_copy_ring(address: int, depth: int, stride: int) -> None:
-    _fill_ring(address, depth, _own_chunks_start(depth), stride)
+    fill_swap_ring(address, chunk_ids(_own_chunks_start(depth), stride, depth))
     Ring.at(address).stride = stride
 
 

@@ -39,6 +39,10 @@ class Segment:
     def address(self) -> int:
         return self.memory.address
 
+    @property
+    def is_huge(self) -> bool:
+        return self.path.parent != SHM
+
     def open(self, *, writable: bool = False) -> int:
         """A new descriptor, with a lock of its own. The caller closes it."""
         try:

@@ -6,7 +6,7 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
 from tiled.providers.base import SEND_CHECKSUM, SEND_HASH_SHIFT, QueueState
-from tiled.routing.answer import DROP, FAST, KERNEL, LOCAL, REASONS, Route
+from tiled.routing.answer import DROP, FAST, KERNEL, LOCAL, ABOVE_MTU, LOCAL_LISTENER, NO_FAST_PATH, OTHER_INTERFACE, UNKNOWN_SOURCE, Route
 from tiled.routing.lookup import generation, is_local, resolve
 from tiled.shm.counters import TX_BAD_SOURCE, TX_MALFORMED, TX_NO_ROUTE
 from tiled.shm.layout import Send
@@ -20,11 +20,6 @@ from tiled.wire.checksum import sum_addresses, sum_plain_ipv4
 EPOCH_NS: Final = 1_000_000_000  # asking again tells the mirror that a neighbour is in use
 LOOPBACK_INDEX: Final = 1
 LOOPBACK_IPV4: Final = 0x0100007F
-NO_FAST_PATH: Final = REASONS.index("no_fast_path")
-OTHER_INTERFACE: Final = REASONS.index("other_interface")
-LOCAL_LISTENER: Final = REASONS.index("local_listener")
-UNMODELLED_ROUTE: Final = REASONS.index("unmodelled_route")
-ABOVE_MTU: Final = REASONS.index("above_mtu")
 
 
 @inline
@@ -77,7 +72,7 @@ def _ask(tile: Tile, channel: Channel, flow: Flow, hashed: int) -> Route:
         if is_loopback(route.source_high, route.source_low):
             route.path, route.interface = LOCAL, LOOPBACK_INDEX
     elif tile.tables and has_source and not is_local(tile.tables, flow.source_high, flow.source_low):
-        route.reason = UNMODELLED_ROUTE  # the kernel knows whether to allow it
+        route.reason = UNKNOWN_SOURCE  # the kernel knows whether to allow it
     elif tile.tables:
         query.destination_high, query.destination_low = high, low
         query.source_high, query.source_low = flow.source_high, flow.source_low

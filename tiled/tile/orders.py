@@ -17,7 +17,7 @@ class Prepare(Message):
 
     settings: InterfaceConfig
     needs: Needs
-    chunks: int  # in each pool
+    chunks: list[int]  # in each pool
 
 
 class SetTables(Message):

@@ -8,7 +8,6 @@ import threading
 import time
 from array import array
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any, Final
 
 from tiled import jit
@@ -34,6 +33,10 @@ def load_loop(provider: str) -> jit.Library:
     return jit.load("tiled.tile.loop", queues=f"tiled.providers.{provider}.queues")
 
 
+def warm_loop(provider: str) -> None:
+    jit.warm("tiled.tile.loop", queues=f"tiled.providers.{provider}.queues")
+
+
 class Runner:
     def __init__(
         self, loop: jit.Library, settings: InterfaceConfig, needs: Needs, chunks: int, fds: list[int]
@@ -44,8 +47,6 @@ class Runner:
         self.pool = map_segment(fds[0], POOL, populate=True)
         self._counters = map_segment(fds[1], COUNTERS)
         self.books = Counters.at(self._counters.address)
-        _outlive(self.books.worker_pid)
-        self.books.worker_pid = os.getpid()
         settle(self.books)
 
         self._memory = Mapping(Tile.SIZE)
@@ -180,16 +181,3 @@ class Runner:
     def join(self) -> None:
         if self._thread:
             self._thread.join()
-
-
-def _outlive(pid: int) -> None:
-    """Wait until a killed worker is gone, and with it the card's use of our memory.
-
-    Its lock can go a moment earlier. The wait is bounded, since the id may be another's by now.
-    """
-    with suppress(OSError):
-        if pid and pid != os.getpid():
-            with open(os.pidfd_open(pid), "rb", buffering=0) as process:
-                waiter = select.poll()
-                waiter.register(process, select.POLLIN)
-                waiter.poll(1000)

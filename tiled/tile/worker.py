@@ -87,9 +87,9 @@ class Worker:
         match order:
             case orders.Prepare():
                 self._prepared = order
-                for at in range(0, len(fds), 2):
-                    geometry = order.settings, order.needs, order.chunks
-                    self._runners.append(Runner(self._loop, *geometry, fds[at : at + 2]))
+                for tile, chunks in enumerate(order.chunks):
+                    geometry, own = (order.settings, order.needs, chunks), fds[2 * tile :]
+                    self._runners.append(Runner(self._loop, *geometry, own[:2]))
                 self._wirings = [Wiring(runner) for runner in self._runners]
             case orders.SetTables():
                 tables = Mapping(os.fstat(fds[0]).st_size, fds[0])
@@ -100,7 +100,7 @@ class Worker:
             case orders.Steer():
                 self._steering = order.steering
                 if self._card:
-                    self._card.steer(order.steering)
+                    self._steer(self._card)
             case orders.AddLane():
                 for wiring, fd in zip(self._wirings, fds, strict=True):
                     wiring.add_lane(order, fd)
@@ -126,6 +126,14 @@ class Worker:
                 self._start(order)
             case orders.Sync():
                 self.tell(orders.Synced(self._audit() if order.audit else []))
+
+    def _steer(self, card: Card) -> None:
+        try:
+            card.steer(self._steering)
+        except CardFault:
+            raise
+        except ResourceError as error:
+            logging.warning("some packets will come by the kernel path: %s", error)
 
     def _set_consumer(self, order: orders.SetConsumer, fds: list[int]) -> None:
         memory = [map_segment(fds[0], ACCOUNT)]

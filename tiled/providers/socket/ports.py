@@ -56,6 +56,7 @@ def _explain(place: Place, error: OSError) -> OSError:
         errno.EACCES: "Use a port above 1023, or give the daemon CAP_NET_BIND_SERVICE.",
         errno.EADDRNOTAVAIL: "This host has no such address (see `ip address`): correct 'address'.",
         errno.ENODEV: "The host has no route to the group: set the channel's 'interface'.",
+        errno.EINVAL: "An address or group of link scope needs the channel's 'interface'.",
         errno.EMFILE: "Raise LimitNOFILE in the systemd unit (ulimit -n in a shell).",
     }.get(error.errno or 0, "Run `tiled doctor`.")
     return ResourceError(f"cannot open {place}: {error.strerror}. {cure}")

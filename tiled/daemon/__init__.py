@@ -1,0 +1,1 @@
+"""The supervisor: plain Python that plans, starts workers and serves consumers. See `supervisor`."""

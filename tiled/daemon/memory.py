@@ -1,0 +1,149 @@
+"""The daemon's shared memory: adopted from an earlier daemon where it fits, else made."""
+
+import fcntl
+import os
+import select
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from tiled.daemon import labels
+from tiled.daemon.labels import AccountLabel, CountersLabel, Label, PoolLabel, RingLabel
+from tiled.daemon.plan import InterfacePlan
+from tiled.shm import layout, rings
+from tiled.shm.counters import Counters
+from tiled.shm.segment import NoSpace, Segment, Store
+
+Kind = TypeVar("Kind", bound=Label)
+
+
+@dataclass(eq=False)
+class Tile:
+    plan: InterfacePlan
+    number: int  # within its interface
+    pool: Segment
+    counters: Segment
+    chunks: int
+    unused: Sequence[int]  # chunks that a ring may still be given
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.plan.settings.name, self.number
+
+    @property
+    def books(self) -> Counters:
+        return Counters.at(self.counters.address)
+
+
+def is_held(account: Segment) -> bool:
+    """Whether its consumer lives. Its descriptor is locked, and that needs no daemon."""
+    with suppress(OSError), open(account.open(), "rb", buffering=0) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def _outlive(pid: int) -> None:
+    """Wait until a worker is gone, and with it the card's use of its pool and its sockets.
+
+    The wait is bounded, since the id may be another process's by now.
+    """
+    with suppress(OSError), open(os.pidfd_open(pid), "rb", buffering=0) as process:
+        waiter = select.poll()
+        waiter.register(process, select.POLLIN)
+        waiter.poll(2000)
+
+
+class Memory:
+    def __init__(self, run_dir: Path) -> None:
+        self.store = Store(run_dir)
+        self._left: dict[Path, tuple[Label | None, Segment]] = {
+            segment.path: (labels.decode(segment.label), segment) for segment in self.store.adopt()
+        }
+        self._taken: dict[Path, tuple[Label | None, Segment]] = {}
+        for pid in {Counters.at(each.address).worker_pid for _, each in self.left(CountersLabel)}:
+            if pid not in (0, os.getpid()):
+                _outlive(pid)
+        for label, account in self.left(AccountLabel):
+            if not (label.name or is_held(account)):
+                self._left.pop(account.path)[1].remove()
+        if not self.left(AccountLabel):  # nobody is waiting for any of it
+            self.remove_leftovers()
+
+    def left(self, kind: type[Kind]) -> list[tuple[Kind, Segment]]:
+        return [(label, each) for label, each in self._left.values() if isinstance(label, kind)]
+
+    def left_size(self) -> int:
+        return sum(segment.memory.size for _, segment in self._left.values())
+
+    def take(self, segment: Segment) -> Segment:
+        self._taken[segment.path] = self._left.pop(segment.path)
+        return segment
+
+    def remove_leftovers(self) -> int:
+        removed = len(self._left)
+        while self._left:
+            self._left.popitem()[1][1].remove()
+        return removed
+
+    def started(self) -> int:
+        """What was not adopted by now never will be. Returns how many segments that is."""
+        self._taken.clear()
+        return self.remove_leftovers()
+
+    def abandon_start(self) -> None:
+        """Remove what this start made, and leave what it adopted for the next."""
+        self._left |= self._taken
+        self._taken.clear()
+        for path in self.store.paths():
+            if path not in self._left:
+                with suppress(OSError):
+                    path.unlink()
+
+    def make(
+        self,
+        kind: int,
+        size: int,
+        label: Label,
+        fill: Callable[[int], None] = lambda address: None,
+        plan: InterfacePlan | None = None,
+    ) -> Segment:
+        node = plan.node if plan else None
+        huge = kind == layout.POOL and plan is not None and plan.settings.huge_pages
+        with self.store.create(kind, size, label.encode(), node=node, huge=huge) as segment:
+            fill(segment.address)
+        return segment
+
+    def tile(self, plan: InterfacePlan, number: int) -> Tile:
+        name, needs = plan.settings.name, plan.needs
+        mark = CountersLabel(name, number)
+        kept = [self.take(each) for label, each in self.left(CountersLabel) if label == mark]
+        counters = kept[0] if kept else self.make(layout.COUNTERS, Counters.SIZE, mark)
+
+        shape = name, number, needs.stride, needs.tx_chunks, plan.own_chunks
+        first = layout.PAGE + needs.tx_chunks * needs.stride
+        for label, pool in self.left(PoolLabel):
+            if label == PoolLabel(*shape, label.chunks):
+                in_slots: set[int] = set()
+                for ring_label, ring in self.left(RingLabel):
+                    if ring_label.pool == pool.path.name:
+                        in_slots.update(rings.slot_chunks(ring.address))
+                chunks = rings.chunk_ids(first, needs.stride, label.chunks - needs.tx_chunks)
+                unused = [chunk for chunk in chunks if chunk not in in_slots]
+                reserved = plan.own_chunks - needs.tx_chunks
+                return Tile(plan, number, self.take(pool), counters, label.chunks, unused[reserved:])
+
+        size, wanted = rings.pool_size(plan.chunks, needs.stride), PoolLabel(*shape, plan.chunks)
+        try:
+            pool = self.make(layout.POOL, size, wanted, plan=plan)
+        except NoSpace:
+            if not self.remove_leftovers():
+                raise
+            pool = self.make(layout.POOL, size, wanted, plan=plan)
+        start = layout.PAGE + plan.own_chunks * needs.stride
+        fresh = rings.chunk_ids(start, needs.stride, plan.chunks - plan.own_chunks)
+        return Tile(plan, number, pool, counters, plan.chunks, fresh)
