@@ -63,3 +63,5 @@ class ShortPacket(TiledError, ValueError):
 
 class Timeout(TiledError, TimeoutError):
     """Nothing came, or there was no room, in the time given."""
+
+    sent = 0  # how many of a batch were accepted before that

@@ -188,7 +188,9 @@ def receiving(
     return body, fds
 
 
-def block_on(steps: Steps[Result], link: socket.socket, event: int, timeout: float | None) -> Result:
+def block_on(
+    steps: Steps[Result], link: socket.socket, event: int, timeout: float | None
+) -> Result:
     """Run `sending` (with POLLOUT) or `receiving` (with POLLIN) to its end."""
     deadline = None if timeout is None else time.monotonic() + timeout
     waiter = select.poll()

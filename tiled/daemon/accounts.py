@@ -49,7 +49,10 @@ def open_account(
     def fill(address: int) -> None:
         account = Account.at(address)
         account.tiles, account.rings = len(tiles), sum(len(lane.rings) for lane in lanes)
-        account.has_cursor, account.max_datagram = role == "consumer", channel.config.max_datagram or 0
+        account.has_cursor, account.max_datagram = (
+            role == "consumer",
+            channel.config.max_datagram or 0,
+        )
         account.send_ring_size = layout.SEND_RING_SIZE if tiles else 0
         account.desk_stride = rings.desk_stride(account.send_ring_size)
         for index, tile in enumerate(tiles):
@@ -75,7 +78,9 @@ def open_account(
             bound=bound,
         )
         mapped = Mapping(os.fstat(desk).st_size, desk, writable=False)
-        account = memory.make(layout.ACCOUNT, Account.SIZE + len(tiles) * AccountTile.SIZE, label, fill)
+        account = memory.make(
+            layout.ACCOUNT, Account.SIZE + len(tiles) * AccountTile.SIZE, label, fill
+        )
         undo.pop_all()
     return Consumer(label, account, lanes, "attached", (desk, mapped))
 

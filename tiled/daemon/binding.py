@@ -26,7 +26,10 @@ def bind(
     written = channel_from({"name": "unnamed", **keys})
     consumers.access.check_bind(peer, written.ports)
     running = list(channels.by_name.values())
-    if not peer.is_admin and sum(each.owner == peer.uid for each in running) >= limits.user_channels:
+    if (
+        not peer.is_admin
+        and sum(each.owner == peer.uid for each in running) >= limits.user_channels
+    ):
         raise InUse(
             f"user {peer.uid} has {limits.user_channels} channels, which is user_channels. "
             "Close one, or raise that limit in [daemon]."
@@ -42,8 +45,12 @@ def bind(
         # A more specific channel on another user's port would take that user's packets.
         shared = set(ports).intersection(other.config.ports)
         if shared and other.owner != peer.uid and not peer.is_admin:
-            raise InUse(f"port {min(shared)} is in the channel {other.config.name!r}. Pick another.")
-    (config,) = channels.settle([replace(written, name=name, ports=ports)], consumers.memory_left(peer) / 2)
+            raise InUse(
+                f"port {min(shared)} is in the channel {other.config.name!r}. Pick another."
+            )
+    (config,) = channels.settle(
+        [replace(written, name=name, ports=ports)], consumers.memory_left(peer) / 2
+    )
     try:
         check_channels([*(each.config for each in running), config], len(channels.interfaces))
     except Invalid as error:

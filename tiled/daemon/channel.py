@@ -59,7 +59,10 @@ class Consumer:
     def desk_tiles(self) -> list[DeskTile]:
         if self.desk is None:
             return []
-        start, stride = self.desk[1].address + Desk.SIZE, Account.at(self.account.address).desk_stride
+        start, stride = (
+            self.desk[1].address + Desk.SIZE,
+            Account.at(self.account.address).desk_stride,
+        )
         return [DeskTile.at(start + index * stride) for index in range(len(self.label.tiles))]
 
     def cursors(self) -> list[int]:
@@ -67,7 +70,9 @@ class Consumer:
         if self.state == "away":
             return self.last_cursors
         known = [tile.cursor.load() for tile in self.account_tiles()]
-        for index, (desk, ring) in enumerate(zip(self.desk_tiles(), self.lanes[0].headers(), strict=False)):
+        for index, (desk, ring) in enumerate(
+            zip(self.desk_tiles(), self.lanes[0].headers(), strict=False)
+        ):
             if 0 <= known[index] < (cursor := desk.cursor.load()) <= ring.head.load():
                 known[index] = cursor
         return known
@@ -116,7 +121,9 @@ class Channel:
         return next(lane for lane in self.lanes if (lane.kind, lane.shard) == ("first", shard))
 
     def holder_of(self, lane: Lane) -> Consumer | None:
-        return next((each for each in self.consumers if each.holds_lane and lane in each.lanes), None)
+        return next(
+            (each for each in self.consumers if each.holds_lane and lane in each.lanes), None
+        )
 
     def lane_order(self, lane: Lane, interface: InterfacePlan) -> Parcel:
         fds = [lane.rings[tile].open(writable=True) for tile in self.tiles_of(interface)]
@@ -135,7 +142,11 @@ class Channel:
             sender = made.endpoints.get
             endpoints.append(
                 [
-                    (port, number(sender((tile.key, port, False))), number(sender((tile.key, port, True))))
+                    (
+                        port,
+                        number(sender((tile.key, port, False))),
+                        number(sender((tile.key, port, True))),
+                    )
                     for port in self.config.ports
                 ]
             )

@@ -88,7 +88,9 @@ class Channels:
         self, config: ChannelConfig, undo: ExitStack, left: LeftLanes | None = None
     ) -> Channel:
         """Get all that the channel needs, without disturbing any that runs."""
-        channel = Channel(config, self._tiles_for(config), allowed_on(config), self.arrangement_of(config))
+        channel = Channel(
+            config, self._tiles_for(config), allowed_on(config), self.arrangement_of(config)
+        )
         undo.callback(self.sockets.close, self.sockets.open(channel.arrangement.inlets))
         if self.continues(channel):
             return channel
@@ -102,7 +104,11 @@ class Channels:
     def continues(self, new: Channel) -> Channel | None:
         """The running channel whose rings and consumers `new` can keep."""
         old = self.by_name.get(new.config.name)
-        return old if old and (_shape(old.config), old.tiles) == (_shape(new.config), new.tiles) else None
+        return (
+            old
+            if old and (_shape(old.config), old.tiles) == (_shape(new.config), new.tiles)
+            else None
+        )
 
     def commit(self, prepared: Iterable[Channel], removed: Iterable[Channel] = ()) -> None:
         """`removed` includes those that are replaced. Their consumers must be gone."""
@@ -147,14 +153,18 @@ class Channels:
             if self.mirror and interface.plan.provider != "socket":
                 from tiled.daemon.steering import steering_for
 
-                mine = [each.config for each in self.by_name.values() if each.tiles_of(interface.plan)]
+                mine = [
+                    each.config for each in self.by_name.values() if each.tiles_of(interface.plan)
+                ]
                 interface.steer(steering_for(self.mirror, interface.name, mine))
 
     def follow_host(self) -> list[OSError]:
         """Give sockets to interfaces that came back under a new index, and steer anew."""
         moved, errors = [], []
         links = (planning.link_of(self.mirror, name) for name in self._indexes)
-        if self._unsettled or any(link and link.index != self._indexes[link.name] for link in links):
+        if self._unsettled or any(
+            link and link.index != self._indexes[link.name] for link in links
+        ):
             for channel in self.by_name.values():
                 try:
                     with ExitStack() as undo:

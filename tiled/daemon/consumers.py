@@ -69,7 +69,9 @@ class Consumers:
         for channel in self.channels.by_name.values():
             for consumer in (each for each in channel.consumers if each.label.uid == peer.uid):
                 lanes.update(lane for lane in consumer.lanes if lane.kind != "first")
-                used += consumer.account.memory.size + (consumer.desk[1].size if consumer.desk else 0)
+                used += consumer.account.memory.size + (
+                    consumer.desk[1].size if consumer.desk else 0
+                )
             if channel.owner == peer.uid:
                 lanes.update(lane for lane in channel.lanes if lane.kind == "first")
         return self.access.config.user_memory - used - sum(lane.size for lane in lanes)
@@ -94,11 +96,19 @@ class Consumers:
 
     def _lane_to_observe(self, channel: Channel, shard: int, peer: Peer) -> Lane:
         first = channel.first_lane(shard)
-        return first if self._may_read(first, peer) else self._shared_lane(channel, "observers", shard, peer)
+        return (
+            first
+            if self._may_read(first, peer)
+            else self._shared_lane(channel, "observers", shard, peer)
+        )
 
     def _lane_to_hold(self, channel: Channel, shard: int, peer: Peer) -> Lane:
-        holders = [each for each in channel.consumers if each.holds_lane and each.lanes[0].shard == shard]
-        away = sorted((each for each in holders if each.state == "away"), key=lambda each: each.label.made)
+        holders = [
+            each for each in channel.consumers if each.holds_lane and each.lanes[0].shard == shard
+        ]
+        away = sorted(
+            (each for each in holders if each.state == "away"), key=lambda each: each.label.made
+        )
         limit = channel.config.max_consumers
         if len(holders) - len(away) >= limit:
             raise InUse(
@@ -120,12 +130,16 @@ class Consumers:
     def _shard(channel: Channel, request: Attach) -> int:
         name, shards = channel.config.name, channel.config.shards
         if request.shard is None and shards > 1:
-            raise UnknownChannel(f"{name!r} has {shards} shards. Give shard= from 0 to {shards - 1}.")
+            raise UnknownChannel(
+                f"{name!r} has {shards} shards. Give shard= from 0 to {shards - 1}."
+            )
         if not 0 <= (request.shard or 0) < shards:
             raise UnknownChannel(f"{name!r} has no shard {request.shard}: use 0 to {shards - 1}.")
         return request.shard or 0
 
-    def _predecessor(self, channel: Channel, name: str | None, shard: int, peer: Peer) -> Consumer | None:
+    def _predecessor(
+        self, channel: Channel, name: str | None, shard: int, peer: Peer
+    ) -> Consumer | None:
         """Whoever had this name, if its place can be taken over."""
         if name is None:
             return None
@@ -153,7 +167,9 @@ class Consumers:
             except values.Invalid as error:
                 raise ConfigError(f"name: {error}") from None
             if role != "consumer":
-                raise ConfigError(f"a name keeps a place in a ring, and {role}s have none. Omit it.")
+                raise ConfigError(
+                    f"a name keeps a place in a ring, and {role}s have none. Omit it."
+                )
         self.release_the_dead()
         mine = sum(each.label.uid == peer.uid and each.state != "away" for _, each in self)
         if mine >= self.access.config.user_consumers and not peer.is_admin:
@@ -170,16 +186,22 @@ class Consumers:
             elif role == "observer":
                 lanes = [self._lane_to_observe(channel, self._shard(channel, request), peer)]
             elif role == "capture":
-                lanes = [self._lane_to_observe(channel, n, peer) for n in range(channel.config.shards)]
+                lanes = [
+                    self._lane_to_observe(channel, n, peer) for n in range(channel.config.shards)
+                ]
                 lanes.append(self._shared_lane(channel, "tap", orders.TAP, peer))
             else:
                 lanes = []
             new = {lane for lane in lanes if lane.kind != "first"}
             new.difference_update(*(each.lanes for each in channel.consumers))
-            self.check_memory(peer, accounts.desk_size(channel, role) + sum(lane.size for lane in new))
+            self.check_memory(
+                peer, accounts.desk_size(channel, role) + sum(lane.size for lane in new)
+            )
             cursors = earlier.last_cursors if earlier else ()
             memory = self.channels.memory
-            consumer = accounts.open_account(memory, channel, lanes, role, name, peer, cursors, bound)
+            consumer = accounts.open_account(
+                memory, channel, lanes, role, name, peer, cursors, bound
+            )
             channel.consumers.append(consumer)
         finally:
             self.channels.drop_unused_lanes(channel)
@@ -259,7 +281,9 @@ class Consumers:
             by_token = {lane.token: lane for lane in channel.lanes}
             if not by_token.keys() >= set(label.lanes):
                 continue
-            consumer = Consumer(label, account, [by_token[each] for each in label.lanes], "returning")
+            consumer = Consumer(
+                label, account, [by_token[each] for each in label.lanes], "returning"
+            )
             if consumer.holds_lane and channel.holder_of(consumer.lanes[0]):
                 continue
             if self.may_stay(channel, consumer):
@@ -269,6 +293,8 @@ class Consumers:
                     consumer.last_cursors, consumer.state = consumer.cursors(), "away"
         for channel in list(self.channels.by_name.values()):
             self.channels.drop_unused_lanes(channel)
-            if channel.owner is not None and not any(each.label.bound for each in channel.consumers):
+            if channel.owner is not None and not any(
+                each.label.bound for each in channel.consumers
+            ):
                 self.remove_all(channel)
                 self.channels.commit([], [channel])

@@ -14,7 +14,14 @@ from tiled.daemon.binding import bind
 from tiled.daemon.channel import Channel, Consumer
 from tiled.daemon.consumers import Consumers, has_hung_up
 from tiled.daemon.links import drive, ready, refuse_descriptors
-from tiled.errors import AccessDenied, ChannelClosed, InUse, ProtocolError, ResourceError, TiledError
+from tiled.errors import (
+    AccessDenied,
+    ChannelClosed,
+    InUse,
+    ProtocolError,
+    ResourceError,
+    TiledError,
+)
 from tiled.protocol import Attach, Attached, Bind, Message, Refused, Report
 
 log = logging.getLogger("tiled")
@@ -121,7 +128,9 @@ class Control:
         if isinstance(request, Attach | Bind):
             await self._host(link, *admitted)
             return
-        if (isinstance(request, protocol.Reload) or getattr(request, "audit", False)) and not peer.is_admin:
+        if (
+            isinstance(request, protocol.Reload) or getattr(request, "audit", False)
+        ) and not peer.is_admin:
             raise AccessDenied("only root and the daemon's own user may do that. Use sudo.")
         if isinstance(request, protocol.Status):
             report = await daemon.status(request.audit)
@@ -161,7 +170,9 @@ class Control:
             consumers.channels.commit([], [channel])
             raise
 
-    async def _host(self, link: socket.socket, channel: Channel, consumer: Consumer, resumed: bool) -> None:
+    async def _host(
+        self, link: socket.socket, channel: Channel, consumer: Consumer, resumed: bool
+    ) -> None:
         """Hand over the descriptors once the tiles are ready, and stay until it leaves."""
         consumers, config = self._daemon.consumers, channel.config
         try:
@@ -171,7 +182,9 @@ class Control:
                 await consumers.channels.synced()
                 if consumer.state != "attached":
                     raise ChannelClosed(f"a reload has just changed {config.name!r}. Try again.")
-                reply = Attached(consumer.label.id, config.name, list(config.ports), config.address, resumed)
+                reply = Attached(
+                    consumer.label.id, config.name, list(config.ports), config.address, resumed
+                )
                 await self._reply(link, reply, fds)
             await ready(link)  # it has nothing more to say, so anything at all is goodbye
         except Exception:

@@ -135,7 +135,9 @@ class Interface:
             for parcel in self._host.orders_for(plan):
                 new.send(parcel)
             new.send((orders.Steer(self.steering), []))
-            started: orders.Started = await new.ask(orders.Start(link, must_open, self._host.sandbox))
+            started: orders.Started = await new.ask(
+                orders.Start(link, must_open, self._host.sandbox)
+            )
         except WorkerGone:
             raise WorkerGone(new) from None
         except BaseException:
@@ -171,7 +173,10 @@ class Interface:
         try:
             if (link := self._host.link(self.name)) is None:
                 raise ResourceError("the interface is gone. It is served again when it is back.")
-            needs, have = probe_of(self.plan.provider).probe(link, self.plan.settings), self.plan.needs
+            needs, have = (
+                probe_of(self.plan.provider).probe(link, self.plan.settings),
+                self.plan.needs,
+            )
             if needs.stride > have.stride or needs.rx_chunks != have.rx_chunks:
                 raise ResourceError(
                     "its MTU or its queues have changed, and the pools no longer fit. "
@@ -205,7 +210,9 @@ class Interface:
             elif not degraded and self.plan.provider != "socket":
                 self._link_state = state
                 if _identity(self._host.link(self.name)) != _identity(self._link):
-                    log.warning("%s: the interface has changed, so its worker is replaced", self.name)
+                    log.warning(
+                        "%s: the interface has changed, so its worker is replaced", self.name
+                    )
                     return
 
     async def _supervise(self) -> None:

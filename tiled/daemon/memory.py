@@ -135,7 +135,9 @@ class Memory:
                 chunks = rings.chunk_ids(first, needs.stride, label.chunks - needs.tx_chunks)
                 unused = [chunk for chunk in chunks if chunk not in in_slots]
                 reserved = plan.own_chunks - needs.tx_chunks
-                return Tile(plan, number, self.take(pool), counters, label.chunks, unused[reserved:])
+                return Tile(
+                    plan, number, self.take(pool), counters, label.chunks, unused[reserved:]
+                )
 
         size, wanted = rings.pool_size(plan.chunks, needs.stride), PoolLabel(*shape, plan.chunks)
         try:

@@ -58,7 +58,9 @@ class _Families(Collector):
     def add(self, name: str, value: float, labels: dict[str, str], suffix: str = "") -> None:
         self._families[name].add_sample(f"tiled_{name}{suffix}", labels, value)
 
-    def add_each(self, name: str, label: str, values: dict[str, int], labels: dict[str, str]) -> None:
+    def add_each(
+        self, name: str, label: str, values: dict[str, int], labels: dict[str, str]
+    ) -> None:
         for key, value in values.items():
             self.add(name, value, labels | {label: key})
 
@@ -76,7 +78,9 @@ def _add_tile(out: _Families, tile: Status) -> None:
     out.add_each("kernel_path_packets_total", "reason", tile["kernel_path_reasons"], labels)
     out.add_each("tunnel_packets_total", "direction", tile["tunnelled"], labels)
     out.add_each("provider_events_total", "event", tile["events"], labels)
-    out.add_each("chunks", "owner", {key: tile["chunks"][key] for key in ("card", "slots", "free")}, labels)
+    out.add_each(
+        "chunks", "owner", {key: tile["chunks"][key] for key in ("card", "slots", "free")}, labels
+    )
     out.add("tile_info", 1, labels | {"provider": tile["provider"], "mode": tile["mode"]})
     out.add("published_packets_total", tile["published"], labels)
     out.add("accepted_packets_total", tile["accepted"], labels)
@@ -107,7 +111,11 @@ def _add_channel(out: _Families, channel: Status) -> None:
     for (shard, name), same in rows.items():
         own = labels | {"shard": str(shard), "consumer": name}
         out.add("consumer_lag_packets", max((row.get("lag", 0) for row in same), default=0), own)
-        out.add("consumer_ring_fill_ratio", max((row.get("ring_fill", 0) for row in same), default=0), own)
+        out.add(
+            "consumer_ring_fill_ratio",
+            max((row.get("ring_fill", 0) for row in same), default=0),
+            own,
+        )
         for reason in "ring_full", "overwritten":
             lost = sum(row["lost"][reason] for row in same)
             out.add("consumer_lost_packets_total", lost, own | {"reason": reason})
@@ -119,7 +127,9 @@ def render(status: Status) -> bytes:
         _add_tile(out, tile)
     for interface in status["interfaces"]:
         labels = {"interface": interface["name"]}
-        out.add_each("upstream_dropped_packets_total", "reason", interface["upstream_dropped"], labels)
+        out.add_each(
+            "upstream_dropped_packets_total", "reason", interface["upstream_dropped"], labels
+        )
         out.add("worker_restarts_total", interface["restarts"], labels)
         out.add("outage_seconds_total", interface["outage_seconds"], labels)
         out.add("steering_rules", interface["rules"], labels)

@@ -139,7 +139,9 @@ def settle_channel(
     if channel.interface or (len(links) == 1 and not channel.takes_unicast):
         channel = replace(channel, interface=links[0].name)
     mtu = max((link.mtu for link in links), default=ETHERNET_MTU)
-    return replace(channel, max_datagram=channel.max_datagram or min(mtu - IP_AND_UDP, MAX_DATAGRAM))
+    return replace(
+        channel, max_datagram=channel.max_datagram or min(mtu - IP_AND_UDP, MAX_DATAGRAM)
+    )
 
 
 def copy_lane_size(interfaces: Sequence[InterfacePlan], channel: ChannelConfig) -> int:
@@ -172,7 +174,9 @@ def _pool_size(interface: InterfacePlan) -> int:
 
 
 def _pinned(interfaces: Sequence[InterfacePlan]) -> int:
-    return sum(each.settings.tiles * _pool_size(each) for each in interfaces if each.needs.pins_memory)
+    return sum(
+        each.settings.tiles * _pool_size(each) for each in interfaces if each.needs.pins_memory
+    )
 
 
 def _pin_limit() -> float:
@@ -221,7 +225,9 @@ def make_plan(
         provider, needs, why = _choose(settings, link, (failed or {}).get(link.name, {}), strict)
         needs = needs or _socket_needs(channels)
         interfaces.append(InterfacePlan(settings, link, provider, needs, why, numa_node(link.name)))
-    interfaces = interfaces or [InterfacePlan(NO_INTERFACE, None, "socket", _socket_needs(channels))]
+    interfaces = interfaces or [
+        InterfacePlan(NO_INTERFACE, None, "socket", _socket_needs(channels))
+    ]
 
     free = segment.space()[1] + reclaimable
     plan = _fit(interfaces, channels, free)

@@ -21,7 +21,9 @@ def _answer(message: Message) -> None:
 
 def main() -> None:
     systemd.configure_logging("warning")
-    config, is_temporary = msgspec.json.decode(sys.stdin.buffer.readline(), type=tuple[Config, bool])
+    config, is_temporary = msgspec.json.decode(
+        sys.stdin.buffer.readline(), type=tuple[Config, bool]
+    )
     folder = Path(config.daemon.run_dir or "")
     try:
         supervisor.run(config, on_ready=lambda: _answer(Report({})), until_readable=0)

@@ -92,7 +92,11 @@ class WorkerProcess:
         status = self._process.returncode
         if self.error:
             return str(self.error)
-        return f"it got {signal.Signals(-status).name}" if -32 < status < 0 else f"its status was {status}"
+        return (
+            f"it got {signal.Signals(-status).name}"
+            if -32 < status < 0
+            else f"its status was {status}"
+        )
 
     async def _write(self) -> None:
         with suppress(ConnectionError):
@@ -118,7 +122,9 @@ class WorkerProcess:
 
     async def _live(self) -> None:
         writer = asyncio.create_task(self._write())
-        writer.add_done_callback(lambda done: done.cancelled() or not done.exception() or self.kill())
+        writer.add_done_callback(
+            lambda done: done.cancelled() or not done.exception() or self.kill()
+        )
         process = os.pidfd_open(self.pid)
         try:
             try:

@@ -21,7 +21,9 @@ def _needing_restart(old: Config, new: Config) -> Iterator[str]:
         yield "the list of interfaces"
         return
     for before, after in zip(old.interface, new.interface, strict=True):
-        changed = (key for key in before.__struct_fields__ if getattr(before, key) != getattr(after, key))
+        changed = (
+            key for key in before.__struct_fields__ if getattr(before, key) != getattr(after, key)
+        )
         yield from (f"interface.{before.name!r}.{key}" for key in changed)
 
 

@@ -50,7 +50,9 @@ def locked(path: Path) -> Iterator[int]:
             folder = os.open(path, os.O_PATH | os.O_DIRECTORY)
             stack.callback(os.close, folder)
             while True:
-                lock = os.open(LOCK_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder)
+                lock = os.open(
+                    LOCK_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder
+                )
                 stack.callback(os.close, lock)
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if os.fstat(lock).st_nlink:  # else its last holder removed it as we opened it

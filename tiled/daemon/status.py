@@ -113,7 +113,11 @@ def _channel(channel: Channel) -> dict[str, Any]:
         "packets": sum(ring.head.load() + ring.dropped.load() for ring in firsts),
         "consumers": [_consumer(each) for each in channel.consumers],
         "lost_before": [
-            {"shard": shard, "name": name, "lost": {reason: lost[reason] for reason in LOST_REASONS}}
+            {
+                "shard": shard,
+                "name": name,
+                "lost": {reason: lost[reason] for reason in LOST_REASONS},
+            }
             for (shard, name), lost in channel.lost_before.items()
         ],
     }

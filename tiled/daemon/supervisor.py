@@ -110,7 +110,9 @@ class Supervisor:
             self.config = new
             self._reloads["applied"] += 1
             await self.channels.synced()
-            changes = (f"{how} {', '.join(map(repr, names))}" for how, names in report.items() if names)
+            changes = (
+                f"{how} {', '.join(map(repr, names))}" for how, names in report.items() if names
+            )
             log.info("reloaded: %s", "; ".join(changes) or "no channel changed")
             return report
         finally:
@@ -123,7 +125,10 @@ class Supervisor:
         answer = mirror.ask(address, source)
         cards = [each for each in self.channels.interfaces if each.plan.provider != "socket"]
         links = [self.link(each.name) for each in cards if each.mode != KERNEL_ONLY]
-        if answer.pop("carrier") not in [link.index for link in links if link] and answer["path"] == "fast":
+        if (
+            answer.pop("carrier") not in [link.index for link in links if link]
+            and answer["path"] == "fast"
+        ):
             answer |= {"path": "kernel", "reason": "other_interface" if links else "no_fast_path"}
         return answer
 
@@ -173,14 +178,21 @@ class Supervisor:
         for label, _ in memory.left(AccountLabel):
             with suppress(TiledError):  # its owner learns why when it comes back
                 if label.bound:
-                    bind(self.consumers, label.bound, Peer(label.uid, 0, frozenset(label.groups)), left)
+                    bind(
+                        self.consumers,
+                        label.bound,
+                        Peer(label.uid, 0, frozenset(label.groups)),
+                        left,
+                    )
         self.consumers.adopt()
 
     async def _start_interfaces(self, memory: Memory, sockets: Sockets) -> None:
         """If a provider that `auto` chose cannot open its card, plan again without it."""
         failed: defaultdict[str, dict[str, str]] = defaultdict(dict)
         while True:
-            plan = planning.make_plan(self.config, self._mirror, failed=failed, reclaimable=memory.left_size())
+            plan = planning.make_plan(
+                self.config, self._mirror, failed=failed, reclaimable=memory.left_size()
+            )
             for provider in {each.provider for each in plan.interfaces}:
                 warm_loop(provider)
             self._assemble(plan, memory, sockets)
@@ -189,7 +201,10 @@ class Supervisor:
                     planning.check_pinning(interface.plan)
                     await interface.start()
                 except ResourceError as error:
-                    if interface.plan.settings.provider != "auto" or interface.plan.provider == "socket":
+                    if (
+                        interface.plan.settings.provider != "auto"
+                        or interface.plan.provider == "socket"
+                    ):
                         raise
                     failed[interface.name][interface.plan.provider] = str(error)
                     break
@@ -249,7 +264,10 @@ class Supervisor:
             memory = Memory(self._folder)
             stack.push_async_callback(self._close_mirror)
             bound = [label.bound or {} for label, _ in memory.left(AccountLabel)]
-            on_interfaces = [*(each.interface for each in self.config.channel), *(keys.get("interface") for keys in bound)]
+            on_interfaces = [
+                *(each.interface for each in self.config.channel),
+                *(keys.get("interface") for keys in bound),
+            ]
             if self.config.interface or any(on_interfaces):
                 await self.follow_routes()
             try:
@@ -269,7 +287,12 @@ class Supervisor:
                 web.start()
             self._log_choices()
             where = f"; metrics on http://{self._metrics}/metrics" if web else ""
-            log.info("ready: %d channels, control socket in %s%s", len(self.channels.by_name), self._folder, where)
+            log.info(
+                "ready: %d channels, control socket in %s%s",
+                len(self.channels.by_name),
+                self._folder,
+                where,
+            )
             systemd.notify("READY=1")
             on_ready()
             await self.stopping.wait()
@@ -299,25 +322,30 @@ class Supervisor:
             with suppress(OSError):
                 path.unlink()
         kept = len(list(self.consumers))
-        log.info("stopped%s", f"; kept the rings of {kept} consumers (see `tiled clean`)" if kept else "")
+        log.info(
+            "stopped%s", f"; kept the rings of {kept} consumers (see `tiled clean`)" if kept else ""
+        )
 
 
 def _raise_limits() -> None:
     for limit in resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK:
         hard = resource.getrlimit(limit)[1]
         with suppress(ValueError, OSError):
-            resource.setrlimit(limit, (min(hard, MAX_FDS) if limit == resource.RLIMIT_NOFILE else hard, hard))
+            resource.setrlimit(
+                limit, (min(hard, MAX_FDS) if limit == resource.RLIMIT_NOFILE else hard, hard)
+            )
 
 
 def run(
     config: Config,
     path: Path | None = None,
     *,
+    folder: Path | None = None,
     on_ready: Callable[[], None] = lambda: None,
     until_readable: int | None = None,
 ) -> None:
     """Run the daemon in this process until SIGTERM, SIGINT, or `until_readable` is."""
-    folder, user = run_dir.choose(config.daemon.run_dir), config.daemon.user
+    folder, user = run_dir.choose(folder or config.daemon.run_dir), config.daemon.user
     _raise_limits()
     run_dir.make(folder, user)
     has_cards = any(each.provider != "socket" for each in config.interface)

@@ -7,8 +7,8 @@ import socket
 import socketserver
 import sys
 import threading
-from contextlib import suppress
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, Final

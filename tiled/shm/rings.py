@@ -42,7 +42,9 @@ def chunk_ids(start: int, stride: int, count: int) -> range:
 
 
 def _slot_bytes(address: int) -> memoryview:
-    slots = (ctypes.c_uint8 * (Ring.at(address).depth * Slot.SIZE)).from_address(address + Ring.SIZE)
+    slots = (ctypes.c_uint8 * (Ring.at(address).depth * Slot.SIZE)).from_address(
+        address + Ring.SIZE
+    )
     return memoryview(slots).cast("B")
 
 

@@ -6,7 +6,18 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
 from tiled.providers.base import SEND_CHECKSUM, SEND_HASH_SHIFT, QueueState
-from tiled.routing.answer import DROP, FAST, KERNEL, LOCAL, ABOVE_MTU, LOCAL_LISTENER, NO_FAST_PATH, OTHER_INTERFACE, UNKNOWN_SOURCE, Route
+from tiled.routing.answer import (
+    ABOVE_MTU,
+    DROP,
+    FAST,
+    KERNEL,
+    LOCAL,
+    LOCAL_LISTENER,
+    NO_FAST_PATH,
+    OTHER_INTERFACE,
+    UNKNOWN_SOURCE,
+    Route,
+)
 from tiled.routing.lookup import generation, is_local, resolve
 from tiled.shm.counters import TX_BAD_SOURCE, TX_MALFORMED, TX_NO_ROUTE
 from tiled.shm.layout import Send
@@ -71,7 +82,9 @@ def _ask(tile: Tile, channel: Channel, flow: Flow, hashed: int) -> Route:
             route.source_low = low if flow.six else mapped(LOOPBACK_IPV4)
         if is_loopback(route.source_high, route.source_low):
             route.path, route.interface = LOCAL, LOOPBACK_INDEX
-    elif tile.tables and has_source and not is_local(tile.tables, flow.source_high, flow.source_low):
+    elif (
+        tile.tables and has_source and not is_local(tile.tables, flow.source_high, flow.source_low)
+    ):
         route.reason = UNKNOWN_SOURCE  # the kernel knows whether to allow it
     elif tile.tables:
         query.destination_high, query.destination_low = high, low
@@ -145,7 +158,9 @@ def _decide(tile: Tile, channel: Channel, flow: Flow) -> None:
     _write_template(channel, flow, route)
     if route.path == LOCAL:
         ip = address_of(flow.template) + flow.ip
-        flow.binding = find_binding(tile, ip, flow.six != 0, header.destination_port, route.interface)
+        flow.binding = find_binding(
+            tile, ip, flow.six != 0, header.destination_port, route.interface
+        )
         flow.path, flow.reason = (LOCAL if flow.binding else KERNEL), LOCAL_LISTENER
         flow.source_high, flow.source_low = route.source_high, route.source_low
     elif route.carrier != tile.interface:
@@ -168,7 +183,9 @@ def find_flow(tile: Tile, channel: Channel, record: int, previous: Flow) -> Flow
     for attempt in range(2):
         key = flow.key
         differs = (key[0] ^ high) | (key[1] ^ low) | (key[2] ^ source_high) | (key[3] ^ source_low)
-        differs |= (key[4] ^ ports) | (flow.channel ^ address_of(channel)) | (flow.epoch ^ tile.epoch)
+        differs |= (
+            (key[4] ^ ports) | (flow.channel ^ address_of(channel)) | (flow.epoch ^ tile.epoch)
+        )
         if raw.likely(differs == 0):
             return flow
         if attempt == 0:

@@ -49,7 +49,10 @@ def gather(tile: Tile, sender: Sender, flow: Flow, payload: int, length: int, en
             note[END] = end
             return True
     outbox.fd = flow.fd
-    to, source = (header.destination_high, header.destination_low), (flow.source_high, flow.source_low)
+    to, source = (
+        (header.destination_high, header.destination_low),
+        (flow.source_high, flow.source_low),
+    )
     add_message(outbox, payload, length, to, header.destination_port, source, header.interface)
     note = outbox.outgoing[outbox.count - 1].note
     raw.copy(address_of(note), address_of(flow.key), 8 * END)
@@ -70,7 +73,9 @@ def _tap(tile: Tile, outlet: Outlet, index: int) -> None:
         ip = write_headers_before(
             payload, vector.length, six, (note[2], note[3]), (name.high, name.low), ports
         )
-        copy_in(tile, outlet, Datagram(0, ip - f.ETHERNET, ip, payload, vector.length, flags, 0, now))
+        copy_in(
+            tile, outlet, Datagram(0, ip - f.ETHERNET, ip, payload, vector.length, flags, 0, now)
+        )
 
 
 @inline

@@ -44,7 +44,10 @@ def _poll(tile: Tile, timeout_ms: int) -> int:
     tile.ready_count = 0
     for index in range(count):
         fd = raw.load32(events + index * EVENT_SIZE + EVENT_FD)
-        kind, record = tile.watchers[fd] & state.WATCHER_KIND, tile.watchers[fd] & ~state.WATCHER_KIND
+        kind, record = (
+            tile.watchers[fd] & state.WATCHER_KIND,
+            tile.watchers[fd] & ~state.WATCHER_KIND,
+        )
         if kind == state.INLET and not tile.stop_at:
             tile.ready[tile.ready_count] = record
             tile.ready_count += 1

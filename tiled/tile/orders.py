@@ -103,6 +103,17 @@ class Upstream(Message):
 
 
 Order = (
-    Prepare | SetTables | Steer | AddLane | DropLane | SetChannel | DropChannel | SetConsumer | DropConsumer | Start | Sync | Stop
+    Prepare
+    | SetTables
+    | Steer
+    | AddLane
+    | DropLane
+    | SetChannel
+    | DropChannel
+    | SetConsumer
+    | DropConsumer
+    | Start
+    | Sync
+    | Stop
 )
 News = Hello | Started | Synced | Upstream | Refused

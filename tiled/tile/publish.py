@@ -33,7 +33,9 @@ class Datagram(NamedTuple):
 
 @inline
 def _bucket(high: int, low: int, port: int) -> int:
-    return raw.shift_right((high + low + raw.shift_right(low, 32) + port) * _SPREAD, 64 - BUCKET_BITS)
+    return raw.shift_right(
+        (high + low + raw.shift_right(low, 32) + port) * _SPREAD, 64 - BUCKET_BITS
+    )
 
 
 @export
@@ -153,7 +155,9 @@ def deliver(tile: Tile, binding: Binding, datagram: Datagram) -> int:
     if datagram.length > channel.max_datagram:
         books.rx_dropped[RX_TOO_LARGE] += 1
         return free
-    address = channel.outlets[_shard(channel, binding.position, datagram) if channel.shards > 1 else 0]
+    address = channel.outlets[
+        _shard(channel, binding.position, datagram) if channel.shards > 1 else 0
+    ]
     frame_length = datagram.payload + datagram.length - datagram.frame
     taken, reason = False, RX_RING_FULL
     while address:

@@ -50,7 +50,9 @@ def _drop_reason(verdict: int) -> int:
 
 
 @inline
-def _datagram_in(frame: Frame, ip: int, udp: int, length: int, flags: int, interface: int, now: int) -> Datagram:
+def _datagram_in(
+    frame: Frame, ip: int, udp: int, length: int, flags: int, interface: int, now: int
+) -> Datagram:
     flags |= frame.flags & HARDWARE_TIME | (raw.load8(frame.start) & 1) * TO_MANY
     timestamp = frame.timestamp if flags & HARDWARE_TIME else now
     return Datagram(frame.chunk, frame.start, ip, udp + f.UDP, length, flags, interface, timestamp)
@@ -204,7 +206,11 @@ def _receive_from(tile: Tile, inlet: Inlet) -> int:
         )
         if to_many and not inlet.takes_broadcast:
             continue
-        ends = sender_of(incoming.name, inlet.six != 0), destination, (incoming.name.port, binding.port)
+        ends = (
+            sender_of(incoming.name, inlet.six != 0),
+            destination,
+            (incoming.name.port, binding.port),
+        )
         flags = KERNEL_PATH | inlet.six * IPV6 | to_many * TO_MANY
         left, payload = message.length, incoming.chunk.base
         books.rx_packets[c.BY_KERNEL] += (left + segment - 1) // segment if segment else 1

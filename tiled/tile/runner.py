@@ -18,11 +18,9 @@ from tiled.providers.base import Needs, TileMemory, TileQueues
 from tiled.providers.socket.messages import HEADROOM, prepare_inbox
 from tiled.shm.counters import Counters, settle
 from tiled.shm.layout import COUNTERS, PAGE, POOL
-from tiled.shm.mapping import map_segment
+from tiled.shm.mapping import Mapping, map_segment
 from tiled.tile import state
 from tiled.tile.state import NEVER, Tile
-
-from tiled.shm.mapping import Mapping
 
 DRAIN_NS: Final = 1_000_000_000
 PR_SET_NAME, PR_SET_TIMERSLACK = 15, 29
@@ -39,7 +37,12 @@ def warm_loop(provider: str) -> None:
 
 class Runner:
     def __init__(
-        self, loop: jit.Library, settings: InterfaceConfig, needs: Needs, chunks: int, fds: list[int]
+        self,
+        loop: jit.Library,
+        settings: InterfaceConfig,
+        needs: Needs,
+        chunks: int,
+        fds: list[int],
     ) -> None:
         """`fds` are the pool and the counters. The pool's lock lasts as long as its mapping."""
         self.loop, self.needs, self.chunk_count = loop, needs, chunks
@@ -114,7 +117,9 @@ class Runner:
         self._overflow = prepare_inbox(self.tile.inbox, free[:staged], self.needs.stride)
         self.spare = free[staged:]
         events = address_of(self.books.events)
-        return TileMemory(self.pool.address, self.pool.size, free[staged:wanted], self._chunk(0), events)
+        return TileMemory(
+            self.pool.address, self.pool.size, free[staged:wanted], self._chunk(0), events
+        )
 
     def take_back(self, ring: int) -> None:
         """The chunks of a swapping ring that is gone."""

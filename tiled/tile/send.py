@@ -119,7 +119,15 @@ def _send_locally(tile: Tile, channel: Channel, flow: Flow, record: int, length:
         tile.local_time = raw.clock_ns(time.CLOCK_REALTIME)
     binding, ends = Binding.at(flow.binding), (source, destination, ports)
     deliver_staged(
-        tile, binding, staging, payload, length, ends, flow.six * IPV6, LOOPBACK_INDEX, tile.local_time
+        tile,
+        binding,
+        staging,
+        payload,
+        length,
+        ends,
+        flow.six * IPV6,
+        LOOPBACK_INDEX,
+        tile.local_time,
     )
 
 
@@ -278,7 +286,9 @@ def remove_sender(tile: Tile, sender: Sender) -> None:
         raw.store64(link, sender.next_hot)
     head, left = read_head(tile, sender), 0
     while sender.tail != head:
-        _, sender.tail = _record_end(sender.ring + (sender.tail & (sender.size - 1)), sender.tail, head)
+        _, sender.tail = _record_end(
+            sender.ring + (sender.tail & (sender.size - 1)), sender.tail, head
+        )
         left += 1
     account = AccountTile.at(sender.account)
     account.send_taken = head

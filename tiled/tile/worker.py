@@ -55,7 +55,9 @@ class Worker:
         self.tell(orders.Hello())
         next_check = 0.0
         while True:
-            ready = {fd for fd, _ in self._waiter.poll(1000 * CHECK_SECONDS if self._card else None)}
+            ready = {
+                fd for fd, _ in self._waiter.poll(1000 * CHECK_SECONDS if self._card else None)
+            }
             if self._card and (ready - {self._link.fileno()} or time.monotonic() >= next_check):
                 next_check = time.monotonic() + CHECK_SECONDS
                 self._check(self._card)
@@ -164,7 +166,9 @@ class Worker:
         if self._open_card and order.link:
             try:
                 with ExitStack() as attempt:
-                    card = attempt.enter_context(self._open_card(order.link, settings, needs, memory))
+                    card = attempt.enter_context(
+                        self._open_card(order.link, settings, needs, memory)
+                    )
                     card.steer(self._steering)
                     self._stack.push(attempt.pop_all())
             except ResourceError as error:
@@ -184,7 +188,9 @@ class Worker:
             cpu = settings.cpus[number] if settings.cpus else None
             runner.start(f"tile{number}", cpu, prepare, self._tile_ended)
         if order.sandbox:
-            sandbox.close_sandbox(needs.steering_capabilities if self._card else (), needs.system_calls)
+            sandbox.close_sandbox(
+                needs.steering_capabilities if self._card else (), needs.system_calls
+            )
         self.tell(orders.Started(self._card.mode if self._card else None, trouble))
 
     def hand_back_ports(self) -> None:

@@ -11,7 +11,16 @@ from tiled.wire import formats as f
 from tiled.wire.addresses import is_ipv4, is_loopback, is_multicast, source_of
 from tiled.wire.checksum import fold, sum_addresses, sum_bytes, sum_plain_ipv4
 from tiled.wire.options import A_FRAGMENT, find_udp_in_ipv6, ipv4_options_are_sound
-from tiled.wire.parsed import (BAD_CHECKSUM, BAD_SOURCE, BAD_TUNNEL, FRAGMENT, MALFORMED, SOUND, UNFINISHED, Parsed)
+from tiled.wire.parsed import (
+    BAD_CHECKSUM,
+    BAD_SOURCE,
+    BAD_TUNNEL,
+    FRAGMENT,
+    MALFORMED,
+    SOUND,
+    UNFINISHED,
+    Parsed,
+)
 
 MAX_IP_HEADERS: Final = 240  # so that a slot can say in one byte where they start
 _PLAIN_IPV4: Final = f.IPV4_PLAIN << 16 | 0x0008  # the Ethernet type and the byte after it

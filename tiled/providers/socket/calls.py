@@ -30,7 +30,9 @@ def sender_of(name: Name, six: bool) -> Words:
 
 
 @inline
-def read_control(message: Message, destination: Words, interface: int) -> tuple[Words, int, int, int]:
+def read_control(
+    message: Message, destination: Words, interface: int
+) -> tuple[Words, int, int, int]:
     """The destination, the interface, whether it was sent to many, and the size of its segments.
 
     The first two are returned as given if the kernel says nothing of them. Readies the message

@@ -1,0 +1,3 @@
+from tiled.cli import main
+
+main()

@@ -1,0 +1,56 @@
+"""The `tiled` command. Each subcommand is the function `main` of the module with its name."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import Final
+
+from cyclopts import App, CycloptsError
+
+from tiled import __version__
+from tiled.errors import BadAddress, ConfigError, TiledError
+
+COMMANDS: Final = (
+    "run",
+    "demo",
+    "check",
+    "status",
+    "reload",
+    "clean",
+)
+DONE, FAILED, BAD_USAGE = 0, 1, 2
+
+
+def _app(wanted: str) -> App:
+    """Only the command that is asked for is imported."""
+    app = App(
+        "tiled", help="UDP packets from a network card into your program.", version=__version__
+    )
+    for order, name in enumerate([wanted] if wanted in COMMANDS else COMMANDS):
+        module = importlib.import_module(f"tiled.cli.{name.replace('-', '_')}")
+        app.command(module.main, name=name, sort_key=order)
+    return app
+
+
+def _run(arguments: list[str]) -> int:
+    try:
+        app = _app(arguments[0] if arguments else "")
+        command, bound, _ = app.parse_args(arguments, exit_on_error=False)
+        result = command(*bound.args, **bound.kwargs)
+        sys.stdout.flush()
+        return result if isinstance(result, int) else DONE
+    except CycloptsError:  # it has printed why
+        return BAD_USAGE
+    except BrokenPipeError:  # as in `tiled recv quotes | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return DONE
+    except (TiledError, OSError) as error:
+        print(f"tiled: {error}", file=sys.stderr)
+        return BAD_USAGE if isinstance(error, ConfigError | BadAddress) else FAILED
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def main() -> None:
+    sys.exit(_run(sys.argv[1:]))

@@ -1,0 +1,119 @@
+"""tiled check"""
+
+import asyncio
+import json
+import logging
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from cyclopts import Parameter
+
+from tiled.cli.options import Json, print_json
+from tiled.client.calls import library
+from tiled.config import Config, Rate, load
+from tiled.daemon import run_dir
+from tiled.daemon.access import Access, allowed_on
+from tiled.daemon.plan import Plan, make_plan
+from tiled.errors import ConfigError
+from tiled.shm import segment
+from tiled.shm.mapping import mib
+from tiled.tile.runner import warm_loop
+
+
+async def _plan(config: Config, reclaimable: int) -> Plan:
+    if not (config.interface or any(channel.interface for channel in config.channel)):
+        return make_plan(config, None, reclaimable=reclaimable, to_run=False)
+    from tiled.routing.mirror import Mirror
+
+    mirror = Mirror(lambda fd: None, lambda: None)
+    await mirror.start()
+    try:
+        return make_plan(config, mirror, reclaimable=reclaimable, to_run=False)
+    finally:
+        await mirror.close()
+
+
+def _ranges(ports: tuple[int, ...]) -> Iterator[int | str]:
+    for _, pairs in groupby(enumerate(ports), lambda pair: pair[1] - pair[0]):
+        run = [port for _, port in pairs]
+        yield from run if len(run) < 3 else [f"{run[0]}-{run[-1]}"]
+
+
+def _rate(rate: Rate | None) -> int | str | None:
+    return rate and (f"{rate.per_second} bit/s" if rate.unit == "bits" else rate.per_second)
+
+
+def _effective(config: Config, plan: Plan, folder: Path) -> dict[str, Any]:
+    """In the shape of the file, so that it can be used as one."""
+    return {
+        "daemon": msgspec.to_builtins(config.daemon) | {"run_dir": str(folder)},
+        "metrics": msgspec.to_builtins(config.metrics),
+        "interface": [
+            msgspec.to_builtins(each.settings) | {"provider": each.provider}
+            for each in plan.interfaces
+            if each.link
+        ],
+        "channel": [
+            msgspec.to_builtins(each)
+            | {"ports": list(_ranges(each.ports)), "send_rate": _rate(each.send_rate)}
+            for each in plan.channels
+        ],
+    }
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(_pairs(value))} }}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _pairs(table: dict[str, Any]) -> list[str]:
+    return [f"{key} = {_toml(value)}" for key, value in table.items() if value is not None]
+
+
+def main(
+    *,
+    config: Annotated[Path, Parameter(["--config", "-c"], help="The config, in TOML.")],
+    json: Json = False,
+) -> None:
+    """Check a config, print it with its defaults and the memory it needs, and compile its loop."""
+    logging.basicConfig(format="%(message)s")
+    loaded = load(config)
+    try:
+        Access(loaded.daemon)
+        for channel in loaded.channel:
+            allowed_on(channel)
+    except ConfigError as error:
+        raise ConfigError(f"{config}: {error}") from None
+    folder = run_dir.choose(loaded.daemon.run_dir)
+    in_use = sum(path.lstat().st_size for path in segment.Store(folder).paths())
+    plan = asyncio.run(_plan(loaded, in_use))
+    for provider in {each.provider for each in plan.interfaces}:
+        warm_loop(provider)
+    library()
+
+    effective, free = _effective(loaded, plan, folder), segment.space()[1] + in_use
+    if json:
+        memory = {"now": plan.memory_now, "at_worst": plan.memory_at_worst, "available": free}
+        print_json({"config": effective, "memory": memory})
+        return
+    for key, value in effective.items():
+        for table in value if isinstance(value, list) else [value]:
+            print(
+                f"[[{key}]]" if isinstance(value, list) else f"[{key}]",
+                *_pairs(table),
+                "",
+                sep="\n",
+            )
+    for each in plan.interfaces:
+        for provider, why in each.passed_over.items():
+            print(f"# {each.settings.name} will not use {provider}: {' '.join(why.split())}")
+    print(
+        f"# The config is valid. Shared memory: {mib(plan.memory_now)} now, "
+        f"{mib(plan.memory_at_worst)} at worst (with every consumer), {mib(free)} available."
+    )

@@ -1,0 +1,12 @@
+"""tiled clean"""
+
+from tiled.cli.options import ConfigFile, RunDir, run_dir_of
+from tiled.daemon.run_dir import choose, clean
+from tiled.shm.mapping import mib
+
+
+def main(*, run_dir: RunDir = None, config: ConfigFile = None) -> None:
+    """Remove the shared memory that a stopped daemon kept for its consumers."""
+    folder = choose(run_dir_of(run_dir, config))
+    count, size = clean(folder)
+    print(f"Removed {count} segments ({mib(size)})." if count else f"Nothing is left of {folder}.")

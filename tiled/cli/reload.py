@@ -1,0 +1,12 @@
+"""tiled reload"""
+
+from tiled.cli.options import ConfigFile, RunDir, run_dir_of
+from tiled.client import control
+from tiled.protocol import Reload
+
+
+def main(*, run_dir: RunDir = None, config: ConfigFile = None) -> None:
+    """Make the daemon read its config file again, as SIGHUP does."""
+    changes = control.report(run_dir_of(run_dir, config), Reload())
+    lines = [f"{how}: {', '.join(names)}" for how, names in changes.items() if names]
+    print("Reloaded.", *lines or ["No channel changed."], sep="\n")

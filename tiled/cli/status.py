@@ -1,0 +1,109 @@
+"""tiled status"""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tiled.cli.options import ConfigFile, Json, RunDir, print_json, run_dir_of
+from tiled.client import control
+from tiled.protocol import Status
+
+Row = dict[str, Any]
+RATE_SECONDS = 0.2
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """Numbers go to the right, and text stays text."""
+    rows = list(rows)
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for column, heading in enumerate(headings):
+        numeric = all(isinstance(row[column], int) for row in rows)
+        table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else str(cell)) for cell in row))
+    return table
+
+
+def _rate(now: int, before: int, seconds: float) -> int:
+    return max(0, round((now - before) / seconds))
+
+
+def _tiles(status: Row, earlier: Row) -> Iterator[Sequence[object]]:
+    seconds = status["uptime_seconds"] - earlier["uptime_seconds"]
+    for tile, before in zip(status["tiles"], earlier["tiles"], strict=False):
+        rates = [_rate(tile[key], before[key], seconds) for key in ("received", "sent")]
+        name, served = f"{tile['interface']}/{tile['tile']}", f"{tile['provider']} ({tile['mode']})"
+        yield name, served, tile["received"], rates[0], tile["sent"], rates[1]
+
+
+def _drops(status: Row) -> Iterator[tuple[str, str, str, int]]:
+    for interface in status["interfaces"]:
+        for reason, count in interface["upstream_dropped"].items():
+            yield interface["name"], "upstream", reason, count
+    for tile in status["tiles"]:
+        for direction in "rx", "tx":
+            for reason, count in tile[f"{direction}_dropped"].items():
+                yield f"{tile['interface']}/{tile['tile']}", direction, reason, count
+
+
+def _channel(channel: Row) -> Sequence[object]:
+    ports = ",".join(map(str, channel["ports"][:3])) + ",..." * (len(channel["ports"]) > 3)
+    attached = sum(each["state"] == "attached" for each in channel["consumers"])
+    return channel["name"], ports, channel["depth"], channel["packets"], attached
+
+
+def _consumer(channel: Row, consumer: Row) -> Sequence[object]:
+    sharded = channel["shards"] > 1 and consumer["shard"] is not None
+    where = channel["name"] + (f"/{consumer['shard']}" if sharded else "")
+    who = consumer["name"] or f"({consumer['role']})"
+    process = str(consumer["pid"] or "-")
+    return who, where, consumer["state"], process, consumer["lag"], sum(consumer["lost"].values())
+
+
+def main(
+    *,
+    run_dir: RunDir = None,
+    config: ConfigFile = None,
+    json: Json = False,
+    audit: Annotated[bool, Parameter(negative=())] = False,
+) -> None:
+    """Show tiles, channels, consumers, rates and drops by reason.
+
+    Parameters
+    ----------
+    audit
+        Stop each tile for a moment, and count who has each of its chunks.
+    """
+    folder = run_dir_of(run_dir, config)
+    earlier = control.report(folder, Status(audit))
+    if json:
+        print_json(earlier)
+        return
+    time.sleep(RATE_SECONDS)
+    status = control.report(folder, Status())
+    console, channels = Console(highlight=False, markup=False, emoji=False), status["channels"]
+    console.print(
+        f"tiled {status['version']}, pid {status['pid']}, up {status['uptime_seconds']:,.0f} s"
+    )
+    for interface in (each for each in status["interfaces"] if each["trouble"]):
+        console.print(f"{interface['name']} has only the kernel path: {interface['trouble']}")
+    consumers = [_consumer(channel, each) for channel in channels for each in channel["consumers"]]
+    chunks = [
+        [f"{tile['interface']}/{tile['tile']}", *tile["chunks"].values()]
+        for tile in earlier["tiles"]
+    ]
+    for headings, rows in (
+        (("tile", "provider", "received", "rx/s", "sent", "tx/s"), list(_tiles(status, earlier))),
+        (("channel", "ports", "depth", "packets", "consumers"), list(map(_channel, channels))),
+        (("consumer", "channel", "state", "pid", "lag", "lost"), consumers),
+        (("dropped at", "where", "reason", "packets"), [row for row in _drops(status) if row[3]]),
+        (("chunks of", *earlier["tiles"][0]["chunks"]), chunks if audit else []),
+    ):
+        if rows:
+            console.print()
+            console.print(_table(headings, rows))

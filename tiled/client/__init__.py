@@ -1,0 +1,1 @@
+"""The consumer's side. Users import its public names from `tiled`; start reading at `channel`."""

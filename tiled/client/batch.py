@@ -1,0 +1,163 @@
+"""Many packets at once, with no Python object for each."""
+
+import operator
+from typing import Any, Final, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tiled.client.address import Address
+from tiled.client.calls import Calls
+from tiled.client.state import Endpoint, Packet
+from tiled.client.view import View
+from tiled.errors import ShortPacket, StaleBatch
+from tiled.jit.layout import offset_of
+from tiled.shm import layout
+
+HARDWARE_TIME: Final = layout.HARDWARE_TIME
+KERNEL_PATH: Final = layout.KERNEL_PATH
+
+PACKET: Final = np.dtype(Packet)
+ENDPOINT: Final = np.dtype(
+    {
+        "names": ["ip", "ipv4", "scope", "port"],
+        "formats": ["16u1", "u4", "u4", "u2"],
+        "offsets": [offset_of(Endpoint, field) for field in ("high", "ipv4", "scope", "port")],
+        "itemsize": Endpoint.SIZE,
+    }
+)
+
+
+class Batch:
+    """What one `recv_batch` found. Its packets are valid until the channel's next receive.
+
+    Arrays and bytes that you get from it are yours to keep; `view`, `frame` and `pool` are not.
+    """
+
+    __slots__ = ("_calls", "_generation", "_packets", "_view")
+
+    def __init__(self, packets: bytes, view: View, calls: Calls, generation: int) -> None:
+        self._packets, self._view, self._calls, self._generation = packets, view, calls, generation
+
+    def __len__(self) -> int:
+        return len(self._packets) // Packet.SIZE
+
+    def __repr__(self) -> str:
+        return f"<tiled.Batch of {len(self)} packets>"
+
+    def _place(self) -> tuple[bytes, int]:
+        """The first arguments of a built-in that reads packets."""
+        if self._generation != self._calls.session.generation and self._packets:
+            raise StaleBatch(
+                "this batch's packets were released by a later receive, or by close. "
+                "Copy what you need first, with payloads() or records()."
+            )
+        return self._packets, self._view.origin
+
+    def _field(self, name: str) -> NDArray[Any]:
+        return np.frombuffer(self._packets, PACKET)[name]
+
+    def _index(self, index: int) -> int:
+        if not -len(self) <= (index := operator.index(index)) < len(self):
+            raise IndexError(f"the batch has {len(self)} packets, and none with index {index}")
+        return index % len(self)
+
+    def _packet(self, index: int) -> Packet:
+        return Packet.from_buffer_copy(self._place()[0], self._index(index) * Packet.SIZE)
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        """Of the payloads."""
+        return self._field("length").astype(np.int64)
+
+    @property
+    def timestamps(self) -> NDArray[np.int64]:
+        """Nanoseconds since the epoch: the card's with HARDWARE_TIME, else the tile's."""
+        return self._field("timestamp").copy()
+
+    @property
+    def flags(self) -> NDArray[np.uint8]:
+        """HARDWARE_TIME and KERNEL_PATH, or-ed."""
+        return self._field("flags") & np.uint8(HARDWARE_TIME | KERNEL_PATH)
+
+    @property
+    def offsets(self) -> NDArray[np.int64]:
+        """Payload `i` starts at `pool[offsets[i]]`."""
+        return self._field("offset").copy()
+
+    @property
+    def pool(self) -> NDArray[np.uint8]:
+        """The read-only memory that the packets lie in."""
+        self._place()
+        return self._view.pool
+
+    @property
+    def sources(self) -> NDArray[np.void]:
+        """The senders, as records of `ip` (16 bytes), `ipv4` (a number, or 0), `scope`, `port`."""
+        return np.frombuffer(bytearray(self._calls.endpoints(*self._place(), 0)), ENDPOINT)
+
+    @property
+    def destinations(self) -> NDArray[np.void]:
+        """Where the packets came to, in the form of `sources`."""
+        return np.frombuffer(bytearray(self._calls.endpoints(*self._place(), 1)), ENDPOINT)
+
+    def payloads(self) -> list[bytes]:
+        found: list[bytes] = self._calls.payloads(*self._place())
+        return found
+
+    def view(self, index: int) -> memoryview:
+        """One payload, not copied."""
+        packet = self._packet(index)
+        return self._view.pool[packet.offset : packet.offset + packet.length].data
+
+    def frame(self, index: int) -> memoryview:
+        """One packet from its Ethernet header on, not copied."""
+        packet = self._packet(index)
+        return self._view.pool[
+            packet.offset - packet.frame_back : packet.offset + packet.length
+        ].data
+
+    def source(self, index: int) -> Address:
+        found: Address = self._calls.address_of_packet(*self._place(), self._index(index))
+        return found
+
+    def records(
+        self,
+        dtype: DTypeLike,
+        offset: int = 0,
+        out: NDArray[Any] | None = None,
+        short: Literal["raise", "zero"] = "raise",
+    ) -> NDArray[Any]:
+        """A copy of each payload's bytes from `offset` on, as one item of `dtype`.
+
+        With `out`, they go to its first items. A packet that ends too soon raises ShortPacket,
+        or with `short="zero"` is filled up with zeros.
+        """
+        dtype, count, offset = np.dtype(dtype), len(self), operator.index(offset)
+        if dtype.hasobject or not dtype.itemsize:
+            raise TypeError(f"{dtype} has no fixed layout in bytes. Use numbers or sized strings.")
+        if short not in ("raise", "zero") or not 0 <= offset <= 0xFFFF:
+            raise ValueError('short must be "raise" or "zero", and offset from 0 to 65535')
+        if out is None:
+            out = np.empty(count, dtype)
+        elif not isinstance(out, np.ndarray) or (out.dtype, out.shape[1:]) != (
+            dtype.base,
+            dtype.shape,
+        ):
+            raise TypeError(f"out must be an array of {dtype}")
+        elif (
+            not out.ndim
+            or len(out) < count
+            or not out.flags.c_contiguous
+            or not out.flags.writeable
+        ):
+            raise ValueError(f"out must be writable and contiguous, with at least {count} items")
+        else:
+            out = out[:count]
+        first_short = self._calls.records(*self._place(), out, dtype.itemsize, offset)
+        if first_short >= 0 and short == "raise":
+            raise ShortPacket(
+                f"packet {first_short} has {self.lengths[first_short]} bytes, and this record ends "
+                f'at byte {offset + dtype.itemsize}. Pass short="zero", and look at `lengths`.'
+            )
+        return out

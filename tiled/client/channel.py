@@ -1,0 +1,307 @@
+"""`attach`, `bind`, and the channel that they return."""
+
+import operator
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, Self
+
+import msgspec
+
+from tiled.client.address import Address, Headers
+from tiled.client.batch import Batch
+from tiled.client.connection import Connection, deadline_after
+from tiled.client.control import RunDir
+from tiled.client.readiness import Readiness
+from tiled.client.sending import Payloads, headers_of, payloads_of
+from tiled.client.state import TOO_LARGE
+from tiled.errors import ConfigError, PayloadTooLarge, Timeout
+from tiled.protocol import Attach, Bind, Role
+
+Buffer = Any  # whatever has contiguous bytes; Python 3.11 has no name for that
+Place = tuple[Any, ...]  # (host, port)
+MAX_BATCH = 1 << 20
+
+
+class Channel:
+    """An attachment to a channel. Any thread may use it, but not the child of a fork."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._calls, self._session = connection.calls, connection.session
+        self._next_datagram: Callable[[], Any] = self._calls.next_datagram
+        self._send_one = self._calls.send_one
+        self._readiness: Readiness | None = None
+        self._daemon: object = None  # an embedded one
+        self._reply = connection.view.reply
+        self._headers = Headers(self._reply.ports, self._reply.address)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._close(flush=not isinstance(error, KeyboardInterrupt))
+
+    def __repr__(self) -> str:
+        return f"<tiled.Channel {self.name!r}{', closed' if self.closed else ''}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a channel cannot be copied or pickled. Attach again where you need it.")
+
+    @property
+    def name(self) -> str:
+        """The channel's name."""
+        return self._connection.view.reply.channel
+
+    @property
+    def ports(self) -> tuple[int, ...]:
+        """Its ports, when this consumer last attached."""
+        return tuple(self._connection.view.reply.ports)
+
+    @property
+    def max_datagram(self) -> int:
+        return self._session.max_datagram
+
+    @property
+    def closed(self) -> bool:
+        return self._connection.ended is not None
+
+    @property
+    def lost(self) -> int:
+        """Packets that this consumer missed."""
+        return self._connection.lost
+
+    @property
+    def outages(self) -> int:
+        """How often it has found the daemon gone."""
+        return self._connection.outages
+
+    @property
+    def send_drops(self) -> dict[str, int]:
+        """Datagrams that were accepted and could not be sent, by reason."""
+        return dict(self._connection.send_drops)
+
+    def getsockname(self) -> tuple[str, int]:
+        """Its address, or "0.0.0.0" for every local one, and its first port."""
+        reply = self._connection.view.reply
+        return reply.address or "0.0.0.0", reply.ports[0]
+
+    def fileno(self) -> int:
+        """A descriptor that is readable while packets wait. It stays the same across outages."""
+        connection = self._connection
+        with connection.lock:
+            connection.check_open()
+            if self._readiness is None:
+                self._readiness = readiness = Readiness(connection)
+                plain = self._next_datagram
+
+                def next_datagram() -> Any:
+                    found = plain()
+                    readiness.settle()
+                    return found
+
+                self._next_datagram = next_datagram
+            return self._readiness.fileno()
+
+    def recvfrom(
+        self, bufsize: int = 0, /, *, timeout: float | None = None
+    ) -> tuple[bytes, Address]:
+        """The next payload, and where it came from. Raises TimeoutError.
+
+        `bufsize` is there for code written for a socket. A payload is never cut short.
+        """
+        return self._next_datagram() or self._wait_for_datagram(bufsize, timeout)  # type: ignore[no-any-return]
+
+    def _wait_for_datagram(self, bufsize: int, timeout: float | None) -> Any:
+        if isinstance(bufsize, float):
+            raise TypeError("recvfrom takes its time-out by name: recvfrom(timeout=...)")
+        deadline, since = deadline_after(timeout), time.monotonic()
+        while self._connection.wait_for_packets(deadline, since):
+            if found := self._next_datagram():
+                return found
+        raise Timeout(f"no packet came on {self.name!r} within {timeout:g} s")
+
+    def _next_batch(self, limit: int) -> Batch:
+        connection = self._connection
+        with connection.lock:  # so that the packets, the view and the generation belong together
+            packets = self._calls.next_batch(limit)
+            batch = Batch(packets, connection.view, self._calls, self._session.generation)
+        if self._readiness:
+            self._readiness.settle()
+        return batch
+
+    def recv_batch(self, limit: int = 1024, timeout: float | None = None) -> Batch:
+        """Up to `limit` packets, as soon as there is one. The batch is empty on time-out."""
+        if (limit := min(operator.index(limit), MAX_BATCH)) < 1:
+            raise ValueError(f"limit must be at least 1, not {limit}")
+        if (batch := self._next_batch(limit))._packets:
+            return batch
+        deadline, since = deadline_after(timeout), time.monotonic()
+        while not batch._packets and self._connection.wait_for_packets(deadline, since):
+            batch = self._next_batch(limit)
+        return batch
+
+    def _refuse(self, length: int) -> NoReturn:
+        self._connection.check_open()
+        raise PayloadTooLarge(
+            f"a payload of {length} bytes is above the {self.max_datagram} that {self.name!r} "
+            "takes. Send less at once, or raise the channel's max_datagram."
+        )
+
+    def _prepare_to_send(self) -> None:
+        """The slow part, for when a tile has not heard us or the daemon is a new one."""
+        connection = self._connection
+        if connection.notice_outage():
+            connection.try_to_return()
+        if connection.view.reply is not self._reply:
+            self._reply = connection.view.reply
+            self._headers = Headers(self._reply.ports, self._reply.address)
+
+    def sendto(
+        self,
+        data: Buffer,
+        address: Place,
+        timeout: float | None = None,
+        source: Place | str | None = None,
+    ) -> int:
+        """Send one datagram, and return its length. Waits while the send ring is full."""
+        if self._session.unheard or self._connection.view.reply is not self._reply:
+            self._prepare_to_send()
+        header = self._headers.get(address, source)
+        result: int = self._send_one(data, header)
+        if result < 0:
+            deadline, since = deadline_after(timeout), time.monotonic()
+            while (result := self._send_one(data, header)) < 0:
+                if result == TOO_LARGE:
+                    self._refuse(memoryview(data).nbytes)
+                if not self._connection.wait_for_room(deadline, since):
+                    raise Timeout(f"the send ring of {self.name!r} stayed full for {timeout:g} s")
+        if self._session.unheard:
+            self._connection.mind_the_doorbell()
+        return result
+
+    def _send_all(self, payloads: Payloads, headers: bytes, timeout: float | None) -> int:
+        self._connection.check_open()
+        if payloads.longest > self._session.max_datagram:
+            self._refuse(payloads.longest)
+        deadline, since, sent = deadline_after(timeout), 0.0, 0
+        while sent < payloads.count:
+            before, sent = sent, payloads.send(headers, sent)
+            if sent == TOO_LARGE:
+                self._refuse(payloads.longest)
+            since = time.monotonic() if sent > before or not since else since
+            if sent < payloads.count and not self._connection.wait_for_room(deadline, since):
+                error = Timeout(
+                    f"{self.name!r} took only {sent} of {payloads.count} in {timeout:g} s"
+                )
+                error.sent = sent
+                raise error
+        if self._session.unheard:
+            self._connection.mind_the_doorbell()
+        return sent
+
+    def send_batch(
+        self,
+        payloads: Iterable[Buffer],
+        address: Any,
+        timeout: float | None = None,
+        source: Place | str | None = None,
+        *,
+        lengths: Any = None,
+    ) -> int:
+        """Send a list of buffers, or the rows of an array, to one address or to one each.
+
+        `lengths` says how many bytes of each row. Returns how many were sent; after a
+        TimeoutError, that is its `sent`.
+        """
+        if self._session.unheard or self._connection.view.reply is not self._reply:
+            self._prepare_to_send()
+        many = payloads_of(self._calls, payloads, lengths)
+        return self._send_all(many, headers_of(self._headers, address, source, many.count), timeout)
+
+    def reply(
+        self,
+        batch: Batch,
+        payloads: Iterable[Buffer] | None = None,
+        timeout: float | None = None,
+        *,
+        lengths: Any = None,
+    ) -> int:
+        """Answer each packet of a batch, from where it came to: with `payloads`, or with itself."""
+        calls = self._calls
+        self._connection.check_open()
+        if not isinstance(batch, Batch) or batch._calls is not calls:
+            raise TypeError("reply takes a batch from this channel. For others, use send_batch.")
+        if self._session.unheard:
+            self._prepare_to_send()
+        if payloads is None:
+            many = Payloads(
+                len(batch),
+                0,
+                lambda headers, first: calls.send_packets(headers, first, *batch._place()),
+            )
+        elif (many := payloads_of(calls, payloads, lengths)).count != len(batch):
+            raise ValueError(f"there are {many.count} payloads for a batch of {len(batch)}")
+        return self._send_all(many, calls.reply_headers(*batch._place()), timeout)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Wait until the tiles have sent or dropped all that was accepted."""
+        self._connection.check_open()
+        if not self._connection.flush(deadline_after(timeout)):
+            raise Timeout(f"{self.name!r} still had datagrams to send after {timeout:g} s")
+
+    def close(self) -> None:
+        """Send what was accepted, and detach."""
+        self._close(flush=True)
+
+    def _close(self, *, flush: bool) -> None:
+        try:
+            self._connection.close(flush=flush)
+        finally:
+            if self._readiness:
+                self._readiness.close()
+
+
+def attach(
+    channel: str,
+    *,
+    run_dir: RunDir = None,
+    name: str | None = None,
+    shard: int | None = None,
+    observe: bool = False,
+    send_only: bool = False,
+    timeout: float | None = 0,
+    reconnect: float | None = 30.0,
+) -> Channel:
+    """Attach to a channel of the daemon in `run_dir`.
+
+    A consumer with a `name` resumes where that name stopped. An observer never holds the channel
+    back. `timeout` is how long to wait for a daemon now, and `reconnect` how long in an outage.
+    """
+    if observe and send_only:
+        raise ConfigError("an observer cannot send. Give observe or send_only, not both.")
+    if not isinstance(channel, str) or not isinstance(name, str | None):
+        raise TypeError("the channel and the name must be strings")
+    role: Role = "observer" if observe else "sender" if send_only else "consumer"
+    request = Attach(channel, role, name, None if shard is None else operator.index(shard))
+    return Channel(Connection(run_dir, request, timeout, reconnect))
+
+
+def bind(
+    port: int | str | Iterable[int | str] = 0,
+    *,
+    run_dir: RunDir = None,
+    timeout: float | None = 0,
+    reconnect: float | None = 30.0,
+    **keys: Any,
+) -> Channel:
+    """Open a channel of one's own, gone when it is closed. Port 0 picks a free one.
+
+    `keys` are those of a `[[channel]]`.
+    """
+    ports = list(port) if isinstance(port, range) else port
+    try:
+        plain = msgspec.to_builtins({"ports": ports, **keys}, enc_hook=operator.index)
+    except TypeError as error:
+        raise ConfigError(f"bind: keys take numbers, text, lists and dicts: {error}") from None
+    given = {key: value for key, value in plain.items() if value is not None}
+    return Channel(Connection(run_dir, Bind(given), timeout, reconnect))

@@ -1,0 +1,90 @@
+"""Finding the daemon, and asking it one thing."""
+
+import os
+import select
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Final
+
+from tiled import protocol
+from tiled.errors import AccessDenied, NoDaemon, ProtocolError, Timeout
+from tiled.protocol import Message, Refused, Report
+
+RunDir = str | os.PathLike[str] | None
+ANSWER_SECONDS: Final = 30.0
+
+
+def _candidates(run_dir: RunDir) -> list[Path]:
+    if given := protocol.given_run_dir(run_dir):
+        return [given]
+    return list(dict.fromkeys([protocol.own_run_dir(), protocol.SYSTEM_RUN_DIR]))
+
+
+def _connect_in(folder: Path, patience: float) -> socket.socket:
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    link = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    try:
+        if folder == protocol.private_run_dir() and os.fstat(descriptor).st_uid != os.geteuid():
+            raise FileNotFoundError  # anyone can make a folder of that name
+        plain = os.fsencode(folder / protocol.SOCKET_NAME)
+        link.settimeout(patience)
+        link.connect(plain if len(plain) < 108 else protocol.socket_path(descriptor))
+        link.setblocking(False)
+    except BaseException:
+        link.close()
+        raise
+    finally:
+        os.close(descriptor)
+    return link
+
+
+def connect(run_dir: RunDir, patience: float = ANSWER_SECONDS) -> tuple[socket.socket, Path]:
+    folders = _candidates(run_dir)
+    for folder in folders:
+        try:
+            return _connect_in(folder, patience), folder
+        except PermissionError:
+            raise AccessDenied(
+                f"user {os.geteuid()} may not enter {folder}. Let that user search the folder and "
+                "those above it (chmod o+x)."
+            ) from None
+        except (FileNotFoundError, NotADirectoryError, ConnectionError, BlockingIOError):
+            continue
+    raise NoDaemon(
+        f"no tiled daemon is running in {' or '.join(map(str, folders))}. Start one (`tiled run`, "
+        "or `systemctl start tiled`), or set TILED_RUN_DIR to its run_dir."
+    )
+
+
+def ask(
+    link: socket.socket, request: Message, fds: Sequence[int] = (), patience: float = ANSWER_SECONDS
+) -> tuple[Message, list[int]]:
+    """The reply, and its descriptors for the caller to close. A refusal is raised."""
+    try:
+        try:
+            protocol.block_on(protocol.sending(link, request, fds), link, select.POLLOUT, patience)
+        except BrokenPipeError:
+            pass  # it may have said why before it hung up
+        body, received = protocol.block_on(protocol.receiving(link), link, select.POLLIN, patience)
+    except ConnectionError:
+        raise NoDaemon("the daemon hung up: it is stopping. Try again when it is back.") from None
+    except Timeout:
+        raise Timeout(f"the daemon gave no answer within {patience:g} s. See its log.") from None
+    try:
+        reply: Message = protocol.decode(body, protocol.Reply)
+        if isinstance(reply, Refused):
+            raise reply.exception()
+    except BaseException:
+        protocol.close_all(received)
+        raise
+    return reply, received
+
+
+def report(run_dir: RunDir, request: Message) -> dict[str, Any]:
+    with connect(run_dir)[0] as link:
+        reply, fds = ask(link, request)
+    protocol.close_all(fds)
+    if not isinstance(reply, Report):
+        raise ProtocolError(f"the daemon answered with {type(reply).__name__}")
+    return reply.body

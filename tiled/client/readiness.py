@@ -1,0 +1,107 @@
+"""The descriptor behind `Channel.fileno`: readable while a receive would not wait."""
+
+import os
+import select
+import threading
+import time
+import weakref
+from contextlib import suppress
+from typing import Final
+
+from tiled.client.connection import LONGEST_POLL, RETRY_SECONDS, Connection
+from tiled.client.view import View
+from tiled.errors import TiledError
+
+WATCH_MS: Final = 250
+
+
+class Readiness:
+    """An epoll set of the doorbells, which tell of news, and a flag for what is still unread.
+
+    A thread stands in for the tiles where they say nothing: for an observer, and in an outage.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._epoll = select.epoll()
+        self._flag = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "rb", buffering=0)  # noqa: SIM115
+        self._epoll.register(self._flag, select.EPOLLIN)
+        self._is_raised = False
+        self._listening_to: View | None = None
+        self.settle()
+        threading.Thread(target=_watch, args=[weakref.ref(self)], name="tiled", daemon=True).start()
+
+    def fileno(self) -> int:
+        return self._epoll.fileno()
+
+    def close(self) -> None:
+        with self._connection.lock:
+            self._epoll.close()
+            self._flag.close()
+
+    def _set(self, raised: bool) -> None:
+        if raised != self._is_raised:
+            self._is_raised = raised
+            if raised:
+                os.eventfd_write(self._flag.fileno(), 1)
+            else:
+                os.eventfd_read(self._flag.fileno())
+
+    def settle(self) -> None:
+        """After each receive."""
+        connection = self._connection
+        if self._is_raised and connection.calls.has_unread():
+            return
+        with connection.lock:
+            if self._epoll.closed:
+                return
+            wanted = None if connection.ended or connection.down_since else connection.view
+            if wanted is not self._listening_to:
+                for doorbell in self._listening_to.doorbells if self._listening_to else ():
+                    with suppress(OSError, ValueError):  # closed, and so gone from the set
+                        self._epoll.unregister(doorbell)
+                for doorbell in wanted.doorbells if wanted else ():
+                    self._epoll.register(doorbell, select.EPOLLIN)
+                self._listening_to = wanted
+            if not connection.calls.has_unread():
+                connection.view.drain_doorbells()
+                if connection.calls.may_sleep() and not connection.ended:
+                    self._set(False)
+                    return
+            self._set(True)
+
+    def look(self) -> tuple[View, float] | None:
+        """The thread's turn. Returns what to watch next, and for how long; None when it is over."""
+        connection = self._connection
+        with connection.lock:
+            if self._epoll.closed:
+                return None
+            if connection.ended:
+                self._set(True)
+                return None
+            if connection.notice_outage():
+                self.settle()
+                try:
+                    if not connection.calls.has_unread() and connection.try_to_return():
+                        self.settle()
+                except TiledError:  # for the next receive to raise
+                    self._set(True)
+            elif connection.view is not self._listening_to:
+                self.settle()
+            elif connection.view.scratch and connection.calls.has_unread():
+                self._set(True)
+            return connection.view, LONGEST_POLL / 5 if connection.view.scratch else WATCH_MS / 1000
+
+
+def _watch(reference: "weakref.ref[Readiness]") -> None:
+    """Holds the channel only while it looks, so that one that is dropped still closes."""
+    while (readiness := reference()) and (found := readiness.look()):
+        fd, seconds = found[0].link.fileno(), found[1]
+        del readiness, found
+        waiter = select.poll()
+        waiter.register(max(fd, 0), select.POLLIN)
+        was_cut = fd < 0 or waiter.poll(0)
+        if was_cut:
+            time.sleep(RETRY_SECONDS)
+        else:
+            waiter.poll(1000 * seconds)

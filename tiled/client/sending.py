@@ -1,0 +1,85 @@
+"""Turns the arguments of `send_batch` and `reply` into calls of the built-ins."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Final
+
+import numpy as np
+
+from tiled.client.address import Headers
+from tiled.client.batch import ENDPOINT
+from tiled.client.calls import Calls
+from tiled.errors import BadAddress
+
+_HEADER: Final = np.dtype(
+    [("ip", "16u1"), ("source", "16u1"), ("port", "u2"), ("source_port", "u2"), ("scope", "u4")]
+)
+
+
+@dataclass
+class Payloads:
+    count: int
+    longest: int
+    send: Callable[[bytes, int], int]  # takes headers and the first to send; returns the next
+
+
+def _rows(calls: Calls, array: np.ndarray[Any, Any], lengths: Any) -> Payloads:
+    if array.dtype.hasobject:
+        raise TypeError("an array of objects has no bytes to send. Pass a list of buffers.")
+    rows = np.ascontiguousarray(array)
+    count = len(rows)
+    width = rows.nbytes // max(count, 1)
+    sizes = np.array([width]) if lengths is None else np.asarray(lengths)
+    if lengths is not None and count:
+        if sizes.shape != (count,) or sizes.dtype.kind not in "iu":
+            raise ValueError(f"lengths must be {count} whole numbers, one for each row")
+        sizes = sizes.astype(np.int64)  # a copy, which nobody changes after the check
+        if sizes.min() < 0 or sizes.max() > width:
+            raise ValueError(f"lengths must be from 0 to {width}, the bytes in a row")
+    packed = sizes.astype(np.int64).tobytes()
+
+    def send(headers: bytes, first: int) -> int:
+        sent: int = calls.send_rows(headers, first, rows.ctypes.data, count, width, packed)
+        return sent
+
+    return Payloads(count, int(sizes.max(initial=0)), send)
+
+
+def payloads_of(calls: Calls, payloads: Iterable[Any], lengths: Any) -> Payloads:
+    if isinstance(payloads, np.ndarray) and (payloads.ndim > 1 or payloads.dtype.kind == "V"):
+        return _rows(calls, payloads, lengths)
+    if isinstance(payloads, bytes | bytearray | memoryview | str | np.ndarray):
+        raise TypeError("payloads must be a list of buffers, a 2-D array or an array of records")
+    if lengths is not None:
+        raise TypeError("lengths goes with an array. In a list, each buffer has its own length.")
+    items = tuple(payloads)
+    return Payloads(
+        len(items),
+        calls.longest(items),
+        lambda headers, first: calls.send_items(headers, first, items),
+    )
+
+
+def headers_of(headers: Headers, address: Any, source: Any, count: int) -> bytes:
+    """One header, or `count` of them."""
+    if isinstance(address, np.ndarray) and address.dtype == ENDPOINT and address.ndim == 1:
+        if not address["port"].all():
+            raise BadAddress("an address in the array has port 0")
+        made, each = np.zeros(len(address), _HEADER), address
+        for field in "ip", "port", "scope":
+            made[field] = address[field]
+        if source is not None:
+            host, made["source_port"], _ = headers.parse_source(source)
+            made["source"] = np.frombuffer(host, np.uint8)
+        packed = made.tobytes()
+    elif isinstance(address, list | tuple) and (
+        not address or isinstance(address[0], list | tuple)
+    ):
+        packed, each = b"".join([headers.get(one, source) for one in address]), address  # type: ignore[assignment]
+    else:
+        return headers.get(address, source)
+    if len(each) != count:
+        raise BadAddress(
+            f"there are {len(each)} addresses for {count} payloads. Give one, or one each."
+        )
+    return packed

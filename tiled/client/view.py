@@ -1,0 +1,195 @@
+"""One attachment to one daemon: its descriptors, and its memory mapped into one range.
+
+The range is unmapped when the last batch or array that looks into it is gone.
+"""
+
+import ctypes
+import fcntl
+import os
+import select
+import socket
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Final
+
+import numpy as np
+
+from tiled.client.state import HEADER_BYTES, OBSERVER_ROOM, Session, Sink, Source
+from tiled.errors import ProtocolError
+from tiled.jit.layout import address_of, round_up
+from tiled.protocol import Attached
+from tiled.shm import layout
+from tiled.shm.layout import Account, AccountTile, Desk, DeskTile, Ring, Send
+from tiled.shm.mapping import Mapping, map_segment, read_header
+
+HUGE_PAGE: Final = 2 << 20
+
+
+class _ReadOnly:
+    """Shows memory to NumPy in a way that cannot be made writable."""
+
+    def __init__(self, memory: Mapping) -> None:
+        self.memory = memory
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (memory.address, True),
+            "shape": (memory.size,),
+            "typestr": "|u1",
+        }
+
+
+def _rings(fds: Iterator[int], count: int) -> list[tuple[int, int]]:
+    """Each ring's descriptor, with that of whatever holds its chunks."""
+    found = []
+    for _ in range(count):
+        ring = next(fds)
+        read_header(ring, layout.RING)
+        if Ring.from_buffer_copy(os.pread(ring, Ring.SIZE, 0)).stride:
+            found.append((ring, ring))
+        else:
+            read_header(pool := next(fds), layout.POOL)
+            found.append((ring, pool))
+    return found
+
+
+class View:
+    def __init__(self, link: socket.socket, reply: Attached, fds: list[int]) -> None:
+        """It takes over `link`, and copies those of `fds` that it keeps."""
+        self.link, self.reply = link, reply
+        self._account_memory = map_segment(fds[0], layout.ACCOUNT, writable=False)
+        self.account = account = Account.at(self._account_memory.address)
+        self._desk_memory = Mapping(os.fstat(fds[1]).st_size, fds[1])
+        self._lock, self.desk = (open(os.dup(fd), "rb", buffering=0) for fd in fds[:2])  # noqa: SIM115
+        self.doorbells = [socket.socket(fileno=os.dup(fd)) for fd in fds[2 : 2 + account.tiles]]
+        try:
+            self._map(_rings(iter(fds[2 + account.tiles :]), account.rings))
+        except StopIteration:
+            raise ProtocolError("the daemon sent fewer descriptors than it has rings") from None
+        self.sinks = (Sink * account.tiles)(*map(self._sink, range(account.tiles)))
+        self.waiter = select.poll()
+        for each in link, *self.doorbells:
+            self.waiter.register(each, select.POLLIN)
+
+    def _account_tile(self, index: int) -> AccountTile:
+        return AccountTile.at(self._account_memory.address + Account.SIZE, index)
+
+    def _desk_tile(self, index: int) -> DeskTile:
+        return DeskTile.at(self._desk_memory.address + Desk.SIZE + index * self.account.desk_stride)
+
+    def _map(self, rings: list[tuple[int, int]]) -> None:
+        facts = {fd: os.fstat(fd) for pair in rings for fd in pair}
+        unique = {(each.st_dev, each.st_ino): fd for fd, each in facts.items()}
+        observes = bool(rings) and not self.account.has_cursor
+        sizes = [round_up(facts[fd].st_size, HUGE_PAGE) for fd in unique.values()]
+        self.memory = Mapping(sum(sizes) + HUGE_PAGE + observes * OBSERVER_ROOM, writable=False)
+        self.origin, places = self.memory.address, {}
+        at = round_up(self.origin, HUGE_PAGE)
+        for (identity, fd), size in zip(unique.items(), sizes, strict=True):
+            self.memory.place(at, facts[fd].st_size, fd)
+            places[identity], at = at, at + size
+        self.scratch = at - self.origin if observes else 0
+        if observes:
+            self.memory.place(at, OBSERVER_ROOM, writable=True)
+        self.pool = np.asarray(_ReadOnly(self.memory))
+
+        self.sources, self.dropped_before = (Source * len(rings))(), []
+        for index, (source, pair) in enumerate(zip(self.sources, rings, strict=True)):
+            source.ring, base = (places[facts[fd].st_dev, facts[fd].st_ino] for fd in pair)
+            ring = Ring.at(source.ring)
+            source.mask, source.base = ring.depth - 1, base - self.origin
+            source.cursor, dropped = ring.head.load(), ring.dropped.load()
+            if not observes:
+                mine = self._account_tile(index)
+                source.cursor, dropped = mine.cursor.load(), mine.dropped_before - mine.overwritten
+                source.release = address_of(self._desk_tile(index).cursor)
+                source.first_sibling = mine.first_sibling
+            source.head = source.cursor
+            self.dropped_before.append(dropped)
+
+    def _sink(self, index: int) -> Sink:
+        mine, desk = self._account_tile(index), self._desk_tile(index)
+        sink = Sink(head=desk.send_head.load(), size=self.account.send_ring_size, rang_for=-1)
+        sink.desk, sink.ring = address_of(desk), address_of(desk) + DeskTile.SIZE
+        sink.account, sink.siblings = address_of(mine), mine.siblings
+        sink.doorbell = self.doorbells[index].fileno()
+        return sink
+
+    def carry_on_from(self, earlier: "View") -> None:
+        """It has the same rings and desk. Call this while the session is out of use."""
+        for source, old in zip(self.sources, earlier.sources, strict=True):
+            source.cursor = source.head = old.cursor
+        for sink, old_sink in zip(self.sinks, earlier.sinks, strict=True):
+            sink.head = old_sink.head
+        self.dropped_before = earlier.dropped_before
+
+    def install(self, session: Session) -> None:
+        """The counts come last: another thread may call in between any two of these lines."""
+        session.origin, session.scratch, session.next_source = self.origin, self.scratch, 0
+        session.sources, session.sinks = address_of(self.sources), address_of(self.sinks)
+        session.max_datagram, session.unheard = self.account.max_datagram, 0
+        session.has_interfaces = any(sink.siblings < len(self.sinks) for sink in self.sinks)
+        if not self.reply.resumed:
+            ctypes.memset(session.heard, 0, len(session.heard))
+        if self.account.has_cursor:
+            session.asleep = address_of(Desk.at(self._desk_memory.address).asleep)
+        session.source_count, session.sink_count = len(self.sources), len(self.sinks)
+
+    @staticmethod
+    def uninstall(session: Session) -> None:
+        session.source_count = session.sink_count = 0
+        session.unreleased = session.unannounced = session.asleep = 0
+
+    def lost(self) -> int:
+        rings = (Ring.at(source.ring) for source in self.sources)
+        return sum(ring.dropped.load() for ring in rings) - sum(self.dropped_before)
+
+    def unread(self) -> int:
+        return sum(Ring.at(each.ring).head.load() - each.cursor for each in self.sources)
+
+    def send_drops(self) -> Counter[str]:
+        drops: Counter[str] = Counter()
+        for sink in self.sinks:
+            counts = AccountTile.at(sink.account).send_dropped
+            drops.update(dict(zip(layout.TX_DROPS, counts, strict=False)))
+        return drops
+
+    def unsent_bytes(self) -> int:
+        return sum(sink.head - AccountTile.at(sink.account).send_tail.load() for sink in self.sinks)
+
+    def unsent(self) -> Iterator[tuple[bytes, bytes]]:
+        """The payload and header of each datagram that no tile has taken."""
+        for sink in self.sinks:
+            position = AccountTile.at(sink.account).send_taken
+            while position < sink.head:
+                record = sink.ring + position % sink.size
+                length = Send.at(record).length
+                yield (
+                    ctypes.string_at(record + Send.SIZE, length),
+                    ctypes.string_at(record, HEADER_BYTES),
+                )
+                position += round_up(Send.SIZE + length, layout.SEND_ALIGN)
+
+    def is_cut_off(self) -> bool:
+        """The daemon says nothing after its reply, so anything at all is the end."""
+        try:
+            self.link.recv(1, socket.MSG_PEEK)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass
+        return True
+
+    def drain_doorbells(self) -> None:
+        for doorbell in self.doorbells:
+            with suppress(OSError):
+                doorbell.recv(4096, socket.MSG_DONTWAIT)
+
+    def give_up_account(self) -> None:
+        """Tell the next daemon not to wait for us. Our mapping would keep the lock otherwise."""
+        with suppress(OSError, ValueError):
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+    def close_descriptors(self) -> None:
+        for each in self.link, self._lock, self.desk, *self.doorbells:
+            each.close()
