@@ -9,7 +9,8 @@ import threading
 import pytest
 
 from tests.ops.scripts import output_of, run_python
-from tiled.daemon import logs, systemd
+from tiled import logs
+from tiled.daemon import systemd
 
 LOGGING = """
 import logging, os

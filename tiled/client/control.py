@@ -81,9 +81,9 @@ def ask(
     return reply, received
 
 
-def report(run_dir: RunDir, request: Message) -> dict[str, Any]:
+def report(run_dir: RunDir, request: Message, patience: float = ANSWER_SECONDS) -> dict[str, Any]:
     with connect(run_dir)[0] as link:
-        reply, fds = ask(link, request)
+        reply, fds = ask(link, request, patience=patience)
     protocol.close_all(fds)
     if not isinstance(reply, Report):
         raise ProtocolError(f"the daemon answered with {type(reply).__name__}")

@@ -177,7 +177,8 @@ class Interface:
                 probe_of(self.plan.provider).probe(link, self.plan.settings),
                 self.plan.needs,
             )
-            if needs.stride > have.stride or needs.rx_chunks != have.rx_chunks:
+            fits = needs.stride <= have.stride and needs.rx_chunks == have.rx_chunks
+            if not (fits or have.takes_any_pool):
                 raise ResourceError(
                     "its MTU or its queues have changed, and the pools no longer fit. "
                     "Restart the daemon."

@@ -25,15 +25,21 @@ def missing(wanted: Iterable[str]) -> list[str]:
     return [name for name in dict.fromkeys(wanted) if not held & capabilities.mask([name])]
 
 
+def command_with(wanted: Iterable[str]) -> str:
+    """The shell command that runs the daemon as this user, with these capabilities."""
+    added = ",".join(f"+{name}" for name in dict.fromkeys(wanted))
+    return (
+        f'sudo setpriv --reuid="$(id -u)" --regid="$(id -g)" --init-groups --inh-caps={added} '
+        f'--ambient-caps={added} "$(command -v tiled)" run'
+    )
+
+
 def cure(wanted: Iterable[str]) -> str:
     """The sentence that says how to run with these capabilities."""
     names = list(dict.fromkeys(wanted))
-    added = ",".join(f"+{name}" for name in names)
     return (
         f"Grant {', '.join(f'CAP_{name.upper()}' for name in names)}: run tiled as root, from its "
-        "systemd unit (see AmbientCapabilities there), or with "
-        f'`sudo setpriv --reuid="$(id -u)" --regid="$(id -g)" --init-groups --inh-caps={added} '
-        f'--ambient-caps={added} "$(command -v tiled)" run`.'
+        f"systemd unit (see AmbientCapabilities there), or with `{command_with(names)}`."
     )
 
 

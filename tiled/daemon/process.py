@@ -1,6 +1,7 @@
 """One worker process, from the supervisor's side. Nothing here waits for it unless awaited."""
 
 import asyncio
+import logging
 import os
 import signal
 import socket
@@ -33,7 +34,8 @@ class WorkerProcess:
     def __init__(self, provider: str) -> None:
         self._link, theirs = socket.socketpair()
         with theirs:
-            arguments = str(theirs.fileno()), provider, str(Path(__file__).parents[2])
+            level = logging.getLogger("tiled").getEffectiveLevel()
+            arguments = str(theirs.fileno()), provider, str(level), str(Path(__file__).parents[2])
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, *arguments],
                 stdin=subprocess.DEVNULL,

@@ -34,6 +34,7 @@ from tiled.daemon.reload import reload
 from tiled.daemon.sockets import Sockets
 from tiled.errors import ConfigError, ResourceError, TiledError
 from tiled.providers.base import Link
+from tiled.providers.xdp.bpf import remember_program_names
 from tiled.tile import orders
 from tiled.tile.runner import warm_loop
 from tiled.tile.state import MAX_FDS
@@ -349,6 +350,8 @@ def run(
     _raise_limits()
     run_dir.make(folder, user)
     has_cards = any(each.provider != "socket" for each in config.interface)
+    if has_cards:
+        remember_program_names()
     privileges.become(user, ALWAYS_KEPT + FOR_CARDS * has_cards)
 
     async def live(folder_fd: int) -> None:

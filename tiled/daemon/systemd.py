@@ -5,12 +5,11 @@ import logging
 import os
 import select
 import socket
-import sys
 from collections.abc import Sequence
 from typing import Final
 from urllib.parse import quote, unquote
 
-from tiled.daemon.logs import LineHandler
+from tiled.logs import configure_logging as configure_logging
 
 log = logging.getLogger("tiled")
 
@@ -81,18 +80,3 @@ def forget(name: str) -> None:
     hang_up.register(reader)
     hang_up.poll(PATIENCE_SECONDS * 1000 if sent else 0)
     os.close(reader)
-
-
-def _logs_to_journal() -> bool:
-    try:
-        stream = os.fstat(sys.stderr.fileno())
-    except (OSError, ValueError):
-        return False
-    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
-
-
-def configure_logging(level: int | str) -> None:
-    """Log to standard error: tiled at `level`, and libraries from warnings up."""
-    handler = LineHandler(sys.stderr, journal=_logs_to_journal())
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    log.setLevel(level.upper() if isinstance(level, str) else level)

@@ -21,7 +21,7 @@ def _functions() -> list[Path]:
     return children(root() / "bus/pci/devices")
 
 
-def _function_of(interface: str) -> Path | None:
+def function_of(interface: str) -> Path | None:
     for function in _functions():
         folders = function / "net", *function.glob("virtio*/net")
         if any(interface == path.name for folder in folders for path in children(folder)):
@@ -107,7 +107,7 @@ def resolve_interface(name: str) -> str:
 
 def numa_node(interface: str) -> int | None:
     """The NUMA node of the interface's card, where the host names one."""
-    function = _function_of(interface)
+    function = function_of(interface)
     return node_in(function) if function else None
 
 
@@ -122,7 +122,7 @@ def _bond_port(bond: str, members: Sequence[str], found: list[tuple[Device, Port
         )
     card = (found[0][0].pci or "").rpartition(".")[0]
     for member in members:
-        function = _function_of(member)
+        function = function_of(member)
         if function is None or function.name.rpartition(".")[0] != card:
             raise ResourceError(f"{member}, a member of {bond}, is no port of {names[0]}. {cure}")
 
@@ -136,7 +136,7 @@ def port_of(interface: str, members: Sequence[str] = ()) -> tuple[Device, Port]:
         if port.interface in (interface, *members)
     ]
     if not found:
-        function = _function_of(interface)
+        function = function_of(interface)
         if function and (function / "driver").resolve().name == "mlx5_core":
             raise ResourceError(
                 f"{interface} is an mlx5 card but has no RDMA device. Run `modprobe mlx5_ib`; "

@@ -92,6 +92,7 @@ class Needs(Struct, frozen=True):
     rx_chunks: int
     tx_chunks: int
     pins_memory: bool = True  # the pool counts against the locked-memory limit
+    takes_any_pool: bool = False  # it can serve a changed link from the pools of an earlier probe
     setup_capabilities: tuple[str, ...] = ()  # "net_raw" and the like, for `open_card`
     steering_capabilities: tuple[str, ...] = ()  # what the methods of `Card` need afterwards
     system_calls: tuple[str, ...] = ()  # made after set-up, beyond those of any Python process

@@ -16,6 +16,7 @@ from typing import Final
 
 from tiled import protocol
 from tiled.errors import ResourceError, TiledError
+from tiled.logs import configure_logging
 from tiled.protocol import Message, Refused
 from tiled.providers.base import Card, CardFault, Steering
 from tiled.shm.layout import ACCOUNT, PAGE
@@ -208,9 +209,9 @@ class Worker:
 
 
 def main() -> None:
-    """Arguments: the descriptor of the link to the supervisor, and the provider's name."""
+    """Arguments: the descriptor of the link to the supervisor, the provider, the log level."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    logging.basicConfig(format="%(message)s")
+    configure_logging(int(sys.argv[3]))
     signals, signalled = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(signalled)
     signal.signal(signal.SIGTERM, lambda *_: None)

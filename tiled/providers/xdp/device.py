@@ -54,6 +54,11 @@ class Device:
         """The name, for a command that the user may paste."""
         return shlex.quote(self.name)
 
+    def with_queues(self, count: int) -> str:
+        """The command that gives it so many."""
+        counts = f"combined {count}" if self.queues.combined else f"rx {count} tx {count}"
+        return f"ethtool -L {self.quoted} {counts}"
+
 
 def _attributes(data: bytes) -> dict[int, bytes]:
     found, offset = {}, 0

@@ -20,7 +20,7 @@ MAP_UPDATES_WITHOUT_CAP_BPF: Final = (5, 19)
 REDIRECT_OF_SEVERAL_BUFFERS: Final = (6, 6)
 
 
-def _check_kernel() -> None:
+def check_kernel() -> None:
     if KERNEL < XDP_LINKS_AND_SHARED_UMEM:
         raise ResourceError(
             f"the xdp provider needs Linux 5.10, and this is {KERNEL[0]}.{KERNEL[1]}. "
@@ -43,9 +43,8 @@ def check_device(device: Device, tiles: int) -> None:
         )
     queues = device.queues
     if tiles > (usable := min(queues.receive, queues.send)):
-        counts = f"combined {tiles}" if queues.combined else f"rx {tiles} tx {tiles}"
         cure = (
-            f"Run `ethtool -L {device.quoted} {counts}`, or set tiles = {usable}."
+            f"Run `{device.with_queues(tiles)}`, or set tiles = {usable}."
             if tiles <= queues.most
             else f"It can have at most {queues.most}: set tiles = {usable}."
         )
@@ -55,7 +54,7 @@ def check_device(device: Device, tiles: int) -> None:
 
 
 def probe(link: Link, settings: InterfaceConfig) -> Needs:
-    _check_kernel()
+    check_kernel()
     devices = devices_of(link)
     for device in devices:
         check_device(device, settings.tiles)
@@ -72,6 +71,7 @@ def probe(link: Link, settings: InterfaceConfig) -> Needs:
         max_frame=stride - HEADROOM,
         rx_chunks=settings.rx_depth * sockets,
         tx_chunks=settings.tx_depth,
+        takes_any_pool=True,  # the sockets share the chunks, and longer frames go to the kernel
         setup_capabilities=("net_raw", "net_admin", "bpf"),
         steering_capabilities=() if KERNEL >= MAP_UPDATES_WITHOUT_CAP_BPF else ("bpf",),
         system_calls=("bpf",),

@@ -1,6 +1,8 @@
 """Log lines that users' text cannot forge, and that a flood cannot multiply."""
 
 import logging
+import os
+import sys
 import time
 from dataclasses import dataclass
 from typing import Final, TextIO
@@ -78,3 +80,18 @@ class LineHandler(logging.Handler):
         lines = [first + printable(message), *(f"{rest}  {printable(line)}" for line in details)]
         self._stream.write("\n".join(lines) + "\n")  # in one write: processes share the stream
         self._stream.flush()
+
+
+def _logs_to_journal() -> bool:
+    try:
+        stream = os.fstat(sys.stderr.fileno())
+    except (OSError, ValueError):
+        return False
+    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+
+
+def configure_logging(level: int | str) -> None:
+    """Log to standard error: tiled at `level`, and libraries from warnings up."""
+    handler = LineHandler(sys.stderr, journal=_logs_to_journal())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("tiled").setLevel(level.upper() if isinstance(level, str) else level)
