@@ -16,6 +16,8 @@ COMMANDS: Final = (
     "demo",
     "check",
     "status",
+    "top",
+    "doctor",
     "reload",
     "clean",
 )

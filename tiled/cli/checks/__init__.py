@@ -1,0 +1,1 @@
+"""What `tiled doctor` looks at. Nothing here changes the host, or opens a card."""

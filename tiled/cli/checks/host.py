@@ -1,0 +1,190 @@
+"""Checks of the host as a whole."""
+
+import ctypes.util
+import os
+import resource
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Final
+
+from tiled.cli.checks.finding import PROC, Finding
+from tiled.config import Config
+from tiled.daemon import privileges
+from tiled.daemon.plan import Plan
+from tiled.devices import rdma_devices, sysfs
+from tiled.errors import ResourceError
+from tiled.providers.mlx5.library import find_pyverbs
+from tiled.providers.socket.ports import RECEIVE_BUFFER, SEND_BUFFER
+from tiled.providers.xdp.probe import check_kernel
+from tiled.shm import rings, segment
+from tiled.shm.mapping import mib
+
+HUGE_PAGE: Final = 2 << 20
+HUGE_MOUNT: Final = "/dev/hugepages-tiled"  # under /dev, which the unit leaves writable
+SPARE_DESCRIPTORS: Final = 256
+MELLANOX, NETWORK_CLASS = "0x15b3", "0x02"
+UNIT_NOTE: Final = "The systemd unit sets this by itself."
+
+
+def capabilities(config: Config, plan: Plan | None, proc: Path = PROC) -> Iterator[Finding]:
+    needed, useful = [], []
+    for interface in plan.interfaces if plan else ():
+        needed += interface.needs.setup_capabilities
+    if any(each.provider != "socket" for each in config.interface) or not config.channel:
+        useful += ["net_raw", "net_admin", "bpf"]
+    lowest = int(sysfs.read(proc / "sys/net/ipv4/ip_unprivileged_port_start") or 1024)
+    if any(port < lowest for channel in config.channel for port in channel.ports):
+        needed.append("net_bind_service")
+    if not (lacking := privileges.missing([*needed, *useful])):
+        yield Finding("capabilities", "ok", "this shell has all that the config needs")
+        return
+    is_fatal = bool(privileges.missing(needed))
+    yield Finding(
+        "capabilities",
+        "problem" if is_fatal else "advice",
+        f"this shell lacks {', '.join(f'CAP_{name.upper()}' for name in lacking)}"
+        f"{'' if is_fatal else ', which the fast path needs'}. {UNIT_NOTE}",
+        privileges.command_with(lacking),
+    )
+
+
+def _pool_sizes(plan: Plan, *, pinned: bool) -> list[int]:
+    return [
+        rings.pool_size(each.chunks, each.needs.stride)
+        for each in plan.interfaces
+        if (each.needs.pins_memory if pinned else each.settings.huge_pages)
+        for _ in range(each.settings.tiles)
+    ]
+
+
+def locked_memory(plan: Plan) -> Iterator[Finding]:
+    needed = sum(_pool_sizes(plan, pinned=True))
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    if not needed:
+        yield Finding("locked memory", "ok", "kernel sockets pin none")
+    elif limit == resource.RLIM_INFINITY or not privileges.missing(["ipc_lock"]):
+        yield Finding("locked memory", "ok", f"the pools pin {mib(needed)}, with no limit")
+    else:  # any limit may have cut the default depths
+        yield Finding(
+            "locked memory",
+            "problem" if needed > limit else "advice",
+            f"the pools pin {mib(needed)}, and the limit is {mib(limit)}. {UNIT_NOTE}",
+            "sudo prlimit --pid $$ --memlock=unlimited",
+        )
+
+
+def shared_memory(plan: Plan, reclaimable: int) -> Iterator[Finding]:
+    if not os.access(segment.SHM, os.W_OK):
+        text = f"{segment.SHM} is missing or cannot be written"
+        cure = f"sudo mkdir -p {segment.SHM} && sudo mount -t tmpfs -o mode=1777 shm {segment.SHM}"
+        yield Finding("shared memory", "problem", text, cure)
+        return
+    total, free = segment.space()
+    free += reclaimable
+    text = (
+        f"the config needs {mib(plan.memory_now)}, and {mib(plan.memory_at_worst)} with every "
+        f"consumer; {segment.SHM} has {mib(free)} for it"
+    )
+    if plan.memory_at_worst <= free:
+        yield Finding("shared memory", "ok", text)
+    else:
+        size = (total - free + plan.memory_at_worst * 5 // 4 >> 20) + 1
+        cure = f"sudo mount -o remount,size={size}M {segment.SHM}"
+        yield Finding(
+            "shared memory", "problem" if plan.memory_now > free else "advice", text, cure
+        )
+
+
+def huge_pages(config: Config, plan: Plan, in_use: Sequence[Path]) -> Iterator[Finding]:
+    """`in_use` are the segments that this config's daemon has now."""
+    needed = sum(-(-size // HUGE_PAGE) for size in _pool_sizes(plan, pinned=False))
+    if not needed or all(each.provider == "socket" for each in plan.interfaces):
+        yield Finding("huge pages", "ok", "not needed")
+        return
+    folder = sysfs.root() / "kernel/mm/hugepages/hugepages-2048kB"
+    if not folder.is_dir():
+        yield Finding("huge pages", "ok", "this kernel has none of 2 MiB, so pools use small pages")
+        return
+    total, free = (int(sysfs.read(folder / f"{name}_hugepages") or 0) for name in ("nr", "free"))
+    free += sum(path.stat().st_size for path in in_use if path.parent != segment.SHM) // HUGE_PAGE
+    cures, lacks = [], []
+    if free < needed:
+        lacks.append(f"{free} are free")
+        cures.append(f"sudo sysctl vm.nr_hugepages={total - free + needed}")
+    if not segment.huge_page_folders():
+        lacks.append("no hugetlbfs is mounted for this user")
+        owner = shlex.quote(config.daemon.user or str(os.geteuid()))
+        cures.append(f"sudo mkdir -p {HUGE_MOUNT}")
+        cures.append(f"sudo mount -t hugetlbfs -o uid={owner},pagesize=2M none {HUGE_MOUNT}")
+    if cures:
+        text = f"the pools would be quicker on {needed} pages of 2 MiB, but {' and '.join(lacks)}"
+        yield Finding("huge pages", "advice", text, " && ".join(cures))
+    else:
+        yield Finding("huge pages", "ok", f"the pools take {needed} of {free} free pages")
+
+
+def socket_buffers(proc: Path = PROC) -> Iterator[Finding]:
+    wanted = {"rmem_max": RECEIVE_BUFFER, "wmem_max": SEND_BUFFER}
+    limits = {name: sysfs.read(proc / "sys/net/core" / name) for name in wanted}
+    low = {name: int(text) for name, text in limits.items() if text and int(text) < wanted[name]}
+    if not privileges.missing(["net_admin"]):
+        yield Finding("socket buffers", "ok", "CAP_NET_ADMIN lifts their limits")
+    elif low:
+        now = " and ".join(f"net.core.{name} is {size}" for name, size in low.items())
+        cure = "sudo sysctl " + " ".join(f"net.core.{name}={wanted[name]}" for name in low)
+        yield Finding("socket buffers", "advice", f"{now}, so bursts may overflow them", cure)
+    else:
+        yield Finding("socket buffers", "ok", "their limits are high enough")
+
+
+def open_files(config: Config) -> Iterator[Finding]:
+    tiles = sum(each.tiles for each in config.interface) or 1
+    sockets = sum(len(each.ports) * (2 * tiles + len(each.groups)) for each in config.channel)
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    text = f"the ports take up to {sockets} sockets, and the limit is {limit}"
+    if sockets + SPARE_DESCRIPTORS <= limit:
+        yield Finding("open files", "ok", text)
+    else:
+        cure = f"sudo prlimit --pid $$ --nofile={2 * (sockets + SPARE_DESCRIPTORS)}"
+        yield Finding("open files", "problem", f"{text}. {UNIT_NOTE}", cure)
+
+
+def sandbox(config: Config) -> Iterator[Finding]:
+    if not config.daemon.sandbox:
+        yield Finding("sandbox", "advice", "it is off. Remove sandbox = false from [daemon].")
+    elif ctypes.util.find_library("seccomp"):
+        yield Finding("sandbox", "ok", "libseccomp is installed")
+    else:
+        yield Finding("sandbox", "problem", "libseccomp is missing", "sudo apt install libseccomp2")
+
+
+def modules(config: Config) -> Iterator[Finding]:
+    """A lack is a problem only for a provider that the config names."""
+    named = {each.provider for each in config.interface}
+    try:
+        check_kernel()
+        yield Finding("modules", "ok", "the kernel has AF_XDP")
+    except ResourceError as error:
+        yield Finding("modules", "problem" if "xdp" in named else "advice", str(error))
+
+    def lack(text: str, cure: str | None = None) -> Finding:
+        return Finding("modules", "problem" if "mlx5" in named else "advice", text, cure)
+
+    devices = rdma_devices()
+    for function in sysfs.children(sysfs.root() / "bus/pci/devices"):
+        is_card = sysfs.read(function / "class").startswith(NETWORK_CLASS)
+        is_known = any(device.pci == function.name for device in devices)
+        if is_card and sysfs.read(function / "vendor") == MELLANOX and not is_known:
+            text = f"the Mellanox card at {function.name} has no RDMA device"
+            yield lack(text, "sudo modprobe --all mlx5_core mlx5_ib")
+    for device in devices:
+        if device.uverbs is None:
+            yield lack(f"no program can open {device.name}", "sudo modprobe ib_uverbs")
+        else:
+            yield Finding("modules", "ok", f"{device.name} has its uverbs device")
+    if devices:
+        try:
+            yield Finding("modules", "ok", f"pyverbs is in {find_pyverbs()}")
+        except ResourceError as error:
+            yield lack(str(error), "sudo apt install python3-pyverbs ibverbs-providers")

@@ -1,0 +1,95 @@
+"""Checks of one interface: its provider, its queues, and which CPUs do its work."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tiled.cli.checks.finding import PROC, Finding, cpus_in, listed
+from tiled.config import InterfaceConfig
+from tiled.daemon.plan import InterfacePlan
+from tiled.devices import sysfs
+from tiled.devices.names import function_of
+from tiled.providers.xdp import bpf
+from tiled.providers.xdp.device import Device, occupied
+
+
+def provider(plan: InterfacePlan) -> Iterator[Finding]:
+    name = plan.settings.name
+    if plan.provider == "socket" and plan.passed_over:
+        reasons = " ".join(f"Not {other}: {why}" for other, why in plan.passed_over.items())
+        yield Finding("provider", "advice", f"{name} gets only kernel sockets. {reasons}")
+    else:
+        yield Finding("provider", "ok", f"{name} gets {plan.provider}")
+
+
+def queues(device: Device, tiles: int, *, has_vlans: bool) -> Iterator[Finding]:
+    """For the xdp provider. The others make queues of their own."""
+    count = device.queues.receive
+    text = f"{device.name} has {count} for {tiles} tile{'s' * (tiles > 1)}"
+    if count == tiles:
+        yield Finding("queues", "ok", text)
+    else:
+        why = "each costs memory and polling" if count % tiles == 0 else "they divide unevenly"
+        yield Finding("queues", "advice", f"{text}, and {why}", f"sudo {device.with_queues(tiles)}")
+    if has_vlans and device.strips_vlan_tags:
+        text = f"{device.name} strips VLAN tags, so tagged packets take the kernel path"
+        yield Finding("queues", "advice", text, f"sudo ethtool -K {device.quoted} rxvlan off")
+    if device.program and bpf.program_name(device.program) is None:
+        text = f"unless a tiled daemon runs there now: {occupied(device)}"
+        yield Finding("queues", "advice", text)
+
+
+def _node_cpus(node: int | None) -> set[int]:
+    folder = sysfs.root() / "devices/system"
+    own = "" if node is None else sysfs.read(folder / f"node/node{node}/cpulist")
+    return cpus_in(own or sysfs.read(folder / "cpu/online")) or os.sched_getaffinity(0)
+
+
+def numa(settings: InterfaceConfig, node: int | None) -> Iterator[Finding]:
+    nodes = list((sysfs.root() / "devices/system/node").glob("node[0-9]*"))
+    near = _node_cpus(node)
+    if node is None or len(nodes) < 2:
+        yield Finding("NUMA", "ok", f"every CPU is as near to {settings.name}")
+    elif settings.cpus and near.issuperset(settings.cpus):
+        yield Finding("NUMA", "ok", f"{settings.name} and its tiles are on node {node}")
+    else:
+        far = set(settings.cpus) - near
+        yield Finding(
+            "NUMA",
+            "advice",
+            f"{settings.name} is on node {node} (CPUs {listed(near)}), but its tiles "
+            f"{f'run on {listed(far)}' if far else 'may run anywhere'}. "
+            f"Set cpus = {sorted(near)[-settings.tiles :]} in its [[interface]].",
+        )
+
+
+def _runs(command: str, proc: Path) -> bool:
+    return any(sysfs.read(path) == command for path in proc.glob("[0-9]*/comm"))
+
+
+def interrupts(
+    name: str, node: int | None, tile_cpus: set[int], proc: Path = PROC
+) -> Iterator[Finding]:
+    """They belong near the card, and off the CPUs of all tiles, which they would interrupt."""
+    function = function_of(name)
+    numbers = [path.name for path in sysfs.children(function / "msi_irqs")] if function else []
+    if not numbers:
+        yield Finding("interrupts", "ok", f"{name} has none of its own")
+        return
+    good = _node_cpus(node) - tile_cpus
+    bad = []
+    for number in numbers:
+        folder = proc / "irq" / number
+        now = sysfs.read(folder / "effective_affinity_list")
+        if not good.issuperset(cpus_in(now or sysfs.read(folder / "smp_affinity_list"))):
+            bad.append(number)
+    if not bad or not good:
+        where = "near it and off the tiles' CPUs" if good else "where they must be: no CPU is spare"
+        yield Finding("interrupts", "ok", f"those of {name} are {where}")
+    else:
+        files = " ".join(f"{proc}/irq/{number}/smp_affinity_list" for number in bad)
+        text = f"{len(bad)} of {name}'s {len(numbers)} go to a tile's CPU or another NUMA node"
+        yield Finding("interrupts", "advice", text, f"echo {listed(good)} | sudo tee {files}")
+    if tile_cpus and _runs("irqbalance", proc):
+        text = f"irqbalance may move those of {name} to the tiles' CPUs"
+        yield Finding("interrupts", "advice", text, "sudo systemctl disable --now irqbalance")
