@@ -91,7 +91,7 @@ def _socket_needs(channels: Sequence[ChannelConfig]) -> Needs:
     return Needs(rings.odd_stride(largest + CHUNK_SLACK), 0, 0, 0, pins_memory=False)
 
 
-def _choose(
+def choose_provider(
     settings: InterfaceConfig, link: Link, failed: Mapping[str, str], check_privilege: bool
 ) -> tuple[str, Needs | None, dict[str, str]]:
     passed_over = dict(failed)
@@ -222,7 +222,9 @@ def make_plan(
         settings = replace(written, name=link.name)
         _check_cpus(settings)
         strict = to_run or settings.provider == "auto"
-        provider, needs, why = _choose(settings, link, (failed or {}).get(link.name, {}), strict)
+        provider, needs, why = choose_provider(
+            settings, link, (failed or {}).get(link.name, {}), strict
+        )
         needs = needs or _socket_needs(channels)
         interfaces.append(InterfacePlan(settings, link, provider, needs, why, numa_node(link.name)))
     interfaces = interfaces or [
