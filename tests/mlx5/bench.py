@@ -12,8 +12,8 @@ from tests.mlx5.remote import remote
 from tests.support.rig import HOST, PEER
 from tests.support.rig_mlx5 import mlx5_rig
 from tests.support.waiting import wait_until
-from tiled.devices.links import describe_interface
-from tiled.providers.base import Link, Rule
+from tiled.providers.base import Rule
+from tiled.providers.mlx5.probe import link_named
 from tiled.providers.mlx5.selftest.frames import packed
 from tiled.providers.mlx5.selftest.ours import open_ours
 
@@ -28,9 +28,8 @@ class Bench:
     def __init__(self, rig):
         self.rig, self.nic = rig, rig.nic
         with rig.host.entered():
-            found = describe_interface(rig.interface)
-        self.link = Link(found.name, found.number, found.mtu, found.mac)
-        self.mac = found.mac.hex(":")
+            self.link = link_named(rig.interface)
+        self.mac = self.link.mac.hex(":")
         self.cable = rig.peer.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(ETH_P_ALL))
         self.cable.setsockopt(SOL_PACKET, PACKET_IGNORE_OUTGOING, 1)
         self.cable.bind((rig.wire, ETH_P_ALL))

@@ -148,6 +148,7 @@ class Card(Layout):
     late_ns: I64  # the most by which a send or a completion is held back
     merges: I64
     patience_ns: I64  # how long the wire pauses for a receive queue that is empty
+    ignores_hash: I64
     frozen: I64  # sends are left where they are
 
     rules: I64

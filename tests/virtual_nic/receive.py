@@ -82,7 +82,7 @@ def steer(card: Card, frame: int, length: int, origin: int) -> int:
     takes_own = target.own_multicast if raw.load8(frame) & 1 else target.own_unicast
     if origin == target.context and not takes_own:
         return TAKEN
-    slot = flow_hash(target, card.match) % target.count
+    slot = 0 if card.ignores_hash else flow_hash(target, card.match) % target.count
     queue = WorkQueue.at(raw.load64(target.queues + 8 * slot))
     if queue.state != layout.READY:
         return TAKEN

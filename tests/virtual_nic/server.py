@@ -208,6 +208,10 @@ class Orders:
         self.card.late_ns, self.card.merges = 1000 * late_us, merge
         self.card.patience_ns, self.card.frozen = 1_000_000 * patience_ms, frozen
 
+    def break_promises(self):
+        """Stop hashing and handling checksums, and go on claiming to."""
+        self.card.ignores_hash, self.card.checksums = True, False
+
     def fail_request(self, direction, syndrome, within=1):
         """One of the next `within` requests of each queue that "sends" or "receives" fails."""
         for queue in self.model.records(direction):

@@ -18,6 +18,8 @@ COMMANDS: Final = (
     "status",
     "top",
     "doctor",
+    "devices",
+    "selftest",
     "reload",
     "clean",
 )

@@ -29,6 +29,7 @@ class Device(Struct, frozen=True):
     pci: str | None
     driver: str | None
     model: str
+    board: str
     firmware: str
     numa_node: int | None
     uverbs: str | None  # its name in /dev/infiniband; None without the ib_uverbs module
@@ -108,6 +109,7 @@ def rdma_devices() -> list[Device]:
             pci=_target(folder / "device"),
             driver=_target(folder / "device/driver"),
             model=read(folder / "hca_type"),
+            board=read(folder / "board_id"),
             firmware=read(folder / "fw_ver"),
             numa_node=node_in(folder / "device"),
             uverbs=uverbs.get(folder.name),

@@ -4,7 +4,8 @@ import socket
 from typing import Final
 
 from tiled.config.schema import InterfaceConfig
-from tiled.devices import Port, port_of, sysfs
+from tiled.devices import Device, Port, port_of, sysfs
+from tiled.devices.links import describe_interface
 from tiled.errors import ResourceError
 from tiled.jit.layout import CACHE_LINE, round_up
 from tiled.providers.base import CHUNK_SLACK, Link, Needs
@@ -15,13 +16,23 @@ TAGGED_HEADER: Final = 18
 MIN_DEPTH: Final = 64
 
 
+def is_mlx5(device: Device) -> bool:
+    return (device.driver or "").startswith("mlx5_core")  # a subfunction's is mlx5_core.sf
+
+
+def link_named(name: str) -> Link:
+    """For a command that has no mirror of the host."""
+    found = describe_interface(name)
+    return Link(name, found.number, found.mtu, found.mac, found.members)
+
+
 def find_port(link: Link) -> Port:
     try:
         members = [socket.if_indextoname(index) for index in link.members]
     except OSError as error:
         raise ResourceError(f"a member of {link.name} has just gone. Try again.") from error
     device, port = port_of(link.name, members)
-    if not (device.driver or "").startswith("mlx5_core"):
+    if not is_mlx5(device):
         raise ResourceError(
             f"{link.name} belongs to {device.name}, whose driver is {device.driver}; "
             'the mlx5 provider needs a ConnectX-4 or later. Set provider = "xdp".'

@@ -1,0 +1,98 @@
+"""tiled devices"""
+
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from tiled.cli.options import Json, print_json
+from tiled.config import InterfaceConfig
+from tiled.daemon.plan import choose_provider
+from tiled.devices import Device, numa_node, rdma_devices
+from tiled.errors import ResourceError
+from tiled.providers.mlx5.device import open_port
+from tiled.providers.mlx5.probe import is_mlx5, link_named
+
+Row = dict[str, Any]
+
+
+def _capabilities(device: Device) -> Row:
+    """Only the opened device can tell them."""
+    try:
+        if not is_mlx5(device) or not device.ports:
+            raise ResourceError("it is not an mlx5 device.")
+        if device.uverbs is None:
+            raise ResourceError("the ib_uverbs module is not loaded. Run `modprobe ib_uverbs`.")
+        with open_port(device.ports[0]) as port:
+            return {"capabilities": msgspec.to_builtins(port.capabilities), "trouble": None}
+    except ResourceError as error:
+        return {"capabilities": None, "trouble": str(error)}
+
+
+def _device(device: Device) -> Row:
+    representors = [port.interface for port in device.ports if port.represents]
+    return {**msgspec.to_builtins(device), "representors": representors, **_capabilities(device)}
+
+
+def _interfaces() -> Iterator[Row]:
+    """The choice is the one for a daemon with every privilege, whoever asks."""
+    for _, name in socket.if_nameindex():
+        with suppress(ResourceError):  # it has just gone
+            link = link_named(name)
+            provider, _, passed_over = choose_provider(InterfaceConfig(name), link, {}, False)
+            yield {
+                "name": name,
+                "mtu": link.mtu,
+                "numa_node": numa_node(name),
+                "provider": provider,
+                "passed_over": passed_over,
+            }
+
+
+def _abilities(device: Row) -> str:
+    if (has := device["capabilities"]) is None:
+        return f"not known: {device['trouble']}"
+    offers = {
+        "checksums": has["checksums"],
+        f"timestamps at {has['clock_khz'] / 1000:g} MHz": has["clock_khz"],
+        "steering and spreading inside GRE": has["gre"],
+        f"spreading over {has['max_table']} queues": has["max_table"],
+        f"{has['max_depth']} requests a queue": True,
+    }
+    return ", ".join(text for text, present in offers.items() if present)
+
+
+def _describe(device: Row) -> Iterator[tuple[str, object]]:
+    parent = device["physical_function"]
+    yield "GUID", device["guid"]
+    yield "PCI", f"{device['pci'] or 'none'}{f', a virtual function of {parent}' if parent else ''}"
+    yield "firmware", f"{device['firmware']} ({device['model'] or device['driver']})"
+    yield "NUMA node", "none" if device["numa_node"] is None else device["numa_node"]
+    yield "offers", _abilities(device)
+    for port in device["ports"]:
+        facts = port["interface"] or "no interface", port["link_layer"], port["state"], port["rate"]
+        behind = f", the representor of {port['represents']}" if port["represents"] else ""
+        yield f"port {port['number']}", ", ".join(filter(None, facts)) + behind
+
+
+def main(*, json: Json = False) -> None:
+    """List the RDMA devices, and the provider that "auto" would pick for each interface."""
+    devices, interfaces = list(map(_device, rdma_devices())), list(_interfaces())
+    if json:
+        print_json({"devices": devices, "interfaces": interfaces})
+        return
+    for device in devices:
+        print(device["name"])
+        for label, value in _describe(device):
+            print(f"  {label:<10} {value}")
+        print()
+    if not devices:
+        print("There is no RDMA device. For a ConnectX, run `modprobe mlx5_ib`.\n")
+    with_rdma = {port["interface"] for device in devices for port in device["ports"]}
+    print(f"{'interface':<16} {'MTU':>5}  auto picks")
+    for each in interfaces:
+        why = each["passed_over"].get("mlx5") if each["name"] in with_rdma else None
+        note = f" (not mlx5: {why})" if why else ""
+        print(f"{each['name']:<16} {each['mtu']:>5}  {each['provider']}{note}")
