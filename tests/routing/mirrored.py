@@ -62,7 +62,7 @@ class Mirrored:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(120)
 
     def catch_up(self):
-        self.call(self.mirror.catch_up())
+        assert self.call(self.mirror.catch_up(timeout=100))
 
     def change(self, *lines):
         self.host.ip(*lines)

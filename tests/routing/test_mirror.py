@@ -1,6 +1,7 @@
 """The mirror follows the kernel: what it announces, what it does not, and too much at once."""
 
 import ctypes
+import os
 import socket
 from collections import Counter
 
@@ -314,3 +315,18 @@ def test_ask_describes_the_way_and_refuses_nonsense(view):
     ]:
         with pytest.raises(BadAddress, match=complaint):
             view.mirror.ask(*question)
+
+
+def test_links_of_other_kinds_and_with_odd_names_are_followed(view):
+    odd = os.fsdecode(b'caf\xe9"')
+    view.host.run("ip", "link", "add", "name", odd, "up", "type", "bridge")
+    view.host.run("ip", "rule", "add", "oif", odd, "prohibit")
+    view.change(
+        "tuntap add tun0 mode tun",
+        "link add vx0 up type vxlan id 1 dstport 4789",
+        "link add mv0 up link eth0 type macvlan",
+        "link set tun0 up",
+        f"route add {FAR[4]} dev tun0",
+    )
+    assert view.mirror.link(odd).kind == "bridge"
+    assert view.ask(FAR[4])[:3] == ("kernel", "unmodelled_link", "tun0")

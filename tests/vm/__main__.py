@@ -25,7 +25,7 @@ def main():
     environment = os.environ | machine.COMPILER_ENVIRONMENT
     if subprocess.run([sys.executable, "-m", "tests.vm.warm"], env=environment).returncode:
         return 1
-    pytest = [sys.executable, "-m", "pytest", "-m", "vm", "-p", "no:cacheprovider"]
+    pytest = [sys.executable, "-m", "pytest", "-m", "vm", "-p", "no:cacheprovider", "--color=no"]
     command = options.run or [*pytest, *(for_pytest or ["tests/vm"])]
     try:
         return machine.run(

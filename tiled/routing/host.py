@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import socket
 from dataclasses import dataclass, field
 from typing import Any, Final
@@ -14,6 +15,7 @@ from tiled.routing.layout import MAPPED
 from tiled.routing.netlink import decode
 
 ARPHRD_ETHER: Final = 1
+MAC_PATTERN: Final = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 IFF_UP, IFF_RUNNING, IFF_LOWER_UP = 0x1, 0x40, 0x10000
 IFA_F_SECONDARY = IFA_F_TEMPORARY = 0x1
 IFA_F_OPTIMISTIC, IFA_F_DADFAILED, IFA_F_HOMEADDRESS = 0x4, 0x8, 0x10
@@ -41,9 +43,8 @@ def is_multicast(address: bytes) -> bool:
 
 def mac_bytes(text: object) -> bytes:
     """Empty unless it is an Ethernet address."""
-    return (
-        bytes.fromhex(text.replace(":", "")) if isinstance(text, str) and len(text) == 17 else b""
-    )
+    is_mac = isinstance(text, str) and MAC_PATTERN.fullmatch(text)
+    return bytes.fromhex(str(text).replace(":", "")) if is_mac else b""
 
 
 class Tunnel(Struct, frozen=True):

@@ -88,13 +88,18 @@ class Mirror:
         await asyncio.to_thread(self._thread.join)
         os.close(self._wake)
 
-    async def catch_up(self) -> None:
-        """Return once the tables show every change made before this call, announced or not."""
-        if not self._stopping:
-            waiter: Future[None] = Future()
-            self._waiting.append(waiter)
-            os.eventfd_write(self._wake, 1)
-            await asyncio.shield(asyncio.wrap_future(waiter))
+    async def catch_up(self, timeout: float = 3.0) -> bool:
+        """Wait until the tables show every change made before this call, announced or not.
+
+        False if they are still behind after `timeout` seconds.
+        """
+        if self._stopping:
+            return False
+        waiter: Future[None] = Future()
+        self._waiting.append(waiter)
+        os.eventfd_write(self._wake, 1)
+        done, _ = await asyncio.wait([asyncio.wrap_future(waiter)], timeout=timeout)
+        return bool(done)
 
     @property
     def host(self) -> Host:
