@@ -43,7 +43,9 @@ def _ranges(ports: tuple[int, ...]) -> Iterator[int | str]:
 
 
 def _rate(rate: Rate | None) -> int | str | None:
-    return rate and (f"{rate.per_second} bit/s" if rate.unit == "bits" else rate.per_second)
+    if rate is None:
+        return None
+    return f"{rate.per_second} bit/s" if rate.unit == "bits" else rate.per_second
 
 
 def _effective(config: Config, plan: Plan, folder: Path) -> dict[str, Any]:

@@ -76,9 +76,7 @@ def main(*, seconds: Annotated[float, Parameter(validator=validators.Number(gt=0
         sender.start()
         theirs.close()
         credits.recv()
-        print(
-            f"A UDP socket sends {QUOTE.itemsize}-byte datagrams to port {port}; this process reads the ring."
-        )
+        print(f"A UDP socket sends {QUOTE.itemsize}-byte datagrams. This process reads the ring.")
         sent, read, misplaced = _consume(channel, credits, seconds)
         credits.close()
         sender.join()

@@ -89,7 +89,8 @@ class Batch:
     def pool(self) -> NDArray[np.uint8]:
         """The read-only memory that the packets lie in."""
         self._place()
-        return self._view.pool
+        pool: NDArray[np.uint8] = self._view.pool
+        return pool
 
     @property
     def sources(self) -> NDArray[np.void]:

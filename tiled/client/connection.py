@@ -208,9 +208,9 @@ class Connection:
                 1000 * max(0.0, min(deadline - time.monotonic(), LONGEST_WAIT))
             )
             view.drain_doorbells()
-            if any(event != select.POLLIN or fd == view.link.fileno() for fd, event in events):
-                if not self.notice_outage():  # the daemon closes doorbells first
-                    time.sleep(0.001)
+            is_odd = any(event != select.POLLIN or fd == view.link.fileno() for fd, event in events)
+            if is_odd and not self.notice_outage():  # the daemon closes doorbells first
+                time.sleep(0.001)
 
     def wait_for_room(self, deadline: float, since: float) -> bool:
         """Wait a while, having found a send ring full since `since`."""

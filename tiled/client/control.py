@@ -4,6 +4,7 @@ import os
 import select
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 
@@ -62,10 +63,8 @@ def ask(
 ) -> tuple[Message, list[int]]:
     """The reply, and its descriptors for the caller to close. A refusal is raised."""
     try:
-        try:
+        with suppress(BrokenPipeError):  # it may have said why before it hung up
             protocol.block_on(protocol.sending(link, request, fds), link, select.POLLOUT, patience)
-        except BrokenPipeError:
-            pass  # it may have said why before it hung up
         body, received = protocol.block_on(protocol.receiving(link), link, select.POLLIN, patience)
     except ConnectionError:
         raise NoDaemon("the daemon hung up: it is stopping. Try again when it is back.") from None

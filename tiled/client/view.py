@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Final
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tiled.client.state import HEADER_BYTES, OBSERVER_ROOM, Session, Sink, Source
 from tiled.errors import ProtocolError
@@ -91,7 +92,7 @@ class View:
         self.scratch = at - self.origin if observes else 0
         if observes:
             self.memory.place(at, OBSERVER_ROOM, writable=True)
-        self.pool = np.asarray(_ReadOnly(self.memory))
+        self.pool: NDArray[np.uint8] = np.asarray(_ReadOnly(self.memory))
 
         self.sources, self.dropped_before = (Source * len(rings))(), []
         for index, (source, pair) in enumerate(zip(self.sources, rings, strict=True)):
@@ -130,7 +131,7 @@ class View:
         session.max_datagram, session.unheard = self.account.max_datagram, 0
         session.has_interfaces = any(sink.siblings < len(self.sinks) for sink in self.sinks)
         if not self.reply.resumed:
-            ctypes.memset(session.heard, 0, len(session.heard))
+            ctypes.memset(address_of(session.heard), 0, len(session.heard))
         if self.account.has_cursor:
             session.asleep = address_of(Desk.at(self._desk_memory.address).asleep)
         session.source_count, session.sink_count = len(self.sources), len(self.sinks)
@@ -191,5 +192,7 @@ class View:
             fcntl.flock(self._lock, fcntl.LOCK_UN)
 
     def close_descriptors(self) -> None:
-        for each in self.link, self._lock, self.desk, *self.doorbells:
+        self._lock.close()
+        self.desk.close()
+        for each in self.link, *self.doorbells:
             each.close()

@@ -1,1 +1,1 @@
-"""The supervisor: plain Python that plans, starts workers and serves consumers. See `supervisor`."""
+"""The supervisor: it plans, starts workers and serves consumers. Start reading at `supervisor`."""

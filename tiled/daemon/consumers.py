@@ -65,7 +65,7 @@ class Consumers:
     def memory_left(self, peer: Peer) -> float:
         if peer.is_admin:
             return float("inf")
-        lanes, used = set(), 0
+        lanes, used = set[Lane](), 0
         for channel in self.channels.by_name.values():
             for consumer in (each for each in channel.consumers if each.label.uid == peer.uid):
                 lanes.update(lane for lane in consumer.lanes if lane.kind != "first")

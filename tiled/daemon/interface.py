@@ -39,7 +39,7 @@ class Host(Protocol):
 
 
 def _identity(link: Link | None) -> object:
-    return link and (link.index, link.mtu, link.members)
+    return link and (link.index, link.mtu, link.mac, link.members)
 
 
 class Interface:

@@ -69,7 +69,7 @@ def probe_of(provider: str) -> Any:
 
 def link_of(mirror: "Mirror | None", name: str) -> Link | None:
     found = mirror.link(name) if mirror else None
-    return found and Link(found.name, found.index, found.mtu, found.mac, found.members)
+    return Link(found.name, found.index, found.mtu, found.mac, found.members) if found else None
 
 
 def serving(interfaces: Sequence[InterfacePlan], channel: ChannelConfig) -> list[InterfacePlan]:

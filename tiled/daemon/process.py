@@ -8,14 +8,13 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 
 from tiled import protocol
 from tiled.daemon.channel import Parcel
 from tiled.daemon.links import drive, ready
-from tiled.errors import TiledError
+from tiled.errors import ResourceError, TiledError
 from tiled.protocol import Refused
 from tiled.tile import orders
 
@@ -101,13 +100,17 @@ class WorkerProcess:
         )
 
     async def _write(self) -> None:
-        with suppress(ConnectionError):
-            while True:
-                order, fds = await self._queue.get()
-                try:
-                    await drive(protocol.sending(self._link, order, fds), self._link, to_write=True)
-                finally:
-                    protocol.close_all(fds)
+        while True:
+            order, fds = await self._queue.get()
+            try:
+                await drive(protocol.sending(self._link, order, fds), self._link, to_write=True)
+            except ConnectionError:
+                return
+            except OSError as error:  # with an order missing, it would be wrong from now on
+                self.error = ResourceError(f"cannot send it an order: {error}")
+                self.kill()
+            finally:
+                protocol.close_all(fds)
 
     async def _read(self) -> None:
         while True:
@@ -124,9 +127,6 @@ class WorkerProcess:
 
     async def _live(self) -> None:
         writer = asyncio.create_task(self._write())
-        writer.add_done_callback(
-            lambda done: done.cancelled() or not done.exception() or self.kill()
-        )
         process = os.pidfd_open(self.pid)
         try:
             try:

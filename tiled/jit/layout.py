@@ -4,7 +4,7 @@ import ctypes
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Final, Protocol, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Final, Protocol, Self, TypeVar, get_args
 
 CACHE_LINE: Final = 64
 
@@ -81,7 +81,13 @@ def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
-class LayoutMeta(type(ctypes.Structure)):  # type: ignore[misc]
+if TYPE_CHECKING:
+    from _ctypes import _PyCStructType as _StructureMeta
+else:
+    _StructureMeta = type(ctypes.Structure)
+
+
+class LayoutMeta(_StructureMeta):
     """Turns annotations into fields, aligned as C aligns them unless `packed`."""
 
     def __new__(mcs, name: str, bases: Any, namespace: Any, **_: Any) -> Any:
@@ -117,7 +123,7 @@ class LayoutMeta(type(ctypes.Structure)):  # type: ignore[misc]
             cls._pack_, cls._layout_ = 1, "ms"
         cls._fields_ = fields
         cls.FIELDS = described
-        cls.SIZE = ctypes.sizeof(cls)
+        cls.SIZE = ctypes.sizeof(cls)  # type: ignore[arg-type]
 
 
 class Layout(ctypes.Structure, metaclass=LayoutMeta):
@@ -128,6 +134,10 @@ class Layout(ctypes.Structure, metaclass=LayoutMeta):
 
     SIZE: ClassVar[int]
     FIELDS: ClassVar[dict[str, tuple[int, Any]]]  # offset and ctypes type, by name
+
+    if TYPE_CHECKING:
+
+        def __init_subclass__(cls, *, size: int = 0, packed: bool = False) -> None: ...
 
     @classmethod
     def at(cls, address: int, index: int = 0) -> Self:

@@ -75,7 +75,7 @@ class CardFault(ResourceError):
 
 
 class Link(Struct, frozen=True):
-    """An interface. A change of index, MTU or members replaces the worker."""
+    """An interface. A change of index, MTU, MAC or members replaces the worker."""
 
     name: str
     index: int

@@ -49,7 +49,7 @@ class Mapping:
         self.size = size
         self.address = _map(0, size, writable, mmap.MAP_POPULATE if populate else 0, fd)
         self.close = weakref.finalize(self, _libc.munmap, self.address, size)
-        self.close.atexit = False  # type: ignore[misc]  # other threads may still be reading
+        self.close.atexit = False  # other threads may still be reading
 
     def place(self, address: int, size: int, fd: int = -1, *, writable: bool = False) -> None:
         """Replace a part of the range."""

@@ -58,7 +58,8 @@ def ipv4_options_are_sound(option: int, end: int) -> bool:
             timestamps += 1
             if timestamps > 1 or not _timestamp_is_sound(option, length):
                 return False
-        elif (kind == IPOPT_LSRR) | (kind == IPOPT_SSRR) | (kind == IPOPT_CIPSO) or (kind == IPOPT_RA and length < 4):
+        refused = (kind == IPOPT_LSRR) | (kind == IPOPT_SSRR) | (kind == IPOPT_CIPSO)
+        if refused or (kind == IPOPT_RA and length < 4):
             return False
         option += length
     return True

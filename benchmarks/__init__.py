@@ -1,0 +1,1 @@
+"""Every benchmark is a module here with `run(quick)`, which yields `harness.Result`s."""

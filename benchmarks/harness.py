@@ -1,0 +1,86 @@
+"""Measuring side by side, and saying what came of it."""
+
+import functools
+import os
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+HERE = Path(__file__).parent
+_built = tempfile.TemporaryDirectory(prefix="tiled-bench-")
+
+
+@dataclass
+class Result:
+    name: str
+    peer: str
+    ratio: float  # ours to the peer's: the median of the rounds' own ratios
+    target: float
+    met: bool
+    bound: str  # "at most" or "at least"
+    ours: float
+    theirs: float
+    unit: str
+    spread: tuple[float, float]  # the lowest and the highest of the rounds' ratios
+    notes: dict[str, float | str] = field(default_factory=dict)
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[], float]], rounds: int
+) -> dict[str, list[float]]:
+    """Run each once to warm up, then in turns, so that a noisy moment hits them all."""
+    for measure in contenders.values():
+        measure()
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name in reversed(list(contenders)) if number % 2 else contenders:
+            samples[name].append(contenders[name]())
+    return samples
+
+
+def compare(
+    name: str,
+    peer: str,
+    ours: Sequence[float],
+    theirs: Sequence[float],
+    *,
+    unit: str,
+    at_most: float | None = None,
+    at_least: float | None = None,
+    notes: Mapping[str, float | str] | None = None,
+) -> Result:
+    """For a fixed limit, such as memory, pass it as `theirs` and name it as the peer."""
+    ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
+    ratio = statistics.median(ratios)
+    if at_most is not None:
+        target, met, bound = at_most, ratio <= at_most, "at most"
+    else:
+        assert at_least is not None
+        target, met, bound = at_least, ratio >= at_least, "at least"
+    medians = statistics.median(ours), statistics.median(theirs)
+    spread = min(ratios), max(ratios)
+    return Result(name, peer, ratio, target, met, bound, *medians, unit, spread, dict(notes or {}))
+
+
+@functools.cache
+def build_c(source: str, *flags: str) -> Path:
+    """Compile a peer in this folder with its best settings. Pass -shared for a library."""
+    output = Path(tempfile.mkdtemp(dir=_built.name), Path(source).stem)
+    command = ["cc", "-O3", "-march=native", "-fPIC", "-o", output, HERE / source, *flags]
+    subprocess.run(command, check=True)
+    return output
+
+
+def cpu_seconds(pid: int) -> float:
+    """User and kernel time of a process's living threads, to the scheduler's last update."""
+    files = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
+
+def two_cpus() -> tuple[int, int]:
+    """One for what is measured, and one for what feeds it."""
+    allowed = sorted(os.sched_getaffinity(0))
+    return allowed[-1], allowed[0]
