@@ -27,14 +27,14 @@ def machine() -> str:
 
 def describe(result: Result) -> str:
     low, high = result.spread
-    notes = "; ".join(
-        f"{key} {value:,.4g}" if isinstance(value, float) else f"{key} {value}"
+    notes = "".join(
+        f"; {key} {value:,.4g}" if isinstance(value, float) else f"; {key} {value}"
         for key, value in result.notes.items()
     )
     return (
         f"{'met   ' if result.met else 'MISSED'} {result.name}: {result.ratio:.3g} "
         f"({low:.3g} to {high:.3g}) of {result.peer}; target {result.bound} {result.target:.3g}\n"
-        f"       {result.ours:,.4g} against {result.theirs:,.4g} {result.unit}{notes and '; '}{notes}"
+        f"       {result.ours:,.4g} against {result.theirs:,.4g} {result.unit}{notes}"
     )
 
 

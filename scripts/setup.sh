@@ -1,0 +1,49 @@
+# What the other scripts share. They source this after changing to the top of the clone.
+
+PATH=$PATH:/usr/sbin:/sbin
+
+find_uv() {
+    uv=$(command -v uv) && "$uv" --version >/dev/null 2>&1 && return
+    uv=.tools/uv/bin/uv
+    [ -x $uv ] && return
+    echo "Installing uv into .tools/uv" >&2
+    python3 -m pip install --quiet --no-cache-dir --target .tools/uv uv 2>/dev/null && return
+    python3 -m venv .tools/uv >&2 && .tools/uv/bin/pip install --quiet --no-cache-dir uv && return
+    echo "This needs uv, or a python3 with pip or venv (on Debian: apt install python3-venv)." >&2
+    exit 1
+}
+
+# Makes .venv from the lock file. Arguments go to `uv sync`.
+make_venv() {
+    find_uv
+    [ -w "${XDG_CACHE_HOME:-${HOME:-/nonexistent}}" ] || export UV_CACHE_DIR=.tools/uv-cache
+    UV_PROJECT_ENVIRONMENT=.venv "$uv" sync --quiet --frozen --inexact --compile-bytecode "$@" >&2
+}
+
+# Installs those of the Debian packages in scripts/packages/ that are missing.
+install_packages() {
+    command -v dpkg-query >/dev/null || {
+        echo "Install the equivalents of scripts/packages/*.txt; tests skip what is missing." >&2
+        return
+    }
+    missing=$(sort -u scripts/packages/*.txt | while read -r package; do
+        [ "$(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] ||
+            printf '%s ' "$package"
+    done)
+    [ -n "$missing" ] || return 0
+    if [ "$(id -u)" != 0 ]; then
+        echo "Tests that need root or these packages will be skipped: $missing" >&2
+        return
+    fi
+    echo "Installing $missing" >&2
+    mkdir -p .tools
+    # shellcheck disable=SC2086
+    { apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $missing; } \
+        >.tools/apt.log 2>&1 || { tail -n 20 .tools/apt.log >&2; exit 1; }
+}
+
+# pyverbs must match the host's libibverbs, so it comes from the distribution.
+link_pyverbs() {
+    found=$(/usr/bin/python3 -c 'import pyverbs; print(*pyverbs.__path__)' 2>/dev/null) || return 0
+    ln -sfn "$found" "$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/pyverbs"
+}
