@@ -17,6 +17,7 @@ COMMANDS: Final = (
     "check",
     "status",
     "top",
+    "route",
     "doctor",
     "devices",
     "selftest",
