@@ -28,7 +28,8 @@ UNIT_NOTE: Final = "The systemd unit sets this by itself."
 
 
 def capabilities(config: Config, plan: Plan | None, proc: Path = PROC) -> Iterator[Finding]:
-    needed, useful = [], []
+    needed: list[str] = []
+    useful: list[str] = []
     for interface in plan.interfaces if plan else ():
         needed += interface.needs.setup_capabilities
     if any(each.provider != "socket" for each in config.interface) or not config.channel:

@@ -26,7 +26,7 @@ def queues(device: Device, tiles: int, *, has_vlans: bool) -> Iterator[Finding]:
     """For the xdp provider. The others make queues of their own."""
     count = device.queues.receive
     text = f"{device.name} has {count} for {tiles} tile{'s' * (tiles > 1)}"
-    if count == tiles:
+    if count == tiles or device.driver == "veth":  # whose count must follow its peer's
         yield Finding("queues", "ok", text)
     else:
         why = "each costs memory and polling" if count % tiles == 0 else "they divide unevenly"

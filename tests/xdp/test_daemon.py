@@ -1,0 +1,178 @@
+"""The whole daemon on AF_XDP, against an ordinary socket with its default offloads."""
+
+import os
+import signal
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from socket import AF_INET, AF_INET6
+
+import pytest
+
+from tests.support.daemon import PORT, TILED, prepared, running
+from tests.support.needs import need_tool, size
+from tests.support.programs import echoing
+from tests.support.rig import HOST, veth_rig
+from tests.support.waiting import wait_until
+from tests.xdp.opened import details
+from tests.xdp.test_refusals import foreign_program
+
+MODES = ("copy", "generic")
+
+
+def echo(peer, payload):
+    peer.sendto(payload, (HOST[peer.family], PORT))
+    data, source = peer.recvfrom(65535)
+    assert (data, source[:2]) == (payload, (HOST[peer.family], PORT))
+
+
+def wait_for_the_fast_path(rig, daemon, family=AF_INET):
+    """Until an echo goes both ways by it: the first ones wait for neighbours."""
+
+    def is_fast():
+        before = daemon.books()
+        with rig.peer.socket(family) as peer, suppress(OSError):
+            peer.settimeout(0.5)
+            echo(peer, b"probe")
+            after = daemon.settled_books()
+            gains = after.rx_packets - before.rx_packets, after.tx_packets - before.tx_packets
+            return all(gain["fast"] for gain in gains)
+
+    wait_until(is_fast, what=lambda: daemon.log)
+
+
+def refusal(daemon, *prefix):
+    command = *prefix, *TILED, "run", "-c", daemon.file
+    done = daemon.host.run(*command, timeout=240, env=daemon.environment, check=False)
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
+    return done.stderr
+
+
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        threads = list(Path(f"/proc/{pid}/task").glob("*/status"))
+        wait_until(lambda: all("(stopped)" in each.read_text() for each in threads))
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("queues", "tiles"), [(1, 1), (4, 1), (4, 2)])
+def test_echo(mode, queues, tiles):
+    with ExitStack() as stack:
+        rig = stack.enter_context(veth_rig("xdp", queues=queues, tiles=tiles, xdp_mode=mode))
+        daemon = stack.enter_context(running(rig))
+        stack.enter_context(echoing(daemon))
+        assert [tile["mode"] for tile in daemon.status()["tiles"]] == [mode] * tiles
+        for family, longest in (AF_INET, 1472), (AF_INET6, 1452):
+            wait_for_the_fast_path(rig, daemon, family)
+            before, lengths = daemon.settled_books(), [*range(0, longest, size(23, 1)), longest]
+            for length in lengths:
+                with rig.peer.socket(family) as peer:  # a new port, and so any queue
+                    echo(peer, bytes(at * 7 % 251 for at in range(length)))
+            after = daemon.settled_books()
+            assert after.rx_packets - before.rx_packets == {"fast": len(lengths)}
+            assert after.tx_packets - before.tx_packets == {"fast": len(lengths)}
+        status = daemon.status()["tiles"]
+        assert all(tile["sent"] for tile in status)
+        assert all(tile["unfinished_checksums"] == tile["rx_packets"]["fast"] for tile in status)
+        # In generic mode a veth may put everything on its first queue.
+        assert mode == "generic" or all(tile["received"] for tile in status)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_jumbo_frames_and_fragmented_datagrams_come_back_whole(mode):
+    with (
+        veth_rig("xdp", mtu=9000, xdp_mode=mode) as rig,
+        running(rig, max_datagram=20000, depth=64) as daemon,
+        echoing(daemon),
+    ):
+        for family in AF_INET, AF_INET6:
+            wait_for_the_fast_path(rig, daemon, family)
+            with rig.peer.socket(family) as peer:
+                for length in (1473, *range(1720, 1760), *range(3770, 3810), 8952, 8972, 20000):
+                    echo(peer, bytes(at * 7 % 251 for at in range(length)))
+        books = daemon.settled_books()
+        assert not (books.rx_dropped + books.tx_dropped + books.upstream_dropped)
+
+
+def test_every_start_after_a_kill_comes_up():
+    with veth_rig("xdp", queues=4, tiles=2) as rig, prepared(rig, depth=256) as daemon:
+        for number in range(size(8, 50)):
+            daemon.start()
+            with daemon.attach() as channel, rig.peer.socket() as peer:
+                peer.sendto(b"%d" % number, (HOST[AF_INET], PORT))
+                assert channel.recvfrom(timeout=20)[0] == b"%d" % number
+            assert daemon.books().rx_packets.keys() == {"fast"}
+            daemon.stop(signal.SIGKILL)
+        wait_until(lambda: "xdp" not in details(rig.host, "eth0"), what="the program to go")
+
+
+def test_another_program_is_named_and_left_and_auto_takes_sockets():
+    with veth_rig("xdp") as rig, foreign_program(rig, native=True) as identifier:
+        with prepared(rig) as daemon:
+            assert f"XDP program 'firewall' (id {identifier})" in refusal(daemon)
+            # As under systemd, where the kernel never tells it the name.
+            unprivileged = need_tool("setpriv"), "--bounding-set=-sys_admin"
+            assert f"bpftool prog show id {identifier}" in refusal(daemon, *unprivileged)
+        with running(rig, interfaces=[{"name": "eth0"}]) as daemon:
+            assert daemon.status()["tiles"][0]["provider"] == "socket"
+            assert "'firewall'" in daemon.log
+        assert details(rig.host, "eth0")["xdp"]["prog"]["id"] == identifier
+
+
+@pytest.mark.parametrize(
+    ("settings", "prefix", "cure"),
+    [
+        ({}, "setpriv --bounding-set=-bpf,-sys_admin", "--ambient-caps=+"),
+        ({}, "prlimit --memlock=1048576 setpriv --bounding-set=-ipc_lock", "ulimit -l unlimited"),
+        ({"cpus": [1000]}, "", "AllowedCPUs"),
+        ({"tiles": 2}, "", "`ethtool -L eth0 rx 2 tx 2`"),
+    ],
+)
+def test_what_the_host_lacks_gets_its_cure(settings, prefix, cure):
+    with veth_rig("xdp", queues=2, **settings) as rig, prepared(rig) as daemon:
+        rig.peer.run("ethtool", "-L", "wire0", "tx", "1")
+        rig.host.run("ethtool", "-L", "eth0", "rx", "1")
+        assert cure in refusal(daemon, *prefix.split())
+
+
+def test_an_interface_is_served_again_whatever_happens_to_it():
+    with veth_rig("xdp", queues=2) as rig, running(rig) as daemon, echoing(daemon):
+        rig.host.sysctl("net/ipv6/conf/eth0/keep_addr_on_down", 1)
+        wait_for_the_fast_path(rig, daemon)
+        worker = daemon.worker_pid()
+        for host, name in (rig.host, "eth0"), (rig.peer, "wire0"):
+            host.ip(f"link set {name} down", f"link set {name} up")
+            wait_for_the_fast_path(rig, daemon)
+        assert daemon.worker_pid() == worker
+
+        rig.host.ip("link set eth0 mtu 9000")
+        wait_until(lambda: daemon.worker_pid() not in (None, worker), what="a new worker")
+        wait_for_the_fast_path(rig, daemon)
+
+        rig.host.ip("link del eth0")
+        wait_until(lambda: daemon.status()["tiles"][0]["mode"] == "kernel-only", what="a fallback")
+        counts = "numrxqueues 4 numtxqueues 4"  # more than it had
+        rig.host.ip(f"link add eth0 {counts} type veth peer wire0 {counts} netns {rig.peer.path}")
+        rig.bring_up()
+        for family in (AF_INET, AF_INET6) * 4:
+            wait_for_the_fast_path(rig, daemon, family)
+
+
+def test_frames_that_find_a_stopped_tile_are_in_the_metrics():
+    with (
+        veth_rig("xdp", rx_depth=64) as rig,
+        running(rig, metrics=True) as daemon,
+        rig.peer.socket() as peer,
+    ):
+        peer.sendto(b"first", (HOST[AF_INET], PORT))
+        wait_until(lambda: daemon.settled_books().received == 1)
+        with stopped(daemon.worker_pid()):
+            for _ in range(100):
+                peer.sendto(b"more", (HOST[AF_INET], PORT))
+        line = 'tiled_upstream_dropped_packets_total{interface="eth0",reason="xdp_ring_full"} 36.0'
+        wait_until(lambda: line in daemon.scrape()[1], what=lambda: daemon.scrape()[1])
+        assert daemon.settled_books().received == 65
