@@ -1,0 +1,64 @@
+"""Times the loop's own receive and send, and the mlx5 queues alone. Each returns nanoseconds."""
+
+import time
+
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import export
+from tiled.jit.layout import address_of
+from tiled.providers.base import SEND_CHECKSUM
+from tiled.tile import provider
+from tiled.tile.receive import receive_fast
+from tiled.tile.send import send
+from tiled.tile.state import Tile
+
+
+@export
+def receive_to_ring(tile: Tile) -> int:
+    began = raw.clock_ns(time.CLOCK_MONOTONIC)
+    while receive_fast(tile):
+        pass
+    return raw.clock_ns(time.CLOCK_MONOTONIC) - began
+
+
+@export
+def ring_to_send(tile: Tile) -> int:
+    began = raw.clock_ns(time.CLOCK_MONOTONIC)
+    while send(tile, False):
+        pass
+    return raw.clock_ns(time.CLOCK_MONOTONIC) - began
+
+
+@export
+def receive_only(tile: Tile, spare_cell: int) -> int:
+    began, total, spare = raw.clock_ns(time.CLOCK_MONOTONIC), 0, raw.load64(spare_cell)
+    while True:
+        count = provider.receive(tile.queues, address_of(tile.frames), tile.batch)
+        if not count:
+            raw.store64(spare_cell, spare)
+            return raw.clock_ns(time.CLOCK_MONOTONIC) - began if total else -1
+        for index in range(count):
+            frame = tile.frames[index]
+            total += frame.length
+            frame.chunk, spare = spare, frame.chunk
+        provider.refill(tile.queues, address_of(tile.frames), count)
+
+
+@export
+def send_only(tile: Tile, length: int, count: int) -> int:
+    began, queues = raw.clock_ns(time.CLOCK_MONOTONIC), tile.queues
+    for _ in range(count // tile.batch):
+        for _ in range(tile.batch):
+            frame = provider.reserve(queues)
+            if not frame:
+                return -1
+            provider.submit(queues, frame, length, SEND_CHECKSUM)
+        provider.flush(queues)
+        provider.complete(queues)
+    return raw.clock_ns(time.CLOCK_MONOTONIC) - began
+
+
+@export
+def complete_sends(tile: Tile) -> int:
+    began = raw.clock_ns(time.CLOCK_MONOTONIC)
+    tile.outstanding = provider.complete(tile.queues)
+    return -1 if tile.outstanding else raw.clock_ns(time.CLOCK_MONOTONIC) - began
