@@ -23,7 +23,7 @@ STORES = {  # to anything but the stack; by width in bits
         (64, r"(movq|movbeq)\s+%r\w+, -?\w*\((?!%rsp)"),
         (32, r"(movl|movbel)\s+(%\w+|\$\d+), -?\w*\((?!%rsp)"),
     ],
-    "aarch64": [(64, r"stu?r\s+x\d+, \[(?!sp)"), (32, r"st(u|l)?r\s+w\d+, \[(?!sp)")],
+    "aarch64": [(64, r"stu?r\s+x\d+, \[(?!sp)"), (32, r"st(r|ur|lr|p)\s+w\d+, (w\d+, )?\[(?!sp)")],
 }
 BYTE_LOADS = {"x86_64": r"(movzbl|movb)\s+-?\w*\(", "aarch64": r"ldu?rb\s"}
 

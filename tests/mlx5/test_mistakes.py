@@ -28,11 +28,16 @@ MISTAKES = {  # the file, what it says, what it might have said, and the test th
     ),
     "a wrong key": (
         "queues.py",
-        "lkey = queues.lkey",
-        "lkey = queues.lkey ^ 1",
+        "<< 32 | lkey)",
+        "<< 32 | lkey ^ 1)",
         LAPS.format("newer"),
     ),
-    "one segment too few": ("queues.py", "segments += 1", "segments += 0", LAPS.format("older")),
+    "one segment too few": (
+        "tile.py",
+        "4 if header else 3",
+        "3 if header else 3",
+        LAPS.format("older"),
+    ),
     "no doorbell": (
         "queues.py",
         "raw.store64_once(queues.register, raw.load64(queues.last_request))",
@@ -53,8 +58,8 @@ MISTAKES = {  # the file, what it says, what it might have said, and the test th
     ),
     "the inline header sent twice": (
         "queues.py",
-        "DataSegment.at(rest).address = frame + header",
-        "DataSegment.at(rest).address = frame",
+        "DataSegment.at(data).address = frame + header",
+        "DataSegment.at(data).address = frame",
         LAPS.format("older"),
     ),
     "the first half of a 128-byte entry": (

@@ -115,8 +115,11 @@ def test_a_bad_send_request_gives_an_error_entry_and_no_frame(bench):
 @pytest.mark.parametrize("each_bench", ["older"], indirect=True)
 def test_a_card_that_needs_the_inline_header_insists(each_bench):
     with each_bench.ours() as ours, pytest.raises(CardFault, match="local_queue_operation_error"):
-        ours.do(inside.poke, "inline_header", 0)
-        ours.send([each_bench.outgoing(1)], timeout=PATIENCE)
+        each_bench.nic.behave(frozen=True)
+        ours.post([each_bench.outgoing(1)])
+        ours.do(inside.spoil_request, 29, 18 ^ 14)  # the Ethernet header alone is too little
+        each_bench.nic.behave()
+        ours.send([], timeout=PATIENCE)
 
 
 def test_without_its_doorbell_or_its_record_nothing_is_sent(bench):

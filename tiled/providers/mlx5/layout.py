@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from tiled.jit.layout import BE16, BE32, BE64, I64, U8, Atomic, Layout, new_line
+from tiled.jit.layout import BE16, BE32, BE64, I64, U8, Array, Atomic, Layout, array, new_line
 from tiled.providers.base import QueueState
 
 # The high four bits of Completion.op_own.
@@ -157,11 +157,12 @@ class Queues(Layout):
     posted: I64
     flushed: I64
     completed: I64
-    last_request: I64
-    number: I64  # the queue pair's, shifted as a request holds it
     lkey: I64
     inline_header: I64
     send_record: I64
     register: I64
     register_half: I64  # doorbells alternate between the register's two halves
+    last_request: I64  # of the last batch
+    inline_end: I64  # the index after the last request that holds its frame
     sent: CompletionQueue
+    heads: Array[SendHead] = array(SendHead, 2, new_line=True)  # without and with SEND_CHECKSUM

@@ -115,12 +115,28 @@ def forget_times(queues: Queues, frames: int, count: int) -> None:
         Frame.at(frames, index).flags &= ~base.HARDWARE_TIME
 
 
+@routine
+def mark_unverified(queue: CompletionQueue, frames: int, count: int) -> None:
+    for index in range(count):
+        entry = Completion.at(next_entry(queue) + index * queue.entry_size)
+        if entry.hds_ip_ext & CHECKSUMS_OK != CHECKSUMS_OK:
+            Frame.at(frames, index).flags &= ~base.CHECKSUM_GOOD
+
+
 @inline
 def count_frames(queue: CompletionQueue, limit: int) -> int:
     """How many good entries stand in a row, up to the ring's end."""
     limit = min(limit, queue.count - (queue.consumed & queue.count - 1))
     wanted = mlx5.CQE_RESP_SEND << 4 | owner_bit(queue)
     op_own, step, count = next_entry(queue) + OP_OWN, queue.entry_size, 0
+    while count + 4 <= limit:
+        differs = raw.load8_once(op_own) ^ wanted | raw.load8_once(op_own + step) ^ wanted
+        differs |= raw.load8_once(op_own + 2 * step) ^ wanted
+        differs |= raw.load8_once(op_own + 3 * step) ^ wanted
+        if differs & OPCODE_AND_OWNER:
+            break
+        op_own += 4 * step
+        count += 4
     while count < limit and raw.load8_once(op_own) & OPCODE_AND_OWNER == wanted:
         op_own += step
         count += 1
@@ -148,18 +164,18 @@ def receive(address: int, frames: int, limit: int) -> int:
     requests = queues.receive_ring + SEGMENT * (queue.consumed & queue.count - 1)
     clock = Clock.at(queues.clock.acquire())
     cycles, nanoseconds, scale = clock.cycles, clock.nanoseconds, clock.scale
-    verified = queues.receive_flags
-    unverified = verified & ~base.CHECKSUM_GOOD
+    flags, checked = queues.receive_flags, CHECKSUMS_OK
     for index in range(count):
         entry, frame = Completion.at(first + index * step), Frame.at(frames, index)
-        chunk = DataSegment.at(requests, index).address
-        frame.chunk = frame.start = chunk
-        frame.length = entry.byte_count
-        frame.flags = verified if entry.hds_ip_ext & CHECKSUMS_OK == CHECKSUMS_OK else unverified
+        frame.chunk = frame.start = DataSegment.at(requests, index).address
+        checked &= entry.hds_ip_ext
+        frame.length, frame.flags = entry.byte_count, flags
         frame.timestamp = nanoseconds + ((entry.timestamp - cycles) * scale >> mlx5.CLOCK_SHIFT)
-    if raw.unlikely(not raw.below(last.timestamp - cycles + clock.reach, 2 * clock.reach)):  # noqa: SIM102
-        if verified & base.HARDWARE_TIME:
-            forget_times(queues, frames, count)
+    if raw.unlikely(checked != CHECKSUMS_OK):
+        mark_unverified(queue, frames, count)
+    is_plausible = raw.below(last.timestamp - cycles + clock.reach, 2 * clock.reach)
+    if raw.unlikely(not is_plausible) and flags & base.HARDWARE_TIME:
+        forget_times(queues, frames, count)
     return count
 
 
@@ -192,54 +208,45 @@ def blocks_of(segments: int) -> int:
     return (segments * SEGMENT + BLOCK - 1) // BLOCK
 
 
-@routine
-def copy_inline(queues: Queues, rest: int, frame: int, length: int) -> int:
-    """Put the rest of a frame in its request, if the ring has room in one piece.
+@inline
+def request_at(queues: Queues, index: int) -> int:
+    return queues.send_ring + BLOCK * (index & queues.send_mask)
 
-    Return how many segments that took, or 0.
-    """
-    free = queues.send_mask + 1 - (queues.posted - queues.completed)
-    to_the_end = queues.send_mask + 1 - (queues.posted & queues.send_mask)
-    if min(free, to_the_end) < mlx5.MAX_INLINE_BLOCKS:
-        return 0
+
+@routine
+def move_inline(queues: Queues, index: int) -> None:
+    """Put a request's frame in the request itself, if the ring has room in one piece."""
+    request = request_at(queues, index)
+    head = SendHead.at(request)
+    rest = request + SEGMENT * ((head.number_segments & 0xFF) - 1)
+    frame, length = DataSegment.at(rest).address, DataSegment.at(rest).byte_count
+    used = max(index - queues.completed, index & queues.send_mask)
+    if used + mlx5.MAX_INLINE_BLOCKS > queues.send_mask + 1:
+        return
     raw.store_be32(rest, mlx5.INLINE_SEG | length)
     raw.copy(rest + 4, frame, length)
-    return (4 + length + SEGMENT - 1) // SEGMENT
+    head.number_segments += (4 + length - 1) // SEGMENT
+    queues.inline_end = queues.posted = index + blocks_of(head.number_segments & 0xFF)
 
 
 @inline
 def submit(address: int, frame: int, length: int, flags: int) -> None:
     queues = Queues.at(address)
-    posted, header, number = queues.posted, queues.inline_header, queues.number
-    request = queues.send_ring + BLOCK * (posted & queues.send_mask)
-    # A small frame that opens a batch travels in its request, which spares the card a second trip
-    # over the bus. Within a batch those trips overlap, and the copy would only cost us time.
-    is_inline = posted == queues.flushed and length <= mlx5.MAX_INLINE_FRAME
-    lkey = queues.lkey
-    queues.last_request = request
-
-    head = SendHead.at(request)
-    raw.store64(address_of(head) + 8, 0)
-    head.offloads = mlx5.ETH_WQE_CHECKSUMS << 24 if flags & base.SEND_CHECKSUM else 0
-    raw.store_be64(request + 24, header << 16)
-    rest = request + SendHead.SIZE
+    index, header, lkey = queues.posted, queues.inline_header, queues.lkey
+    request, opens_batch = request_at(queues, index), index == queues.flushed
+    queues.posted = index + 1
+    raw.copy(request, address_of(queues.heads[flags & base.SEND_CHECKSUM]), SendHead.SIZE)
+    SendHead.at(request).index_opcode = (index & mlx5.WQ_INDEX_MASK) << 8 | mlx5.OPCODE_SEND
+    data = request + SendHead.SIZE
     if header:
         raw.copy(request + INLINE_START, frame, mlx5.L2_INLINE_HEADER)
-        rest += SEGMENT
-    segments, blocks = (rest - request) // SEGMENT, 1
-    copied = 0
-    if raw.unlikely(is_inline):
-        copied = copy_inline(queues, rest, frame + header, length - header)
-    if raw.unlikely(copied != 0):
-        segments += copied
-        blocks = blocks_of(segments)
-    else:
-        raw.store_be64(rest, length - header << 32 | lkey)
-        DataSegment.at(rest).address = frame + header
-        segments += 1
-    index_opcode = (posted & mlx5.WQ_INDEX_MASK) << 8 | mlx5.OPCODE_SEND
-    raw.store_be64(request, index_opcode << 32 | number | segments)
-    queues.posted = posted + blocks
+        data += SEGMENT
+    raw.store_be64(data, length - header << 32 | lkey)
+    DataSegment.at(data).address = frame + header
+    # A small frame that opens a batch travels in its request, which spares the card a second trip
+    # over the bus. Within a batch those trips overlap, and the copy would only cost us time.
+    if raw.unlikely(opens_batch) and length <= mlx5.MAX_INLINE_FRAME:
+        move_inline(queues, index)
 
 
 @inline
@@ -247,6 +254,8 @@ def flush(address: int) -> None:
     queues = Queues.at(address)
     if queues.posted == queues.flushed:
         return
+    is_alone = queues.posted == queues.inline_end  # every other request takes one block
+    queues.last_request = request_at(queues, queues.flushed if is_alone else queues.posted - 1)
     queues.flushed = queues.posted
     SendHead.at(queues.last_request).flags = mlx5.WQE_CTRL_CQ_UPDATE
     # The card may fetch requests as soon as the record names them.
@@ -274,7 +283,7 @@ def complete(address: int) -> int:
         elif entry.op_own >> 4 != mlx5.CQE_REQ or ahead >= queues.flushed - queues.completed:
             fail_unexpected(queues, mlx5.SEND_UNEXPECTED, entry)
         else:
-            request = queues.send_ring + BLOCK * (entry.wqe_counter & queues.send_mask)
+            request = request_at(queues, entry.wqe_counter)
             queues.completed += ahead + blocks_of(SendHead.at(request).number_segments & 0xFF)
         queue.consumed += 1
         release_entries(queue)

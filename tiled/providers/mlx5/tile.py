@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, Final
 
 from tiled.errors import ResourceError
-from tiled.providers.base import CHECKSUM_GOOD, HARDWARE_TIME, Needs, TileMemory
+from tiled.providers.base import CHECKSUM_GOOD, HARDWARE_TIME, SEND_CHECKSUM, Needs, TileMemory
 from tiled.providers.mlx5 import addresses
 from tiled.providers.mlx5 import layout as mlx5
 from tiled.providers.mlx5.addresses import DvCq, DvQp, DvRwq, IbvCq, layout_of, struct_of
@@ -117,8 +117,12 @@ class Tile:
         queues.send_ring, queues.send_mask = ring.sq_buf, depth - 1
         queues.send_record = ring.dbrec + mlx5.SEND_RECORD
         queues.register, queues.register_half = ring.bf_reg, ring.bf_size
-        queues.buffers, queues.stride, queues.number = memory.tx_area, needs.stride, qp.qp_num << 8
-        queues.inline_header = self._learn_inline_header(qp, memory.tx_area)
+        queues.buffers, queues.stride = memory.tx_area, needs.stride
+        queues.inline_header = header = self._learn_inline_header(qp, memory.tx_area)
+        segments = 4 if header else 3  # control, Ethernet (two with a header), and data
+        for head in queues.heads:
+            head.number_segments, head.inline_length = qp.qp_num << 8 | segments, header
+        queues.heads[SEND_CHECKSUM].offloads = mlx5.ETH_WQE_CHECKSUMS << 24
 
     def _learn_inline_header(self, qp: Any, buffer: int) -> int:
         """No call tells how much of a frame this card needs in the request, but libmlx5 knows.
