@@ -28,6 +28,13 @@ ENDPOINT: Final = np.dtype(
 )
 
 
+def stale_batch() -> StaleBatch:
+    return StaleBatch(
+        "this batch's packets were released by a later receive, or by close. "
+        "Copy what you need first, with payloads() or records()."
+    )
+
+
 class Batch:
     """What one `recv_batch` found. Its packets are valid until the channel's next receive.
 
@@ -48,10 +55,7 @@ class Batch:
     def _place(self) -> tuple[bytes, int]:
         """The first arguments of a built-in that reads packets."""
         if self._generation != self._calls.session.generation and self._packets:
-            raise StaleBatch(
-                "this batch's packets were released by a later receive, or by close. "
-                "Copy what you need first, with payloads() or records()."
-            )
+            raise stale_batch()
         return self._packets, self._view.origin
 
     def _field(self, name: str) -> NDArray[Any]:
@@ -78,7 +82,8 @@ class Batch:
     @property
     def flags(self) -> NDArray[np.uint8]:
         """HARDWARE_TIME and KERNEL_PATH, or-ed."""
-        return self._field("flags") & np.uint8(HARDWARE_TIME | KERNEL_PATH)
+        flags: NDArray[np.uint8] = self._field("flags") & np.uint8(HARDWARE_TIME | KERNEL_PATH)
+        return flags
 
     @property
     def offsets(self) -> NDArray[np.int64]:

@@ -1,6 +1,9 @@
 """`attach`, `bind`, and the channel that they return."""
 
+import errno
+import importlib
 import operator
+import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Self
@@ -32,6 +35,7 @@ class Channel:
         self._send_one = self._calls.send_one
         self._readiness: Readiness | None = None
         self._daemon: object = None  # an embedded one
+        self._visitors = threading.local()
         self._reply = connection.view.reply
         self._headers = Headers(self._reply.ports, self._reply.address)
 
@@ -46,6 +50,11 @@ class Channel:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a channel cannot be copied or pickled. Attach again where you need it.")
+
+    @property
+    def _numba_type_(self) -> Any:
+        """numba asks for this when a channel is passed to a compiled function."""
+        return importlib.import_module("tiled.compiled").channel_type
 
     @property
     def name(self) -> str:
@@ -142,19 +151,24 @@ class Channel:
 
     def _refuse(self, length: int) -> NoReturn:
         self._connection.check_open()
-        raise PayloadTooLarge(
+        error = PayloadTooLarge(
             f"a payload of {length} bytes is above the {self.max_datagram} that {self.name!r} "
             "takes. Send less at once, or raise the channel's max_datagram."
         )
+        error.errno = errno.EMSGSIZE
+        raise error
+
+    def _current_headers(self) -> Headers:
+        if (reply := self._connection.view.reply) is not self._reply:
+            self._reply, self._headers = reply, Headers(reply.ports, reply.address)
+        return self._headers
 
     def _prepare_to_send(self) -> None:
         """The slow part, for when a tile has not heard us or the daemon is a new one."""
         connection = self._connection
         if connection.notice_outage():
             connection.try_to_return()
-        if connection.view.reply is not self._reply:
-            self._reply = connection.view.reply
-            self._headers = Headers(self._reply.ports, self._reply.address)
+        self._current_headers()
 
     def sendto(
         self,

@@ -71,6 +71,8 @@ class Connection:
         self.ended: TiledError | None = None  # what every call raises from now on
         self.lock = threading.RLock()  # for changes of state
         self._waiting = threading.Lock()  # one thread waits for the doorbells at a time
+        self._returning = threading.Lock()
+        self.retired: list[View] = []  # earlier views, which compiled code may still be reading
         self._run_dir, self._request = run_dir, request
         self._reconnect = math.inf if reconnect is None else reconnect
         self._lost, self._send_drops = 0, Counter[str]()
@@ -92,7 +94,7 @@ class Connection:
         if isinstance(request, Bind):  # after an outage it must be the same channel
             same = {"name": self.view.reply.channel, "ports": self.view.reply.ports}
             self._request = Bind(request.keys | same)
-        self.view.install(self.session)
+        self.view.install(self.calls)
         _live.add(self)
 
     def _attach(self, request: Attach | Bind, patience: float, desk: int | None = None) -> View:
@@ -131,40 +133,65 @@ class Connection:
                 self.outages += 1
             return self.down_since is not None
 
+    def share(self) -> None:
+        """From now on a user's compiled code may use the session, without the interpreter lock."""
+        with self.lock:
+            if not self.session.is_shared:
+                self.view.keep_range()
+                self.session.is_shared = 1
+
     def try_to_return(self) -> bool:
         """Whether we are attached. Raises DaemonGone once the outage has lasted too long."""
-        with self.lock:
-            self.check_open()
-            if self.down_since is None:
-                return True
-            is_late = time.monotonic() - self.down_since >= self._reconnect
-            if time.monotonic() >= self._next_try or is_late:
-                request = replace(self._request, resume=self.view.reply.account)
-                try:
-                    self._move_to(
-                        self._attach(request, control.ANSWER_SECONDS, self.view.desk.fileno())
-                    )
-                    return True
-                except (NoDaemon, Timeout, InUse, ResourceError, ChannelClosed) as error:
-                    self._next_try, self._last_refusal = (
-                        time.monotonic() + RETRY_SECONDS,
-                        str(error),
-                    )
-                except UnknownChannel as error:
-                    self._end(ChannelClosed(f"the channel was removed: {error}"))
-                except TiledError as error:
-                    self._end(error)
-                self.check_open()
-            if is_late:
-                raise DaemonGone(
-                    f"the daemon went away and was not back within {self._reconnect:g} s: "
-                    f"{self._last_refusal}"
-                )
+        self.check_open()
+        if (down_since := self.down_since) is None:
+            return True
+        if not self._returning.acquire(blocking=False):
             return False
+        try:
+            is_late = time.monotonic() - down_since >= self._reconnect
+            if time.monotonic() >= self._next_try or is_late:
+                self._attach_again()
+        finally:
+            self._returning.release()
+        self.check_open()
+        if is_late and self.down_since == down_since:
+            raise DaemonGone(
+                f"the daemon went away and was not back within {self._reconnect:g} s: "
+                f"{self._last_refusal}"
+            )
+        return self.down_since is None
+
+    def _attach_again(self) -> None:
+        """Other threads, and an event loop, go on while the daemon takes its time to answer."""
+        with self.lock:
+            if self.ended or self.down_since is None:
+                return
+            request = replace(self._request, resume=self.view.reply.account)
+            desk = os.dup(self.view.desk.fileno())
+        try:
+            new = self._attach(request, control.ANSWER_SECONDS, desk)
+        except (NoDaemon, Timeout, InUse, ResourceError, ChannelClosed) as error:
+            self._next_try, self._last_refusal = time.monotonic() + RETRY_SECONDS, str(error)
+            return
+        except TiledError as error:
+            is_removed = isinstance(error, UnknownChannel)
+            reason = ChannelClosed(f"the channel was removed: {error}") if is_removed else error
+            with self.lock:
+                if not self.ended:
+                    self._end(reason)
+            return
+        finally:
+            os.close(desk)
+        with self.lock:
+            if self.ended:
+                new.give_up_account()
+                new.close_descriptors()
+            else:
+                self._move_to(new)
 
     def _move_to(self, new: View) -> None:
         old = self.view
-        old.uninstall(self.session)
+        old.uninstall(self.calls)
         if new.reply.resumed:
             new.carry_on_from(old)
         else:
@@ -172,9 +199,9 @@ class Connection:
             self._send_drops += old.send_drops()
             old.give_up_account()
         self.view, self.down_since = new, None
-        new.install(self.session)
-        if new.reply.resumed and new.account.has_cursor:
-            self.session.unreleased = -1 if len(new.sources) == 64 else (1 << len(new.sources)) - 1
+        new.install(self.calls)
+        if self.session.is_shared:
+            self.retired.append(old)
         for payload, header in () if new.reply.resumed else old.unsent():
             self._send_drops["restart"] += self.calls.send_one(payload, header) < 0
         old.close_descriptors()
@@ -260,7 +287,7 @@ class Connection:
 
     def _end(self, reason: TiledError, *, patient: bool = False) -> None:
         view = self.view
-        view.uninstall(self.session)
+        view.uninstall(self.calls)
         self._lost += view.lost()
         self._send_drops += view.send_drops()
         self.ended = reason
@@ -278,9 +305,11 @@ class Connection:
 
     def disown(self) -> None:
         """In the child of a fork: leave everything as it is for the parent."""
-        self.lock, self._waiting = threading.RLock(), threading.Lock()
+        self.lock = threading.RLock()
+        self._waiting, self._returning = threading.Lock(), threading.Lock()
+        self.session.serving.store(self.session.tickets.load())  # its holder was not forked
         if not self.ended:
-            self.view.uninstall(self.session)
+            self.view.uninstall(self.calls)
             self.session.generation += 1
             self.ended = ChannelClosed(
                 "the channel belongs to the parent process. Attach after the fork."

@@ -27,6 +27,7 @@ class Readiness:
         self._flag = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "rb", buffering=0)  # noqa: SIM115
         self._epoll.register(self._flag, select.EPOLLIN)
         self._is_raised = False
+        self.failure: TiledError | None = None  # why the last try to come back failed for good
         self._listening_to: View | None = None
         self.settle()
         threading.Thread(target=_watch, args=[weakref.ref(self)], name="tiled", daemon=True).start()
@@ -65,7 +66,8 @@ class Readiness:
                 self._listening_to = wanted
             if not connection.calls.has_unread():
                 connection.view.drain_doorbells()
-                if connection.calls.may_sleep() and not connection.ended:
+                has_failed = connection.ended or (self.failure and connection.down_since)
+                if connection.calls.may_sleep() and not has_failed:
                     self._set(False)
                     return
             self._set(True)
@@ -79,18 +81,20 @@ class Readiness:
             if connection.ended:
                 self._set(True)
                 return None
-            if connection.notice_outage():
-                self.settle()
-                try:
-                    if not connection.calls.has_unread() and connection.try_to_return():
-                        self.settle()
-                except TiledError:  # for the next receive to raise
-                    self._set(True)
-            elif connection.view is not self._listening_to:
+            is_down = connection.notice_outage()
+            if is_down or connection.view is not self._listening_to:
                 self.settle()
             elif connection.view.scratch and connection.calls.has_unread():
                 self._set(True)
-            return connection.view, LONGEST_POLL / 5 if connection.view.scratch else WATCH_MS / 1000
+        # A new daemon may bring new rings, so what waits in the old ones is read first.
+        if is_down and (not connection.calls.has_unread() or connection.view.unsent_bytes()):
+            try:
+                connection.try_to_return()
+                self.failure = None
+            except TiledError as error:  # for the next receive to raise
+                self.failure = error.with_traceback(None)
+            self.settle()
+        return connection.view, LONGEST_POLL / 5 if connection.view.scratch else WATCH_MS / 1000
 
 
 def _watch(reference: "weakref.ref[Readiness]") -> None:

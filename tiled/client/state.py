@@ -2,16 +2,34 @@
 
 from typing import Final
 
-from tiled.jit.layout import I64, U8, U16, U32, Array, Layout, array
+from tiled.jit.layout import I64, U8, U16, U32, Array, Atomic, Layout, array
 
 HEADER_BYTES: Final = 40  # a `Send` without its length
 KEY_WORDS: Final = 6  # such a header for the reply to a packet, and the packet's TO_MANY flag
 CACHED_ADDRESSES: Final = 4096
 HEARD_PEERS: Final = 4096
 OBSERVER_ROOM: Final = 4 << 20
+ANNOUNCE_EVERY: Final = 64  # so that the tile can start on a long batch
+MAX_COMPILED_BATCH: Final = 4096
+CLOCK_COARSE: Final = 6  # CLOCK_MONOTONIC_COARSE, which Python does not name
 
 # What sending returns in place of a length or a count.
 FULL, TOO_LARGE = -1, -2
+
+# What a user's compiled function asks of Python, and the answer when that raised.
+(
+    TURN,
+    WAIT_FOR_PACKETS,
+    WAIT_FOR_ROOM,
+    BEFORE_SENDING,
+    AFTER_SENDING,
+    COUNT_LOST,
+    COUNT_OUTAGES,
+    REFUSE,
+    BAD_LENGTHS,
+    STALE,
+) = range(10)
+FAILED: Final = -1
 
 
 class Source(Layout):
@@ -37,6 +55,7 @@ class Sink(Layout):
     account: I64  # its AccountTile
     doorbell: I64
     rang_for: I64
+    ring_by: I64  # on the coarse clock
     siblings: I64
 
 
@@ -84,7 +103,49 @@ class Session(Layout):
     unheard: I64  # a doorbell has nobody at its other end
     has_interfaces: I64  # more than one
 
+    is_shared: I64  # with a user's compiled code; see `tiled.client.locking`
+    tickets: Atomic
+    serving: Atomic
+
     make_address: I64  # Python objects, which the channel keeps alive
     addresses: I64
     address_keys: Array[int] = array(I64, CACHED_ADDRESSES * KEY_WORDS)
     heard: Array[int] = array(U8, HEARD_PEERS)  # the first tile of the interface, by peer
+
+
+class Visit(Layout):
+    """One thread's use of a session from a user's compiled code."""
+
+    session: I64
+    receive: I64  # functions of `tiled.client.native`: with no address in it, numba can cache code
+    send: I64
+    ask_python: I64
+
+    packets: I64  # the last batch
+    origin: I64
+    generation: I64
+
+    is_main_thread: I64
+    has_fileno: I64
+    next_turn: I64
+    next_look: I64
+
+    since: I64  # the arguments of a request to Python
+    deadline: I64
+    longest: I64
+    serve: I64  # Python objects: what answers, and where its error goes
+    errors: I64
+    error_name: I64
+
+
+class Parcel(Layout):
+    """Datagrams that a user's compiled code sends."""
+
+    count: I64
+    header: I64  # a `Send` for them all; 0 to answer each of `packets`
+    packets: I64
+    origin: I64
+    echoes: I64  # the payloads are those of `packets`, and not `rows`
+    rows: I64
+    width: I64
+    lengths: I64  # an int64 for each row; 0 for whole rows

@@ -3,11 +3,13 @@
 The range is unmapped when the last batch or array that looks into it is gone.
 """
 
+import copy
 import ctypes
 import fcntl
 import os
 import select
 import socket
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +18,8 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
-from tiled.client.state import HEADER_BYTES, OBSERVER_ROOM, Session, Sink, Source
+from tiled.client.calls import Calls
+from tiled.client.state import HEADER_BYTES, OBSERVER_ROOM, Sink, Source
 from tiled.errors import ProtocolError
 from tiled.jit.layout import address_of, round_up
 from tiled.protocol import Attached
@@ -124,8 +127,19 @@ class View:
             sink.head = old_sink.head
         self.dropped_before = earlier.dropped_before
 
-    def install(self, session: Session) -> None:
+    def keep_range(self) -> None:
+        """Arrays from compiled code own nothing. So in the end they read zeros, and never fault."""
+        memory = self.memory
+        memory.close.detach()
+        blank = copy.copy(memory).place  # a finalizer must not refer to its object
+        memory.close = weakref.finalize(memory, blank, memory.address, memory.size)
+        memory.close.atexit = False
+
+    def install(self, calls: Calls) -> None:
         """The counts come last: another thread may call in between any two of these lines."""
+        session, asleep, unreleased = calls.session, 0, 0
+        if session.is_shared:
+            self.keep_range()
         session.origin, session.scratch, session.next_source = self.origin, self.scratch, 0
         session.sources, session.sinks = address_of(self.sources), address_of(self.sinks)
         session.max_datagram, session.unheard = self.account.max_datagram, 0
@@ -133,13 +147,14 @@ class View:
         if not self.reply.resumed:
             ctypes.memset(address_of(session.heard), 0, len(session.heard))
         if self.account.has_cursor:
-            session.asleep = address_of(Desk.at(self._desk_memory.address).asleep)
-        session.source_count, session.sink_count = len(self.sources), len(self.sinks)
+            asleep = address_of(Desk.at(self._desk_memory.address).asleep)
+            if self.reply.resumed:  # we may have read on while the daemon was away
+                unreleased = ctypes.c_int64((1 << len(self.sources)) - 1).value
+        calls.use_rings(len(self.sources), len(self.sinks), unreleased, asleep)
 
     @staticmethod
-    def uninstall(session: Session) -> None:
-        session.source_count = session.sink_count = 0
-        session.unreleased = session.unannounced = session.asleep = 0
+    def uninstall(calls: Calls) -> None:
+        calls.use_rings(0, 0, 0, 0)
 
     def lost(self) -> int:
         rings = (Ring.at(source.ring) for source in self.sources)

@@ -5,7 +5,7 @@ import socket
 from typing import Final
 
 from tiled.client.reading import peer_slot
-from tiled.client.state import FULL, HEADER_BYTES, TOO_LARGE, Session, Sink
+from tiled.client.state import CLOCK_COARSE, FULL, HEADER_BYTES, TOO_LARGE, Session, Sink
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of
@@ -15,6 +15,7 @@ from tiled.wire.addresses import flow_hash, pick
 
 SYS_SENDTO: Final = syscall_number("sendto")
 QUIETLY: Final = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+RING_EVERY_NS: Final = 100_000_000  # a tile that is killed never says that it has stopped looking
 
 
 @inline
@@ -73,12 +74,13 @@ def announce(session: Session) -> None:
         written &= written - 1
         DeskTile.at(sink.desk).send_head.release(sink.head)
     raw.fence_full()  # pairs with the fence between the tile's `parked` and its look at the head
+    now = raw.clock_ns(CLOCK_COARSE)
     while session.unannounced:
         sink = Sink.at(session.sinks, raw.trailing_zeros(session.unannounced))
         session.unannounced &= session.unannounced - 1
         ticket = AccountTile.at(sink.account).parked.load()
-        if ticket != sink.rang_for:
-            sink.rang_for = ticket
+        if ticket != sink.rang_for or now >= sink.ring_by:
+            sink.rang_for, sink.ring_by = ticket, now + RING_EVERY_NS
             result = raw.syscall(SYS_SENDTO, sink.doorbell, address_of(sink), 1, QUIETLY, 0, 0)
             if result < 0 and result != -errno.EAGAIN:
                 session.unheard = 1

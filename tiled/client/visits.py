@@ -1,0 +1,79 @@
+"""The Python half of `tiled.client.native`: one thread's use of a channel from compiled code."""
+
+import threading
+import weakref
+from typing import TYPE_CHECKING, Final
+
+from tiled.client import state
+from tiled.client.batch import stale_batch
+from tiled.client.calls import library
+from tiled.client.state import MAX_COMPILED_BATCH, Packet, Visit
+from tiled.errors import TiledError
+from tiled.jit.layout import address_of
+
+if TYPE_CHECKING:
+    from tiled.client.channel import Channel
+
+_errors: Final = threading.local()
+_ERROR: Final = "error"
+
+
+class SetAside(Exception):
+    """Compiled code can raise only a class. Making this one raises the error set aside."""
+
+    def __init__(self) -> None:
+        error: BaseException | None = vars(_errors).pop(_ERROR, None)
+        raise error or TiledError("a channel failed in a thread that numba started")
+
+
+class Visitor:
+    def __init__(self, channel: "Channel") -> None:
+        self._channel = weakref.ref(channel)  # which keeps this, and is kept by compiled code
+        self._packets = (Packet * MAX_COMPILED_BATCH)()
+        self.visit = visit = Visit(session=address_of(channel._session))
+        self.address = address_of(visit)
+        visit.packets, visit.serve = address_of(self._packets), id(self)
+        visit.errors, visit.error_name = id(_errors), id(_ERROR)
+        visit.is_main_thread = threading.current_thread() is threading.main_thread()
+        for name in "receive", "send", "ask_python":
+            setattr(visit, name, library().address(name))
+        channel._connection.share()
+
+    def __call__(self, request: int) -> int:
+        channel, visit = self._channel(), self.visit
+        assert channel is not None
+        connection = channel._connection
+        match request:
+            case state.WAIT_FOR_PACKETS:
+                connection.retired.clear()  # no batch looks into them any more
+                connection.wait_for_packets(visit.deadline / 1e9, visit.since / 1e9)
+                if channel._readiness:
+                    channel._readiness.settle()
+            case state.WAIT_FOR_ROOM:
+                return int(connection.wait_for_room(visit.deadline / 1e9, visit.since / 1e9))
+            case state.BEFORE_SENDING:
+                channel._prepare_to_send()
+            case state.AFTER_SENDING:
+                connection.mind_the_doorbell()
+            case state.COUNT_LOST:
+                return connection.lost
+            case state.COUNT_OUTAGES:
+                return connection.outages
+            case state.REFUSE:
+                channel._refuse(visit.longest)
+            case state.BAD_LENGTHS:
+                raise ValueError("lengths must be from 0 to the bytes in a row")
+            case state.STALE:
+                with connection.lock:  # `close` may be half-way
+                    connection.check_open()
+                raise stale_batch()
+        return 0
+
+
+def enter(channel: "Channel") -> tuple[int, object]:
+    """The address of this thread's `Visit`, and what must live for as long as that is used."""
+    visitor = getattr(channel._visitors, "visitor", None)
+    if visitor is None:
+        visitor = channel._visitors.visitor = Visitor(channel)
+    visitor.visit.has_fileno = channel._readiness is not None
+    return visitor.address, (channel, visitor)
