@@ -4,7 +4,9 @@ import os
 import random
 import signal
 import socket
+import struct
 import time
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -92,6 +94,32 @@ def test_jumbo_datagrams_echo_with_late_completions_with_or_without_offloads(pro
                 assert all(round_trip(noise.randbytes(size)) for size in sizes)
         assert daemon.books().rx_packets["kernel"] == 0
         assert (rig.nic.counters()["checksums_filled"] > 0) == (profile != "bare")
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_sleeping_tiles_are_woken_by_the_card_and_share_a_thousand_flows_in_order(profile):
+    with (
+        open_bench(profile, tiles=2, wait="sleep") as bench,
+        running(bench.rig, depth=4096) as daemon,
+        daemon.attach() as channel,
+    ):
+        head, flows = bench.datagram(bytes(1))[:34], defaultdict(list)
+        for turn in range(3):
+            sleeps = [tile["sleeps"] for tile in daemon.status()["tiles"]]
+            wait_until(lambda s=sleeps: all(map(_has_slept_since, daemon.status()["tiles"], s)))
+            wake_ups = bench.nic.counters()["wake_ups"]
+            ports = range(2000, 3000)
+            bench.put_on_wire(head + struct.pack("!4HB", port, PORT, 9, 0, turn) for port in ports)
+            for _ in ports:
+                payload, (_, port) = channel.recvfrom(timeout=20)
+                flows[port].append(payload[0])
+            assert bench.nic.counters()["wake_ups"] > wake_ups
+        assert list(flows.values()) == 1000 * [[0, 1, 2]]
+        assert all(1200 < tile["rx_packets"]["fast"] < 1800 for tile in daemon.status()["tiles"])
+
+
+def _has_slept_since(tile, sleeps):
+    return tile["sleeps"] > sleeps
 
 
 def test_frames_that_found_no_buffer_show_in_the_metrics():

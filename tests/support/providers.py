@@ -1,7 +1,7 @@
 """Rigs by name, for tests that every provider must pass."""
 
 from tests.support.rig import veth_rig
-from tests.support.rig_mlx5 import mlx5_rig
+from tests.support.rig_mlx5 import USUAL_PROFILE, mlx5_rig
 
 PROVIDERS = ("socket", "xdp", "mlx5")
 FAST = ("xdp", "mlx5")
@@ -11,7 +11,7 @@ VARIANTS = ("socket", "xdp", "xdp-generic", "mlx5", "mlx5-older")
 def rig_for(name, *, queues=None, **settings):
     provider, _, variant = name.partition("-")
     if provider == "mlx5":
-        return mlx5_rig(profile=variant or "newer", **settings)
+        return mlx5_rig(profile=variant or USUAL_PROFILE, **settings)
     if variant:
         settings["xdp_mode"] = variant
     return veth_rig(provider, queues=queues or settings.get("tiles", 1), **settings)

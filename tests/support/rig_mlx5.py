@@ -1,5 +1,6 @@
 """Two hosts with the virtual NIC between them."""
 
+import os
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from tests.support.rig import Rig
 from tests.virtual_nic.launch import VirtualNic, virtual_nic
 
 PROFILES = ("older", "newer")  # tests/virtual_nic/profiles.py also has "bare", with no offloads
+USUAL_PROFILE = os.environ.get("TILED_TEST_PROFILE", "newer")  # for tests that any provider passes
 
 
 @dataclass
