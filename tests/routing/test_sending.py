@@ -216,3 +216,22 @@ def test_tiled_route_and_the_metrics_tell_the_way(shared):
     assert f'"ipv4_routes"}} {routes}.0' in metrics
     assert 'tiled_route_rebuilds_total{cause="start"} 2.0' in metrics
     rig.host.ip(f"route del {FAR}", "link del side")
+
+
+def test_datagrams_flow_by_the_kernel_while_the_mirror_rebuilds(shared, channel):
+    rig, daemon = shared
+    routes = [f"10.{number >> 8}.{number & 255}.0/24" for number in range(10_000)]
+    rig.host.ip(*(f"route add {route} dev {rig.interface} table 7" for route in routes))
+    before = daemon.settled_books().kernel_path_reasons["mirror_behind"]
+
+    def some_met_a_rebuild():
+        rig.host.ip("address add 10.255.0.1/32 dev lo", "address del 10.255.0.1/32 dev lo")
+        for number in range(20):
+            channel.sendto(b"%d" % number, (PEER[socket.AF_INET], 7000))
+            assert server.recv(100) == b"%d" % number
+        return daemon.books().kernel_path_reasons["mirror_behind"] > before
+
+    with rig.peer.socket() as server:
+        server.bind(("", 7000))
+        wait_until(some_met_a_rebuild)
+    rig.host.ip("route flush table 7")

@@ -1,6 +1,16 @@
 """Compiles all that the guest's tests load."""
 
 from tiled.jit import warm
+from tiled.tile.runner import warm_loop
 
-for module in ("tiled.routing.editing", "tiled.routing.lookup"):
+MODULES = (
+    "tiled.routing.editing",
+    "tiled.routing.lookup",
+    "tiled.client.builtins",
+    "tests.virtual_nic.engine",
+)
+
+for module in MODULES:
     warm(module)
+for provider in ("socket", "xdp", "mlx5"):
+    warm_loop(provider)
