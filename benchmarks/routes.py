@@ -43,7 +43,7 @@ def add_routes(rig: Rig, count: int) -> list[str]:
 
 def megabytes_of(*pids: int) -> float:
     """Each shared page counts once."""
-    lines = (line for pid in pids for line in Path(f"/proc/{pid}/smaps_rollup").open())
+    lines = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids).splitlines()
     return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) * 1024 / 1e6
 
 

@@ -1,4 +1,4 @@
-"""The kernel's own GRE, VLAN and bond devices exchange traffic with a consumer, on the fast path."""
+"""The kernel's GRE, VLAN and bond devices exchange traffic with a consumer, on the fast path."""
 
 import socket
 
