@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 from scapy.layers.inet import ICMP, IP, UDP
-from scapy.layers.inet6 import ICMPv6PacketTooBig, IPv6
+from scapy.layers.inet6 import ICMPv6ND_RA, ICMPv6NDOptMTU, ICMPv6PacketTooBig, IPv6
 from scapy.layers.l2 import Ether
 
 from tests.routing.mirrored import mirrored, show, words
@@ -222,6 +222,15 @@ def test_settings_are_followed(view):
     view.host.sysctl("net/ipv6/conf/eth0/mtu", 1400)
     view.wait_for(FAR[4], ttl=33, mtu=1500)
     view.wait_for(FAR[6], ttl=44, mtu=1400)
+
+
+def test_a_routers_advertised_mtu_is_followed(rig, view):
+    view.change("route del ::/0", "neigh add fe80::1 lladdr 02:00:00:00:00:10 dev eth0")
+    for mtu in (1400, 1300):
+        advertisement = ICMPv6ND_RA(prf=0) / ICMPv6NDOptMTU(mtu=mtu)
+        inject(rig, IPv6(src="fe80::1", dst="ff02::1", hlim=255) / advertisement)
+        view.wait_for(FAR[6], path="fast", gateway="fe80::1", mtu=mtu)
+        view.change("address add fd00::1/64 dev lo", "address del fd00::1/64 dev lo")  # a dump
 
 
 def test_address_labels_choose_the_source(view):

@@ -25,7 +25,7 @@ from tests.support.rig import HOST, PEER
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture(scope="module", params=FAST)
+@pytest.fixture(scope="module", params=[*FAST, "mlx5-older"])
 def shared(request):
     """Starting is what takes time, so tests that leave no trace share a daemon."""
     with rig_for(request.param) as rig, running(rig, metrics=True) as daemon:
@@ -118,24 +118,6 @@ def test_what_an_ipsec_policy_selects_never_leaves_in_clear(shared, channel):
         channel.sendto(b"word: public", (peer, 7002))
         assert b"public" in frame_with(wire, b"word: ")
     rig.host.ip("xfrm policy flush")
-
-
-@pytest.mark.parametrize("family", HOST)
-def test_local_datagrams_go_ring_to_ring_or_by_the_kernel_with_their_source(
-    shared, channel, family
-):
-    rig, daemon = shared
-    own = HOST[family]
-    assert ask(daemon, own)["path"] == "local"
-    with daemon.bind(9001) as other, rig.host.socket(family) as plain:
-        plain.bind(("", 9002))
-        before = daemon.settled_books()
-        channel.sendto(b"to a channel", (own, 9001))
-        channel.sendto(b"to a socket", (own, 9002))
-        assert other.recvfrom(timeout=20) == (b"to a channel", (own, PORT))
-        payload, sender = plain.recvfrom(100)
-        assert (payload, sender[:2]) == (b"to a socket", (own, PORT))
-    assert daemon.settled_books().tx_packets - before.tx_packets == {"local": 1, "kernel": 1}
 
 
 @pytest.mark.parametrize(

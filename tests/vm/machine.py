@@ -18,7 +18,7 @@ HOME = ROOT / ".tools" / "vm"
 # One CPU, as QEMU and as LLVM name it: what is compiled outside for it is used inside.
 QEMU_CPU, LLVM_CPU = "Nehalem", "nehalem"
 COMPILER_ENVIRONMENT = {"TILED_CPU": LLVM_CPU, "TILED_CACHE_DIR": str(HOME / "cache")}
-PASSED_ON = ("CI", "TILED_TEST_FULL", "PATH")
+PASSED_ON = ("TILED_TEST_FULL", "PATH")
 BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
 TOOLS = ("qemu-system-x86_64", "busybox", "cpio", "depmod", "modprobe", "apt-get", "dpkg-deb")
 SYSTEMD = "/lib/systemd/systemd"
@@ -59,6 +59,7 @@ exec switch_root /new {init}
 JOB = """#!/bin/sh
 /run/busybox stty -onlcr
 /run/busybox ip link set lo up
+/sbin/modprobe tun
 cd {folder} && env -i {environment} {command} </dev/null
 echo $? >/vm/status
 /run/busybox poweroff -f
@@ -143,7 +144,8 @@ def run(command, *, kernel="linux-image-amd64", systemd=False, timeout=1100, mem
         raise MachineError("the guest runs this host's programs, and only x86-64 is set up.")
     unpacked = fetch_kernel(kernel)
     environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-    environment |= COMPILER_ENVIRONMENT | {"TILED_VM": "1", "HOME": "/root", "LANG": "C.UTF-8"}
+    environment |= COMPILER_ENVIRONMENT | {"HOME": "/root", "LANG": "C.UTF-8"}
+    environment |= {"TILED_VM": "1", "CI": "true"}  # so that what is missing fails, and is seen
     with tempfile.TemporaryDirectory(prefix="tiled-vm-") as scratch:
         job = Path(scratch)
         (job / "job.service").write_text(UNIT)

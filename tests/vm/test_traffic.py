@@ -151,6 +151,16 @@ def test_a_channel_on_a_vlan_hears_only_that_vlan(shared):
         assert daemon.settled_books().rx_packets - before.rx_packets == {"fast": 1}
 
 
+def test_a_new_member_hears_the_very_next_datagram_that_a_tile_sends(shared):
+    """Older kernels do not announce that a group was joined."""
+    rig, daemon = shared
+    with daemon.bind(interface=rig.interface) as sender:
+        for group in ("239.2.0.1", "239.2.0.2", "239.2.0.3"):
+            with daemon.bind(9002, groups=[group]) as member:
+                sender.sendto(b"at once", (group, 9002))
+                assert member.recvfrom(timeout=PATIENCE)[0] == b"at once"
+
+
 @pytest.mark.parametrize("mode", ["active-backup", "802.3ad lacp_rate fast"])
 def test_a_bond_fails_over_and_back_on_xdp(mode):
     with Namespace() as host, Namespace() as peer:

@@ -39,6 +39,7 @@ class Channels:
         self.interfaces: list[Interface] = []
         self.by_name: dict[str, Channel] = {}
         self._indexes: dict[str, int] = {}  # an interface that is gone keeps its last one
+        self._has_joined = False  # a group, of which older kernels tell the mirror nothing
         self._unsettled = False  # some channel still has the sockets of an earlier index
 
     @property
@@ -55,6 +56,9 @@ class Channels:
         self.tell(channel, lambda _: (order, []))
 
     async def synced(self) -> None:
+        if self._has_joined and self.mirror:  # or tiles would send to a group past its new member
+            await self.mirror.catch_up(timeout=1.0)
+            self._has_joined = False
         for interface in self.interfaces:
             await interface.synced()
 
@@ -114,6 +118,7 @@ class Channels:
         """`removed` includes those that are replaced. Their consumers must be gone."""
         removed, unwanted = list(removed), set[Key]()
         for new in prepared:
+            self._has_joined |= bool(new.config.groups)
             if old := self.continues(new):
                 changed = (old.config, old.arrangement) != (new.config, new.arrangement)
                 unwanted.update(old.arrangement.inlets)

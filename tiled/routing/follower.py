@@ -83,6 +83,7 @@ class Follower:
         self._causes: dict[int, str] = {}  # why a family's routes are to be dumped again
         self._rested = [0.0, 0.0]  # when that may next be done
         self._took = [0.0, 0.0]
+        self._advertised: dict[int, tuple[int, int]] = {}
         self.unpublished = False
 
     def forget(self, cause: str) -> None:
@@ -103,6 +104,7 @@ class Follower:
         if self.unpublished:
             self.unpublished = False
             self._state.publish(self._tables, self._unannounced)
+            self._follow_advertised()
             return 0.0
         now = time.monotonic()
         for family in self._causes:
@@ -136,6 +138,15 @@ class Follower:
         with socket.socket(type=socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
             fcntl.ioctl(probe, SIOCGIFADDR, b"lo".ljust(40, b"\0"))
 
+    def _follow_advertised(self) -> None:
+        """A router advertisement writes its MTU and hop limit into routes, without a message."""
+        before, links = self._advertised, self._state.host.links.values()
+        tunings = ((link.index, self._unannounced.tuning_of(link)) for link in links)
+        self._advertised = {index: (each.mtu6, each.hop_limit) for index, each in tunings}
+        for index, now in self._advertised.items():
+            if before.get(index, now) != now and self._tables.depends_on(IPV6, link=index):
+                self._rebuild(IPV6, "setting")
+
     def _distrust(self) -> None:
         for family in BOTH:
             if not self._tables.header.doubt[family]:
@@ -147,7 +158,7 @@ class Follower:
         self.unpublished = True
 
     def _rebuild(self, family: int, cause: str) -> None:
-        self._causes.setdefault(family, cause)
+        cause = self._causes.setdefault(family, cause)
         self._tables.editor.families[family].state = UNSURE
         self._tables.set_doubt(family, MIRROR_FULL if cause == "full" else MIRROR_BEHIND)
 

@@ -1,4 +1,4 @@
-"""Multicast and broadcast through a real daemon: on xdp, and on mlx5 with the virtual NIC."""
+"""Multicast, broadcast and local delivery through a real daemon, on every provider."""
 
 import socket
 from collections import Counter
@@ -9,14 +9,15 @@ import pytest
 from tests.routing.mirrored import show
 from tests.routing.traffic import ask, family_of, frame_with, received, tapped
 from tests.support.daemon import PORT, running
-from tests.support.providers import FAST, rig_for
+from tests.support.providers import VARIANTS, rig_for
+from tests.support.rig import HOST
 from tests.support.waiting import wait_until
 from tiled.errors import ConfigError
 
 GROUPS = ("239.1.1.1", "ff05::1:1")
 
 
-@pytest.fixture(scope="module", params=FAST)
+@pytest.fixture(scope="module", params=VARIANTS)
 def shared(request):
     with rig_for(request.param, tiles=2) as rig, running(rig) as daemon:
         rig.peer.ip(
@@ -44,7 +45,7 @@ def expect_only(channel, payloads):
 
 
 @pytest.mark.parametrize("to", [*GROUPS, "192.0.2.255", "255.255.255.255"])
-def test_each_datagram_arrives_once_on_the_fast_path(shared, to):
+def test_each_datagram_arrives_once_however_many_tiles_there_are(shared, to):
     rig, daemon = shared
     payloads = [b"%d" % number for number in range(40)]
     with daemon.bind(9001, groups=[to] if to in GROUPS else []) as channel:
@@ -52,7 +53,7 @@ def test_each_datagram_arrives_once_on_the_fast_path(shared, to):
         for payload in payloads:
             send(rig.peer, payload, to, 9001, device=rig.wire)
         expect_only(channel, payloads)
-        assert daemon.settled_books().rx_packets - before.rx_packets == {"fast": len(payloads)}
+        assert daemon.settled_books().rx_packets - before.rx_packets == {rig.path: len(payloads)}
 
 
 @pytest.mark.parametrize("group", GROUPS)
@@ -75,7 +76,7 @@ def test_a_source_specific_group_takes_only_its_source(shared, group, source, ot
         send(rig.peer, b"stranger", group, 9001, other)
         send(rig.peer, b"wanted", group, 9001, source)
         expect_only(channel, [b"wanted"])
-        assert daemon.settled_books().rx_packets - before.rx_packets == {"fast": 1}
+        assert daemon.settled_books().rx_packets - before.rx_packets == {rig.path: 1}
 
 
 def test_two_channels_share_a_port_with_many_groups_each(shared):
@@ -88,7 +89,7 @@ def test_two_channels_share_a_port_with_many_groups_each(shared):
             send(rig.peer, group.encode(), group, 9001)
         for channel, wanted in zip(channels, groups, strict=True):
             expect_only(channel, [group.encode() for group in wanted])
-        assert daemon.settled_books().rx_packets - before.rx_packets == {"fast": 100}
+        assert daemon.settled_books().rx_packets - before.rx_packets == {rig.path: 100}
 
 
 @pytest.mark.parametrize("to", [*GROUPS, "192.0.2.255"])
@@ -109,7 +110,7 @@ def test_what_is_sent_reaches_the_wire_and_any_local_member_once(shared, to):
             assert send_one(b"heard here") == (mac, {"kernel": 1})
             expect_only(member, [b"heard here"])
         if is_group:
-            wait_until(lambda: send_one(b"only there") == (mac, {"fast": 1}))
+            wait_until(lambda: send_one(b"only there") == (mac, {rig.path: 1}))
 
 
 def test_a_group_that_is_not_multicast_is_a_config_error(shared):
@@ -136,3 +137,20 @@ def test_one_group_on_two_interfaces_goes_to_two_channels():
             expect_only(attached[0], [b"wire0"] * 2)
             expect_only(attached[1], [b"wire1"] * 2)
             assert daemon.settled_books().rx_packets == {"fast": 4}
+
+
+@pytest.mark.parametrize("own", HOST.values())
+def test_local_datagrams_go_ring_to_ring_or_by_the_kernel_with_their_source(shared, own):
+    rig, daemon = shared
+    assert ask(daemon, own)["path"] == "local"
+    with ExitStack() as stack:
+        channel, other = (stack.enter_context(daemon.bind(port)) for port in (9003, 9001))
+        plain = stack.enter_context(rig.host.socket(family_of(own)))
+        plain.bind(("", 9002))
+        before = daemon.settled_books()
+        channel.sendto(b"to a channel", (own, 9001))
+        channel.sendto(b"to a socket", (own, 9002))
+        assert other.recvfrom(timeout=20) == (b"to a channel", (own, 9003))
+        payload, sender = plain.recvfrom(100)
+        assert (payload, sender[:2]) == (b"to a socket", (own, 9003))
+    assert daemon.settled_books().tx_packets - before.tx_packets == {"local": 1, "kernel": 1}
