@@ -122,6 +122,15 @@ def _has_slept_since(tile, sleeps):
     return tile["sleeps"] > sleeps
 
 
+def test_a_first_fragment_that_the_card_caught_is_a_counted_drop():
+    with mlx5_rig(profile="older") as rig, running(rig, max_datagram=4000) as daemon:
+        for family in V4, V6:
+            with rig.peer.socket(family) as client:
+                client.sendto(bytes(4000), (HOST[family], PORT))
+        wait_until(lambda: daemon.books().rx_dropped == {"fragment": 2})
+        assert daemon.settled_books().published == 0
+
+
 def test_frames_that_found_no_buffer_show_in_the_metrics():
     with open_bench("newer", rx_depth=64) as bench, running(bench.rig, metrics=True) as daemon:
         bench.nic.behave(patience_ms=0)
