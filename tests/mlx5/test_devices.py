@@ -138,7 +138,7 @@ def probe_of(name, *members):
 
 def test_a_bond_needs_one_rdma_device_for_all_its_members():
     assert port_of("bond0", ["lag0", "lag1"])[0].name == "mlx5_bond_0"
-    assert probe_of("bond0", "lag1", "lag0").max_frame == 1518
+    assert probe_of("bond0", "lag1", "lag0").max_frame >= 1518
     with pytest.raises(ResourceError, match=r"separate RDMA devices \(mlx5_0, mlx5_1\)"):
         probe_of("bond0", "p0", "p1")
     with pytest.raises(ResourceError, match="other0, a member of bond0, is no port of mlx5_0"):

@@ -9,7 +9,7 @@ import pytest
 from tests.mlx5 import inside
 from tests.mlx5.bench import PATIENCE, V4
 from tests.mlx5.remote import ROOT, remote
-from tests.support.needs import need_tool
+from tests.support.needs import need, need_tool
 from tests.support.netns import Namespace
 from tests.support.rig import HOST, PEER
 from tests.support.waiting import wait_until
@@ -31,6 +31,12 @@ def test_the_script_shows_ibv_devinfo_a_card_and_leaves_nothing_behind():
         assert "mlx0" in done.stdout and "wire0" in done.stdout
         assert not (ROOT / done.stdout.split()[-1]).exists()
         assert "mlx0" not in host.ip("link show")
+
+
+def test_the_script_needs_only_a_user_namespace():
+    unshare = need_tool("unshare"), "-rn"
+    need(subprocess.run([*unshare, "true"]).returncode == 0, "user namespaces")
+    assert b"mlx5_0" in subprocess.check_output([*unshare, SCRIPT, need_tool("ibv_devinfo")])
 
 
 def test_the_script_says_what_is_wrong():

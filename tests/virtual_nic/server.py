@@ -14,6 +14,7 @@ import select
 import signal
 import socket
 import struct
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -27,7 +28,7 @@ from tiled import jit
 from tiled.jit.layout import address_of
 
 TUNSETIFF, TUNSETCARRIER, TAP_WITHOUT_INFO = 0x400454CA, 0x400454E2, 0x1002
-SIOCGIFHWADDR, SIOCSIFTXQLEN = 0x8927, 0x8943
+SIOCGIFHWADDR = 0x8927
 PR_SET_TIMERSLACK = 29
 TAP_QUEUE = 16384
 TICK_NS = 50_000_000
@@ -44,10 +45,11 @@ FATAL_EVENTS = {
 }
 
 
-def make_tap(name, link_socket):
+def make_tap(name):
     fd = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
     fcntl.ioctl(fd, TUNSETIFF, struct.pack("16sH22x", name.encode(), TAP_WITHOUT_INFO))
-    fcntl.ioctl(link_socket, SIOCSIFTXQLEN, struct.pack("16si20x", name.encode(), TAP_QUEUE))
+    # The ioctl for this is refused in a user namespace, and netlink is not.
+    subprocess.run(["ip", "link", "set", name, "txqueuelen", str(TAP_QUEUE)], check=True)
     return fd
 
 
@@ -67,8 +69,8 @@ class Model:
         self.clock_fd, self.clock = shared_pages(1)
         self.poller = select.epoll()
         self.card = card = Card(
-            host=make_tap(self.interface, self.link_socket),
-            wire=make_tap("wire0", self.link_socket),
+            host=make_tap(self.interface),
+            wire=make_tap("wire0"),
             link_socket=self.link_socket.fileno(),
             inline_header=profile.inline_header,
             catches_first_fragment=profile.catches_first_fragment,

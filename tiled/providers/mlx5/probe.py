@@ -49,11 +49,12 @@ def _depth(key: str, wanted: int) -> int:
 def probe(link: Link, settings: InterfaceConfig) -> Needs:
     find_port(link)
     find_pyverbs()
-    max_frame = link.mtu + TAGGED_HEADER
+    # An odd number of cache lines, so that the chunks' heads fall in different cache sets.
+    stride = round_up(link.mtu + TAGGED_HEADER + CHUNK_SLACK, CACHE_LINE) | CACHE_LINE
     return Needs(
-        # An odd number of cache lines, so that the chunks' heads fall in different cache sets.
-        stride=round_up(max_frame + CHUNK_SLACK, CACHE_LINE) | CACHE_LINE,
-        max_frame=max_frame,
+        stride=stride,
+        max_frame=stride
+        - CHUNK_SLACK,  # all of it, since the pool outlives a small rise of the MTU
         rx_chunks=_depth("rx_depth", settings.rx_depth),
         tx_chunks=_depth("tx_depth", settings.tx_depth),
         setup_capabilities=("net_raw",),
