@@ -94,6 +94,7 @@ def peer(installed):
         with far.socket() as made:
             made.settimeout(PATIENCE)
             yield made
+        run("systemctl stop tiled")
 
 
 def test_a_consumer_stays_through_reload_watchdog_and_restart(peer):
@@ -106,10 +107,11 @@ def test_a_consumer_stays_through_reload_watchdog_and_restart(peer):
         return sent
 
     def echo(sent):
-        for payload in sent:
-            data, source = channel.recvfrom(timeout=PATIENCE)
+        received = [channel.recvfrom(timeout=PATIENCE) for _ in sent]  # reconnects, if need be
+        assert [data for data, _ in received] == sent
+        for data, source in received:
             channel.sendto(data, source)
-            assert peer.recv(99) == payload
+            assert peer.recv(99) == data
 
     put(CONFIG, SERVED)
     run("systemctl start tiled")
