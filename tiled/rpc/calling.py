@@ -1,0 +1,239 @@
+"""The client's end of a session. Compiled."""
+
+from typing import Final
+
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import export, inline, routine
+from tiled.jit.layout import address_of
+from tiled.rpc import foreign as c
+from tiled.rpc import layout, links, pulling, wire
+from tiled.rpc.layout import (
+    ASKING,
+    CONNECTING,
+    DOWN,
+    FREE,
+    NONE,
+    PULLING,
+    UP,
+    Engine,
+    Job,
+    Link,
+    Slot,
+)
+from tiled.rpc.packets import Arrival, clock, flush, is_small, send_message, send_step
+from tiled.rpc.session import connect, end_job, fail, note_failure, release, take_session_step
+
+TARGET_SIZE: Final = 16  # an entry of `Job.into`
+
+
+@inline
+def _launch(engine: Engine, link: Link, job: Job) -> None:
+    number = link.first_free
+    slot = Slot.at(link.slots, number)
+    link.first_free = slot.next
+    link.in_flight += 1
+    link.highest = (link.highest | (wire.MAX_WINDOW - 1)) + 1 + number
+    request = c.PyTuple_GetItem(job.requests, job.started)
+    slot.index, slot.state, slot.request_type = link.highest, ASKING, job.request_type
+    slot.data, slot.length = c.PyBytes_AsString(request), c.PyBytes_Size(request)
+    slot.job, slot.item, slot.is_timed = address_of(job), job.started, 1
+    job.started += 1
+    engine.counters.calls += 1
+    send_message(engine, link, slot)
+    links.start_timer(engine, link, slot)
+
+
+@routine
+def pump(engine: Engine, link: Link) -> None:
+    """Start the calls that wait, as far as the window goes."""
+    while link.first_job and link.in_flight < link.window:
+        job = Job.at(link.first_job)
+        if job.is_fenced and not job.started and link.in_flight:
+            return
+        if job.group and not job.started and raw.load64(job.group):
+            end_job(engine, job, layout.SKIPPED)
+        elif not job.count:
+            end_job(engine, job, 0)
+        else:
+            if link.first_free == NONE and not links.grow(engine, link, link.capacity):
+                if not link.in_flight:
+                    fail(engine, link, layout.NO_MEMORY, 0)
+                return
+            _launch(engine, link, job)
+            if job.started < job.count:
+                continue
+        link.first_job = job.next
+
+
+@inline
+def _complete(engine: Engine, link: Link, slot: Slot, status: int, result: int) -> None:
+    """Takes over the reference to `result`, which may be 0."""
+    job = Job.at(slot.job)
+    if result:
+        c.PyList_SetItem(job.results, slot.item, result)
+    if raw.unlikely(status != wire.OK):
+        raw.store8(job.statuses + slot.item, status)
+        note_failure(job)
+    slot.state = ASKING  # any pull has stopped
+    release(engine, link, slot)
+    job.pending -= 1
+    if not job.pending:
+        end_job(engine, job, 0)
+    if link.first_job:
+        pump(engine, link)
+
+
+@inline
+def _wanted(slot: Slot) -> tuple[int, int]:
+    """Where the caller wants the response, and how long it must be."""
+    entry = Job.at(slot.job).into + slot.item * TARGET_SIZE
+    return raw.load64(entry), raw.load64(entry + 8)
+
+
+@inline
+def _take_small(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> None:
+    status, result = arrival.detail, 0
+    if Job.at(slot.job).into and status == wire.OK:
+        target, length = _wanted(slot)
+        if length == arrival.length:
+            raw.copy(target, arrival.body, length)
+        else:
+            status = layout.WRONG_LENGTH
+    elif not (result := c.bytes_of(arrival.body, arrival.length)):
+        status = layout.NO_MEMORY
+    _complete(engine, link, slot, status, result)
+
+
+@routine
+def _take_offer(engine: Engine, link: Link, slot: Slot, size: int) -> None:
+    target, length = 0, size
+    if Job.at(slot.job).into:
+        target, length = _wanted(slot)
+    elif inbox := c.new_bytes(size):
+        slot.inbox, target = inbox, c.PyBytes_AsString(inbox)
+    if length != size or not target or not pulling.start_pull(engine, link, slot, size, target):
+        send_step(engine, link, slot.index, wire.DONE, 0)
+        status = layout.WRONG_LENGTH if length != size else layout.NO_MEMORY
+        _complete(engine, link, slot, status, 0)
+
+
+@routine
+def _take_step(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> None:
+    step = arrival.step
+    if step == wire.PIECE and slot.state == PULLING:
+        if pulling.take_piece(engine, link, slot, arrival):
+            send_step(engine, link, slot.index, wire.DONE, 0)
+            result, slot.inbox = slot.inbox, 0
+            _complete(engine, link, slot, wire.OK, result)
+    elif slot.state == PULLING:
+        engine.counters.duplicates += 1
+    elif step == wire.PULL:
+        links.note_answer(engine, link, slot)
+        pulling.send_pieces(engine, link, slot, arrival)
+        links.start_timer(engine, link, slot)
+    elif step == wire.OFFER and not is_small(link, arrival.length):
+        links.note_answer(engine, link, slot)
+        _take_offer(engine, link, slot, arrival.length)
+    elif step == wire.FAILED and wire.OK < arrival.detail <= wire.LAST_STATUS:
+        links.note_answer(engine, link, slot)
+        _take_small(engine, link, slot, arrival)
+    else:
+        engine.counters.malformed += 1
+
+
+@routine
+def _take_stray(engine: Engine, link: Link, arrival: Arrival) -> None:
+    engine.counters.stale += 1
+    wants_more = arrival.step == wire.OFFER or arrival.step == wire.PULL
+    if wants_more and link.first_index < arrival.index <= link.highest:
+        send_step(engine, link, arrival.index, wire.DONE, 0)  # we gave up, or our DONE was lost
+
+
+@inline
+def take_response(engine: Engine, arrival: Arrival) -> None:
+    link = links.link_of(engine, arrival.session)
+    is_ours = link.state == UP or link.state == CONNECTING
+    if raw.unlikely(not is_ours or not links.is_from_peer(link, arrival)):
+        engine.counters.unknown_session += 1
+        return
+    if raw.unlikely(0 < arrival.step < wire.OFFER):
+        if take_session_step(engine, link, arrival):
+            pump(engine, link)
+        return
+    number = links.slot_number(arrival.index)
+    slot = Slot.at(link.slots, number)
+    if number >= link.capacity or slot.index != arrival.index or slot.state == FREE:
+        _take_stray(engine, link, arrival)
+        return
+    link.unanswered, link.active_at = 0, engine.now
+    if arrival.request_type != slot.request_type:
+        engine.counters.malformed += 1
+    elif arrival.step:
+        _take_step(engine, link, slot, arrival)
+    elif slot.state == ASKING:
+        links.note_answer(engine, link, slot)
+        _take_small(engine, link, slot, arrival)
+    else:
+        engine.counters.malformed += 1
+
+
+@export
+def longest_request(engine: Engine, requests: int) -> int:
+    """Of a tuple; -1 if one is not bytes."""
+    longest = 0
+    for item in range(c.PyTuple_Size(requests)):
+        request = c.PyTuple_GetItem(requests, item)
+        if c.type_of(request) != engine.bytes_type:
+            return -1
+        longest = max(longest, c.PyBytes_Size(request))
+    return longest
+
+
+@export
+def submit(engine: Engine, session: int, job: Job) -> None:
+    """A job of no calls ends once there is a session."""
+    link = links.link_of(engine, session)
+    engine.now, engine.is_choked = clock(), 0
+    if link.session != session:
+        end_job(engine, job, layout.CLIENT_CLOSED)
+        return
+    if link.first_job:
+        Job.at(link.last_job).next = address_of(job)
+    else:
+        link.first_job = address_of(job)
+    link.last_job, link.active_at = address_of(job), engine.now
+    if link.state == UP:
+        pump(engine, link)
+    elif link.state == DOWN:
+        connect(engine, link)
+    flush(engine)
+
+
+@export
+def cancel(engine: Engine, session: int, job: Job) -> None:
+    """After this the engine touches nothing of the job's."""
+    if not job.pending:
+        return
+    link = links.link_of(engine, session)
+    engine.now = clock()
+    before, at = 0, link.first_job
+    while at and at != address_of(job):
+        before, at = at, Job.at(at).next
+    if at and before:
+        Job.at(before).next = job.next
+    elif at:
+        link.first_job = job.next
+    if at == link.last_job:
+        link.last_job = before
+    for number in range(link.capacity if job.started else 0):
+        slot = Slot.at(link.slots, number)
+        if slot.state != FREE and slot.job == address_of(job):
+            send_step(engine, link, slot.index, wire.DONE, 0)
+            release(engine, link, slot)
+    end_job(engine, job, layout.CANCELLED)
+    if link.state == UP:
+        pulling.spend_credits(engine, link)
+        pump(engine, link)
+    elif not link.first_job:
+        link.state = DOWN
+    flush(engine)

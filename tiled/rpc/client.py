@@ -1,0 +1,195 @@
+"""`Client`."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, Final, Self
+
+from tiled.client.channel import Buffer, Channel, Place
+from tiled.client.connection import deadline_after
+from tiled.errors import Timeout
+from tiled.rpc import layout, wire
+from tiled.rpc.endpoint import CREDITS, SPIN_SECONDS, Endpoint, compiled, nanoseconds, whole
+from tiled.rpc.jobs import Calls, call_error, session_error
+
+PROBES_BEFORE_DEATH: Final = 8  # at the least, so the time-out stops growing at this part of it
+
+
+def _retire(endpoint: Endpoint, session: int) -> None:
+    compiled.close_client(endpoint.address, session)
+    endpoint.free_link(session)
+    endpoint.spread_news()
+
+
+class Client:
+    """A session with one server. Any thread may use it, and a channel may have many."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        address: Place,
+        *,
+        window: int = 256,
+        credits: int = CREDITS,
+        peer_timeout: float = 10.0,
+        packet_size: int | None = None,
+        spin: float = SPIN_SECONDS,
+    ) -> None:
+        self._endpoint = endpoint = Endpoint.of(channel)
+        route = channel._headers.get(address)
+        self.address: tuple[str, int] = address[0], address[1]
+        self._name = ("[{}]:{}" if ":" in address[0] else "{}:{}").format(*address)
+        self._spin, self._peer_timeout = nanoseconds("spin", spin, 0, 0.1), peer_timeout
+        patience = nanoseconds("peer_timeout", peer_timeout, 0.05, 1e9)
+        window = whole("window", window, 1, wire.MAX_WINDOW)
+        packet = endpoint.packet_size(route) if packet_size is None else packet_size
+        packet = whole("packet_size", packet, wire.SMALLEST_PACKET, channel.max_datagram)
+
+        self._link = link = endpoint.new_link(route, whole("credits", credits, 1, 1 << 16))
+        link.wanted_window, link.wanted_packet, link.patience = window, packet, patience
+        link.longest_timeout = min(layout.LONGEST_TIMEOUT, patience // PROBES_BEFORE_DEATH)
+        link.state, self._session = layout.DOWN, link.session
+        self._retire = weakref.finalize(self, _retire, endpoint, link.session)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tiled.rpc.Client of {self._name}{'' if self._retire.alive else ', closed'}>"
+
+    def _submit(self, calls: Calls) -> None:
+        """`_withdraw` must follow."""
+        self._endpoint.connection.check_open()
+        self._endpoint.jobs.add(calls)
+        compiled.submit(self._endpoint.address, self._session, calls.address)
+        if not calls.job.pending:
+            self._endpoint.spread_news()
+
+    def _withdraw(self, calls: Calls) -> None:
+        if calls.job.pending and calls in self._endpoint.jobs:
+            compiled.cancel(self._endpoint.address, self._session, calls.address)
+            self._endpoint.spread_news()
+        self._endpoint.jobs.discard(calls)
+
+    def _late(self, timeout: float | None) -> Timeout:
+        return Timeout(
+            f"{self._name} did not answer within {timeout:g} s. "
+            "A call that was pending runs once or not at all."
+        )
+
+    def _run(self, calls: Calls, timeout: float | None) -> None:
+        deadline = deadline_after(timeout)
+        try:
+            self._submit(calls)
+            if not self._endpoint.wait(calls.is_over, deadline, self._spin):
+                raise self._late(timeout)
+        finally:
+            self._withdraw(calls)
+
+    async def _run_async(self, calls: Calls, timeout: float | None) -> None:
+        import asyncio  # slow to import, and loaded by now
+
+        from tiled.rpc.loops import Driver
+
+        deadline_after(timeout)
+        driver = Driver.of(self._endpoint)
+        future = driver.expect()
+        try:
+            calls.when_over(lambda: driver.resolve(future))
+            self._submit(calls)
+            driver.mind_the_timers()
+            async with asyncio.timeout(timeout):
+                await future
+        except TimeoutError:
+            raise self._late(timeout) from None
+        finally:
+            self._withdraw(calls)
+            driver.forget(future)
+
+    def _results(self, calls: Calls, return_exceptions: bool = False) -> list[Any]:
+        job = calls.job
+        if not job.failures:
+            return calls.results
+        for place, status, text in calls.failures():
+            calls.results[place] = call_error(self._name, job.request_type, status, text)
+            if not return_exceptions:
+                raise calls.results[place]
+        if not job.error:
+            return calls.results
+        error = session_error(self._name, job, self._peer_timeout)
+        if not return_exceptions:
+            raise error
+        return [error if result is None else result for result in calls.results]
+
+    def _many(self, request_type: int, requests: Iterable[Buffer]) -> Calls:
+        if isinstance(requests, bytes | bytearray | memoryview | str):
+            raise TypeError("call_many takes a list of requests. For one, use call.")
+        return Calls(self._endpoint, request_type, requests)
+
+    def connect(self, timeout: float | None = None) -> Self:
+        """Make the session now. Otherwise the first call does."""
+        self.call_many(0, (), timeout)
+        return self
+
+    def call(self, request_type: int, request: Buffer = b"", timeout: float | None = None) -> bytes:
+        """Have the server's handler run once, and return its response."""
+        calls = Calls(self._endpoint, request_type, (request,))
+        self._run(calls, timeout)
+        response: bytes = self._results(calls)[0]
+        return response
+
+    def call_many(
+        self,
+        request_type: int,
+        requests: Iterable[Buffer],
+        timeout: float | None = None,
+        *,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """A call for each request, a window of them at a time. They may run in any order.
+
+        Returns the responses in the order of the requests. Once all have ended it raises the first
+        failure, unless `return_exceptions` puts each in its response's place.
+        """
+        calls = self._many(request_type, requests)
+        self._run(calls, timeout)
+        return self._results(calls, return_exceptions)
+
+    async def call_async(
+        self, request_type: int, request: Buffer = b"", timeout: float | None = None
+    ) -> bytes:
+        """`call`, for asyncio."""
+        response: bytes = (await self.call_many_async(request_type, (request,), timeout))[0]
+        return response
+
+    async def call_many_async(
+        self,
+        request_type: int,
+        requests: Iterable[Buffer],
+        timeout: float | None = None,
+        *,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """`call_many`, for asyncio."""
+        calls = self._many(request_type, requests)
+        await self._run_async(calls, timeout)
+        return self._results(calls, return_exceptions)
+
+    def stats(self) -> dict[str, float]:
+        """The session's state, with times in seconds, and the channel's counters."""
+        link = self._link if self._retire.alive else layout.Link()
+        return {
+            "connected": link.state == layout.UP,
+            "window": link.window,
+            "packet_size": link.packet,
+            "in_flight": link.in_flight,
+            "round_trip": link.round_trip / 1e9,
+            "retransmit_after": link.timeout / 1e9,
+            **self._endpoint.counters(),
+        }
+
+    def close(self) -> None:
+        """End the session, and fail the calls that are pending. The channel stays open."""
+        self._retire()

@@ -1,0 +1,155 @@
+"""Running handlers. Compiled.
+
+Other threads may use the engine while a handler runs, so no slot is remembered across one.
+"""
+
+from typing import Final
+
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import export, inline
+from tiled.jit.layout import address_of
+from tiled.rpc import foreign as c
+from tiled.rpc import links, wire
+from tiled.rpc.layout import (
+    ANSWERED,
+    FREE,
+    MILLISECOND,
+    QUEUE_DEPTH,
+    QUEUED,
+    RUNNING,
+    SERVING,
+    Engine,
+    Handler,
+    Link,
+    Slot,
+    Waiting,
+)
+from tiled.rpc.packets import clock, flush, is_small
+from tiled.rpc.serving import OFFER_AGAIN, empty, hold, is_over_budget, send_answer, take_inbox
+
+SLICE: Final = MILLISECOND
+QUICK: Final = 50_000  # responses are not kept waiting behind a handler that takes longer
+
+
+@inline
+def _find(engine: Engine, session: int, index: int, state: int) -> int:
+    """The address of the request's slot, or 0 if the client has given it up."""
+    link, number = links.link_of(engine, session), links.slot_number(index)
+    if link.session != session or number >= link.capacity:
+        return 0
+    slot = Slot.at(link.slots, number)
+    return address_of(slot) if slot.index == index and slot.state == state else 0
+
+
+@inline
+def _answer(engine: Engine, status: int, owner: int, data: int, length: int) -> None:
+    """Takes over the reference to `owner`. With none, `data` is copied unless it is lent."""
+    invocation = engine.invocation
+    found = _find(engine, invocation.session, invocation.index, RUNNING)
+    if raw.unlikely(not found):
+        c.Py_DecRef(owner)
+        return
+    link, slot = links.link_of(engine, invocation.session), Slot.at(found)
+    if raw.unlikely(status != wire.OK):
+        length = min(length, link.packet - wire.CONTROL)
+    if not owner and (is_small(link, length) or not invocation.is_lent):
+        if owner := c.bytes_of(data, length):
+            data = c.PyBytes_AsString(owner)
+        else:
+            status, length = wire.RAISED, 0
+    slot.state, slot.status = ANSWERED, status
+    slot.owner, slot.data, slot.length = owner, data, length
+    if raw.unlikely(not is_small(link, length)):
+        link.offers += 1
+        hold(engine, link, length if owner else 0)
+        slot.due = engine.now + OFFER_AGAIN
+        links.wake_at(engine, link, slot.due)
+    send_answer(engine, link, slot)
+
+
+@inline
+def _run_python(engine: Engine, handler: Handler, request: int) -> bool:
+    result = c.PyObject_CallOneArg(handler.function, request)
+    if result and raw.unlikely(
+        c.type_of(result) != engine.bytes_type or c.PyBytes_Size(result) > wire.MAX_MESSAGE
+    ):
+        given, result = result, c.PyObject_CallOneArg(engine.to_response, result)
+        c.Py_DecRef(given)
+    if result:
+        _answer(engine, wire.OK, result, c.PyBytes_AsString(result), c.PyBytes_Size(result))
+    return result != 0
+
+
+@inline
+def _run_native(engine: Engine, handler: Handler, request: int, length: int) -> bool:
+    invocation = engine.invocation
+    invocation.request, invocation.request_length = c.PyBytes_AsString(request), length
+    invocation.response, invocation.response_length, invocation.is_lent = engine.scratch, 0, 0
+    status = raw.call_pointer(handler.native, handler.context, address_of(invocation))
+    if status >= 0:
+        _answer(engine, status, 0, invocation.response, invocation.response_length)
+    return status >= 0
+
+
+@export
+def run_handlers(engine: Engine) -> None:
+    """For a slice of time. If one raises, so does this, and `answer_failure` must follow."""
+    began = flushed_at = engine.now = clock()
+    while engine.queue_tail != engine.queue_head and engine.now - began < SLICE:
+        waiting = Waiting.at(engine.queue, engine.queue_tail & (QUEUE_DEPTH - 1))
+        engine.queue_tail += 1
+        if not (found := _find(engine, waiting.session, waiting.index, QUEUED)):
+            continue
+        link, slot = links.link_of(engine, waiting.session), Slot.at(found)
+        if raw.unlikely(link.offers > 0) and is_over_budget(engine, link, 0):
+            empty(engine, link, slot)  # until the client has fetched the responses that it is owed
+            slot.state = FREE
+            engine.counters.deferred += 1
+            continue
+        handler, before = engine.handlers[slot.request_type], engine.now
+        if not handler.is_quick or before - flushed_at > QUICK:
+            flush(engine)
+            flushed_at = before = clock()
+        engine.invocation.session, engine.invocation.index = link.session, slot.index
+        engine.counters.handled += 1
+        slot.state, request = RUNNING, take_inbox(engine, link, slot)
+        if handler.native:
+            has_answered = _run_native(engine, handler, request, slot.size)
+        else:
+            has_answered = _run_python(engine, handler, request)
+        c.Py_DecRef(request)
+        if not has_answered:
+            return
+        engine.now = clock()
+        handler.is_quick = engine.now - before < QUICK
+    if engine.queue_tail == engine.queue_head:  # so that only the queue's start is ever touched
+        engine.queue_tail = engine.queue_head = 0
+    engine.invocation.session = 0
+    flush(engine)
+
+
+@export
+def answer_failure(engine: Engine, status: int, text: int) -> None:
+    engine.invocation.is_lent = 0
+    _answer(engine, status, 0, c.PyBytes_AsString(text), c.PyBytes_Size(text))
+    engine.invocation.session = 0
+    flush(engine)
+
+
+@export
+def recall_loans(engine: Engine) -> None:
+    """Copy the responses that are still being pulled from memory that a handler lent."""
+    for place in range(engine.link_count):
+        link = Link.at(engine.links, place)
+        for number in range(link.capacity if link.state == SERVING and link.offers else 0):
+            slot = Slot.at(link.slots, number)
+            if slot.state != ANSWERED or slot.owner or is_small(link, slot.length):
+                continue
+            if owner := c.bytes_of(slot.data, slot.length):
+                slot.owner, slot.data = owner, c.PyBytes_AsString(owner)
+                hold(engine, link, slot.length)
+            else:
+                empty(engine, link, slot)
+                slot.state, slot.status, slot.length = ANSWERED, wire.RAISED, 0
+                send_answer(engine, link, slot)
+    flush(engine)

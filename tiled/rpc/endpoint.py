@@ -1,0 +1,242 @@
+"""What the server and the clients of one channel share: the engine, and the wait for it.
+
+Any thread may turn the engine. One of those that wait sleeps on the channel, the others follow
+it, and whoever makes news wakes it.
+"""
+
+import ctypes
+import itertools
+import mmap
+import operator
+import os
+import secrets
+import select
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import IO, Any, Final, Protocol
+
+from tiled import jit
+from tiled.client.channel import Channel
+from tiled.client.connection import Connection
+from tiled.client.state import HEADER_BYTES, Packet
+from tiled.errors import AccessDenied, ConfigError, InUse, TiledError
+from tiled.jit.layout import address_of
+from tiled.rpc import layout, wire
+from tiled.rpc.layout import MAX_LINKS, Counters, Engine, Link
+
+KEEPER_SECONDS: Final = 0.05
+SPIN_SECONDS: Final = 100e-6
+CREDITS: Final = 512
+IPV6_EXTRA: Final = 20  # its header is this much longer, and max_datagram allows for IPv4's
+_MAP_NORESERVE: Final = 0x4000
+
+_endpoints: "weakref.WeakValueDictionary[int, Endpoint]" = weakref.WeakValueDictionary()
+_making = threading.Lock()
+
+
+class _Exports:
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        function = jit.load("tiled.rpc.engine").holding_lock(name)
+        setattr(self, name, function)
+        return function
+
+
+compiled: Final = _Exports()
+
+
+class Memory:
+    """Zeroed, and free of cost until it is touched."""
+
+    def __init__(self, size: int) -> None:
+        self._mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
+
+
+def whole(name: str, value: int, lowest: int, highest: int) -> int:
+    if not lowest <= operator.index(value) <= highest:
+        raise ConfigError(f"{name} must be from {lowest} to {highest}, not {value}.")
+    return operator.index(value)
+
+
+def nanoseconds(name: str, seconds: float, lowest: float, highest: float) -> int:
+    if not lowest <= seconds <= highest:
+        raise ConfigError(f"{name} must be from {lowest:g} to {highest:g} s, not {seconds!r}.")
+    return round(seconds * 1e9)
+
+
+class Doorman(Protocol):
+    def greet(self, route: bytes, packet: bytes) -> None: ...
+    def see_out(self, session: int) -> None: ...
+
+
+class Endpoint:
+    def __init__(self, channel: Channel) -> None:
+        self.channel, self.connection = channel, channel._connection
+        view = self.connection.view
+        if not view.sources or not view.sinks:
+            raise AccessDenied(
+                "calls need a channel that sends and receives. "
+                "Attach without observe and without send_only."
+            )
+        if channel.max_datagram < wire.SMALLEST_PACKET:
+            raise ConfigError(
+                f"calls need datagrams of {wire.SMALLEST_PACKET} bytes, and {channel.name!r} "
+                f"takes {channel.max_datagram}. Raise its max_datagram."
+            )
+        jit.load("tiled.rpc.engine")
+        self.engine = engine = Engine(next_due=layout.NEVER, bytes_type=id(bytes))
+        self.address = address_of(engine)
+        engine.channel = address_of(self.connection.session)
+        sizes = layout.BATCH * Packet.SIZE, MAX_LINKS * Link.SIZE, MAX_LINKS * 8
+        self._memory = [Memory(size) for size in sizes]
+        engine.packets, engine.links, engine.dues = (each.address for each in self._memory)
+
+        # What the engine leaves for Python.
+        self._hellos: list[bytes] = []
+        self._ended: list[int] = []
+        self._finished: list[Callable[[], None]] = []
+        engine.hellos, engine.ended = id(self._hellos), id(self._ended)
+        engine.finished = id(self._finished)
+        self.doorman: Doorman | None = None
+        self.mail_lock = threading.RLock()
+
+        self.jobs: set[object] = set()  # all that the engine may point to
+        self.drivers: dict[object, Any] = {}  # by event loop
+        self._fresh_numbers, self._free_numbers = itertools.count(), list[int]()
+        self._followers = threading.Condition(threading.RLock())
+        self._sleeper: int | None = None
+        self._bell = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "rb", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, _close_bell, self.connection, self._bell).atexit = False
+        self._has_rung = False
+        keeper = threading.Thread(target=_keep, args=[weakref.ref(self)], name="tiled-rpc")
+        keeper.daemon = True
+        keeper.start()
+
+    @staticmethod
+    def of(channel: Channel) -> "Endpoint":
+        if not isinstance(channel, Channel):
+            raise TypeError(f"give a channel from tiled.attach or tiled.bind, not {channel!r:.60}")
+        channel._connection.check_open()
+        with _making:
+            if (endpoint := _endpoints.get(id(channel))) is None:
+                endpoint = _endpoints[id(channel)] = Endpoint(channel)
+            return endpoint
+
+    def packet_size(self, route: bytes) -> int:
+        is_ipv4 = route.startswith(bytes(10) + b"\xff\xff")
+        return max(wire.SMALLEST_PACKET, self.channel.max_datagram - (0 if is_ipv4 else IPV6_EXTRA))
+
+    def link(self, session: int) -> Link:
+        return Link.at(self.engine.links, session % MAX_LINKS)
+
+    def new_link(self, route: bytes, credits: int) -> Link:
+        """The engine passes it by until it is given a state."""
+        try:
+            number = self._free_numbers.pop()
+        except IndexError:
+            number = next(self._fresh_numbers)
+        if number >= MAX_LINKS:
+            raise InUse(f"a channel has at most {MAX_LINKS} sessions. Close some, or use another.")
+        link = self.link(number)
+        ctypes.memset(address_of(link), 0, Link.SIZE)
+        ctypes.memmove(address_of(link.route), route, HEADER_BYTES)
+        link.session = number + MAX_LINKS * (1 + secrets.randbelow((1 << 32) // MAX_LINKS - 1))
+        link.credits, link.longest_timeout = credits, layout.LONGEST_TIMEOUT
+        compiled.count_link(self.address, number)
+        return link
+
+    def free_link(self, session: int) -> None:
+        self._free_numbers.append(session % MAX_LINKS)
+
+    def counters(self) -> dict[str, int]:
+        return {name: getattr(self.engine.counters, name) for name in Counters.FIELDS}
+
+    def turn(self) -> None:
+        if compiled.turn(self.address) or self._hellos or self._ended:
+            self.spread_news()
+        if self.connection.session.unheard:
+            self.connection.mind_the_doorbell()
+        if readiness := self.channel._readiness:
+            readiness.settle()
+            if self._sleeper and self.connection.calls.has_unread():  # we took its wake-up
+                self._ring()
+
+    def spread_news(self) -> None:
+        """After anything that may have ended a job or a session."""
+        if self._sleeper:
+            self._ring()
+        if self._hellos or self._ended or self._finished:
+            with self.mail_lock:
+                for session in _drain(self._ended):
+                    if self.doorman:
+                        self.doorman.see_out(session)
+                    self.free_link(session)
+                for hello in _drain(self._hellos):
+                    if self.doorman:
+                        self.doorman.greet(hello[:HEADER_BYTES], hello[HEADER_BYTES:])
+                for callback in _drain(self._finished):
+                    callback()
+
+    def _ring(self) -> None:
+        os.eventfd_write(self._bell.fileno(), 1)
+        self._has_rung = True
+
+    def wait(self, is_done: Callable[[], object], deadline: float, spin: int) -> bool:
+        """Turn the engine until `is_done()`. False if the deadline comes first."""
+        while True:
+            self.turn()
+            if is_done():
+                return True
+            self.connection.check_open()
+            if time.monotonic() >= deadline:
+                return False
+            view = self.connection.view  # keeps the rings mapped while we spin
+            if not (spin and not self._sleeper and compiled.spin(self.address, spin)):
+                self._sleep(is_done, min(deadline, self.engine.next_due / 1e9))
+            del view
+
+    def _sleep(self, is_done: Callable[[], object], until: float) -> None:
+        me = threading.get_ident()
+        try:
+            with self._followers:
+                if self._sleeper:
+                    if not is_done():
+                        self._followers.wait(max(0.0, min(until - time.monotonic(), 1.0)))
+                    return
+                self._sleeper = me
+            if not is_done():  # whoever changes that from now on sees us, and rings
+                self.connection.view.waiter.register(self._bell, select.POLLIN)
+                self.connection.wait_for_packets(until, 0.0)
+        finally:
+            if self._sleeper == me:
+                with self._followers:
+                    if self._has_rung:
+                        self._has_rung = False
+                        self._bell.read(8)
+                    self._sleeper = None
+                    self._followers.notify_all()
+
+
+def _close_bell(connection: Connection, bell: IO[bytes]) -> None:
+    with suppress(KeyError):
+        connection.view.waiter.unregister(bell)
+    bell.close()
+
+
+def _drain(items: list[Any]) -> Iterator[Any]:
+    """In order, while the engine may append more."""
+    while items:
+        yield items.pop(0)
+
+
+def _keep(reference: "weakref.ref[Endpoint]") -> None:
+    """Keeps sessions alive while the program is busy elsewhere, or in a slow handler."""
+    while (endpoint := reference()) and not endpoint.connection.ended:
+        with suppress(TiledError):  # the next call raises it
+            endpoint.turn()
+            endpoint.connection.mind_the_doorbell()
+        del endpoint
+        time.sleep(KEEPER_SECONDS)

@@ -1,0 +1,127 @@
+"""The compiled module: one turn of receiving and timers, and all that Python calls.
+
+Every export is called with the interpreter lock held, which makes it atomic.
+"""
+
+from typing import Final
+
+from tiled.client.reading import take_inline, write_reply_header
+from tiled.client.state import Packet, Session, Source
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import export, inline, routine
+from tiled.rpc import foreign as c
+from tiled.rpc import wire
+from tiled.rpc.calling import cancel, longest_request, submit, take_response
+from tiled.rpc.dispatch import answer_failure, recall_loans, run_handlers
+from tiled.rpc.layout import BATCH, CONNECTING, MILLISECOND, NEVER, SERVING, UP, Engine, Link
+from tiled.rpc.packets import Arrival, clock, flush, parse
+from tiled.rpc.serving import accept, stop_serving, take_request, tend_server
+from tiled.rpc.session import close_client, tend_client
+from tiled.shm.layout import TO_MANY, Ring
+
+__all__ = [  # exports of other modules
+    "accept",
+    "answer_failure",
+    "cancel",
+    "close_client",
+    "longest_request",
+    "recall_loans",
+    "run_handlers",
+    "stop_serving",
+    "submit",
+]
+
+SLICE: Final = MILLISECOND  # then other threads and signal handlers get their turn
+TIMER_GRAIN: Final = MILLISECOND // 2
+PREFETCH: Final = 8
+CROWDED: Final = MILLISECOND  # a yield that takes this long went to a thread that never sleeps
+SPIN_BAN: Final = 100 * MILLISECOND
+
+_arrival = raw.stack(Arrival.SIZE)
+
+
+@routine
+def _take_batch(engine: Engine, origin: int, count: int) -> None:
+    arrival = Arrival.at(_arrival())
+    for number in range(count):
+        ahead = origin + Packet.at(engine.packets, min(number + PREFETCH, count - 1)).offset
+        raw.prefetch(ahead - wire.CONTROL)
+        raw.prefetch(ahead + wire.CONTROL)
+        packet = Packet.at(engine.packets, number)
+        packet_type = parse(arrival, origin + packet.offset, packet.length)
+        if raw.unlikely(packet_type < 0 or packet.flags & TO_MANY != 0):
+            engine.counters.malformed += 1
+            continue
+        write_reply_header(arrival.route, origin, packet)
+        if packet_type < wire.SMALL_RESPONSE:
+            take_request(engine, arrival)
+        else:
+            take_response(engine, arrival)
+
+
+@routine
+def _tend(engine: Engine) -> None:
+    soonest = NEVER
+    for number in range(engine.link_count):
+        place = engine.dues + 8 * number
+        if raw.load64(place) <= engine.now:
+            raw.store64(place, NEVER)
+            link, due = Link.at(engine.links, number), NEVER
+            if link.state == SERVING:
+                due = tend_server(engine, link)
+            elif link.state == UP or link.state == CONNECTING:
+                due = tend_client(engine, link)
+            raw.store64(place, min(due, raw.load64(place)))
+        soonest = min(soonest, raw.load64(place))
+    engine.next_due = max(soonest, engine.now + TIMER_GRAIN)
+
+
+@export
+def turn(engine: Engine) -> bool:
+    """Take what has come, and then do what is due. True if there is news for a thread."""
+    channel, news = Session.at(engine.channel), engine.news
+    began = engine.now = clock()
+    engine.is_choked = 0
+    while count := take_inline(channel, engine.packets, BATCH):
+        _take_batch(engine, channel.origin, count)
+        flush(engine)
+        engine.now = clock()
+        if engine.now - began > SLICE:
+            break
+    # What waits in the ring may be the answer, but a flood must not stop the timers.
+    if engine.now >= engine.next_due + (10 * SLICE if count else 0):
+        _tend(engine)
+        flush(engine)
+    return engine.news != news
+
+
+@inline
+def _has_packets(sources: int, count: int) -> bool:
+    for number in range(count):
+        source = Source.at(sources, number)
+        if Ring.at(source.ring).head.load() != source.cursor:
+            return True
+    return False
+
+
+@export
+def spin(engine: Engine, nanoseconds: int) -> bool:
+    """Watch the rings, without the interpreter lock. The caller keeps the channel's view alive."""
+    channel, now = Session.at(engine.channel), clock()
+    if now < engine.no_spin_until:
+        return False
+    sources, count, until = channel.sources, channel.source_count, now + nanoseconds
+    thread, is_crowded = c.PyEval_SaveThread(), False
+    while not (found := _has_packets(sources, count)) and now < until:
+        c.sched_yield()  # the tile or the peer may need this very core
+        before, now = now, clock()
+        is_crowded = now - before > CROWDED
+    c.PyEval_RestoreThread(thread)
+    if is_crowded:  # the scheduler favours a thread that sleeps
+        engine.no_spin_until = now + SPIN_BAN
+    return found
+
+
+@export
+def count_link(engine: Engine, number: int) -> None:
+    engine.link_count = max(engine.link_count, number + 1)

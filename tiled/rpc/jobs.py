@@ -1,0 +1,106 @@
+"""Calls that were handed to the engine together, and what came of them."""
+
+import ctypes
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tiled.errors import ChannelClosed, InUse, PayloadTooLarge, ProtocolError, VersionMismatch
+from tiled.rpc import layout, wire
+from tiled.rpc.endpoint import Endpoint, compiled
+from tiled.rpc.errors import NoHandler, PeerDead, PeerRestarted, RemoteError, RpcError
+
+
+def _as_bytes(request: Any) -> bytes:
+    try:
+        return request if type(request) is bytes else memoryview(request).tobytes()
+    except TypeError:
+        raise TypeError(
+            f"a request is bytes or another buffer, not {type(request).__name__}"
+        ) from None
+
+
+class Calls:
+    """A `Job`, with all that it points to."""
+
+    __slots__ = ("_requests", "_statuses", "address", "job", "kept", "results")
+
+    def __init__(self, endpoint: Endpoint, request_type: int, requests: Iterable[Any]) -> None:
+        if not 0 <= request_type < wire.REQUEST_TYPES:
+            raise ValueError(f"a request type is from 0 to 255, not {request_type}")
+        items = tuple(requests)
+        if (longest := compiled.longest_request(endpoint.address, id(items))) < 0:
+            items = tuple(map(_as_bytes, items))
+            longest = max(map(len, items))
+        if longest > wire.MAX_MESSAGE:
+            raise PayloadTooLarge(
+                f"a request of {longest} bytes is above the {wire.MAX_MESSAGE} of a message. "
+                "Send it in parts."
+            )
+        count = len(items)
+        self._requests, self._statuses = items, bytearray(count + 1)
+        self.results: list[Any] = [None] * count
+        self.kept: object = None  # whatever else the job is made to point to
+        statuses = ctypes.addressof(ctypes.c_char.from_buffer(self._statuses))
+        self.job = layout.Job(
+            request_type, count, count or 1, id(items), id(self.results), statuses
+        )
+        self.address = ctypes.addressof(self.job)
+
+    def is_over(self) -> bool:
+        return not self.job.pending
+
+    def when_over(self, callback: Callable[[], None]) -> None:
+        """Before it is submitted. Any thread may make the call."""
+        self.kept, self.job.token = callback, id(callback)
+
+    def failures(self) -> Iterable[tuple[int, int, str]]:
+        """The place, status and text of each call that failed by itself."""
+        for place, status in enumerate(self._statuses):
+            if status:
+                yield place, status, (self.results[place] or b"").decode(errors="replace")
+
+
+def call_error(server: str, request_type: int, status: int, text: str) -> Exception:
+    if status == wire.NO_HANDLER:
+        return NoHandler(f"{server} has no handler for request type {request_type}.")
+    if status == layout.NO_MEMORY:
+        return MemoryError(f"there is no memory for the response of {server}.")
+    if status == layout.WRONG_LENGTH:
+        return ProtocolError(f"the response of {server} does not have the length that was due.")
+    if status != wire.RAISED:
+        return RpcError(f"{server} refused request type {request_type}: status {status}. {text}")
+    text = text or "MemoryError: the server has no memory for the response"
+    error = RemoteError(f"the handler of request type {request_type} at {server} raised {text}")
+    error.name, _, error.text = text.partition(": ")
+    return error
+
+
+def session_error(server: str, job: layout.Job, patience: float) -> Exception:
+    unsure = "A call that was pending ran once or not at all."
+    match job.error:
+        case layout.SILENT if job.detail:
+            return PeerDead(f"{server} has not answered for {patience:g} s. {unsure}")
+        case layout.SILENT:
+            return PeerDead(
+                f"no server answered at {server} within {patience:g} s. "
+                "Check the address, and that a Server has the channel there."
+            )
+        case wire.SERVER_CLOSED:
+            return PeerDead(f"the server at {server} was closed. {unsure}")
+        case wire.FORGOTTEN:
+            return PeerRestarted(
+                f"{server} no longer knows this session: it restarted, or did not hear from us "
+                f"for its session_timeout. {unsure} The next call makes a new session."
+            )
+        case wire.SERVER_FULL:
+            return InUse(f"{server} has all the sessions it takes. Raise its max_sessions.")
+        case wire.OTHER_VERSION:
+            return VersionMismatch(
+                f"{server} speaks version {job.detail} of tiled.rpc, and we speak {wire.VERSION}. "
+                "Install the same version of tiled on both."
+            )
+        case layout.NO_MEMORY:
+            return MemoryError("there is no memory for a call.")
+        case layout.CLIENT_CLOSED:
+            return ChannelClosed("the client is closed. Make a new one.")
+    return RpcError("the call was given up, as an earlier one had failed.")

@@ -1,0 +1,75 @@
+"""Turns an endpoint from an asyncio loop, for as long as that has calls pending."""
+
+import asyncio
+import math
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import Final
+
+from tiled.errors import TiledError
+from tiled.rpc.endpoint import Endpoint
+
+LONGEST_PAUSE: Final = 0.05  # a channel that is closed under us says nothing
+
+
+class Driver:
+    def __init__(self, endpoint: Endpoint, loop: asyncio.AbstractEventLoop) -> None:
+        self._endpoint, self._loop, self._thread = endpoint, loop, threading.get_ident()
+        self._waiting: set[asyncio.Future[None]] = set()
+        # Our own copy: the channel may close its descriptor while the loop still watches it.
+        self._fd = os.dup(endpoint.channel.fileno())
+        self._timer = loop.call_soon(self._on_time)
+        self._timer_due = 0.0
+        loop.add_reader(self._fd, self._turn)
+
+    @staticmethod
+    def of(endpoint: Endpoint) -> "Driver":
+        loop = asyncio.get_running_loop()
+        if loop not in endpoint.drivers:
+            endpoint.drivers[loop] = Driver(endpoint, loop)
+        driver: Driver = endpoint.drivers[loop]
+        return driver
+
+    def expect(self) -> "asyncio.Future[None]":
+        future = self._loop.create_future()
+        self._waiting.add(future)
+        return future
+
+    def resolve(self, future: "asyncio.Future[None]") -> None:
+        """From any thread."""
+        if threading.get_ident() != self._thread:
+            with suppress(RuntimeError):  # the loop is closed
+                self._loop.call_soon_threadsafe(self.resolve, future)
+        elif not future.done():
+            future.set_result(None)
+
+    def forget(self, future: "asyncio.Future[None]") -> None:
+        self._waiting.discard(future)
+        if not self._waiting:
+            del self._endpoint.drivers[self._loop]
+            self._timer.cancel()
+            self._loop.remove_reader(self._fd)
+            os.close(self._fd)
+
+    def mind_the_timers(self) -> None:
+        now = time.monotonic()
+        due = min(self._endpoint.engine.next_due / 1e9, now + LONGEST_PAUSE)
+        if due < self._timer_due:
+            self._timer.cancel()
+            self._timer, self._timer_due = self._loop.call_later(due - now, self._on_time), due
+
+    def _on_time(self) -> None:
+        self._timer_due = math.inf
+        self._turn()
+
+    def _turn(self) -> None:
+        try:
+            self._endpoint.turn()
+            self._endpoint.connection.try_to_return()
+        except TiledError as error:
+            for future in self._waiting:
+                if not future.done():
+                    future.set_exception(error)
+        self.mind_the_timers()

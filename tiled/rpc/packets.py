@@ -1,0 +1,166 @@
+"""Writing packets into the channel's send rings, and reading their headers. Compiled."""
+
+import time
+from typing import Final
+
+from tiled.client.state import FULL, Session
+from tiled.client.writing import announce, reserve
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import inline, routine
+from tiled.jit.layout import I64, Layout
+from tiled.rpc import wire
+from tiled.rpc.foreign import usleep
+from tiled.rpc.layout import MILLISECOND, SERVING, Engine, Link, Slot
+from tiled.shm.layout import Send
+
+ROOM_WAIT: Final = 2 * MILLISECOND
+ROOM_PAUSE_US: Final = 20
+
+
+class Arrival(Layout):
+    """A received packet, taken apart. The step's three fields are 0 in a small one."""
+
+    request_type: I64
+    length: I64
+    session: I64
+    index: I64
+    step: I64
+    detail: I64
+    value: I64
+    body: I64  # what follows the header, or the step word
+    body_length: I64
+    route: Send  # back to its sender
+
+
+@inline
+def clock() -> int:
+    return raw.clock_ns(time.CLOCK_MONOTONIC)
+
+
+@inline
+def flush(engine: Engine) -> None:
+    if Session.at(engine.channel).unannounced:
+        announce(Session.at(engine.channel))
+
+
+@routine
+def _reserve_patiently(engine: Engine, route: Send, length: int) -> int:
+    """A tile empties a ring in far less than a retransmission would take, unless it is stuck."""
+    channel, until = Session.at(engine.channel), clock() + ROOM_WAIT
+    flush(engine)
+    while (target := reserve(channel, route, length)) < 0:
+        if target != FULL or engine.is_choked or not channel.sink_count or clock() > until:
+            engine.is_choked = 1
+            engine.counters.unsent += 1
+            return 0
+        usleep(ROOM_PAUSE_US)
+    return target
+
+
+@inline
+def _start(engine: Engine, route: Send, size: int, low: int, index: int, packet_type: int) -> int:
+    """Write a header, and return where its packet is. 0 means as good as lost on the way."""
+    target = reserve(Session.at(engine.channel), route, size)
+    if raw.unlikely(target < 0):
+        target = _reserve_patiently(engine, route, size)
+        if not target:
+            return 0
+    raw.store64(target, low)
+    raw.store64(target + 8, index | packet_type << wire.TYPE_SHIFT)
+    return target
+
+
+@inline
+def _low_word(request_type: int, length: int, session: int) -> int:
+    return request_type | length << 8 | session << 32
+
+
+@inline
+def step_word(step: int, detail: int, value: int) -> int:
+    return step | detail << 8 | value << 32
+
+
+@inline
+def is_small(link: Link, length: int) -> bool:
+    return length <= link.packet - wire.HEADER
+
+
+@routine
+def send_control(
+    engine: Engine, route: Send, packet_type: int, low: int, index: int, word: int, more: int
+) -> int:
+    """Returns where to write the `more` bytes after the step word, or 0."""
+    target = _start(engine, route, wire.CONTROL + more, low, index, packet_type)
+    if not target:
+        return 0
+    raw.store64(target + wire.HEADER, word)
+    return target + wire.CONTROL
+
+
+@inline
+def _large_type(link: Link) -> int:
+    return wire.LARGE_RESPONSE if link.state == SERVING else wire.LARGE_REQUEST
+
+
+@inline
+def send_step(engine: Engine, link: Link, index: int, word: int, more: int) -> int:
+    """A control message that is about no message's body."""
+    low = _low_word(0, 0, link.remote)
+    return send_control(engine, link.route, _large_type(link), low, index, word, more)
+
+
+@inline
+def send_about(engine: Engine, link: Link, slot: Slot, length: int, word: int, more: int) -> int:
+    """A control message about the slot's request or response, which has `length` bytes."""
+    low = _low_word(slot.request_type, length, link.remote)
+    return send_control(engine, link.route, _large_type(link), low, slot.index, word, more)
+
+
+@inline
+def send_message(engine: Engine, link: Link, slot: Slot) -> None:
+    """The slot's whole message if it is small, else the offer of it."""
+    length = slot.length
+    if raw.unlikely(not is_small(link, length)):
+        send_about(engine, link, slot, length, wire.OFFER, 0)
+        return
+    low = _low_word(slot.request_type, length, link.remote)
+    packet_type = wire.SMALL_RESPONSE if link.state == SERVING else wire.SMALL_REQUEST
+    target = _start(engine, link.route, wire.HEADER + length, low, slot.index, packet_type)
+    if raw.likely(target != 0):
+        raw.copy(target + wire.HEADER, slot.data, length)
+
+
+@inline
+def _fits_its_step(arrival: Arrival) -> bool:
+    step, more = arrival.step, arrival.body_length
+    if step == wire.PIECE or step == wire.HELLO:  # by the session's terms; by the version
+        return True
+    if step == wire.FAILED:
+        return more == arrival.length
+    if step == wire.PULL or step == wire.CHALLENGE:
+        return more == wire.CONTROL_WITH_WORD - wire.CONTROL
+    if step == wire.WELCOME:
+        return more == wire.GREETING - wire.CONTROL
+    return more == 0 and wire.HELLO <= step <= wire.FAILED
+
+
+@inline
+def parse(arrival: Arrival, payload: int, size: int) -> int:
+    """Returns the packet's type, or -1 if its length does not fit what it says it is."""
+    if raw.unlikely(size < wire.HEADER):
+        return -1
+    low, high = raw.load64(payload), raw.load64(payload + 8)
+    arrival.request_type, arrival.length = low & 0xFF, low >> 8 & wire.MAX_MESSAGE
+    arrival.session, arrival.index = raw.shift_right(low, 32), high & wire.INDEX_MASK
+    packet_type = raw.shift_right(high, wire.TYPE_SHIFT)
+    if packet_type == wire.SMALL_REQUEST or packet_type == wire.SMALL_RESPONSE:
+        arrival.step = arrival.detail = arrival.value = 0
+        arrival.body, arrival.body_length = payload + wire.HEADER, size - wire.HEADER
+        return packet_type if arrival.length == arrival.body_length else -1
+    if size < wire.CONTROL:
+        return -1
+    word = raw.load64(payload + wire.HEADER)
+    arrival.step, arrival.detail = word & 0xFF, word >> 8 & 0xFFFFFF
+    arrival.value = raw.shift_right(word, 32)
+    arrival.body, arrival.body_length = payload + wire.CONTROL, size - wire.CONTROL
+    return packet_type if _fits_its_step(arrival) else -1

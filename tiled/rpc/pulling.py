@@ -1,0 +1,161 @@
+"""The body of a large message: its receiver asks for pieces as its credits allow. Compiled."""
+
+from typing import Final
+
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import inline, routine
+from tiled.rpc import wire
+from tiled.rpc.foreign import calloc, free
+from tiled.rpc.layout import NEVER, NONE, PULLING, Engine, Link, Slot
+from tiled.rpc.links import back_off, note_answer, slot_number, start_timer
+from tiled.rpc.packets import Arrival, flush, is_small, send_about, step_word
+from tiled.rpc.wire import PULL_WIDTH
+
+FEWEST_CREDITS: Final = 16  # neither loss nor other sessions take these
+
+
+@inline
+def _ones(count: int) -> int:
+    return raw.shift_right(-1, PULL_WIDTH - count)
+
+
+@inline
+def _pieces(link: Link, length: int) -> int:
+    return (length + link.piece - 1) // link.piece
+
+
+@inline
+def _ask(engine: Engine, link: Link, slot: Slot, first: int, wanted: int) -> None:
+    target = send_about(engine, link, slot, slot.size, step_word(wire.PULL, 0, first), 8)
+    if target:
+        raw.store64(target, wanted)
+
+
+@routine
+def spend_credits(engine: Engine, link: Link) -> None:
+    """Ask for more, oldest message first. Sessions that pull at once share the credits."""
+    share = min(link.allowance, link.credits // max(1, engine.pulling))
+    share = min(max(share, FEWEST_CREDITS), link.credits)
+    while link.first_pull != NONE:
+        slot = Slot.at(link.slots, link.first_pull)
+        wanted = min(slot.pieces - slot.asked, PULL_WIDTH)
+        count = min(wanted, share - link.asked)
+        if count < min(wanted, (share + 1) // 2):  # not worth a packet yet
+            return
+        _ask(engine, link, slot, slot.asked, _ones(count))
+        if slot.asked == slot.got:
+            slot.is_timed = 1
+            start_timer(engine, link, slot)
+        slot.asked += count
+        link.asked += count
+        if slot.asked == slot.pieces:
+            link.first_pull = slot.next
+
+
+@routine
+def start_pull(engine: Engine, link: Link, slot: Slot, size: int, target: int) -> bool:
+    """False if there is no memory."""
+    slot.pieces = _pieces(link, size)
+    slot.bitmap = calloc(slot.pieces // PULL_WIDTH + 1, 8)
+    if not slot.bitmap:
+        return False
+    slot.state, slot.size, slot.target, slot.due = PULLING, size, target, NEVER
+    slot.asked = slot.got = 0
+    slot.next = NONE
+    if link.first_pull == NONE:
+        link.first_pull = slot_number(slot.index)
+    else:
+        Slot.at(link.slots, link.last_pull).next = slot_number(slot.index)
+    link.last_pull = slot_number(slot.index)
+    engine.pulling += link.pulls == 0
+    link.pulls += 1
+    spend_credits(engine, link)
+    return True
+
+
+@routine
+def stop_pull(engine: Engine, link: Link, slot: Slot) -> None:
+    """Whole or not. Its credits are free for `spend_credits`."""
+    if slot.asked < slot.pieces:
+        number, before, at = slot_number(slot.index), NONE, link.first_pull
+        while at != number:
+            before, at = at, Slot.at(link.slots, at).next
+        if before == NONE:
+            link.first_pull = slot.next
+        else:
+            Slot.at(link.slots, before).next = slot.next
+        if link.last_pull == number:
+            link.last_pull = before
+    link.asked -= slot.asked - slot.got
+    link.pulls -= 1
+    engine.pulling -= link.pulls == 0
+    free(slot.bitmap)
+    slot.bitmap, slot.due = 0, NEVER
+
+
+@routine
+def take_piece(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> bool:
+    """True if the message is now whole."""
+    number = arrival.value
+    offset = number * link.piece
+    if (
+        number >= slot.asked
+        or arrival.length != slot.size
+        or arrival.body_length != min(link.piece, slot.size - offset)
+    ):
+        engine.counters.malformed += 1
+        return False
+    word, bit = slot.bitmap + 8 * (number // PULL_WIDTH), 1 << (number % PULL_WIDTH)
+    if raw.load64(word) & bit:
+        engine.counters.duplicates += 1
+        return False
+    raw.store64(word, raw.load64(word) | bit)
+    raw.copy(slot.target + offset, arrival.body, arrival.body_length)
+    slot.got += 1
+    link.asked -= 1
+    link.allowance = min(link.allowance + 1, link.credits)
+    note_answer(engine, link, slot)
+    if slot.got < slot.asked:
+        start_timer(engine, link, slot)
+    else:
+        slot.due = NEVER
+    is_whole = slot.got == slot.pieces
+    if is_whole:
+        stop_pull(engine, link, slot)
+    if link.first_pull != NONE:
+        spend_credits(engine, link)
+    return is_whole
+
+
+@routine
+def ask_again(engine: Engine, link: Link, slot: Slot) -> None:
+    """No piece has come for a whole time-out."""
+    link.allowance //= 2
+    back_off(engine, link, slot)
+    for first in range(0, slot.asked, PULL_WIDTH):
+        have = raw.load64(slot.bitmap + first // 8)
+        if missing := ~have & _ones(min(PULL_WIDTH, slot.asked - first)):
+            _ask(engine, link, slot, first, missing)
+
+
+@routine
+def send_pieces(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> None:
+    """Answer a PULL."""
+    first, wanted = arrival.value, raw.load64(arrival.body)
+    if (
+        not wanted
+        or is_small(link, slot.length)
+        or arrival.length != slot.length
+        or first + PULL_WIDTH - raw.leading_zeros(wanted) > _pieces(link, slot.length)
+    ):
+        engine.counters.malformed += 1
+        return
+    while wanted:
+        number = first + raw.trailing_zeros(wanted)
+        wanted &= wanted - 1
+        offset = number * link.piece
+        size, word = min(link.piece, slot.length - offset), step_word(wire.PIECE, 0, number)
+        if target := send_about(engine, link, slot, slot.length, word, size):
+            raw.copy(target, slot.data + offset, size)
+    if slot.length > PULL_WIDTH * link.piece:  # the tile can start while we copy more
+        flush(engine)

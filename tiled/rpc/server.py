@@ -1,0 +1,231 @@
+"""`Server`."""
+
+import inspect
+import logging
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Final, Self, TypeVar
+
+from tiled.client.address import Address, received_address
+from tiled.client.channel import Channel
+from tiled.client.connection import deadline_after
+from tiled.client.state import HEADER_BYTES
+from tiled.errors import ChannelClosed, InUse, PayloadTooLarge
+from tiled.rpc import wire
+from tiled.rpc.endpoint import CREDITS, SPIN_SECONDS, Endpoint, Memory, compiled, nanoseconds, whole
+from tiled.rpc.errors import Refusal
+from tiled.rpc.handshake import Handshakes
+from tiled.rpc.layout import MAX_LINKS, QUEUE_DEPTH, Handler, Waiting
+
+log = logging.getLogger("tiled.rpc")
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+LONGEST_LEASE: Final = 86400.0
+
+
+def _to_response(result: Any) -> bytes:
+    if result is None:
+        return b""
+    try:
+        view = memoryview(result)
+    except TypeError:
+        raise TypeError(
+            f"a handler returns bytes, another buffer or None, not {type(result).__name__}"
+        ) from None
+    if view.nbytes > wire.MAX_MESSAGE:
+        raise PayloadTooLarge(
+            f"a response of {view.nbytes} bytes is above the {wire.MAX_MESSAGE} of a message. "
+            "Return it in parts."
+        )
+    return view.tobytes()
+
+
+def _describe(error: BaseException) -> bytes:
+    text = ""
+    with suppress(Exception):  # its __str__ is the handler's code too
+        text = str(error)
+    if not isinstance(error, Refusal):
+        text = f"{type(error).__name__}: {text}"
+    return text.encode(errors="replace")
+
+
+def _retire(endpoint: Endpoint, *kept_until_now: object) -> None:
+    with endpoint.mail_lock:
+        compiled.stop_serving(endpoint.address)
+        endpoint.spread_news()
+        for request_type in range(wire.REQUEST_TYPES):
+            endpoint.engine.handlers[request_type] = Handler()
+        endpoint.doorman = None
+
+
+class Server:
+    """Answers the calls that come to a channel. Its handlers run one at a time."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        *,
+        max_sessions: int = 65536,
+        window: int = wire.MAX_WINDOW,
+        credits: int = CREDITS,
+        memory: int = 256 << 20,
+        session_timeout: float = 60.0,
+        spin: float = SPIN_SECONDS,
+    ) -> None:
+        self._endpoint = endpoint = Endpoint.of(channel)
+        self._spin = nanoseconds("spin", spin, 0, 0.1)
+        budget = whole("memory", memory, 1, 1 << 60)
+        self._handshakes = Handshakes(
+            endpoint,
+            whole("max_sessions", max_sessions, 1, MAX_LINKS),
+            whole("window", window, 1, wire.MAX_WINDOW),
+            whole("credits", credits, 1, 1 << 16),
+            nanoseconds("session_timeout", session_timeout, 0.25, LONGEST_LEASE),
+        )
+        self._handlers: dict[int, object] = {}  # keeps alive what the engine calls
+        self._serving = threading.Lock()
+        self._serving_thread: int | None = None
+        self._must_stop = False
+        queue, scratch = Memory(QUEUE_DEPTH * Waiting.SIZE), Memory(wire.MAX_MESSAGE + 1)
+        self._memory = queue, scratch
+        with endpoint.mail_lock:
+            if endpoint.doorman:
+                raise InUse(f"{channel.name!r} already has a server. Add handlers to that one.")
+            engine, endpoint.doorman = endpoint.engine, self._handshakes
+            engine.queue, engine.scratch, engine.budget = queue.address, scratch.address, budget
+            engine.to_response, engine.is_serving = id(_to_response), 1
+        self._retire = weakref.finalize(self, _retire, endpoint, self._memory)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if not self._retire.alive:
+            raise ChannelClosed("the server is closed. Make a new one.")
+
+    def _check_free(self, request_type: int) -> None:
+        self._check_open()
+        if request_type in self._handlers:
+            raise InUse(f"request type {request_type} already has a handler. Use another type.")
+
+    def _install(self, request_type: int, handler: Handler, keep: object) -> None:
+        with self._endpoint.mail_lock:
+            self._check_free(request_type)
+            self._handlers[request_type] = keep
+            self._endpoint.engine.handlers[request_type] = handler
+
+    def handler(self, request_type: int) -> Callable[[Function], Function]:
+        """Decorates the handler of a type from 0 to 255: a Python function, or an `@njit` one."""
+        if callable(request_type):
+            raise TypeError("give the request type: @server.handler(1)")
+        request_type = whole("a request type", request_type, 0, wire.REQUEST_TYPES - 1)
+
+        def register(function: Function) -> Function:
+            if not callable(function) or inspect.iscoroutinefunction(function):
+                raise TypeError(f"a handler is a plain or @njit function, not {function!r:.80}")
+            if hasattr(function, "py_func") and hasattr(function, "targetoptions"):
+                from tiled.rpc.njit import wrap  # imports numba, as the caller has
+
+                native = wrap(function)
+                self._install(request_type, Handler(native=native.address), native)
+            else:
+                self._install(request_type, Handler(function=id(function)), function)
+            return function
+
+        return register
+
+    @property
+    def caller(self) -> Address:
+        """In a handler: where its request came from."""
+        session = self._endpoint.engine.invocation.session
+        if not session or self._serving_thread != threading.get_ident():
+            raise RuntimeError("only a handler has a caller")
+        route = bytes(self._endpoint.link(session).route)[:HEADER_BYTES]
+        if self._endpoint.link(session).session != session:
+            raise ConnectionResetError("the caller has closed its session")
+        return received_address(route + bytes(8))
+
+    def stats(self) -> dict[str, int]:
+        """Its sessions and their memory, and the channel's counters."""
+        engine = self._endpoint.engine
+        sizes = {"slot_bytes": engine.slot_bytes, "message_bytes": engine.held}
+        return {"sessions": len(self._handshakes.sessions), **sizes, **self._endpoint.counters()}
+
+    def _run_handlers(self) -> None:
+        address = self._endpoint.address
+        try:
+            compiled.run_handlers(address)
+        except BaseException as error:
+            text = _describe(error)
+            status = error.status if isinstance(error, Refusal) else wire.RAISED
+            compiled.answer_failure(address, status, id(text))
+            if not isinstance(error, Exception):
+                raise
+            if status == wire.RAISED:
+                log.info("a handler raised", exc_info=True)
+
+    def _claim(self) -> None:
+        self._check_open()
+        if not self._serving.acquire(blocking=False):
+            raise InUse("the server is already being served. Call shutdown() first.")
+
+    def _serve(self, deadline: float) -> None:
+        endpoint, engine = self._endpoint, self._endpoint.engine
+
+        def has_work() -> bool:
+            return engine.queue_head != engine.queue_tail or self._must_stop
+
+        try:
+            self._serving_thread = threading.get_ident()
+            while endpoint.wait(has_work, deadline, self._spin) and not self._must_stop:
+                self._run_handlers()
+                if time.monotonic() >= deadline:
+                    break
+        finally:
+            self._serving_thread, self._must_stop = None, False
+            self._serving.release()
+
+    def serve(self, seconds: float | None) -> None:
+        """Serve for a while. With 0, only what has already come."""
+        deadline = deadline_after(seconds)
+        self._claim()
+        self._serve(deadline)
+
+    def serve_forever(self) -> None:
+        """Serve until `shutdown` or `close`."""
+        self.serve(None)
+
+    def start(self) -> Self:
+        """Serve in a thread of its own."""
+
+        def run() -> None:
+            with suppress(ChannelClosed):
+                self._serve(math.inf)
+
+        self._claim()
+        threading.Thread(target=run, name="tiled-rpc-server", daemon=True).start()
+        return self
+
+    def shutdown(self) -> None:
+        """Stop serving, once the handler that runs has returned. Sessions stay."""
+        if self._serving_thread == threading.get_ident():
+            self._must_stop = True
+            return
+        while not self._serving.acquire(timeout=0.01 if self._must_stop else 0):
+            self._must_stop = True
+            self._endpoint.spread_news()
+        self._must_stop = False
+        self._serving.release()
+
+    def close(self) -> None:
+        """Stop serving, and tell the clients. The channel stays open."""
+        if not self._endpoint.connection.ended:  # in the child of a fork, no thread would stop
+            self.shutdown()
+        self._retire()

@@ -1,0 +1,56 @@
+"""The wire format's numbers. docs/rpc.md describes it, and a change needs a new VERSION."""
+
+import struct
+from typing import Final, NamedTuple
+
+VERSION: Final = 1
+
+HEADER: Final = 16
+CONTROL: Final = 24  # a header and a step word
+CONTROL_WITH_WORD: Final = 32
+GREETING: Final = 40  # HELLO and WELCOME
+SMALLEST_PACKET: Final = 128
+MAX_MESSAGE: Final = (1 << 24) - 1
+REQUEST_TYPES: Final = 256
+
+SMALL_REQUEST, LARGE_REQUEST, SMALL_RESPONSE, LARGE_RESPONSE = range(4)
+TYPE_SHIFT: Final = 62
+INDEX_MASK: Final = (1 << TYPE_SHIFT) - 1
+
+MAX_WINDOW: Final = 1024  # an index is a multiple of this, plus the number of its slot
+INDEX_REACH: Final = 1 << 32  # an index further ahead than this is a guess
+PULL_WIDTH: Final = 64  # pieces that one PULL can name
+
+# What a packet of a large type does.
+HELLO, CHALLENGE, WELCOME, REFUSED, PING, PONG, RESET, CLOSE = range(1, 9)
+OFFER, PULL, PIECE, DONE, FAILED = range(9, 14)
+
+# Why a call failed: the detail of FAILED. Libraries number their own from FIRST_LIBRARY_STATUS.
+OK, RAISED, NO_HANDLER = range(3)
+FIRST_LIBRARY_STATUS: Final = 16
+LAST_STATUS: Final = 127
+
+# Why a session was refused or ended: the value of REFUSED and RESET.
+OTHER_VERSION, SERVER_FULL, FORGOTTEN, SERVER_CLOSED = range(1, 5)
+
+_CONTROL: Final = struct.Struct("<QQQ")
+TERMS: Final = struct.Struct("<QHHI")  # cookie or first index, window, packet size, lease in ms
+
+
+class Control(NamedTuple):
+    """The start of a handshake packet."""
+
+    session: int
+    nonce: int
+    step: int
+    detail: int
+    value: int
+
+    @classmethod
+    def parse(cls, packet: bytes) -> "Control":
+        low, high, word = _CONTROL.unpack_from(packet)
+        return cls(low >> 32, high & INDEX_MASK, word & 0xFF, word >> 8 & 0xFFFFFF, word >> 32)
+
+    def to_client(self) -> bytes:
+        word = self.step | self.detail << 8 | self.value << 32
+        return _CONTROL.pack(self.session << 32, self.nonce | LARGE_RESPONSE << TYPE_SHIFT, word)
