@@ -99,8 +99,9 @@ def _take_small(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> Non
             raw.copy(target, arrival.body, length)
         else:
             status = layout.WRONG_LENGTH
-    elif not (result := c.bytes_of(arrival.body, arrival.length)):
-        status = layout.NO_MEMORY
+    else:
+        result = c.bytes_of(arrival.body, arrival.length)
+        status = status if result else layout.NO_MEMORY
     _complete(engine, link, slot, status, result)
 
 
@@ -109,8 +110,9 @@ def _take_offer(engine: Engine, link: Link, slot: Slot, size: int) -> None:
     target, length = 0, size
     if Job.at(slot.job).into:
         target, length = _wanted(slot)
-    elif inbox := c.new_bytes(size):
-        slot.inbox, target = inbox, c.PyBytes_AsString(inbox)
+    else:
+        slot.inbox = c.new_bytes(size)
+        target = c.PyBytes_AsString(slot.inbox) if slot.inbox else 0
     if length != size or not target or not pulling.start_pull(engine, link, slot, size, target):
         send_step(engine, link, slot.index, wire.DONE, 0)
         status = layout.WRONG_LENGTH if length != size else layout.NO_MEMORY

@@ -35,7 +35,7 @@ class Client:
         spin: float = SPIN_SECONDS,
     ) -> None:
         self._endpoint = endpoint = Endpoint.of(channel)
-        route = channel._headers.get(address)
+        route = channel._current_headers().get(address)
         self.address: tuple[str, int] = address[0], address[1]
         self._name = ("[{}]:{}" if ":" in address[0] else "{}:{}").format(*address)
         self._spin, self._peer_timeout = nanoseconds("spin", spin, 0, 0.1), peer_timeout
@@ -108,20 +108,21 @@ class Client:
             self._withdraw(calls)
             driver.forget(future)
 
+    def _first_error(self, calls: Calls) -> Exception:
+        for _, status, text in calls.failures():
+            return call_error(self._name, calls.job.request_type, status, text)
+        return session_error(self._name, calls.job, self._peer_timeout)
+
     def _results(self, calls: Calls, return_exceptions: bool = False) -> list[Any]:
-        job = calls.job
+        job, results = calls.job, calls.results
         if not job.failures:
-            return calls.results
-        for place, status, text in calls.failures():
-            calls.results[place] = call_error(self._name, job.request_type, status, text)
-            if not return_exceptions:
-                raise calls.results[place]
-        if not job.error:
-            return calls.results
-        error = session_error(self._name, job, self._peer_timeout)
+            return results
         if not return_exceptions:
-            raise error
-        return [error if result is None else result for result in calls.results]
+            raise self._first_error(calls)
+        for place, status, text in calls.failures():
+            results[place] = call_error(self._name, job.request_type, status, text)
+        error = session_error(self._name, job, self._peer_timeout) if job.error else None
+        return [error if result is None else result for result in results]
 
     def _many(self, request_type: int, requests: Iterable[Buffer]) -> Calls:
         if isinstance(requests, bytes | bytearray | memoryview | str):

@@ -53,7 +53,8 @@ def _answer(engine: Engine, status: int, owner: int, data: int, length: int) -> 
     if raw.unlikely(status != wire.OK):
         length = min(length, link.packet - wire.CONTROL)
     if not owner and (is_small(link, length) or not invocation.is_lent):
-        if owner := c.bytes_of(data, length):
+        owner = c.bytes_of(data, length)
+        if owner:
             data = c.PyBytes_AsString(owner)
         else:
             status, length = wire.RAISED, 0
@@ -98,7 +99,8 @@ def run_handlers(engine: Engine) -> None:
     while engine.queue_tail != engine.queue_head and engine.now - began < SLICE:
         waiting = Waiting.at(engine.queue, engine.queue_tail & (QUEUE_DEPTH - 1))
         engine.queue_tail += 1
-        if not (found := _find(engine, waiting.session, waiting.index, QUEUED)):
+        found = _find(engine, waiting.session, waiting.index, QUEUED)
+        if not found:
             continue
         link, slot = links.link_of(engine, waiting.session), Slot.at(found)
         if raw.unlikely(link.offers > 0) and is_over_budget(engine, link, 0):
@@ -145,7 +147,8 @@ def recall_loans(engine: Engine) -> None:
             slot = Slot.at(link.slots, number)
             if slot.state != ANSWERED or slot.owner or is_small(link, slot.length):
                 continue
-            if owner := c.bytes_of(slot.data, slot.length):
+            owner = c.bytes_of(slot.data, slot.length)
+            if owner:
                 slot.owner, slot.data = owner, c.PyBytes_AsString(owner)
                 hold(engine, link, slot.length)
             else:

@@ -82,7 +82,10 @@ def turn(engine: Engine) -> bool:
     channel, news = Session.at(engine.channel), engine.news
     began = engine.now = clock()
     engine.is_choked = 0
-    while count := take_inline(channel, engine.packets, BATCH):
+    while True:
+        count = take_inline(channel, engine.packets, BATCH)
+        if not count:
+            break
         _take_batch(engine, channel.origin, count)
         flush(engine)
         engine.now = clock()
@@ -112,10 +115,11 @@ def spin(engine: Engine, nanoseconds: int) -> bool:
         return False
     sources, count, until = channel.sources, channel.source_count, now + nanoseconds
     thread, is_crowded = c.PyEval_SaveThread(), False
-    while not (found := _has_packets(sources, count)) and now < until:
+    while now < until and not _has_packets(sources, count):
         c.sched_yield()  # the tile or the peer may need this very core
         before, now = now, clock()
         is_crowded = now - before > CROWDED
+    found = _has_packets(sources, count)
     c.PyEval_RestoreThread(thread)
     if is_crowded:  # the scheduler favours a thread that sleeps
         engine.no_spin_until = now + SPIN_BAN

@@ -4,6 +4,8 @@ The interpreter lock is the engine's only lock. None of these runs Python code o
 collector, and so none lets another thread in, except where it says so.
 """
 
+from typing import Final
+
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline
 
@@ -29,7 +31,7 @@ realloc = raw.external("realloc")
 sched_yield = raw.external("sched_yield")
 usleep = raw.external("usleep")
 
-OB_TYPE = 8  # where a PyObject has its type
+OB_TYPE: Final = 8  # where a PyObject has its type
 
 
 @inline

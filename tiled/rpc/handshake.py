@@ -1,4 +1,4 @@
-"""The server's side of the handshake. It keeps nothing for an address until that has proved itself."""
+"""The server's side of the handshake. It keeps nothing for an unproven address."""
 
 import hashlib
 import secrets

@@ -1,7 +1,6 @@
-"""Gives a user's `@njit` handler a C entry point. The only module here that imports numba at run time."""
+"""Gives a user's `@njit` handler a C entry point. Only such a handler makes us import numba."""
 
 import inspect
-import operator
 from typing import Any, Final
 
 import numba
@@ -74,7 +73,7 @@ def wrap(handler: Any) -> Any:
         length = fill(request, numba.carray(_pointer(words[RESPONSE]), MAX_MESSAGE))
         if not 0 <= length <= MAX_MESSAGE:
             raise ValueError("the handler's response is not from 0 to 16777215 bytes long")
-        words[RESPONSE_LENGTH] = operator.index(length)
+        words[RESPONSE_LENGTH] = length | 0  # refuses a float, when it is compiled
 
     try:
         running = numba.njit(types.none(_INVOCATION))(run)

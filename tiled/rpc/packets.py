@@ -48,13 +48,15 @@ def _reserve_patiently(engine: Engine, route: Send, length: int) -> int:
     """A tile empties a ring in far less than a retransmission would take, unless it is stuck."""
     channel, until = Session.at(engine.channel), clock() + ROOM_WAIT
     flush(engine)
-    while (target := reserve(channel, route, length)) < 0:
+    while True:
+        target = reserve(channel, route, length)
+        if target >= 0:
+            return target
         if target != FULL or engine.is_choked or not channel.sink_count or clock() > until:
             engine.is_choked = 1
             engine.counters.unsent += 1
             return 0
         usleep(ROOM_PAUSE_US)
-    return target
 
 
 @inline

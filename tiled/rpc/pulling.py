@@ -134,7 +134,8 @@ def ask_again(engine: Engine, link: Link, slot: Slot) -> None:
     back_off(engine, link, slot)
     for first in range(0, slot.asked, PULL_WIDTH):
         have = raw.load64(slot.bitmap + first // 8)
-        if missing := ~have & _ones(min(PULL_WIDTH, slot.asked - first)):
+        missing = ~have & _ones(min(PULL_WIDTH, slot.asked - first))
+        if missing:
             _ask(engine, link, slot, first, missing)
 
 
@@ -155,7 +156,8 @@ def send_pieces(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> Non
         wanted &= wanted - 1
         offset = number * link.piece
         size, word = min(link.piece, slot.length - offset), step_word(wire.PIECE, 0, number)
-        if target := send_about(engine, link, slot, slot.length, word, size):
+        target = send_about(engine, link, slot, slot.length, word, size)
+        if target:
             raw.copy(target, slot.data + offset, size)
     if slot.length > PULL_WIDTH * link.piece:  # the tile can start while we copy more
         flush(engine)

@@ -98,7 +98,8 @@ def send_answer(engine: Engine, link: Link, slot: Slot) -> None:
         send_message(engine, link, slot)
         return
     word = step_word(wire.FAILED, slot.status, 0)
-    if text := send_about(engine, link, slot, slot.length, word, slot.length):
+    text = send_about(engine, link, slot, slot.length, word, slot.length)
+    if text:
         raw.copy(text, slot.data, slot.length)
 
 
@@ -119,7 +120,8 @@ def _enqueue(engine: Engine, link: Link, slot: Slot) -> None:
 @routine
 def _admit_large(engine: Engine, link: Link, slot: Slot) -> bool:
     size = slot.size
-    if is_over_budget(engine, link, size) or not (inbox := c.new_bytes(size)):
+    inbox = 0 if is_over_budget(engine, link, size) else c.new_bytes(size)
+    if not inbox:
         return False
     if not pulling.start_pull(engine, link, slot, size, c.PyBytes_AsString(inbox)):
         c.Py_DecRef(inbox)
@@ -146,11 +148,12 @@ def _admit(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> None:
         send_answer(engine, link, slot)
     elif raw.unlikely(arrival.step == wire.OFFER):
         engine.counters.deferred += not _admit_large(engine, link, slot)
-    elif not _queue_is_full(engine) and (inbox := c.bytes_of(arrival.body, arrival.length)):
-        slot.inbox = inbox
-        _enqueue(engine, link, slot)
     else:
-        engine.counters.deferred += 1
+        slot.inbox = 0 if _queue_is_full(engine) else c.bytes_of(arrival.body, arrival.length)
+        if slot.inbox:
+            _enqueue(engine, link, slot)
+        else:
+            engine.counters.deferred += 1
 
 
 @inline
@@ -211,7 +214,8 @@ def _take_from_stranger(engine: Engine, arrival: Arrival) -> None:
     if arrival.step == wire.HELLO and not arrival.session:
         size = min(wire.CONTROL + arrival.body_length, wire.GREETING + 1)  # enough to be too long
         has_room = engine.is_serving and c.PyList_Size(engine.hellos) < MOST_HELLOS
-        if has_room and (hello := c.new_bytes(HEADER_BYTES + size)):
+        hello = c.new_bytes(HEADER_BYTES + size) if has_room else 0
+        if hello:
             raw.copy(c.PyBytes_AsString(hello), address_of(arrival.route), HEADER_BYTES)
             raw.copy(c.PyBytes_AsString(hello) + HEADER_BYTES, arrival.body - wire.CONTROL, size)
             c.hand_over(engine.hellos, hello)

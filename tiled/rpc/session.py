@@ -95,7 +95,8 @@ def _probe(engine: Engine, link: Link) -> None:
         send_step(engine, link, link.floor, step_word(wire.PING, 0, link.session), 0)
     else:
         word = step_word(wire.HELLO, wire.VERSION, link.session)
-        if terms := send_step(engine, link, link.nonce, word, wire.GREETING - wire.CONTROL):
+        terms = send_step(engine, link, link.nonce, word, wire.GREETING - wire.CONTROL)
+        if terms:
             raw.store64(terms, link.cookie)
             raw.store64(terms + 8, link.wanted_window | link.wanted_packet << 16)
     if not link.unanswered:

@@ -1,0 +1,45 @@
+"""The requests of tiled.segments. docs/segments.md describes them; a change needs a new VERSION."""
+
+import struct
+from typing import Final
+
+from tiled.rpc.wire import FIRST_LIBRARY_STATUS
+
+VERSION: Final = 1
+
+# Request types. A server that exports segments leaves the rest to its program.
+LIST, CONNECT, DISCONNECT, LOCATE, SIGNAL, CHECK, GET, PUT = range(248, 256)
+
+# Why a request failed.
+(
+    MALFORMED,
+    OTHER_VERSION,
+    NO_SEGMENT,
+    DENIED,
+    NOT_CONNECTED,
+    OUT_OF_RANGE,
+    UNBOUND,
+    READ_ONLY,
+    TOO_MANY,
+    NOT_SHARED,
+    NO_SIGNALS,
+) = range(FIRST_LIBRARY_STATUS, FIRST_LIBRARY_STATUS + 11)
+
+READ, WRITE = 1, 2
+RIGHTS: Final = ("", "r", "w", "rw")  # by their bits
+KEY_BYTES: Final = 16
+MAX_ID: Final = (1 << 32) - 1
+MAX_SIZE: Final = 1 << 62
+MAX_SIGNAL: Final = 256
+
+LIST_REQUEST: Final = struct.Struct("<I")  # version
+LISTED: Final = struct.Struct("<IHHQ")  # id, rights, whether it needs a key, size
+CONNECT_REQUEST: Final = struct.Struct("<III16s")  # version, id, the key's rights, key
+CONNECTED: Final = struct.Struct("<20sIQ")  # ticket, rights, size
+TICKET_BYTES: Final = 20  # the connection's number, and its key
+ACCESS: Final = struct.Struct("<20sI")  # ticket, and the count of the ranges that follow
+RANGE: Final = struct.Struct("<QQ")  # offset, length
+CHECK_FOR: Final = struct.Struct("<I")  # after CHECK's ranges: READ or WRITE
+SIGNAL_REQUEST: Final = struct.Struct("<20sQ")  # ticket, sequence number; the payload follows
+LOCATE_REQUEST: Final = struct.Struct("<20sQQ")  # ticket, offset, length
+LOCATED: Final = struct.Struct("<16sQQQI")  # boot, device, inode, offset, rights; the name follows
