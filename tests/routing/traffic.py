@@ -158,9 +158,9 @@ def change_ways_under_traffic(rig, daemon, channel, routes):
 
     def read_frame(wire):
         frame, control, _, _ = wire.recvmsg(2048, 64)
-        if b"onward" in frame:
-            seconds, nanoseconds = struct.unpack("qq", control[0][2])
-            changes.frames.append((seconds * 10**9 + nanoseconds, frame[:6]))
+        seconds, nanoseconds = struct.unpack("qq", control[0][2])
+        # Over veth, datagrams that the kernel path sent in one call arrive as one frame.
+        changes.frames += [(seconds * 10**9 + nanoseconds, frame[:6])] * frame.count(b"onward")
 
     def watch_new_way(wire):
         count, deadline = 0, time.monotonic() + 20

@@ -26,6 +26,7 @@ def main():
     if subprocess.run([sys.executable, "-m", "tests.vm.warm"], env=environment).returncode:
         return 1
     pytest = [sys.executable, "-m", "pytest", "-m", "vm", "-p", "no:cacheprovider", "--color=no"]
+    pytest += ["--disable-plugin-autoload", "-p", "timeout"]  # the others take long to load there
     command = options.run or [*pytest, *(for_pytest or ["tests/vm"])]
     try:
         return machine.run(
