@@ -4,6 +4,7 @@ import errno
 import gc
 import math
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -239,3 +240,33 @@ def test_ctrl_c_ends_sleeping_spinning_and_polling(shared, talk, nogil):
             process.send_signal(signal.SIGINT)
             assert process.line() == "interrupted"
         process.finish()
+
+
+CACHED = """
+import tiled
+from numba import int64, njit
+from numba.experimental import jitclass
+
+@njit(int64(tiled.compiled.channel_type), cache=True)
+def poll(channel):
+    return len(channel.recv_batch(1, 0.0))
+
+@jitclass([("channel", tiled.compiled.channel_type)])
+class Keeper:
+    def __init__(self, channel):
+        self.channel = channel
+
+    def largest(self):
+        return self.channel.max_datagram
+
+keeper = Keeper(tiled.bind(max_datagram=9))
+print(poll(tiled.attach("test")), len(poll.stats.cache_hits), keeper.largest())
+"""
+
+
+def test_it_can_be_cached_and_a_jitclass_keeps_its_channel_alive(shared, tmp_path):
+    (file := tmp_path / "cached.py").write_text(CACHED)
+    for hits in 0, 1:
+        assert (
+            shared.host.run(sys.executable, file, env=shared.environment).stdout == f"0 {hits} 9\n"
+        )

@@ -107,6 +107,11 @@ class Headers:
             self._cache[key] = header
         return header
 
+    def normalise(self, address: Any) -> tuple[str, int]:
+        """As a packet from there would show it."""
+        host, _, port, _, scope = HEADER.unpack(self.get(address))
+        return _host(host, scope), port
+
     def _is_ours(self, host: bytes) -> bool:
         return host == NOWHERE or self._only in (None, host, *_UNSPECIFIED)
 

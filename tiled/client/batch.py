@@ -1,7 +1,7 @@
 """Many packets at once, with no Python object for each."""
 
 import operator
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -51,6 +51,9 @@ class Batch:
 
     def __repr__(self) -> str:
         return f"<tiled.Batch of {len(self)} packets>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a batch cannot be copied or pickled. Keep its payloads() or records().")
 
     def _place(self) -> tuple[bytes, int]:
         """The first arguments of a built-in that reads packets."""

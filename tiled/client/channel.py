@@ -247,6 +247,8 @@ class Channel:
             raise TypeError("reply takes a batch from this channel. For others, use send_batch.")
         if self._session.unheard:
             self._prepare_to_send()
+        if payloads is None and lengths is not None:
+            raise TypeError("lengths goes with an array of payloads")
         if payloads is None:
             many = Payloads(
                 len(batch),

@@ -9,14 +9,14 @@ import threading
 import time
 import weakref
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Final
 
 from msgspec.structs import replace
 
-from tiled import protocol
 from tiled.client import control
 from tiled.client.address import received_address
+from tiled.client.asking import Asking
 from tiled.client.calls import Calls
 from tiled.client.view import View
 from tiled.errors import (
@@ -25,13 +25,12 @@ from tiled.errors import (
     DaemonGone,
     InUse,
     NoDaemon,
-    ProtocolError,
     ResourceError,
     TiledError,
     Timeout,
     UnknownChannel,
 )
-from tiled.protocol import Attach, Attached, Bind
+from tiled.protocol import Attach, Bind
 
 log = logging.getLogger("tiled")
 
@@ -39,6 +38,7 @@ RETRY_SECONDS: Final = 0.02
 LONGEST_WAIT: Final = 1.0  # a backstop only: every event has its wake-up
 SHORTEST_POLL, LONGEST_POLL = 20e-6, 0.005  # for what no tile tells us of
 STALLED_SECONDS: Final = 10.0
+PROMPT_SECONDS, SLOW_SECONDS = 0.05, 1.0  # for a daemon's answer
 
 _live: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
@@ -73,19 +73,17 @@ class Connection:
         self._waiting = threading.Lock()  # one thread waits for the doorbells at a time
         self._returning = threading.Lock()
         self.retired: list[View] = []  # earlier views, which compiled code may still be reading
-        self._run_dir, self._request = run_dir, request
+        self._request = request
+        self._asking: Asking | None = None  # a request to come back, not yet answered
         self._reconnect = math.inf if reconnect is None else reconnect
         self._lost, self._send_drops = 0, Counter[str]()
         self._next_try, self._last_refusal = 0.0, ""
         deadline, _ = deadline_after(timeout), deadline_after(reconnect)
+        patience = min(max(timeout or math.inf, SLOW_SECONDS), control.ANSWER_SECONDS)
         while True:
             try:
-                patience = (
-                    min(max(timeout, 1.0), control.ANSWER_SECONDS)
-                    if timeout
-                    else control.ANSWER_SECONDS
-                )
-                self.view = self._attach(request, patience)
+                asking = Asking(run_dir, request, patience=patience)
+                self.view, self._run_dir = asking.view(), asking.run_dir
                 break
             except NoDaemon:
                 if time.monotonic() >= deadline:
@@ -96,20 +94,6 @@ class Connection:
             self._request = Bind(request.keys | same)
         self.view.install(self.calls)
         _live.add(self)
-
-    def _attach(self, request: Attach | Bind, patience: float, desk: int | None = None) -> View:
-        with ExitStack() as stack:
-            link, self._run_dir = control.connect(self._run_dir, patience)
-            stack.enter_context(link)
-            reply, fds = control.ask(link, request, [] if desk is None else [desk], patience)
-            try:
-                if not isinstance(reply, Attached) or len(fds) < 2:
-                    raise ProtocolError(f"the daemon answered with {type(reply).__name__}")
-                view = View(link, reply, fds)
-            finally:
-                protocol.close_all(fds)
-            stack.pop_all()
-            return view
 
     @property
     def lost(self) -> int:
@@ -150,7 +134,7 @@ class Connection:
         try:
             is_late = time.monotonic() - down_since >= self._reconnect
             if time.monotonic() >= self._next_try or is_late:
-                self._attach_again()
+                self._attach_again(SLOW_SECONDS if is_late else 0.0)
         finally:
             self._returning.release()
         self.check_open()
@@ -161,33 +145,33 @@ class Connection:
             )
         return self.down_since is None
 
-    def _attach_again(self) -> None:
-        """Other threads, and an event loop, go on while the daemon takes its time to answer."""
-        with self.lock:
-            if self.ended or self.down_since is None:
-                return
-            request = replace(self._request, resume=self.view.reply.account)
-            desk = os.dup(self.view.desk.fileno())
+    def _attach_again(self, patience: float) -> None:
+        """One step. A daemon may take long to answer, and the caller has a time-out to keep."""
         try:
-            new = self._attach(request, control.ANSWER_SECONDS, desk)
+            with self.lock:
+                if self.ended or self.down_since is None:
+                    return
+                if self._asking is None:
+                    request = replace(self._request, resume=self.view.reply.account)
+                    self._asking = Asking(self._run_dir, request, [self.view.desk.fileno()])
+                    patience = max(patience, PROMPT_SECONDS)
+                asking = self._asking
+            if not asking.is_answered(patience):
+                self._last_refusal = "it does not answer yet"
+                return
+            with self.lock:
+                if self.ended:
+                    return
+                self._asking = None
+                self._move_to(asking.view())
         except (NoDaemon, Timeout, InUse, ResourceError, ChannelClosed) as error:
             self._next_try, self._last_refusal = time.monotonic() + RETRY_SECONDS, str(error)
-            return
         except TiledError as error:
             is_removed = isinstance(error, UnknownChannel)
             reason = ChannelClosed(f"the channel was removed: {error}") if is_removed else error
             with self.lock:
                 if not self.ended:
                     self._end(reason)
-            return
-        finally:
-            os.close(desk)
-        with self.lock:
-            if self.ended:
-                new.give_up_account()
-                new.close_descriptors()
-            else:
-                self._move_to(new)
 
     def _move_to(self, new: View) -> None:
         old = self.view
@@ -291,6 +275,8 @@ class Connection:
         self._lost += view.lost()
         self._send_drops += view.send_drops()
         self.ended = reason
+        if self._asking:
+            self._asking.link.close()
         view.give_up_account()
         try:
             with suppress(OSError):
@@ -315,6 +301,8 @@ class Connection:
                 "the channel belongs to the parent process. Attach after the fork."
             )
             self.view.close_descriptors()
+            if self._asking:
+                self._asking.link.close()
 
 
 def _disown_all() -> None:

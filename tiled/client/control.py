@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from tiled import protocol
-from tiled.errors import AccessDenied, NoDaemon, ProtocolError, Timeout
+from tiled.errors import AccessDenied, ConfigError, NoDaemon, ProtocolError, Timeout
 from tiled.protocol import Message, Refused, Report
 
 RunDir = str | os.PathLike[str] | None
@@ -58,13 +58,19 @@ def connect(run_dir: RunDir, patience: float = ANSWER_SECONDS) -> tuple[socket.s
     )
 
 
-def ask(
+def send(
     link: socket.socket, request: Message, fds: Sequence[int] = (), patience: float = ANSWER_SECONDS
-) -> tuple[Message, list[int]]:
+) -> None:
+    try:
+        with suppress(ConnectionError):  # it may have said why before it hung up
+            protocol.block_on(protocol.sending(link, request, fds), link, select.POLLOUT, patience)
+    except UnicodeError as error:
+        raise ConfigError(f"a name is not valid text: {error}") from None
+
+
+def answer(link: socket.socket, patience: float = ANSWER_SECONDS) -> tuple[Message, list[int]]:
     """The reply, and its descriptors for the caller to close. A refusal is raised."""
     try:
-        with suppress(BrokenPipeError):  # it may have said why before it hung up
-            protocol.block_on(protocol.sending(link, request, fds), link, select.POLLOUT, patience)
         body, received = protocol.block_on(protocol.receiving(link), link, select.POLLIN, patience)
     except ConnectionError:
         raise NoDaemon("the daemon hung up: it is stopping. Try again when it is back.") from None
@@ -78,6 +84,13 @@ def ask(
         protocol.close_all(received)
         raise
     return reply, received
+
+
+def ask(
+    link: socket.socket, request: Message, fds: Sequence[int] = (), patience: float = ANSWER_SECONDS
+) -> tuple[Message, list[int]]:
+    send(link, request, fds, patience)
+    return answer(link, patience)
 
 
 def report(run_dir: RunDir, request: Message, patience: float = ANSWER_SECONDS) -> dict[str, Any]:

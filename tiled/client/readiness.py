@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from io import FileIO
 from typing import Final
 
 from tiled.client.connection import LONGEST_POLL, RETRY_SECONDS, Connection
@@ -13,6 +14,8 @@ from tiled.client.view import View
 from tiled.errors import TiledError
 
 WATCH_MS: Final = 250
+
+_live: "weakref.WeakSet[Readiness]" = weakref.WeakSet()
 
 
 class Readiness:
@@ -24,19 +27,26 @@ class Readiness:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._epoll = select.epoll()
-        self._flag = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "rb", buffering=0)  # noqa: SIM115
+        self._flag = FileIO(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
         self._epoll.register(self._flag, select.EPOLLIN)
         self._is_raised = False
         self.failure: TiledError | None = None  # why the last try to come back failed for good
         self._listening_to: View | None = None
+        _live.add(self)
         self.settle()
         threading.Thread(target=_watch, args=[weakref.ref(self)], name="tiled", daemon=True).start()
 
     def fileno(self) -> int:
         return self._epoll.fileno()
 
-    def close(self) -> None:
+    def duplicate(self) -> list[FileIO]:
+        """Copies, of which the first can be watched. It stays readable after `close`."""
+        return [FileIO(os.dup(each.fileno())) for each in (self._epoll, self._flag)]
+
+    def close(self, *, is_ours: bool = True) -> None:
         with self._connection.lock:
+            if is_ours and not self._epoll.closed:
+                self._set(True)
             self._epoll.close()
             self._flag.close()
 
@@ -97,15 +107,24 @@ class Readiness:
         return connection.view, LONGEST_POLL / 5 if connection.view.scratch else WATCH_MS / 1000
 
 
+def _disown_all() -> None:
+    """The child of a fork shares the flag, and must not raise it for the parent."""
+    for readiness in _live:
+        readiness.close(is_ours=False)
+
+
+os.register_at_fork(after_in_child=_disown_all)  # after the connections', which renews their locks
+
+
 def _watch(reference: "weakref.ref[Readiness]") -> None:
     """Holds the channel only while it looks, so that one that is dropped still closes."""
     while (readiness := reference()) and (found := readiness.look()):
         fd, seconds = found[0].link.fileno(), found[1]
         del readiness, found
         waiter = select.poll()
-        waiter.register(max(fd, 0), select.POLLIN)
-        was_cut = fd < 0 or waiter.poll(0)
-        if was_cut:
+        if fd >= 0:
+            waiter.register(fd, select.POLLIN)
+        if fd < 0 or waiter.poll(0):  # cut off
             time.sleep(RETRY_SECONDS)
         else:
             waiter.poll(1000 * seconds)

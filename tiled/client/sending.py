@@ -1,5 +1,6 @@
 """Turns the arguments of `send_batch` and `reply` into calls of the built-ins."""
 
+import socket
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Final
@@ -10,6 +11,7 @@ from tiled.client.address import Headers
 from tiled.client.batch import ENDPOINT
 from tiled.client.calls import Calls
 from tiled.errors import BadAddress
+from tiled.wire.formats import V4_PREFIX
 
 _HEADER: Final = np.dtype(
     [("ip", "16u1"), ("source", "16u1"), ("port", "u2"), ("source_port", "u2"), ("scope", "u4")]
@@ -63,8 +65,12 @@ def payloads_of(calls: Calls, payloads: Iterable[Any], lengths: Any) -> Payloads
 def headers_of(headers: Headers, address: Any, source: Any, count: int) -> bytes:
     """One header, or `count` of them."""
     if isinstance(address, np.ndarray) and address.dtype == ENDPOINT and address.ndim == 1:
-        if not address["port"].all():
-            raise BadAddress("an address in the array has port 0")
+        is_four = (address["ip"][:, :12] == np.frombuffer(V4_PREFIX, np.uint8)).all(axis=1)
+        has_host = address["ip"][:, 12:].any(axis=1) | (~is_four & address["ip"].any(axis=1))
+        if not (address["port"].all() and has_host.all()):
+            raise BadAddress("an address in the array has no `ip`, or port 0")
+        for one in (*address["ip"][is_four][:1], *address["ip"][~is_four][:1]):
+            headers.get((socket.inet_ntop(socket.AF_INET6, one.tobytes()), 1), source)  # reachable?
         made, each = np.zeros(len(address), _HEADER), address
         for field in "ip", "port", "scope":
             made[field] = address[field]

@@ -64,12 +64,12 @@ class View:
         self._account_memory = map_segment(fds[0], layout.ACCOUNT, writable=False)
         self.account = account = Account.at(self._account_memory.address)
         self._desk_memory = Mapping(os.fstat(fds[1]).st_size, fds[1])
-        self._lock, self.desk = (open(os.dup(fd), "rb", buffering=0) for fd in fds[:2])  # noqa: SIM115
-        self.doorbells = [socket.socket(fileno=os.dup(fd)) for fd in fds[2 : 2 + account.tiles]]
         try:
             self._map(_rings(iter(fds[2 + account.tiles :]), account.rings))
         except StopIteration:
             raise ProtocolError("the daemon sent fewer descriptors than it has rings") from None
+        self._lock, self.desk = (open(os.dup(fd), "rb", buffering=0) for fd in fds[:2])  # noqa: SIM115
+        self.doorbells = [socket.socket(fileno=os.dup(fd)) for fd in fds[2 : 2 + account.tiles]]
         self.sinks = (Sink * account.tiles)(*map(self._sink, range(account.tiles)))
         self.waiter = select.poll()
         for each in link, *self.doorbells:

@@ -1,0 +1,136 @@
+"""attach, bind and embedded."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import tiled
+from tests.client.talk import Talk, numbered
+from tests.support.daemon import prepared, running, to_toml
+from tests.support.programs import program
+from tests.support.waiting import wait_until
+from tiled.shm.segment import Store
+
+CONFIG = {"channel": [{"name": "test", "ports": [9000], "depth": 64}]}
+
+
+def test_each_refusal_is_named(shared, tmp_path):
+    with pytest.raises(tiled.NoDaemon, match="tiled run") as raised:
+        tiled.attach("test", run_dir=tmp_path)
+    assert isinstance(raised.value, ConnectionRefusedError)
+    refusals = [
+        (tiled.UnknownChannel, "'test'", {"channel": "tset"}),
+        (tiled.UnknownChannel, "no shard 1", {"shard": 1}),
+        (tiled.ConfigError, "observer", {"observe": True, "name": "me"}),
+        (tiled.ConfigError, "not both", {"observe": True, "send_only": True}),
+        (TypeError, "strings", {"channel": 9000}),
+        (ValueError, "timeout", {"timeout": -1}),
+        (tiled.TiledError, "", {"channel": "\ud800"}),
+        (tiled.TiledError, "", {"shard": 1 << 70}),
+    ]
+    for error, cause, options in refusals:
+        with pytest.raises(error, match=cause or None):
+            shared.attach(**options)
+
+
+def test_attach_can_wait_for_a_daemon(host):
+    with prepared(host) as daemon, ThreadPoolExecutor() as pool:
+        attaching = pool.submit(daemon.attach, timeout=200)
+        daemon.start()
+        with attaching.result() as channel:
+            assert (channel.name, channel.ports, channel.closed) == ("test", (9000,), False)
+
+
+def test_a_name_resumes_and_a_killed_one_gets_its_last_batch_again(host):
+    source = """
+        channel = tiled.attach("test", name="me")
+        print(len(channel.recv_batch(3)), len(channel.recv_batch(3)))
+        input()
+    """
+    packets = numbered(12)
+    with running(host) as daemon, Talk(daemon) as talk:
+        talk.send(b"before anyone attached")
+        with daemon.attach(name="me") as channel:
+            talk.send(*packets)
+            assert channel.recv_batch(2).payloads() == packets[:2]
+        with program(daemon, source) as process:
+            assert process.line() == "3 3"
+            with pytest.raises(tiled.InUse, match=str(process.pid)):
+                daemon.attach(name="me")
+        with daemon.attach(name="me") as channel:
+            assert (channel.recv_batch().payloads(), channel.lost) == (packets[5:], 0)
+
+
+def test_a_bound_channel_goes_when_it_is_closed(shared, talk):
+    with shared.bind(address="127.0.0.1", max_datagram=100) as channel:
+        assert channel.max_datagram == 100 and channel.ports[0] > 1024
+        talk.send(b"hello", to=channel.getsockname())
+        channel.sendto(*channel.recvfrom())
+        assert talk.socket.recvfrom(100) == (b"hello", channel.getsockname())
+        with pytest.raises(tiled.InUse):
+            shared.bind(channel.ports[0], address="127.0.0.1")
+    with shared.host.socket() as plain:
+        plain.bind(channel.getsockname())
+    with shared.bind(range(9100, 9103), name="three"), shared.attach("three") as second:
+        assert second.ports == (9100, 9101, 9102)
+    for keys in {"dept": 64}, {"depth": object()}, {"port": 70_000}:
+        with pytest.raises(tiled.ConfigError):
+            shared.bind(**keys)
+
+
+def test_a_bound_channel_keeps_its_port_and_a_removed_one_closes(host):
+    with running(host) as daemon, Talk(daemon) as talk:
+        with daemon.bind() as bound, daemon.attach() as removed:
+            port = bound.ports[0]
+            daemon.stop(signal.SIGKILL)
+            daemon.config["channel"][0].update(name="other")
+            daemon.write_config()
+            daemon.start()
+            with pytest.raises(tiled.ChannelClosed, match="removed"):
+                removed.recvfrom()
+            bound.sendto(b"still here", talk.address)
+            bound.flush()
+            assert talk.socket.recvfrom(100) == (b"still here", ("127.0.0.1", port))
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_an_embedded_daemon_leaves_nothing_behind(host, tmp_path, from_file):
+    (file := tmp_path / "tiled.toml").write_text(to_toml(CONFIG))
+    with host.entered(), tiled.embedded(file if from_file else CONFIG) as daemon:
+        channel, other = daemon.attach("test", name="me"), daemon.bind()
+        other.sendto(b"hello", ("127.0.0.1", 9000))
+        assert channel.recvfrom(timeout=10) == (b"hello", ("127.0.0.1", other.ports[0]))
+        assert not daemon.status()["metrics"] and Store(daemon.run_dir).paths()
+    assert channel.closed and other.closed
+    assert not daemon.run_dir.exists() and not Store(daemon.run_dir).paths()
+
+
+def test_an_embedded_daemon_says_why_it_cannot_start(host):
+    with pytest.raises(tiled.ConfigError, match="ports"):
+        tiled.embedded({"channel": [{"name": "test", "port": [9000]}]})
+    with host.entered(), host.socket() as squatter:
+        squatter.bind(("0.0.0.0", 9000))
+        with pytest.raises(tiled.TiledError, match="9000"):
+            tiled.embedded(CONFIG)
+
+
+def test_an_embedded_daemon_ends_with_a_program_that_is_killed(host):
+    source = f"""import os, tiled
+daemon = tiled.embedded({CONFIG})
+print(daemon.run_dir, flush=True)
+os.kill(os.getpid(), 9)"""
+    run_dir = Path(host.run(sys.executable, "-c", source, check=False).stdout.strip())
+    assert run_dir.name.startswith("tiled-")
+    wait_until(lambda: not run_dir.exists() and not Store(run_dir).paths())
+
+
+def test_a_consumer_loads_nothing_heavy(shared):
+    source = "import sys, tiled; tiled.attach('test').recv_batch(timeout=0); print(*sys.modules)"
+    environment = {**os.environ, "TILED_RUN_DIR": str(shared.run_dir)}
+    loaded = subprocess.check_output([sys.executable, "-c", source], env=environment, text=True)
+    assert not {"numba", "pyroute2", "pyverbs", "prometheus_client"} & set(loaded.split())

@@ -1,0 +1,262 @@
+"""A channel as an `asyncio.DatagramTransport`, on asyncio's own loop or on uvloop."""
+
+import asyncio
+import errno
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any, Final, TypeVar
+
+from tiled.client.channel import Buffer, Channel, Place, attach
+from tiled.client.connection import STALLED_SECONDS, log
+from tiled.client.state import FULL, TOO_LARGE
+from tiled.errors import AccessDenied, ResourceError, TiledError
+
+__all__ = ["create_datagram_endpoint"]
+
+Protocol = TypeVar("Protocol", bound=asyncio.BaseProtocol)
+
+_READS_AT_ONCE: Final = 256  # and then the loop's other work has a turn
+_HIGH_WATER: Final = 64 << 10
+_ENTRY_BYTES: Final = 8  # a waiting datagram counts with its UDP header, so an empty one counts too
+_SOON, _LATER = 0.001, 0.05  # seconds; no tile tells us that it has made room
+_ERRNO_OF_DROP: Final = {
+    "no_route": errno.ENETUNREACH,
+    "too_large": errno.EMSGSIZE,
+    "bad_source": errno.EADDRNOTAVAIL,
+    "kernel_refused": errno.EPERM,
+}
+
+
+class _Transport(asyncio.DatagramTransport):
+    """Nothing here waits. The thread behind `Channel.fileno` deals with outages."""
+
+    def __init__(self, channel: Channel, protocol: Any, remote: Place | None) -> None:
+        self._loop, self._channel, self._protocol = asyncio.get_running_loop(), channel, protocol
+        self._connection, self._calls = channel._connection, channel._calls
+        self._remote = remote and channel._current_headers().normalise(remote)
+        super().__init__(
+            {"channel": channel, "sockname": channel.getsockname(), "peername": self._remote}
+        )
+        channel.fileno()
+        assert channel._readiness
+        self._readiness = channel._readiness
+        self._files = self._readiness.duplicate()  # someone may close the channel under us
+        self._backlog: deque[tuple[bytes, bytes]] = deque()
+        self._backlog_bytes, self._low, self._high = 0, _HIGH_WATER // 4, _HIGH_WATER
+        self._timer: asyncio.TimerHandle | None = None
+        self._drops: Counter[str] = self._connection.send_drops
+        self._progress = 0, 0.0  # while closing: what was left to send, and since when
+        self._is_reading = self._is_writing_paused = self._is_closing = self._has_ended = False
+
+    def start(self) -> None:
+        self.resume_reading()  # first, so that `connection_made` can pause it
+        self._protocol.connection_made(self)
+
+    def get_protocol(self) -> Any:
+        return self._protocol
+
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        self._protocol = protocol
+
+    def is_closing(self) -> bool:
+        return self._is_closing
+
+    def is_reading(self) -> bool:
+        return self._is_reading
+
+    def pause_reading(self) -> None:
+        """Packets wait in the ring meanwhile."""
+        if self._is_reading:
+            self._is_reading = False
+            self._loop.remove_reader(self._files[0].fileno())
+
+    def resume_reading(self) -> None:
+        if not (self._is_reading or self._is_closing):
+            self._is_reading = True
+            self._loop.add_reader(self._files[0].fileno(), self._read)
+
+    def _read(self) -> None:
+        next_datagram, remote = self._calls.next_datagram, self._remote
+        try:
+            for _ in range(_READS_AT_ONCE):
+                if not self._is_reading:
+                    break
+                if not (found := next_datagram()):
+                    self._has_failed()
+                    break
+                if remote is None or found[1] == remote:
+                    self._protocol.datagram_received(*found)
+        finally:
+            self._readiness.settle()
+
+    def _has_failed(self) -> bool:
+        connection = self._connection
+        if error := connection.ended or (connection.down_since and self._readiness.failure):
+            self._end(error)
+        return self._has_ended
+
+    def sendto(self, data: Buffer, addr: Any = None) -> None:
+        """Never waits: what the send ring has no room for is kept, in order."""
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise TypeError(f"data must be a bytes-like object, not {type(data).__name__!r}")
+        if self._is_closing:
+            return
+        if addr is None and (addr := self._remote) is None:
+            raise ValueError("give an address, or create the endpoint with remote_addr")
+        try:
+            headers = self._channel._current_headers()
+            if self._remote not in (None, addr) and headers.normalise(addr) != self._remote:
+                raise ValueError(f"the address must be None or {self._remote}")
+            header = headers.get(addr)
+            result = FULL if self._backlog else self._calls.send_one(data, header)
+            if result < 0:
+                self._keep(bytes(data), header)
+        except TiledError as error:
+            self._protocol.error_received(error)
+        if self._timer is None:
+            self._tend_in(_LATER)
+
+    def _keep(self, data: bytes, header: bytes) -> None:
+        if not self._connection.view.sinks:
+            raise AccessDenied("an observer cannot send. Attach without observe=True.")
+        if len(data) > self._channel.max_datagram:
+            self._channel._refuse(len(data))
+        if not self._backlog:
+            self._tend_in(_SOON)
+        self._backlog.append((data, header))
+        self._backlog_bytes += len(data) + _ENTRY_BYTES
+        self._mind_the_limits()
+
+    def get_write_buffer_size(self) -> int:
+        return self._backlog_bytes
+
+    def get_write_buffer_limits(self) -> tuple[int, int]:
+        return self._low, self._high
+
+    def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
+        if high is None:
+            high = _HIGH_WATER if low is None else 4 * low
+        low = high // 4 if low is None else low
+        if not high >= low >= 0:
+            raise ValueError(f"high ({high!r}) must be >= low ({low!r}) must be >= 0")
+        self._low, self._high = low, high
+        self._mind_the_limits()
+
+    def _mind_the_limits(self) -> None:
+        is_paused = self._backlog_bytes > (self._low if self._is_writing_paused else self._high)
+        if is_paused != self._is_writing_paused and not self._has_ended:
+            self._is_writing_paused = is_paused
+            self._tell("pause_writing" if is_paused else "resume_writing")
+
+    def _tell(self, method: str, *arguments: Any) -> None:
+        """A protocol that raises must not stop what is left from being sent."""
+        try:
+            getattr(self._protocol, method)(*arguments)
+        except Exception as error:
+            facts = {"exception": error, "transport": self, "protocol": self._protocol}
+            self._loop.call_exception_handler({"message": f"protocol.{method}() failed", **facts})
+
+    def _tend_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None if self._has_ended else self._loop.call_later(seconds, self._tend)
+
+    def _tend(self) -> None:
+        """Runs for as long as anything that was accepted has not left."""
+        self._timer = None
+        if self._has_failed():
+            return
+        self._send_backlog()
+        unsent = self._connection.view.unsent_bytes() + self._backlog_bytes
+        self._report_drops()  # after that look: a tile counts a drop before it makes room
+        if self._is_closing and not (unsent and self._is_getting_on(unsent)):
+            self._end(None)
+        elif unsent:
+            is_urgent = (self._backlog or self._is_closing) and not self._connection.down_since
+            self._tend_in(_SOON if is_urgent else _LATER)
+        self._mind_the_limits()
+
+    def _send_backlog(self) -> None:
+        while self._backlog and (result := self._calls.send_one(*self._backlog[0])) != FULL:
+            data, _ = self._backlog.popleft()
+            self._backlog_bytes -= len(data) + _ENTRY_BYTES
+            if result == TOO_LARGE:  # for the daemon that came after an outage
+                self._drops["too_large"] -= 1
+
+    def _report_drops(self) -> None:
+        before, self._drops = self._drops, self._connection.send_drops
+        for reason, count in (self._drops - before).items():
+            message = f"{count} datagrams were not sent: {reason}. `tiled route` may say why."
+            error = ResourceError(_ERRNO_OF_DROP.get(reason, errno.EIO), message)
+            self._tell("error_received", error)
+
+    def _is_getting_on(self, unsent: int) -> bool:
+        now = time.monotonic()
+        if unsent != self._progress[0] or self._connection.down_since:
+            self._progress = unsent, now
+        elif now - self._progress[1] > STALLED_SECONDS:
+            log.warning("channel %r closed with datagrams that no daemon took", self._channel.name)
+            return False
+        return True
+
+    def close(self) -> None:
+        """Stop reading, send what was accepted, and then call `connection_lost`."""
+        if not self._is_closing:
+            self.pause_reading()
+            self._is_closing = True
+            self._tend_in(0)
+
+    def abort(self) -> None:
+        self._end(None)
+
+    def _end(self, error: TiledError | None) -> None:
+        if self._has_ended:
+            return
+        self.pause_reading()
+        self._is_closing = self._has_ended = True
+        self._tend_in(0)
+        self._backlog.clear()
+        self._backlog_bytes = 0
+        for file in self._files:
+            file.close()
+        self._channel._close(flush=False)
+        self._loop.call_soon(self._protocol.connection_lost, error)
+
+
+def _close_when_attached(attaching: "asyncio.Future[Channel]") -> None:
+    if not attaching.cancelled() and not attaching.exception():
+        attaching.result()._close(flush=False)
+
+
+async def create_datagram_endpoint(
+    protocol_factory: Callable[[], Protocol],
+    channel: str | Channel,
+    *,
+    remote_addr: Place | None = None,
+    **options: Any,
+) -> tuple[asyncio.DatagramTransport, Protocol]:
+    """As the loop's method of this name, on a channel. `options` are those of `tiled.attach`.
+
+    A `Channel` belongs to the transport from then on, and is closed with it.
+    """
+    if not isinstance(channel, Channel):
+        attaching = asyncio.ensure_future(asyncio.to_thread(attach, channel, **options))
+        try:
+            channel = await asyncio.shield(attaching)
+        except asyncio.CancelledError:
+            attaching.add_done_callback(_close_when_attached)
+            raise
+    elif options:
+        raise TypeError(f"{', '.join(options)} cannot be given for a channel that is attached")
+    transport = None
+    try:
+        protocol = protocol_factory()
+        transport = _Transport(channel, protocol, remote_addr)
+        transport.start()
+    except BaseException:
+        if transport:
+            transport.abort()
+        channel._close(flush=False)
+        raise
+    return transport, protocol
