@@ -17,12 +17,16 @@ COMMANDS: Final = (
     "check",
     "status",
     "top",
+    "recv",
+    "send",
+    "capture",
     "route",
     "doctor",
     "devices",
     "selftest",
     "reload",
     "clean",
+    "include-dir",
 )
 DONE, FAILED, BAD_USAGE = 0, 1, 2
 
