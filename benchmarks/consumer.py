@@ -1,0 +1,260 @@
+"""What a packet costs the consumer, in CPU time, beside the other ways to get one into Python.
+
+Another process, on another core, fills a queue with a burst of 64-byte numbered packets. The
+consumer then empties it, so nobody pays for sleeping. The time is that of the consumer's whole
+process, kernel and I/O threads included. The sum of the numbers shows that each packet was read.
+Those who take one packet at a time are not charged for adding them up.
+"""
+
+import asyncio
+import ctypes
+import multiprocessing
+import os
+import socket
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import uvloop
+import zmq
+from numba import njit
+
+import tiled
+from benchmarks.consumer_feeder import AT_ONCE, BURST, SIZE, feed, iceoryx_service
+from benchmarks.harness import Result, build_c, compare, interleave, two_cpus
+from tiled.providers.socket.ports import free_port
+
+INCLUDE = Path(tiled.__file__).parent / "client" / "include"
+NUMBER = np.dtype("<i8")
+UNIT = "ns of CPU a packet"
+SO_RCVBUFFORCE = 33
+SOCKET_BYTES_EACH = 1280  # of a socket's buffer, at most
+LIMITS = 64, 256, 1024, 4096  # each batch reader gets the one that suits it
+
+Measure = Callable[[], float]
+Drain = Callable[[int], Any]  # reads that many; returns their sum, or the payloads
+
+
+class Bench:
+    def __init__(self, stack: ExitStack) -> None:
+        self.stack, self.first = stack, 1
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tiled-bench-"))
+        self.zmq_address, self.iceoryx_name = f"ipc://{folder}/zmq", Path(folder).name
+        ours, theirs = two_cpus()
+        os.sched_setaffinity(0, {theirs})
+        self.ports = {name: free_port() for name in ("python", "aio", "numba", "c")}
+        keys = {"address": "127.0.0.1", "depth": BURST * 2, "max_datagram": 1472}
+        channels = [{"name": name, "ports": [port], **keys} for name, port in self.ports.items()]
+        self.daemon = stack.enter_context(tiled.embedded({"channel": channels}))
+        context = multiprocessing.get_context("spawn")
+        self.orders, other_end = context.Pipe()
+        arguments = other_end, theirs, self.zmq_address, self.iceoryx_name
+        feeder = context.Process(target=feed, args=arguments, daemon=True)
+        feeder.start()
+        other_end.close()
+        stack.callback(feeder.join, 10)
+        stack.callback(self.orders.send, None)
+        os.sched_setaffinity(0, {ours})
+        self.socket_burst = self._socket_burst()
+
+    def udp_socket(self) -> socket.socket:
+        made = self.stack.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
+        for option in socket.SO_RCVBUF, SO_RCVBUFFORCE:
+            with suppress(PermissionError):
+                made.setsockopt(socket.SOL_SOCKET, option, BURST * SOCKET_BYTES_EACH)
+        made.bind(("127.0.0.1", 0))
+        made.setblocking(False)  # with a time-out, Python would poll before each call
+        return made
+
+    def _socket_burst(self) -> int:
+        room = self.udp_socket().getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
+        return min(BURST, 1 << max(AT_ONCE, room // SOCKET_BYTES_EACH).bit_length() - 1)
+
+    def _order(self, where: int | str, first: int, count: int) -> None:
+        self.orders.send((where, first, count))
+        self.orders.recv()
+
+    def _published(self) -> int:
+        return sum(tile["published"] for tile in self.daemon.status()["tiles"])
+
+    def _fill_ring(self, port: int, first: int, count: int) -> None:
+        """In steps that the tile's socket can hold."""
+        before, deadline = self._published(), time.monotonic() + 30
+        for done in range(0, count, self.socket_burst):
+            self._order(port, first + done, self.socket_burst)
+            while self._published() < before + done + self.socket_burst:
+                assert time.monotonic() < deadline, "the tile did not get every packet"
+                time.sleep(0.001)
+
+    def measure(self, fill: Callable[[int, int], None], drain: Drain, burst: int) -> float:
+        spent = 0
+        for _ in range(BURST // burst):
+            first, self.first = self.first, self.first + burst
+            others = time.process_time_ns() - time.thread_time_ns()
+            fill(first, burst)
+            began = time.thread_time_ns()
+            found = drain(burst)
+            ended = time.thread_time_ns()
+            others = time.process_time_ns() - time.thread_time_ns() - others
+            # The clocks are read one after the other, which alone shows a microsecond or two.
+            spent += ended - began + (others if others > 20_000 else 0)
+            if isinstance(found, list):
+                found = sum(int.from_bytes(payload[:8], "little") for payload in found)
+            assert found == sum(range(first, first + burst)), "a packet was not read"
+        return spent / BURST
+
+    def of_peer(self, where: str, drain: Drain) -> Measure:
+        return partial(self.measure, partial(self._order, where), drain, BURST)
+
+    def of_socket(self, made: socket.socket, drain: Drain) -> Measure:
+        fill = partial(self._order, made.getsockname()[1])
+        return partial(self.measure, fill, drain, self.socket_burst)
+
+    def of_channel(self, name: str, drain: Drain) -> Measure:
+        return partial(self.measure, partial(self._fill_ring, self.ports[name]), drain, BURST)
+
+
+def best_of(candidates: Sequence[Measure]) -> Measure:
+    return min(candidates, key=lambda measure: min(measure() for _ in range(3)))
+
+
+class Collector(asyncio.DatagramProtocol):
+    def __init__(self) -> None:
+        self.payloads: list[bytes] = []
+        self.wanted = 0
+
+    def datagram_received(self, data: bytes, _: Any) -> None:
+        self.payloads.append(data)
+        if len(self.payloads) == self.wanted:
+            asyncio.get_running_loop().stop()
+
+    def drain(self, loop: asyncio.AbstractEventLoop, count: int) -> list[bytes]:
+        self.payloads, self.wanted = [], count
+        giving_up = loop.call_later(30, loop.stop)
+        loop.run_forever()
+        giving_up.cancel()
+        return self.payloads
+
+
+def on_uvloop(bench: Bench, endpoint: Callable[[Any], Any]) -> Drain:
+    loop = uvloop.new_event_loop()
+    transport, collector = loop.run_until_complete(endpoint(loop))
+    bench.stack.callback(loop.close)
+    bench.stack.callback(lambda: (transport.abort(), loop.run_until_complete(asyncio.sleep(0))))
+    return partial(collector.drain, loop)
+
+
+def into_slots(receive_into: Callable[[Any], Any]) -> Drain:
+    memory = np.zeros((BURST, SIZE // 8), np.int64)
+    slots = [row.view(np.uint8).data for row in memory]
+
+    def drain(count: int) -> int:
+        for slot in slots[:count]:
+            receive_into(slot)
+        return int(memory[:count, 0].sum())
+
+    return drain
+
+
+def peers(bench: Bench) -> dict[str, Measure]:
+    plain, looped = bench.udp_socket(), bench.udp_socket()
+    pull = bench.stack.enter_context(bench.stack.enter_context(zmq.Context()).socket(zmq.PULL))
+    pull.rcvhwm, pull.linger, pull.rcvtimeo = 0, 0, 30_000
+    pull.bind(bench.zmq_address)
+    node, service = iceoryx_service(bench.iceoryx_name)
+    subscriber = service.subscriber_builder().create()
+    bench.stack.callback(lambda: node)  # it must outlive the subscriber
+
+    def recvfrom(count: int, receive: Any = plain.recvfrom) -> list[bytes]:
+        return [receive(SIZE)[0] for _ in range(count)]
+
+    def zmq_recv(count: int, receive: Any = pull.recv) -> list[bytes]:
+        return [receive() for _ in range(count)]
+
+    def iceoryx(count: int, receive: Any = subscriber.receive) -> int:
+        """It lends out only a few samples at a time, so each is read at once."""
+        return sum([receive().payload().contents.number for _ in range(count)])
+
+    drain_loop = on_uvloop(
+        bench, lambda loop: loop.create_datagram_endpoint(Collector, sock=looped)
+    )
+    zmq_ways = zmq_recv, into_slots(pull.recv_into)
+    return {
+        "socket.recv_into": bench.of_socket(plain, into_slots(plain.recv_into)),
+        "socket.recvfrom": bench.of_socket(plain, recvfrom),
+        "asyncio on uvloop": bench.of_socket(looped, drain_loop),
+        "pyzmq": best_of([bench.of_peer("zmq", way) for way in zmq_ways]),
+        "iceoryx2": bench.of_peer("iceoryx2", iceoryx),
+    }
+
+
+@njit(nogil=True)
+def add_up(channel: Any, count: int, limit: int) -> int:
+    total = 0
+    while count > 0:
+        batch = channel.recv_batch(limit, 0.0)
+        if not len(batch):
+            return -1
+        for index in range(len(batch)):
+            total += batch.read(index, np.int64)
+        count -= len(batch)
+    return total
+
+
+def ours(bench: Bench) -> dict[str, Measure]:
+    python, compiled, looped = map(bench.daemon.attach, ("python", "numba", "aio"))
+    library = ctypes.CDLL(build_c("consumer.c", "-shared", f"-I{INCLUDE}"))
+    library.attach.restype, library.add_up.restype = ctypes.c_char_p, ctypes.c_int64
+    library.add_up.argtypes = ctypes.c_int64, ctypes.c_int
+    if refusal := library.attach(os.fsencode(bench.daemon.run_dir), b"c"):
+        raise RuntimeError(refusal.decode())
+    bench.stack.callback(library.detach)
+
+    def recvfrom(count: int, receive: Any = python.recvfrom) -> list[bytes]:
+        return [receive(SIZE)[0] for _ in range(count)]
+
+    def records(limit: int, count: int) -> int:
+        batches = (python.recv_batch(limit, 0) for _ in range(count // limit))
+        return int(sum(batch.records(NUMBER).sum() for batch in batches))
+
+    def payloads(count: int) -> list[bytes]:
+        return python.recv_batch(count, 0).payloads()
+
+    def tuned(name: str, drain: Callable[[int, int], int]) -> Measure:
+        return best_of([bench.of_channel(name, partial(drain, limit)) for limit in LIMITS])
+
+    drain_loop = on_uvloop(bench, lambda _: tiled.aio.create_datagram_endpoint(Collector, looped))
+    return {
+        "recvfrom": bench.of_channel("python", recvfrom),
+        "payloads": bench.of_channel("python", payloads),
+        "records": tuned("python", records),
+        "aio": bench.of_channel("aio", drain_loop),
+        "numba": tuned("numba", lambda limit, count: add_up(compiled, count, limit)),
+        "C": tuned("c", lambda limit, count: library.add_up(count, limit)),
+    }
+
+
+def run(quick: bool) -> Iterator[Result]:
+    with ExitStack() as stack:
+        bench = Bench(stack)
+        others, mine = peers(bench), ours(bench)
+        compiled = {name: mine.pop(name) for name in ("numba", "C")}
+        times = interleave(others | mine, 7 if quick else 41)
+        times |= interleave(compiled, 61 if quick else 401)  # short, and close together
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    best = min(others, key=medians.__getitem__)
+
+    def result(name: str, way: str, peer: str, target: float, *noted: str) -> Result:
+        notes = {each: medians[each] for each in noted}
+        return compare(name, peer, times[way], times[peer], unit=UNIT, at_most=target, notes=notes)
+
+    yield result("consumer: batches", "records", best, 1 / 50, *others, "payloads")
+    yield result("consumer: records", "records", "socket.recv_into", 1 / 30)
+    yield result("consumer: recvfrom", "recvfrom", "socket.recvfrom", 1 / 3, "aio")
+    yield result("consumer: numba", "numba", "C", 1.1)
