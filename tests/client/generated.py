@@ -1,0 +1,81 @@
+"""What is written from tiled/shm/layout.py. To renew it: python -m tests.client.generated"""
+
+import ctypes
+import inspect
+import re
+
+from tests.support.programs import ROOT
+from tiled import protocol
+from tiled.config.schema import MAX_TILES
+from tiled.jit.layout import Atomic, Layout
+from tiled.shm import layout
+
+HEADER = ROOT / "tiled/client/include/tiled/layout.h"
+MANUAL = ROOT / "docs/protocol.md"
+BEGIN, END = "<!-- from tiled/shm/layout.py -->\n", "<!-- end -->\n"
+
+RECORDS = [each for each in vars(layout).values() if each in Layout.__subclasses__()]
+_SHOWN = """MAGIC LAYOUT_VERSION POOL RING ACCOUNT DESK CHUNK_SHIFT SLOT_BUSY HARDWARE_TIME
+    KERNEL_PATH IPV6 TO_MANY SENT MAX_DROPS SEND_ALIGN SEND_OVERRUN"""
+CONSTANTS = {name: getattr(layout, name) for name in _SHOWN.split()} | {
+    "PROTOCOL_VERSION": protocol.PROTOCOL_VERSION,
+    "FDS_AT_ONCE": protocol.FDS_AT_ONCE,
+    "MAX_TILES": MAX_TILES,
+}
+
+
+def c_name(record):
+    if record is layout.Send:  # tiled_send is the function
+        return "tiled_record"
+    return "tiled" + re.sub("[A-Z]", lambda letter: f"_{letter[0].lower()}", record.__name__)
+
+
+def _c_type(ctype):
+    """The type, and what follows the name."""
+    if issubclass(ctype, ctypes.Array):
+        return _c_type(ctype._type_)[0], f"[{ctype._length_}]"
+    if issubclass(ctype, Layout):
+        return f"struct {c_name(ctype)}", ""
+    is_signed = ctype is Atomic or ctype(-1).value < 0
+    return f"{'' if is_signed else 'u'}int{8 * ctypes.sizeof(ctype)}_t", ""
+
+
+def _number(value):
+    return hex(value) if value >> 32 > 0 else str(value)
+
+
+def header():
+    lines = ["/* A part of tiled.h, written from tiled/shm/layout.py. See docs/protocol.md. */", ""]
+    lines += [f"#define TILED_{name} ({_number(value)})" for name, value in CONSTANTS.items()]
+    for record in RECORDS:
+        lines += ["", f"struct {c_name(record)} {{"]
+        for name, ctype in record._fields_:
+            lines.append("    {1} {0}{2};".format(name.lstrip("_"), *_c_type(ctype)))
+        lines.append("};")
+    return "\n".join(lines) + "\n"
+
+
+def tables():
+    lines = ["| constant | value |", "|---|---|"]
+    lines += [f"| `{name}` | {_number(value)} |" for name, value in CONSTANTS.items()]
+    for record in RECORDS:
+        notes = dict(re.findall(r"(?m)^    (\w+): .*?  # (.*)$", inspect.getsource(record)))
+        notes["send_dropped"] = "by reason: " + ", ".join(layout.TX_DROPS)
+        about = " ".join((inspect.cleandoc(record.__doc__ or "")).split())
+        lines += ["", f"### {record.__name__}", "", f"{record.SIZE} bytes. {about}".strip(), ""]
+        lines += ["| offset | field | type | |", "|---|---|---|---|"]
+        for name, (offset, ctype) in record.FIELDS.items():
+            kind = "".join(_c_type(ctype)).replace("_t", "") + ", atomic" * (ctype is Atomic)
+            kind = ctype.__name__ if issubclass(ctype, Layout) else kind
+            lines.append(f"| {offset} | `{name}` | {kind} | {notes.get(name, '')} |")
+    return "\n".join(lines) + "\n"
+
+
+def manual():
+    before, _, rest = MANUAL.read_text().partition(BEGIN)
+    return before + BEGIN + tables() + END + rest.partition(END)[2]
+
+
+if __name__ == "__main__":
+    HEADER.write_text(header())
+    MANUAL.write_text(manual())

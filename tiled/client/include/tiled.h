@@ -1,0 +1,147 @@
+/* A client of the tiled daemon, for C99 and C++11 with GCC or Clang. There is nothing to link:
+ *
+ *     cc -I"$(tiled include-dir)" consumer.c
+ *
+ * Functions that can fail return minus an errno, and leave the cause and the cure in
+ * `channel->error`. A time-out is in milliseconds: 0 polls, and TILED_FOR_EVER waits. A signal ends
+ * a wait with -EINTR. One thread uses a channel at a time, and the child of a fork does not.
+ */
+#ifndef TILED_H
+#define TILED_H
+
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <net/if.h>
+#include <poll.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <time.h>
+#include <unistd.h>
+
+#ifndef MAP_POPULATE
+#error "include tiled.h before other headers, or compile with -D_GNU_SOURCE"
+#endif
+
+#include "tiled/layout.h"
+
+/* Define this as nothing in one file, to get functions that another language can link to. */
+#ifndef TILED_API
+#define TILED_API static inline
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TILED_FOR_EVER (-1)
+#define TILED_NO_SHARD (-1)
+#define TILED_MORE 1 /* may be held back until a send without this flag, a receive or a flush */
+
+typedef enum { TILED_CONSUMER, TILED_OBSERVER, TILED_SENDER } tiled_role;
+
+typedef struct {
+    const char *run_dir; /* NULL: TILED_RUN_DIR, else the usual */
+    const char *name;    /* resume where this name stopped */
+    int shard;
+    tiled_role role;
+    int timeout_ms;   /* how long to wait for a daemon now */
+    int reconnect_ms; /* and in an outage, before -ECONNRESET */
+} tiled_options;
+
+/* Its bytes are valid until the next tiled_recv_batch, tiled_release or tiled_close. */
+typedef struct {
+    const uint8_t *payload;
+    int64_t timestamp; /* nanoseconds since the epoch */
+    uint32_t interface;
+    uint16_t length;
+    uint16_t frame_back; /* the Ethernet header is at payload - frame_back */
+    uint8_t ip_back;     /* and the IP header at payload - ip_back */
+    uint8_t flags;       /* TILED_HARDWARE_TIME, TILED_KERNEL_PATH, TILED_IPV6, TILED_TO_MANY */
+    uint8_t first_tile;  /* of the interface that it came in on */
+} tiled_packet;
+
+/* A peer, and our end. Hosts are in network order, IPv4 as ::ffff:a.b.c.d; ports are numbers. */
+typedef struct {
+    uint8_t host[16];
+    uint8_t local_host[16]; /* zeros: the route's address */
+    uint16_t port;
+    uint16_t local_port; /* 0: the channel's first port */
+    uint32_t scope;      /* the interface of a link-local host */
+    uint32_t first_tile;
+} tiled_address;
+
+typedef struct {
+    char error[512];
+    int64_t max_datagram;
+    int64_t outages;
+    uint16_t port; /* the channel's first */
+    struct tiled_state *state;
+} tiled_channel;
+
+TILED_API tiled_options tiled_defaults(void);
+
+/* `options` may be NULL. After a failure there is nothing to close. */
+TILED_API int tiled_attach(tiled_channel *channel, const char *name, const tiled_options *options);
+
+/* Sends what was accepted, releases the last batch, and detaches. */
+TILED_API void tiled_close(tiled_channel *channel);
+
+/* Releases the last batch. Returns up to `limit` packets as soon as there is one; 0 on time-out. */
+TILED_API int tiled_recv_batch(tiled_channel *channel, tiled_packet *packets, int limit,
+                               int timeout_ms);
+
+/* Releases the last batch early. */
+TILED_API void tiled_release(tiled_channel *channel);
+
+/* Returns 1 once a packet waits, and 0 on time-out. It releases nothing. */
+TILED_API int tiled_wait(tiled_channel *channel, int timeout_ms);
+
+/* Sending to it answers from where the packet came to. */
+TILED_API tiled_address tiled_source(const tiled_packet *packet);
+
+/* From a numeric host, such as "192.0.2.1" or "fe80::1%eth0". Returns 0 or -EINVAL. */
+TILED_API int tiled_parse_address(tiled_address *address, const char *host, int port);
+
+/* Copies one datagram to the send ring. Returns 0, or -ETIMEDOUT if that stayed full. */
+TILED_API int tiled_send(tiled_channel *channel, const void *payload, size_t length,
+                         const tiled_address *to, int flags, int timeout_ms);
+
+TILED_API int tiled_reply(tiled_channel *channel, const tiled_packet *packet, const void *payload,
+                          size_t length, int flags, int timeout_ms);
+
+/* Waits until the tiles have sent or dropped all that was accepted. */
+TILED_API int tiled_flush(tiled_channel *channel, int timeout_ms);
+
+/* Packets that this consumer missed. */
+TILED_API int64_t tiled_lost(const tiled_channel *channel);
+
+/* Datagrams that were accepted and could not be sent. */
+TILED_API int64_t tiled_send_drops(const tiled_channel *channel);
+
+/* The rest is private. Each part builds on those before it. */
+#include "tiled/control.h"
+
+#include "tiled/view.h"
+
+#include "tiled/rings.h"
+
+#include "tiled/channel.h"
+
+#ifdef __cplusplus
+}
+#endif
+#endif

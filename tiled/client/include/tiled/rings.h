@@ -1,0 +1,253 @@
+/* A part of tiled.h: reading rings and writing send rings. Nothing here waits. */
+
+#define TILED_OBSERVER_ROOM (4 << 20)
+#define TILED_LONGEST_FRAME ((1 << 16) + 512)
+#define TILED_RING_EVERY_NS 100000000 /* a tile that is killed never says that it has parked */
+#define TILED_ANNOUNCE_EVERY 64       /* so that the tile can start on a long batch */
+
+struct tiled_state {
+    tiled_view *view;
+    tiled_view *retired; /* an earlier one that the last batch may still look into */
+    uint8_t *scratch;    /* an observer's copies */
+    uint64_t unreleased, unannounced; /* a bit for each reader, and for each writer */
+    int next_reader, held_back, is_unheard;
+    int reconnect_ms, ended; /* what every call returns from now on */
+    int64_t lost, send_drops, down_since, next_try, next_look;
+    char *request;
+    char run_dir[TILED_MAX_PATH];
+};
+
+static inline int64_t tiled_clock(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+TILED_API void tiled_release(tiled_channel *channel) {
+    struct tiled_state *state = channel->state;
+    if (!state) return;
+    for (; state->unreleased; state->unreleased &= state->unreleased - 1) {
+        tiled_reader *reader = &state->view->readers[__builtin_ctzll(state->unreleased)];
+        TILED_STORE(*reader->release, reader->cursor, RELEASE); /* after our reads of the chunks */
+    }
+    if (state->retired) {
+        tiled_view_free(state->retired);
+        state->retired = NULL;
+    }
+}
+
+static inline int64_t tiled_unread(tiled_reader *reader, int64_t wanted) {
+    /* Pairs with the tile's release store: the slots below it, and their chunks, are whole. */
+    if (reader->head - reader->cursor < wanted)
+        reader->head = TILED_LOAD(reader->ring->head, ACQUIRE);
+    return reader->head - reader->cursor;
+}
+
+static inline int tiled_has_unread(tiled_view *view) {
+    int index;
+    for (index = 0; index < view->reader_count; index++)
+        if (tiled_unread(&view->readers[index], 1) > 0) return 1;
+    return 0;
+}
+
+static inline const struct tiled_slot *tiled_slot_at(const tiled_reader *reader, int64_t sequence) {
+    return (const struct tiled_slot *)(reader->ring + 1) + (sequence & reader->mask);
+}
+
+static inline void tiled_describe(const tiled_reader *reader, const struct tiled_slot *slot,
+                                  tiled_packet *packet) {
+    tiled_packet made;
+    made.payload = reader->chunks + ((size_t)slot->chunk << TILED_CHUNK_SHIFT) + slot->payload;
+    made.timestamp = slot->timestamp;
+    made.interface = slot->interface;
+    made.length = slot->length;
+    made.frame_back = slot->frame_back;
+    made.ip_back = slot->ip_back;
+    made.flags = slot->flags;
+    made.first_tile = reader->first_tile;
+    *packet = made;
+}
+
+static inline void tiled_take_in_place(tiled_reader *reader, tiled_packet *packets, int count) {
+    const tiled_reader fixed = *reader; /* so that the stores below cannot alias it */
+    int index;
+    for (index = 0; index < count; index++)
+        tiled_describe(&fixed, tiled_slot_at(&fixed, fixed.cursor + index), &packets[index]);
+    reader->cursor += count;
+}
+
+/* For an observer, whom no tile waits for. */
+static inline int tiled_take_copies(struct tiled_state *state, tiled_reader *reader,
+                                    tiled_packet *packets, int limit, size_t *used) {
+    int count = 0;
+    while (count < limit && reader->cursor < reader->head &&
+           *used + TILED_LONGEST_FRAME <= TILED_OBSERVER_ROOM) {
+        const struct tiled_slot *slot = tiled_slot_at(reader, reader->cursor);
+        tiled_packet *packet = &packets[count];
+        int64_t skipped;
+        /* The fields are checked before they are used as an address, and again with the bytes. */
+        tiled_describe(reader, slot, packet);
+        __atomic_thread_fence(__ATOMIC_ACQUIRE);
+        if (TILED_LOAD(slot->sequence, RELAXED) == reader->cursor) {
+            size_t length = (size_t)packet->frame_back + packet->length;
+            memcpy(state->scratch + *used, packet->payload - packet->frame_back, length);
+            __atomic_thread_fence(__ATOMIC_ACQUIRE); /* pairs with the fence after SLOT_BUSY */
+            if (TILED_LOAD(slot->sequence, RELAXED) == reader->cursor) {
+                packet->payload = state->scratch + *used + packet->frame_back;
+                *used += (length + 63) & ~(size_t)63;
+                count++;
+                reader->cursor++;
+                continue;
+            }
+        }
+        /* Lapped. Go to the oldest packet; if that was too close, an eighth of the ring further. */
+        reader->head = TILED_LOAD(reader->ring->head, ACQUIRE);
+        skipped = reader->head - reader->mask - 1 - reader->cursor;
+        if (count || skipped <= 0) skipped += reader->mask >> 3;
+        if (skipped < 1) skipped = 1;
+        state->lost += skipped;
+        reader->cursor += skipped;
+    }
+    return count;
+}
+
+static inline int tiled_take(struct tiled_state *state, tiled_packet *packets, int limit) {
+    tiled_view *view = state->view;
+    int count = 0, turn;
+    size_t used = 0;
+    for (turn = 0; turn < view->reader_count && count < limit; turn++) {
+        int index = state->next_reader;
+        tiled_reader *reader = &view->readers[index];
+        int64_t unread = tiled_unread(reader, limit - count);
+        int taken = unread < limit - count ? (int)unread : limit - count;
+        state->next_reader = index + 1 < view->reader_count ? index + 1 : 0;
+        if (taken <= 0) continue;
+        if (state->scratch) {
+            taken = tiled_take_copies(state, reader, packets + count, taken, &used);
+        } else {
+            tiled_take_in_place(reader, packets + count, taken);
+            state->unreleased |= (uint64_t)1 << index;
+        }
+        count += taken;
+    }
+    return count;
+}
+
+static inline int tiled_is_link_local(const uint8_t *host) {
+    return host[0] == 0xfe && (host[1] & 0xc0) == 0x80;
+}
+
+static inline void tiled_map_ipv4(uint8_t *host, const void *four) {
+    host[10] = host[11] = 0xff;
+    memcpy(host + 12, four, 4);
+}
+
+TILED_API tiled_address tiled_source(const tiled_packet *packet) {
+    const uint8_t *ip = packet->payload - packet->ip_back, *udp = packet->payload - 8;
+    tiled_address address;
+    memset(&address, 0, sizeof address);
+    if (packet->flags & TILED_IPV6) {
+        memcpy(address.host, ip + 8, 16);
+        memcpy(address.local_host, ip + 24, 16);
+        if (tiled_is_link_local(address.host) || tiled_is_link_local(address.local_host))
+            address.scope = packet->interface;
+    } else {
+        tiled_map_ipv4(address.host, ip + 12);
+        tiled_map_ipv4(address.local_host, ip + 16);
+    }
+    if (packet->flags & TILED_TO_MANY) memset(address.local_host, 0, 16);
+    address.port = (uint16_t)(udp[0] << 8 | udp[1]);
+    address.local_port = (uint16_t)(udp[2] << 8 | udp[3]);
+    address.first_tile = packet->first_tile;
+    return address;
+}
+
+TILED_API int tiled_parse_address(tiled_address *address, const char *host, int port) {
+    char plain[INET6_ADDRSTRLEN], *end;
+    size_t length = strcspn(host, "%");
+    struct in_addr four;
+    memset(address, 0, sizeof *address);
+    if (length >= sizeof plain || port < 1 || port > 0xffff) return -EINVAL;
+    memcpy(plain, host, length);
+    plain[length] = 0;
+    if (inet_pton(AF_INET, plain, &four) == 1)
+        tiled_map_ipv4(address->host, &four);
+    else if (inet_pton(AF_INET6, plain, address->host) != 1)
+        return -EINVAL;
+    if (host[length]) {
+        address->scope = (uint32_t)strtoul(host + length + 1, &end, 10);
+        if (*end) address->scope = if_nametoindex(host + length + 1);
+        if (!address->scope) return -EINVAL;
+    }
+    address->port = (uint16_t)port;
+    return 0;
+}
+
+static inline int64_t tiled_record_size(int64_t length) {
+    int64_t size = (int64_t)sizeof(struct tiled_record) + length;
+    return (size + TILED_SEND_ALIGN - 1) & -TILED_SEND_ALIGN;
+}
+
+static inline struct tiled_record *tiled_record_at(const tiled_view *view,
+                                                   const tiled_writer *writer, int64_t position) {
+    void *record = (uint8_t *)(writer->desk + 1) + (position & (view->account->send_ring_size - 1));
+    return (struct tiled_record *)record;
+}
+
+/* One of the tiles of the peer's interface, and the same one for all of a flow. */
+static inline int tiled_tile_for(const tiled_view *view, const tiled_address *to) {
+    const struct tiled_account_tile *first;
+    uint64_t words[2], mixed;
+    if (view->writer_count == 1) return 0;
+    first = view->writers[to->first_tile % (uint32_t)view->writer_count].account;
+    memcpy(words, to->host, sizeof words);
+    mixed = (words[0] * 0x2545f4914f6cdd1dull + words[1]) * 0x9e3779b97f4a7c15ull;
+    mixed = (mixed ^ mixed >> 32 ^ to->port) * 0x2545f4914f6cdd1dull;
+    return (int)first->first_sibling + (int)((mixed >> 32) * (uint64_t)first->siblings >> 32);
+}
+
+/* Returns whether there was room. No tile sees it before tiled_announce. */
+static inline int tiled_put(struct tiled_state *state, const void *payload, size_t length,
+                            const tiled_address *to) {
+    tiled_view *view = state->view;
+    int index = tiled_tile_for(view, to);
+    tiled_writer *writer = &view->writers[index];
+    int64_t end = writer->head + tiled_record_size((int64_t)length);
+    struct tiled_record *record = tiled_record_at(view, writer, writer->head);
+    if (end > writer->limit) {
+        /* Pairs with the tile's release store: it has finished reading those bytes. */
+        int64_t tail = TILED_LOAD(writer->account->send_tail, ACQUIRE);
+        if (end > (writer->limit = tail + view->account->send_ring_size)) return 0;
+    }
+    /* Up to `length`, a record has the layout of an address. */
+    memcpy(record, to, offsetof(struct tiled_record, length));
+    record->length = (int64_t)length;
+    if (length) memcpy(record + 1, payload, length);
+    writer->head = end;
+    state->unannounced |= (uint64_t)1 << index;
+    return 1;
+}
+
+/* Shows the tiles what was written, and rings for those that have stopped looking. */
+static inline void tiled_announce(struct tiled_state *state) {
+    uint64_t written;
+    int64_t now;
+    if (!state->unannounced) return;
+    for (written = state->unannounced; written; written &= written - 1) {
+        tiled_writer *writer = &state->view->writers[__builtin_ctzll(written)];
+        TILED_STORE(writer->desk->send_head, writer->head, RELEASE);
+    }
+    /* Pairs with the fence between the tile's `parked` and its look at the head. */
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    now = tiled_clock(CLOCK_MONOTONIC_COARSE);
+    for (; state->unannounced; state->unannounced &= state->unannounced - 1) {
+        tiled_writer *writer = &state->view->writers[__builtin_ctzll(state->unannounced)];
+        int64_t ticket = TILED_LOAD(writer->account->parked, RELAXED);
+        if (ticket == writer->rang_for && now < writer->ring_by) continue;
+        writer->rang_for = ticket;
+        writer->ring_by = now + TILED_RING_EVERY_NS;
+        if (send(writer->doorbell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 && errno != EAGAIN)
+            state->is_unheard = 1;
+    }
+    state->held_back = 0;
+}

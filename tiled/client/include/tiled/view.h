@@ -1,0 +1,194 @@
+/* A part of tiled.h: one attachment to one daemon, with its descriptors and its memory. */
+
+#define TILED_LOAD(word, order) __atomic_load_n(&(word), __ATOMIC_##order)
+#define TILED_STORE(word, value, order) __atomic_store_n(&(word), value, __ATOMIC_##order)
+
+typedef struct {
+    const struct tiled_ring *ring;
+    const uint8_t *chunks;
+    int64_t *release; /* our cursor on the desk; NULL for an observer */
+    int64_t cursor, head, mask, dropped_before;
+    uint8_t first_tile;
+} tiled_reader;
+
+typedef struct {
+    const struct tiled_account_tile *account;
+    struct tiled_desk_tile *desk;
+    int64_t head, limit, rang_for, ring_by;
+    int doorbell;
+} tiled_writer;
+
+typedef struct {
+    int link, account_fd, desk_fd, is_resumed;
+    char id[64];
+    const struct tiled_account *account;
+    struct tiled_desk *desk;
+    int reader_count, writer_count, segment_count;
+    tiled_reader readers[TILED_MAX_TILES];
+    tiled_writer writers[TILED_MAX_TILES];
+    struct tiled_header *segments[2 + 2 * TILED_MAX_TILES];
+    size_t sizes[2 + 2 * TILED_MAX_TILES];
+} tiled_view;
+
+static inline void tiled_view_disconnect(tiled_view *view) {
+    while (view->writer_count) close(view->writers[--view->writer_count].doorbell);
+    if (view->account_fd >= 0) {
+        flock(view->account_fd, LOCK_UN); /* so that the next daemon does not wait for us */
+        close(view->account_fd);
+    }
+    if (view->desk_fd >= 0) close(view->desk_fd);
+    if (view->link >= 0) close(view->link);
+    view->link = view->account_fd = view->desk_fd = -1;
+}
+
+static inline void tiled_view_free(tiled_view *view) {
+    if (!view) return;
+    tiled_view_disconnect(view);
+    while (view->segment_count--)
+        munmap(view->segments[view->segment_count], view->sizes[view->segment_count]);
+    free(view);
+}
+
+static inline int tiled_take_fd(tiled_message *reply, int index) {
+    int fd = reply->fds[index];
+    reply->fds[index] = -1;
+    return fd;
+}
+
+/* Maps descriptor `index` of the reply. On a failure it sets `*result`, and does so no more. */
+static inline void *tiled_map(tiled_channel *channel, tiled_view *view, const tiled_message *reply,
+                              int index, uint32_t kind, int *result) {
+    struct tiled_header header;
+    struct stat facts;
+    void *memory;
+    int fd = index < reply->fd_count ? reply->fds[index] : -1, is_desk = kind == TILED_DESK;
+    int is_ours = !fstat(fd, &facts);
+    if (*result) return NULL;
+    is_ours = is_ours && pread(fd, &header, sizeof header, 0) == (ssize_t)sizeof header &&
+              header.magic == TILED_MAGIC;
+    if (is_ours && header.version != TILED_LAYOUT_VERSION) {
+        *result = tiled_fail(channel, EPROTO,
+                             "the daemon's shared memory has layout %u, and this program knows "
+                             "layout %d. Compile with the tiled.h of the daemon's version.",
+                             (unsigned)header.version, TILED_LAYOUT_VERSION);
+        return NULL;
+    }
+    if (!is_ours || header.kind != kind || header.size != facts.st_size) {
+        *result = tiled_fail(channel, EPROTO, "the daemon sent memory that is not what is due");
+        return NULL;
+    }
+    memory = mmap(NULL, (size_t)header.size, PROT_READ | (is_desk ? PROT_WRITE : 0),
+                  MAP_SHARED | (is_desk ? 0 : MAP_POPULATE), fd, 0);
+    if (memory == MAP_FAILED) {
+        *result = tiled_fail(channel, ENOMEM, "cannot map shared memory: %s", strerror(errno));
+        return NULL;
+    }
+    view->sizes[view->segment_count] = (size_t)header.size;
+    view->segments[view->segment_count++] = (struct tiled_header *)memory;
+    return memory;
+}
+
+static inline void tiled_place_reader(tiled_view *view, tiled_reader *reader, int index) {
+    reader->mask = reader->ring->depth - 1;
+    if (view->account->has_cursor) {
+        const struct tiled_account_tile *mine = view->writers[index].account;
+        reader->cursor = TILED_LOAD(mine->cursor, ACQUIRE);
+        reader->dropped_before = mine->dropped_before - mine->overwritten;
+        reader->release = &view->writers[index].desk->cursor;
+        reader->first_tile = (uint8_t)mine->first_sibling;
+    } else {
+        reader->cursor = TILED_LOAD(reader->ring->head, ACQUIRE);
+        reader->dropped_before = TILED_LOAD(reader->ring->dropped, RELAXED);
+    }
+    reader->head = reader->cursor;
+}
+
+static inline int tiled_view_map(tiled_channel *channel, tiled_view *view, tiled_message *reply) {
+    const struct tiled_account *account;
+    int result = 0, next = 2, index;
+    account = (struct tiled_account *)tiled_map(channel, view, reply, 0, TILED_ACCOUNT, &result);
+    view->desk = (struct tiled_desk *)tiled_map(channel, view, reply, 1, TILED_DESK, &result);
+    if (result) return result;
+    if (account->tiles > TILED_MAX_TILES || account->rings > TILED_MAX_TILES ||
+        next + account->tiles > reply->fd_count)
+        return tiled_fail(channel, EPROTO, "the daemon's account does not fit its reply");
+    view->account = account;
+    view->account_fd = tiled_take_fd(reply, 0);
+    view->desk_fd = tiled_take_fd(reply, 1);
+    for (index = 0; index < account->tiles; index++) {
+        tiled_writer *writer = &view->writers[view->writer_count++];
+        void *desk = (uint8_t *)(view->desk + 1) + index * account->desk_stride;
+        writer->account = (const struct tiled_account_tile *)(account + 1) + index;
+        writer->desk = (struct tiled_desk_tile *)desk;
+        writer->head = TILED_LOAD(writer->desk->send_head, RELAXED);
+        writer->rang_for = -1;
+        writer->doorbell = tiled_take_fd(reply, next++);
+    }
+    for (index = 0; index < account->rings; index++) {
+        tiled_reader *reader = &view->readers[view->reader_count++];
+        void *memory = tiled_map(channel, view, reply, next++, TILED_RING, &result);
+        reader->ring = (const struct tiled_ring *)memory;
+        if (!result && !reader->ring->stride)
+            memory = tiled_map(channel, view, reply, next++, TILED_POOL, &result);
+        if (result) return result;
+        reader->chunks = (const uint8_t *)memory;
+        tiled_place_reader(view, reader, index);
+    }
+    return 0;
+}
+
+/* `request` lacks its closing brace, and has room for more. `earlier` is a view to resume. */
+static inline int tiled_view_open(tiled_channel *channel, char *folder, char *request,
+                                  const tiled_view *earlier, tiled_view **opened) {
+    tiled_view *view = (tiled_view *)calloc(1, sizeof *view);
+    char *end = request + strlen(request);
+    tiled_message reply;
+    int result;
+    if (!view) return tiled_fail(channel, ENOMEM, "out of memory");
+    view->account_fd = view->desk_fd = -1;
+    memset(&reply, 0, sizeof reply);
+    strcpy(tiled_json_quote(end + sprintf(end, ",\"resume\":"), earlier ? earlier->id : NULL), "}");
+    if ((result = view->link = tiled_connect(channel, folder)) >= 0)
+        result = tiled_ask(channel, view->link, request, earlier ? earlier->desk_fd : -1, &reply);
+    *end = 0;
+    if (!result && !(result = tiled_view_map(channel, view, &reply))) {
+        const char *ports = tiled_json_find(reply.json, "ports");
+        tiled_json_text(reply.json, "account", view->id, sizeof view->id);
+        view->is_resumed = *tiled_json_find(reply.json, "resumed") == 't';
+        channel->port = (uint16_t)strtol(ports + (*ports == '['), NULL, 10);
+        channel->max_datagram = view->account->max_datagram;
+        *opened = view;
+    }
+    tiled_message_free(&reply);
+    if (result) tiled_view_free(view);
+    return result;
+}
+
+static inline int64_t tiled_view_lost(const tiled_view *view) {
+    int64_t lost = 0;
+    int index;
+    for (index = 0; index < view->reader_count; index++) {
+        const tiled_reader *reader = &view->readers[index];
+        lost += TILED_LOAD(reader->ring->dropped, RELAXED) - reader->dropped_before;
+    }
+    return lost;
+}
+
+static inline int64_t tiled_view_send_drops(const tiled_view *view) {
+    int64_t drops = 0;
+    int index, reason;
+    for (index = 0; index < view->writer_count; index++)
+        for (reason = 0; reason < TILED_MAX_DROPS; reason++)
+            drops += TILED_LOAD(view->writers[index].account->send_dropped[reason], RELAXED);
+    return drops;
+}
+
+static inline int64_t tiled_view_unsent(const tiled_view *view) {
+    int64_t bytes = 0;
+    int index;
+    for (index = 0; index < view->writer_count; index++) {
+        const tiled_writer *writer = &view->writers[index];
+        bytes += writer->head - TILED_LOAD(writer->account->send_tail, ACQUIRE);
+    }
+    return bytes;
+}
