@@ -111,6 +111,11 @@ def is_group(question):
     return question.destination.startswith(("ff", "22", "23"))
 
 
+def is_unanswered(host, ours):
+    entries = show(host, "neigh", "show", "dev", ours.interface)
+    return any(entry["dst"] == ours.gateway and "lladdr" not in entry for entry in entries)
+
+
 def check_round(view, maker, tally):
     """Return the wrong answers; None if the kernel was still at work on its own."""
     host, questions = view.host, [maker.question() for _ in range(QUESTIONS)]
@@ -129,6 +134,8 @@ def check_round(view, maker, tally):
         judge = kernel.agrees if acted_on else kernel.excuses
         if (maker.odd and not acted_on) or judge(question, ours, theirs):
             continue
+        if ours.reason == "no_neighbour" and is_unanswered(host, ours):
+            continue  # the kernel passes over such a hop, and we have left the packet to it
         ports = [f"{extra} sport {port + 1}" for port in range(PORTS_TO_TRY)]
         others = route_get(host, [question] * len(ports), ports)
         if not any(judge(question, ours, other) for other in others):

@@ -34,8 +34,13 @@ def mac_of(host, interface):
 
 
 def ask(daemon, address, source=None):
-    """As `tiled route` does. The mirror first catches up."""
-    return control.report(daemon.run_dir, Route(address, source))
+    """As `tiled route` does, once the mirror has caught up."""
+
+    def answer():
+        found = control.report(daemon.run_dir, Route(address, source))
+        return found["reason"] != "mirror_behind" and found
+
+    return wait_until(answer, timeout=60, what="the mirror")
 
 
 @contextmanager
