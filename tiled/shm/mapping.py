@@ -11,6 +11,7 @@ from tiled.shm.layout import KINDS, LAYOUT_VERSION, MAGIC, Header
 
 MAP_FIXED: Final = 0x10
 MAP_NORESERVE: Final = 0x4000
+HUGE_PAGE: Final = 2 << 20
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -47,8 +48,14 @@ class Mapping:
         self, size: int, fd: int = -1, *, writable: bool = True, populate: bool = False
     ) -> None:
         self.size = size
-        self.address = _map(0, size, writable, mmap.MAP_POPULATE if populate else 0, fd)
-        self.close = weakref.finalize(self, _libc.munmap, self.address, size)
+        flags = mmap.MAP_POPULATE if populate else 0
+        # A file's huge pages are mapped whole only at an address that is a multiple of their size.
+        slack = HUGE_PAGE if fd >= 0 and size >= HUGE_PAGE else 0
+        start = _map(0, size + slack, False, 0, -1) if slack else _map(0, size, writable, flags, fd)
+        self.close = weakref.finalize(self, _libc.munmap, start, size + slack)
+        self.address = start + (slack and -start % slack)
+        if slack:
+            _map(self.address, size, writable, flags | MAP_FIXED, fd)
         self.close.atexit = False  # other threads may still be reading
 
     def place(self, address: int, size: int, fd: int = -1, *, writable: bool = False) -> None:

@@ -5,6 +5,7 @@ import errno
 import hashlib
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,10 +18,12 @@ from tiled.errors import ResourceError, VersionMismatch
 from tiled.jit.layout import round_up
 from tiled.jit.machine import syscall_number
 from tiled.shm.layout import KINDS, LAYOUT_VERSION, MAGIC, PAGE, Header
-from tiled.shm.mapping import Mapping, mib, read_header
+from tiled.shm.mapping import HUGE_PAGE, Mapping, mib, read_header
 
 SHM: Final = Path("/dev/shm")
 MPOL_PREFERRED: Final = 1
+MADV_COLLAPSE: Final = 25
+COLLAPSE_SECONDS: Final = 0.25  # of CPU: a host with fragmented memory must not hold up the start
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -92,6 +95,21 @@ def _prefer_node(memory: Mapping, node: int) -> None:
     _libc.syscall(*map(ctypes.c_long, words), mask, ctypes.c_long(1024), ctypes.c_long(0))
 
 
+def _prefer_huge_pages(memory: Mapping, fd: int) -> None:
+    """Only a wish too. On small pages, a reader misses the TLB for every second packet.
+
+    From Linux 6.1 this works on any tmpfs, unless transparent_hugepage/shmem_enabled is "deny".
+    """
+    deadline = time.thread_time() + COLLAPSE_SECONDS
+    for offset in range(0, memory.size - HUGE_PAGE + 1, HUGE_PAGE):
+        os.pwrite(fd, b"\0", offset)  # the kernel collapses no range that is all holes
+        start, length = ctypes.c_void_p(memory.address + offset), ctypes.c_size_t(HUGE_PAGE)
+        if _libc.madvise(start, length, MADV_COLLAPSE) and ctypes.get_errno() != errno.EAGAIN:
+            break
+        if time.thread_time() > deadline:
+            break
+
+
 def write_header(address: int, kind: int, size: int, label: bytes = b"") -> None:
     header = Header.at(address)
     header.version, header.kind, header.size = LAYOUT_VERSION, kind, size
@@ -107,7 +125,7 @@ class Store:
         digest = hashlib.sha256(os.fsencode(os.path.realpath(run_dir))).hexdigest()
         self.prefix = f"tiled-{digest[:12]}-"
 
-    def _reserve(self, folder: Path, kind: int, size: int, node: int | None) -> Segment:
+    def _reserve(self, folder: Path, kind: int, size: int, node: int | None, huge: bool) -> Segment:
         # A random name, so that no other user can take it first.
         path = folder / f"{self.prefix}{KINDS[kind]}-{os.urandom(6).hex()}"
         if folder == SHM:
@@ -120,6 +138,8 @@ class Store:
             memory = Mapping(size, fd)
             if node is not None:
                 _prefer_node(memory, node)
+            if huge and folder == SHM:
+                _prefer_huge_pages(memory, fd)
             os.posix_fallocate(fd, 0, size)  # or a full file system would be a SIGBUS later
         except OSError:
             path.unlink()
@@ -137,9 +157,9 @@ class Store:
         segment = None
         for folder in huge_page_folders() if huge else ():
             with suppress(OSError):
-                segment = segment or self._reserve(folder, kind, size, node)
+                segment = segment or self._reserve(folder, kind, size, node, huge)
         try:
-            segment = segment or self._reserve(SHM, kind, size, node)
+            segment = segment or self._reserve(SHM, kind, size, node, huge)
         except (OSError, posix_ipc.Error) as error:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.ENOMEM):
                 raise no_space(f"a {KINDS[kind]}", size) from error
