@@ -14,7 +14,7 @@ const char *attach(const char *run_dir, const char *name) {
 int64_t add_up(int64_t count, int limit) {
     int64_t total = 0;
     while (count > 0) {
-        int taken = tiled_recv_batch(&channel, packets, limit, 0);
+        int taken = tiled_recv_batch(&channel, packets, count < limit ? (int)count : limit, 0);
         if (taken <= 0) return -1;
         for (int index = 0; index < taken; index++) {
             int64_t number;

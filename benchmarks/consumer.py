@@ -1,9 +1,10 @@
 """What a packet costs the consumer, in CPU time, beside the other ways to get one into Python.
 
 Another process, on another core, fills a queue with a burst of 64-byte numbered packets. The
-consumer then empties it, so nobody pays for sleeping. The time is that of the consumer's whole
-process, kernel and I/O threads included. The sum of the numbers shows that each packet was read.
-Those who take one packet at a time are not charged for adding them up.
+consumer then empties it, so nobody pays for sleeping. Its code is as warm as a busy consumer's,
+since the first few packets are not timed; the packets are not in its core's caches. The time
+includes the kernel's, and that of pyzmq's I/O thread. Afterwards, the sum of the numbers shows that
+each packet was read.
 """
 
 import asyncio
@@ -26,7 +27,7 @@ import zmq
 from numba import njit
 
 import tiled
-from benchmarks.consumer_feeder import AT_ONCE, BURST, SIZE, feed, iceoryx_service
+from benchmarks.consumer_feeder import AT_ONCE, BURST, LEAD, SIZE, feed, iceoryx_service
 from benchmarks.harness import Result, build_c, compare, interleave, two_cpus
 from tiled.providers.socket.ports import free_port
 
@@ -38,7 +39,13 @@ SOCKET_BYTES_EACH = 1280  # of a socket's buffer, at most
 LIMITS = 64, 256, 1024, 4096  # each batch reader gets the one that suits it
 
 Measure = Callable[[], float]
-Drain = Callable[[int], Any]  # reads that many; returns their sum, or the payloads
+Drain = Callable[[int], Any]  # reads that many; returns the payloads, their numbers or the sum
+
+
+def total_of(found: Any) -> int:
+    if isinstance(found, list):
+        return sum(int.from_bytes(payload[:8], "little") for payload in found)
+    return int(np.sum(found))
 
 
 class Bench:
@@ -48,9 +55,10 @@ class Bench:
         self.zmq_address, self.iceoryx_name = f"ipc://{folder}/zmq", Path(folder).name
         ours, theirs = two_cpus()
         os.sched_setaffinity(0, {theirs})
-        self.ports = {name: free_port() for name in ("python", "aio", "numba", "c")}
+        self.ports = {name: free_port() for name in ("python", "aio", "numba", "c", "small")}
         keys = {"address": "127.0.0.1", "depth": BURST * 2, "max_datagram": 1472}
         channels = [{"name": name, "ports": [port], **keys} for name, port in self.ports.items()]
+        channels[-1]["max_datagram"] = SIZE
         self.daemon = stack.enter_context(tiled.embedded({"channel": channels}))
         context = multiprocessing.get_context("spawn")
         self.orders, other_end = context.Pipe()
@@ -67,14 +75,14 @@ class Bench:
         made = self.stack.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
         for option in socket.SO_RCVBUF, SO_RCVBUFFORCE:
             with suppress(PermissionError):
-                made.setsockopt(socket.SOL_SOCKET, option, BURST * SOCKET_BYTES_EACH)
+                made.setsockopt(socket.SOL_SOCKET, option, (LEAD + BURST) * SOCKET_BYTES_EACH)
         made.bind(("127.0.0.1", 0))
         made.setblocking(False)  # with a time-out, Python would poll before each call
         return made
 
     def _socket_burst(self) -> int:
         room = self.udp_socket().getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
-        return min(BURST, 1 << max(AT_ONCE, room // SOCKET_BYTES_EACH).bit_length() - 1)
+        return min(BURST, 1 << max(AT_ONCE, room // SOCKET_BYTES_EACH - LEAD).bit_length() - 1)
 
     def _order(self, where: int | str, first: int, count: int) -> None:
         self.orders.send((where, first, count))
@@ -86,31 +94,37 @@ class Bench:
     def _fill_ring(self, port: int, first: int, count: int) -> None:
         """In steps that the tile's socket can hold."""
         before, deadline = self._published(), time.monotonic() + 30
-        for done in range(0, count, self.socket_burst):
-            self._order(port, first + done, self.socket_burst)
-            while self._published() < before + done + self.socket_burst:
+        for done in range(0, count, self.socket_burst + LEAD):
+            step = min(self.socket_burst + LEAD, count - done)
+            self._order(port, first + done, step)
+            while self._published() < before + done + step:
                 assert time.monotonic() < deadline, "the tile did not get every packet"
                 time.sleep(0.001)
 
-    def measure(self, fill: Callable[[int, int], None], drain: Drain, burst: int) -> float:
-        spent = 0
+    def measure(
+        self, fill: Callable[[int, int], None], drain: Drain, burst: int, has_threads: bool = False
+    ) -> float:
+        spent, timed = 0.0, 0
         for _ in range(BURST // burst):
-            first, self.first = self.first, self.first + burst
-            others = time.process_time_ns() - time.thread_time_ns()
-            fill(first, burst)
+            numbers = range(self.first, self.first + LEAD + burst)
+            self.first = numbers.stop
+            in_threads = time.process_time_ns() - time.thread_time_ns()
+            fill(numbers.start, len(numbers))
+            lead = drain(LEAD)  # an event loop may read a few more before it stops
+            count = len(numbers) - (len(lead) if isinstance(lead, list) else LEAD)
+            lead, timed = total_of(lead), timed + count
+            time.thread_time_ns()  # the clock's own code is cold too
             began = time.thread_time_ns()
-            found = drain(burst)
-            ended = time.thread_time_ns()
-            others = time.process_time_ns() - time.thread_time_ns() - others
-            # The clocks are read one after the other, which alone shows a microsecond or two.
-            spent += ended - began + (others if others > 20_000 else 0)
-            if isinstance(found, list):
-                found = sum(int.from_bytes(payload[:8], "little") for payload in found)
-            assert found == sum(range(first, first + burst)), "a packet was not read"
-        return spent / BURST
+            found = drain(count)
+            spent += time.thread_time_ns() - began
+            if has_threads:
+                in_threads = time.process_time_ns() - time.thread_time_ns() - in_threads
+                spent += in_threads * count / len(numbers)
+            assert lead + total_of(found) == sum(numbers), "a packet was not read"
+        return spent / timed
 
     def of_peer(self, where: str, drain: Drain) -> Measure:
-        return partial(self.measure, partial(self._order, where), drain, BURST)
+        return partial(self.measure, partial(self._order, where), drain, BURST, where == "zmq")
 
     def of_socket(self, made: socket.socket, drain: Drain) -> Measure:
         fill = partial(self._order, made.getsockname()[1])
@@ -154,10 +168,10 @@ def into_slots(receive_into: Callable[[Any], Any]) -> Drain:
     memory = np.zeros((BURST, SIZE // 8), np.int64)
     slots = [row.view(np.uint8).data for row in memory]
 
-    def drain(count: int) -> int:
+    def drain(count: int) -> Any:
         for slot in slots[:count]:
             receive_into(slot)
-        return int(memory[:count, 0].sum())
+        return memory[:count, 0]
 
     return drain
 
@@ -198,7 +212,7 @@ def peers(bench: Bench) -> dict[str, Measure]:
 def add_up(channel: Any, count: int, limit: int) -> int:
     total = 0
     while count > 0:
-        batch = channel.recv_batch(limit, 0.0)
+        batch = channel.recv_batch(min(limit, count), 0.0)
         if not len(batch):
             return -1
         for index in range(len(batch)):
@@ -209,6 +223,9 @@ def add_up(channel: Any, count: int, limit: int) -> int:
 
 def ours(bench: Bench) -> dict[str, Measure]:
     python, compiled, looped = map(bench.daemon.attach, ("python", "numba", "aio"))
+    # A second consumer gets a ring of its own, with chunks no larger than max_datagram needs.
+    bench.stack.enter_context(bench.daemon.attach("small"))
+    small = bench.daemon.attach("small")
     library = ctypes.CDLL(build_c("consumer.c", "-shared", f"-I{INCLUDE}"))
     library.attach.restype, library.add_up.restype = ctypes.c_char_p, ctypes.c_int64
     library.add_up.argtypes = ctypes.c_int64, ctypes.c_int
@@ -219,21 +236,28 @@ def ours(bench: Bench) -> dict[str, Measure]:
     def recvfrom(count: int, receive: Any = python.recvfrom) -> list[bytes]:
         return [receive(SIZE)[0] for _ in range(count)]
 
-    def records(limit: int, count: int) -> int:
-        batches = (python.recv_batch(limit, 0) for _ in range(count // limit))
-        return int(sum(batch.records(NUMBER).sum() for batch in batches))
+    numbers = np.zeros(BURST, NUMBER)
+
+    def records(channel: tiled.Channel, limit: int, count: int) -> Any:
+        for start in range(0, count, limit):
+            channel.recv_batch(min(limit, count), 0).records(NUMBER, out=numbers[start:])
+        return numbers[:count]
 
     def payloads(count: int) -> list[bytes]:
-        return python.recv_batch(count, 0).payloads()
+        found = []
+        for _ in range(0, count, 1024):
+            found += python.recv_batch(min(1024, count), 0).payloads()
+        return found
 
-    def tuned(name: str, drain: Callable[[int, int], int]) -> Measure:
+    def tuned(name: str, drain: Callable[[int, int], Any]) -> Measure:
         return best_of([bench.of_channel(name, partial(drain, limit)) for limit in LIMITS])
 
     drain_loop = on_uvloop(bench, lambda _: tiled.aio.create_datagram_endpoint(Collector, looped))
     return {
         "recvfrom": bench.of_channel("python", recvfrom),
         "payloads": bench.of_channel("python", payloads),
-        "records": tuned("python", records),
+        "records": tuned("python", partial(records, python)),
+        "small": tuned("small", partial(records, small)),
         "aio": bench.of_channel("aio", drain_loop),
         "numba": tuned("numba", lambda limit, count: add_up(compiled, count, limit)),
         "C": tuned("c", lambda limit, count: library.add_up(count, limit)),
@@ -255,6 +279,7 @@ def run(quick: bool) -> Iterator[Result]:
         return compare(name, peer, times[way], times[peer], unit=UNIT, at_most=target, notes=notes)
 
     yield result("consumer: batches", "records", best, 1 / 50, *others, "payloads")
+    yield result(f"consumer: batches, copy ring with max_datagram = {SIZE}", "small", best, 1 / 50)
     yield result("consumer: records", "records", "socket.recv_into", 1 / 30)
     yield result("consumer: recvfrom", "recvfrom", "socket.recvfrom", 1 / 3, "aio")
     yield result("consumer: numba", "numba", "C", 1.1)

@@ -14,6 +14,7 @@ from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
 
 SIZE = 64
 BURST = 8192
+LEAD = 64  # more, which come first and are not timed
 AT_ONCE = 64  # datagrams in one system call
 
 
@@ -27,7 +28,7 @@ def iceoryx_service(name: str) -> tuple[Any, Any]:
     node = iceoryx2.NodeBuilder.new().create(iceoryx2.ServiceType.Ipc)
     builder = node.service_builder(iceoryx2.ServiceName.new(name)).publish_subscribe(Sample)
     builder = builder.max_publishers(1).max_subscribers(1).history_size(0)
-    return node, builder.subscriber_max_buffer_size(BURST).open_or_create()
+    return node, builder.subscriber_max_buffer_size(LEAD + BURST).open_or_create()
 
 
 def feed(orders: Connection, cpu: int, zmq_address: str, iceoryx_name: str) -> None:

@@ -18,6 +18,7 @@ HARDWARE_TIME: Final = layout.HARDWARE_TIME
 KERNEL_PATH: Final = layout.KERNEL_PATH
 
 PACKET: Final = np.dtype(Packet)
+_PACKET_SIZE: Final = Packet.SIZE
 ENDPOINT: Final = np.dtype(
     {
         "names": ["ip", "ipv4", "scope", "port"],
@@ -35,6 +36,15 @@ def stale_batch() -> StaleBatch:
     )
 
 
+def _first_items(out: NDArray[Any], dtype: np.dtype[Any], count: int) -> NDArray[Any]:
+    if not isinstance(out, np.ndarray) or out.dtype != dtype.base or out.shape[1:] != dtype.shape:
+        raise TypeError(f"out must be an array of {dtype}")
+    flags = out.flags
+    if not (out.ndim and len(out) >= count and flags.c_contiguous and flags.writeable):
+        raise ValueError(f"out must be writable and contiguous, with at least {count} items")
+    return out[:count]
+
+
 class Batch:
     """What one `recv_batch` found. Its packets are valid until the channel's next receive.
 
@@ -47,7 +57,7 @@ class Batch:
         self._packets, self._view, self._calls, self._generation = packets, view, calls, generation
 
     def __len__(self) -> int:
-        return len(self._packets) // Packet.SIZE
+        return len(self._packets) // _PACKET_SIZE
 
     def __repr__(self) -> str:
         return f"<tiled.Batch of {len(self)} packets>"
@@ -142,27 +152,14 @@ class Batch:
         With `out`, they go to its first items. A packet that ends too soon raises ShortPacket,
         or with `short="zero"` is filled up with zeros.
         """
-        dtype, count, offset = np.dtype(dtype), len(self), operator.index(offset)
+        if not isinstance(dtype, np.dtype):
+            dtype = np.dtype(dtype)
+        count, offset = len(self._packets) // _PACKET_SIZE, operator.index(offset)
         if dtype.hasobject or not dtype.itemsize:
             raise TypeError(f"{dtype} has no fixed layout in bytes. Use numbers or sized strings.")
         if short not in ("raise", "zero") or not 0 <= offset <= 0xFFFF:
             raise ValueError('short must be "raise" or "zero", and offset from 0 to 65535')
-        if out is None:
-            out = np.empty(count, dtype)
-        elif not isinstance(out, np.ndarray) or (out.dtype, out.shape[1:]) != (
-            dtype.base,
-            dtype.shape,
-        ):
-            raise TypeError(f"out must be an array of {dtype}")
-        elif (
-            not out.ndim
-            or len(out) < count
-            or not out.flags.c_contiguous
-            or not out.flags.writeable
-        ):
-            raise ValueError(f"out must be writable and contiguous, with at least {count} items")
-        else:
-            out = out[:count]
+        out = np.empty(count, dtype) if out is None else _first_items(out, dtype, count)
         first_short = self._calls.records(*self._place(), out, dtype.itemsize, offset)
         if first_short >= 0 and short == "raise":
             raise ShortPacket(

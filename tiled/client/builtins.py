@@ -51,7 +51,7 @@ __all__ = [  # exports of other modules
     "take",
 ]
 
-PREFETCH: Final = 16
+PREFETCH: Final = 48  # packets ahead
 
 _buffer, _packet, _key = raw.stack(Buffer.SIZE), raw.stack(Packet.SIZE), raw.stack(8 * KEY_WORDS)
 

@@ -13,7 +13,6 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,9 +24,7 @@ from tiled.jit.layout import address_of, round_up
 from tiled.protocol import Attached
 from tiled.shm import layout
 from tiled.shm.layout import Account, AccountTile, Desk, DeskTile, Ring, Send
-from tiled.shm.mapping import Mapping, map_segment, read_header
-
-HUGE_PAGE: Final = 2 << 20
+from tiled.shm.mapping import HUGE_PAGE, Mapping, map_segment, read_header
 
 
 class _ReadOnly:

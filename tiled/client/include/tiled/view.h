@@ -1,5 +1,6 @@
 /* A part of tiled.h: one attachment to one daemon, with its descriptors and its memory. */
 
+#define TILED_HUGE_PAGE (2u << 20)
 #define TILED_LOAD(word, order) __atomic_load_n(&(word), __ATOMIC_##order)
 #define TILED_STORE(word, value, order) __atomic_store_n(&(word), value, __ATOMIC_##order)
 
@@ -26,7 +27,7 @@ typedef struct {
     int reader_count, writer_count, segment_count;
     tiled_reader readers[TILED_MAX_TILES];
     tiled_writer writers[TILED_MAX_TILES];
-    struct tiled_header *segments[2 + 2 * TILED_MAX_TILES];
+    void *segments[2 + 2 * TILED_MAX_TILES];
     size_t sizes[2 + 2 * TILED_MAX_TILES];
 } tiled_view;
 
@@ -61,6 +62,7 @@ static inline void *tiled_map(tiled_channel *channel, tiled_view *view, const ti
     struct tiled_header header;
     struct stat facts;
     void *memory;
+    size_t size;
     int fd = index < reply->fd_count ? reply->fds[index] : -1, is_desk = kind == TILED_DESK;
     int is_ours = !fstat(fd, &facts);
     if (*result) return NULL;
@@ -77,14 +79,20 @@ static inline void *tiled_map(tiled_channel *channel, tiled_view *view, const ti
         *result = tiled_fail(channel, EPROTO, "the daemon sent memory that is not what is due");
         return NULL;
     }
-    memory = mmap(NULL, (size_t)header.size, PROT_READ | (is_desk ? PROT_WRITE : 0),
-                  MAP_SHARED | (is_desk ? 0 : MAP_POPULATE), fd, 0);
+    /* Huge pages are mapped whole only at an address that is a multiple of their size. */
+    size = (size_t)header.size + TILED_HUGE_PAGE;
+    memory = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory != MAP_FAILED) {
+        view->sizes[view->segment_count] = size;
+        view->segments[view->segment_count++] = memory;
+        memory = mmap((char *)memory + (0 - (uintptr_t)memory) % TILED_HUGE_PAGE,
+                      (size_t)header.size, PROT_READ | (is_desk ? PROT_WRITE : 0),
+                      MAP_SHARED | MAP_FIXED | (is_desk ? 0 : MAP_POPULATE), fd, 0);
+    }
     if (memory == MAP_FAILED) {
         *result = tiled_fail(channel, ENOMEM, "cannot map shared memory: %s", strerror(errno));
         return NULL;
     }
-    view->sizes[view->segment_count] = (size_t)header.size;
-    view->segments[view->segment_count++] = (struct tiled_header *)memory;
     return memory;
 }
 
