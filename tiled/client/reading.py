@@ -11,6 +11,7 @@ from tiled.wire import formats as f
 from tiled.wire.addresses import destination_of, flow_hash, is_link_local, source_of
 
 LONGEST_FRAME: Final = (1 << 16) + 512
+SLOTS_AHEAD, PAYLOADS_AHEAD = 64, 1024
 LAP_MARGIN_SHIFT: Final = 3  # a lapped observer skips an eighth of the ring, to get ahead
 
 
@@ -56,11 +57,16 @@ def _note_interface(session: Session, source: Source, packets: int, count: int) 
 
 
 @inline
-def _take_in_place(source: Source, packets: int, count: int) -> None:
+def _take_in_place(origin: int, source: Source, packets: int, count: int) -> None:
+    """Slots and payloads were last in the tile's cache, so many are asked for at once."""
+    newest = source.head - 1  # the tile may be writing the slots beyond
     slots, mask, base, cursor = source.ring + Ring.SIZE, source.mask, source.base, source.cursor
     for index in range(count):
         slot, packet = Slot.at(slots, (cursor + index) & mask), Packet.at(packets, index)
         offset = base + (slot.chunk << CHUNK_SHIFT) + slot.payload
+        raw.prefetch(slots + (min(cursor + index + SLOTS_AHEAD, newest) & mask) * Slot.SIZE)
+        if index < PAYLOADS_AHEAD:
+            raw.prefetch(origin + offset)
         raw.copy(address_of(packet), address_of(slot), Packet.SIZE)
         packet.offset = offset
     source.cursor = cursor + count
@@ -109,7 +115,7 @@ def take_inline(session: Session, packets: int, limit: int) -> int:
         if taken and session.scratch:
             taken, used = _take_copies(session, source, into, taken, used)
         elif taken:
-            _take_in_place(source, into, taken)
+            _take_in_place(session.origin, source, into, taken)
             session.unreleased |= 1 << index
             if session.has_interfaces:
                 _note_interface(session, source, into, taken)
