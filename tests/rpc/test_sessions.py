@@ -62,6 +62,7 @@ def test_a_slow_handler_is_not_a_dead_server(near, far, server):
 def test_closing_a_client_fails_its_pending_calls(near, far):
     with Server(far) as idle, ThreadPoolExecutor(1) as pool:
         idle.handler(1)(bytes)
+        idle.serve(0)
         client = Client(near, address_of(far))
         pending = pool.submit(client.call, 1)
         wait_until(lambda: idle.stats()["slot_bytes"])
@@ -75,6 +76,7 @@ def test_closing_a_client_fails_its_pending_calls(near, far):
 def test_an_idle_client_keeps_its_session_and_a_dead_one_loses_it(daemon, near, far):
     source = f"client = tiled.rpc.Client(tiled.bind(), {address_of(far)}).connect(); input()"
     with Server(far, session_timeout=1.5, max_sessions=2) as server:
+        server.start()
         idle = Client(near, address_of(far)).connect()
         with program(daemon, source):
             wait_until(lambda: server.stats()["sessions"] == 2)

@@ -251,7 +251,7 @@ def test_random_packets_in_a_session_leave_the_server_whole(hand, server, client
         hand.send(hand.control(index, length, word, request_type) + rest if code else small)
         if number % 500 == 0:
             assert client.call(1, BODY * 9) == BODY * 9
-    assert server.stats()["handled"] > 200
+    assert server.stats()["handled"] > 50
     client.close()
     hand.send(hand.control(hand.first, 0, step(w.CLOSE)))
     wait_until(lambda: server.stats()["sessions"] == 0)

@@ -145,6 +145,7 @@ class Endpoint:
         ctypes.memmove(address_of(link.route), route, HEADER_BYTES)
         link.session = number + MAX_LINKS * (1 + secrets.randbelow((1 << 32) // MAX_LINKS - 1))
         link.credits, link.longest_timeout = credits, layout.LONGEST_TIMEOUT
+        ctypes.c_int64.from_address(self.engine.dues + 8 * number).value = layout.NEVER
         compiled.count_link(self.address, number)
         return link
 

@@ -97,7 +97,7 @@ class Server:
                 raise InUse(f"{channel.name!r} already has a server. Add handlers to that one.")
             engine, endpoint.doorman = endpoint.engine, self._handshakes
             engine.queue, engine.scratch, engine.budget = queue.address, scratch.address, budget
-            engine.to_response, engine.is_serving = id(_to_response), 1
+            engine.to_response = id(_to_response)
         self._retire = weakref.finalize(self, _retire, endpoint, self._memory)
 
     def __enter__(self) -> Self:
@@ -175,6 +175,7 @@ class Server:
         self._check_open()
         if not self._serving.acquire(blocking=False):
             raise InUse("the server is already being served. Call shutdown() first.")
+        self._endpoint.engine.is_serving = 1  # no sooner, or a client could find a handler missing
 
     def _serve(self, deadline: float) -> None:
         endpoint, engine = self._endpoint, self._endpoint.engine
