@@ -47,15 +47,14 @@ def test_calls_run_exactly_once_under_loss_duplication_and_reordering(provider):
         tiled.rpc.Client(channel, address, peer_timeout=60) as client,
     ):
         assert server.line() == "ready"
-        for first in range(0, count, 10_000):
-            lengths = [a_size(chance) for _ in range(10_000)]
-            requests = [
-                struct.pack("<II", number, length) + NOISE[number : number + a_size(chance)]
-                for number, length in enumerate(lengths, first)
-            ]
-            responses = client.call_many(1, requests)
-            for request, length, response in zip(requests, lengths, responses, strict=True):
-                assert response == hashlib.shake_128(request).digest(length)
+        lengths = [a_size(chance) for _ in range(count)]
+        requests = [
+            struct.pack("<II", number, length) + NOISE[number : number + a_size(chance)]
+            for number, length in enumerate(lengths)
+        ]
+        responses = client.call_many(1, requests)
+        for request, length, response in zip(requests, lengths, responses, strict=True):
+            assert response == hashlib.shake_128(request).digest(length)
         server.tell()
         distinct, most, duplicates, stale = map(int, server.line().split())
     assert (distinct, most) == (count, 1)

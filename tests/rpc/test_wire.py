@@ -288,7 +288,8 @@ def test_the_time_out_backs_off_under_loss_and_comes_back(fake):
     for _ in range(7):
         server.expect(0)
     assert time.monotonic() - began > 0.005 * (1 + 2 + 4 + 8 + 16)
-    assert (slow := client.stats()["retransmit_after"]) >= 0.005 * 64
+    slow = client.stats()["retransmit_after"]
+    assert slow >= 0.005 * 64
     server.send(1, 0, server.FIRST + 1024, 2, b"")
     answer.result()
 

@@ -95,7 +95,7 @@ class Model:
         sent, self.signals[:] = [], []
         with self.remote.barrier() as barrier:
             at = self.chance.randrange(SIZE - 9000)
-            for number in range(4):
+            for _ in range(4):
                 for start in at, at + 4500:
                     data = self.chance.randbytes(self.chance.choice((8, 4500)))
                     self.remote.put(start, data)
