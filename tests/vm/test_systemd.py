@@ -107,10 +107,11 @@ def test_a_consumer_stays_through_reload_watchdog_and_restart(peer):
         return sent
 
     def echo(sent):
-        received = [channel.recvfrom(timeout=PATIENCE) for _ in sent]  # reconnects, if need be
+        received = [channel.recvfrom(timeout=PATIENCE) for _ in sent]
         assert [data for data, _ in received] == sent
         for data, source in received:
             channel.sendto(data, source)
+            channel.flush(PATIENCE)  # a new daemon may fill the ring before we have reconnected
             assert peer.recv(99) == data
 
     put(CONFIG, SERVED)
