@@ -36,6 +36,7 @@ class Socket(Layout, size=256):
     send: Ring
     completion: Ring
     fd: I64
+    send_fd: I64
     frame_flags: I64
     zero_copy: I64
     busy_polls: Atomic  # a system call runs the driver's queue, in place of its interrupt

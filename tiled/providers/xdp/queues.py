@@ -120,7 +120,7 @@ def transmit(own: Queues, xsk: Socket) -> bool:
             if not (xsk.busy_polls.load() or wants_wakeup(xsk.send)):
                 break
         events.send_calls += 1
-        error = -raw.syscall(SYS_SENDTO, xsk.fd, 0, 0, DONT_WAIT, 0, 0)
+        error = -raw.syscall(SYS_SENDTO, xsk.send_fd, 0, 0, DONT_WAIT, 0, 0)
         if error == errno.ENETDOWN:
             return False
         if error == errno.ENXIO and not xsk.zero_copy:  # from a driver, it means "not just now"

@@ -1,4 +1,4 @@
-"""One AF_XDP socket and its rings. The names follow linux/if_xdp.h."""
+"""One queue's AF_XDP socket and rings. The names follow linux/if_xdp.h."""
 
 import ctypes
 import mmap
@@ -7,7 +7,7 @@ import socket
 import struct
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import Final
+from typing import Final, NamedTuple
 
 from tiled.jit.layout import address_of
 from tiled.providers.xdp.layout import AF_XDP, Descriptor, Ring, Socket
@@ -17,7 +17,6 @@ MMAP_OFFSETS, RX_RING, TX_RING, UMEM_REG, FILL_RING, COMPLETION_RING = range(1, 
 STATISTICS, OPTIONS, MAX_TX_SKB_BUDGET = range(7, 10)
 OPTIONS_ZEROCOPY: Final = 1
 SHARED_UMEM, COPY, ZEROCOPY, USE_NEED_WAKEUP = 1, 2, 4, 8  # flags of bind
-PGOFF_RX, PGOFF_TX, PGOFF_FILL, PGOFF_COMPLETION = 0, 0x80000000, 0x100000000, 0x180000000
 
 SO_SNDBUFFORCE, SO_BUSY_POLL, SO_INCOMING_NAPI_ID = 32, 46, 56
 SO_PREFER_BUSY_POLL, SO_BUSY_POLL_BUDGET = 69, 70
@@ -27,8 +26,23 @@ SEND_BUFFER_PER_FRAME: Final = 4096
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _ring_size(entries: int) -> int:
-    return 1 << max(entries - 1, 0).bit_length()
+class RingKind(NamedTuple):
+    order: int  # in struct xdp_mmap_offsets
+    option: int
+    page: int  # XDP_PGOFF_RX_RING and the like
+    entry_size: int
+
+
+RECEIVE: Final = RingKind(0, RX_RING, 0, Descriptor.SIZE)
+SEND: Final = RingKind(1, TX_RING, 0x80000000, Descriptor.SIZE)
+FILL: Final = RingKind(2, FILL_RING, 0x100000000, 8)
+COMPLETION: Final = RingKind(3, COMPLETION_RING, 0x180000000, 8)
+
+
+def _bind(xsk: socket.socket, flags: int, interface: int, queue: int, shared: int) -> None:
+    address = struct.pack("=HH3I", AF_XDP, flags, interface, queue, shared)
+    if _libc.bind(xsk.fileno(), address, len(address)):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class XdpSocket:
@@ -37,6 +51,7 @@ class XdpSocket:
     def __init__(self, stack: ExitStack, record: Socket, pool: int) -> None:
         self._stack, self._pool, self.record = stack, pool, record
         self._socket = stack.enter_context(socket.socket(AF_XDP, socket.SOCK_RAW))
+        self._both = [self._socket]  # and its sender, if it gets one
         self._wants_busy_poll = False
         record.fd = self._socket.fileno()
 
@@ -44,27 +59,22 @@ class XdpSocket:
         self._socket.setsockopt(SOL_XDP, UMEM_REG, struct.pack("=2QI12x", self._pool, size, stride))
 
     def make_rings(self, receive_chunks: Sequence[int], send_chunks: int) -> None:
-        """A socket that does not send gets no send ring, but must have a completion ring."""
-        record, receiving, sending = self.record, len(receive_chunks), send_chunks
-        rings = (  # in the order of struct xdp_mmap_offsets
-            (record.receive, RX_RING, PGOFF_RX, receiving, Descriptor.SIZE),
-            (record.send, TX_RING, PGOFF_TX, sending, Descriptor.SIZE),
-            (record.fill, FILL_RING, PGOFF_FILL, receiving, 8),
-            (record.completion, COMPLETION_RING, PGOFF_COMPLETION, max(sending, 1), 8),
-        )
-        offsets = struct.iter_unpack("=4Q", self._socket.getsockopt(SOL_XDP, MMAP_OFFSETS, 128))
-        for (ring, option, page, count, entry_size), at in zip(rings, offsets, strict=True):
-            if count:
-                self._socket.setsockopt(SOL_XDP, option, _ring_size(count))
-                self._map(ring, page, _ring_size(count), entry_size, at)
+        """A queue that does not send must have a completion ring all the same."""
+        record, receiving = self.record, len(receive_chunks)
+        self._make_ring(self._socket, record.receive, RECEIVE, receiving)
+        self._make_ring(self._socket, record.fill, FILL, receiving)
+        self._make_ring(self._socket, record.completion, COMPLETION, max(send_chunks, 1))
         # Before binding, since a zero-copy driver fills its queue as it binds.
         self._fill_ring()[:receiving] = [chunk - self._pool for chunk in receive_chunks]
         record.fill.position = ctypes.c_uint32.from_address(record.fill.producer).value = receiving
 
-    def _map(self, ring: Ring, page: int, size: int, entry_size: int, at: Sequence[int]) -> None:
-        producer, consumer, entries, flags = at
-        length, how = entries + size * entry_size, mmap.MAP_SHARED | mmap.MAP_POPULATE
-        memory = self._stack.enter_context(mmap.mmap(self.record.fd, length, how, offset=page))
+    def _make_ring(self, xsk: socket.socket, ring: Ring, kind: RingKind, count: int) -> None:
+        size = 1 << max(count - 1, 0).bit_length()
+        xsk.setsockopt(SOL_XDP, kind.option, size)
+        offsets = xsk.getsockopt(SOL_XDP, MMAP_OFFSETS, 128)
+        producer, consumer, entries, flags = struct.unpack_from("=4Q", offsets, 32 * kind.order)
+        length, how = entries + size * kind.entry_size, mmap.MAP_SHARED | mmap.MAP_POPULATE
+        memory = self._stack.enter_context(mmap.mmap(xsk.fileno(), length, how, offset=kind.page))
         base = address_of(ctypes.c_char.from_buffer(memory))
         ring.producer, ring.consumer, ring.flags = base + producer, base + consumer, base + flags
         ring.entries, ring.mask = base + entries, size - 1
@@ -75,25 +85,32 @@ class XdpSocket:
     def bind(self, interface: int, queue: int, flags: int, owner: "XdpSocket | None") -> None:
         """`owner` registered the pool, if this socket did not, and then its flags hold."""
         flags, shared = (SHARED_UMEM, owner.record.fd) if owner else (flags | USE_NEED_WAKEUP, 0)
-        address = struct.pack("=HH3I", AF_XDP, flags, interface, queue, shared)
-        if _libc.bind(self.record.fd, address, len(address)):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        _bind(self._socket, flags, interface, queue, shared)
         self.record.zero_copy = self._socket.getsockopt(SOL_XDP, OPTIONS) & OPTIONS_ZEROCOPY
 
-    def tune_sending(self) -> None:
-        """Let copy mode send a whole ring in one call, where the kernel can."""
+    def add_sender(self, interface: int, queue: int, send_chunks: int) -> None:
+        """A second socket on the queue, which nobody waits on.
+
+        In copy mode, each frame that is sent runs the wake-up of whoever watches its socket.
+        """
+        sender = self._stack.enter_context(socket.socket(AF_XDP, socket.SOCK_RAW))
+        self._make_ring(sender, self.record.send, SEND, send_chunks)
+        _bind(sender, SHARED_UMEM, interface, queue, self.record.fd)
+        self.record.send_fd = sender.fileno()
+        self._both.append(sender)
         size = self.record.send.mask + 1
-        with suppress(OSError):  # from Linux 6.17
-            self._socket.setsockopt(SOL_XDP, MAX_TX_SKB_BUDGET, size)
+        with suppress(OSError):  # from Linux 6.17, copy mode can send a whole ring in one call
+            sender.setsockopt(SOL_XDP, MAX_TX_SKB_BUDGET, size)
         with suppress(OSError):
             room = min(size * SEND_BUFFER_PER_FRAME, 1 << 29)
-            self._socket.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, room)
+            sender.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, room)
 
     def prefer_busy_polling(self, budget: int) -> None:
         with suppress(OSError):  # from Linux 5.11, with CONFIG_NET_RX_BUSY_POLL
-            self._socket.setsockopt(socket.SOL_SOCKET, SO_PREFER_BUSY_POLL, 1)
-            self._socket.setsockopt(socket.SOL_SOCKET, SO_BUSY_POLL_BUDGET, budget)
-            self._socket.setsockopt(socket.SOL_SOCKET, SO_BUSY_POLL, BUSY_POLL_MICROSECONDS)
+            for xsk in self._both:
+                xsk.setsockopt(socket.SOL_SOCKET, SO_PREFER_BUSY_POLL, 1)
+                xsk.setsockopt(socket.SOL_SOCKET, SO_BUSY_POLL_BUDGET, budget)
+                xsk.setsockopt(socket.SOL_SOCKET, SO_BUSY_POLL, BUSY_POLL_MICROSECONDS)
             self._wants_busy_poll = True
         self.notice_driver_queue()
 

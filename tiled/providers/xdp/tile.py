@@ -112,7 +112,7 @@ class TileSockets:
                 'Stop that program (`ss --xdp -ap` lists it), or set provider = "socket".'
             ) from error
         if queue == tile:
-            xsk.tune_sending()
+            xsk.add_sender(device.index, queue, self._needs.tx_chunks)
         if device.driver in UNFINISHED_CHECKSUM_DRIVERS:
             xsk.record.frame_flags = CHECKSUM_MAY_BE_UNFINISHED
         self.sockets.append(xsk)
