@@ -49,9 +49,15 @@ def test_a_stopped_or_killed_consumer_costs_only_its_own_packets(host):
 def test_a_new_consumer_starts_with_the_next_packet(host):
     with running(host, depth=64) as daemon:
         send_numbers(daemon, host, range(100))
-        with daemon.attach() as first, daemon.attach() as second, daemon.attach(observe=True) as third:
+        with (
+            daemon.attach() as first,
+            daemon.attach() as second,
+            daemon.attach(observe=True) as third,
+        ):
             send_numbers(daemon, host, [100])
-            assert [(read_all(each), each.lost) for each in (first, second, third)] == [([100], 0)] * 3
+            assert [(read_all(each), each.lost) for each in (first, second, third)] == [
+                ([100], 0)
+            ] * 3
 
 
 def test_a_name_resumes_and_learns_what_was_overwritten(host):
@@ -199,7 +205,11 @@ def test_channels_share_a_port_and_the_most_specific_one_wins(host):
     with running(host, channels) as daemon, daemon.bind() as inside, host.socket() as outside:
         with daemon.attach() as wide, daemon.attach("narrow") as narrow:
             for sender in inside, outside:
-                for consumer, address in (wide, "127.0.0.1"), (narrow, "127.0.0.2"), (wide, "127.0.0.3"):
+                for consumer, address in (
+                    (wide, "127.0.0.1"),
+                    (narrow, "127.0.0.2"),
+                    (wide, "127.0.0.3"),
+                ):
                     sender.sendto(numbered(1), (address, PORT))
                     assert consumer.recvfrom(timeout=10)[1].local == (address, PORT)
         assert daemon.settled_books().rx_packets == {"local": 3, "kernel": 3}

@@ -65,8 +65,16 @@ def odd_frame(seed, macs, port):
     else:
         udp, payload = udp / Raw(payload), b""
     if rng.random() < 0.6:
-        source = sometimes(PEER[AF_INET], "224.0.0.9", "127.0.0.1", "0.0.0.0", HOST[AF_INET], "240.0.0.1")
-        ip = IP(src=source, dst=HOST[AF_INET], proto=17, version=sometimes(4, 5), chksum=sometimes(None, 1))
+        source = sometimes(
+            PEER[AF_INET], "224.0.0.9", "127.0.0.1", "0.0.0.0", HOST[AF_INET], "240.0.0.1"
+        )
+        ip = IP(
+            src=source,
+            dst=HOST[AF_INET],
+            proto=17,
+            version=sometimes(4, 5),
+            chksum=sometimes(None, 1),
+        )
         segment = bytes(ip / udp)[20:] + payload
         options = ipv4_options(rng) if rng.random() < 0.3 else b""
         ip.ihl = sometimes(5 + len(options) // 4, 4)
@@ -77,7 +85,11 @@ def odd_frame(seed, macs, port):
             packet[10:12] = checksum(bytes(packet[: 20 + len(options)])).to_bytes(2)
         frame = bytes(Ether(**macs, type=0x0800)) + packet
     else:
-        ip = IPv6(src=sometimes(PEER[AF_INET6], "ff02::1", "::1"), dst=HOST[AF_INET6], version=sometimes(6, 4))
+        ip = IPv6(
+            src=sometimes(PEER[AF_INET6], "ff02::1", "::1"),
+            dst=HOST[AF_INET6],
+            version=sometimes(6, 4),
+        )
         segment = bytes(ip / udp)[40:] + payload
         ip.nh, extensions = ipv6_extensions(rng) if rng.random() < 0.3 else (17, b"")
         ip.plen = sometimes(len(extensions) + len(segment), 7, 10, 2000)
@@ -136,7 +148,14 @@ def test_tshark_finds_nothing_wrong_with_what_we_send(provider, tmp_path):
                         frame = Ether(wire.recv(2000))
                         frames += [frame] * (UDP in frame and frame[UDP].sport == PORT)
     wrpcap(str(tmp_path / "sent.pcap"), frames)
-    checks = "-o", "ip.check_checksum:TRUE", "-o", "udp.check_checksum:TRUE", "-d", f"udp.port=={PORT},data"
+    checks = (
+        "-o",
+        "ip.check_checksum:TRUE",
+        "-o",
+        "udp.check_checksum:TRUE",
+        "-d",
+        f"udp.port=={PORT},data",
+    )
     sound = (
         "udp.checksum.status == 1 && !(_ws.expert.severity >= warning) && frame.len >= 60 && "
         "((ip.checksum.status == 1 && ip.ttl == 9 && ip.dsfield.dscp == 46) || "

@@ -43,7 +43,11 @@ def test_a_batch_of_mixed_sizes_arrives_as_it_was_given(provider, family):
 def test_a_reply_leaves_from_the_address_and_port_that_were_asked(provider):
     with rig_for(provider) as rig:
         rig.host.ip(f"address add 192.0.2.9/24 dev {rig.interface}")
-        with running(rig, ports=[PORT, PORT + 1]) as daemon, echoing(daemon), rig.peer.socket() as client:
+        with (
+            running(rig, ports=[PORT, PORT + 1]) as daemon,
+            echoing(daemon),
+            rig.peer.socket() as client,
+        ):
             warm_up(rig, daemon, client, AF_INET)
             for asked in [("192.0.2.9", PORT + 1), (HOST[AF_INET], PORT + 1), ("192.0.2.9", PORT)]:
                 client.sendto(b"who", asked)
@@ -68,7 +72,11 @@ def test_a_local_socket_hears_us_from_our_own_port(host):
 
 @pytest.mark.parametrize(("rate", "seconds"), [(2000, 0.5), ("1.2 Mbit/s", 1000 * 150 * 8 / 1.2e6)])
 def test_send_rate_spreads_a_batch_over_time(host, rate, seconds):
-    with running(host, send_rate=rate) as daemon, daemon.attach() as channel, listener(host) as local:
+    with (
+        running(host, send_rate=rate) as daemon,
+        daemon.attach() as channel,
+        listener(host) as local,
+    ):
         began = time.monotonic()
         channel.send_batch(np.zeros((1000, 150 - 42), np.uint8), (LOOPBACK, THEIR_PORT))
         for number in range(1000):
@@ -78,7 +86,10 @@ def test_send_rate_spreads_a_batch_over_time(host, rate, seconds):
 
 def test_a_paced_channel_does_not_hold_back_another(host):
     with running(host, send_rate=1) as daemon, daemon.bind() as free, listener(host) as local:
-        with program(daemon, 'c = tiled.attach("test"); c.send_batch([b"slow"] * 900, ("127.0.0.1", 7000)); input()'):
+        with program(
+            daemon,
+            'c = tiled.attach("test"); c.send_batch([b"slow"] * 900, ("127.0.0.1", 7000)); input()',
+        ):
             assert local.recv(10) == b"slow"
             free.sendto(b"quick", (LOOPBACK, THEIR_PORT))
             wait_until(lambda: local.recv(10) == b"quick")

@@ -3,6 +3,7 @@
 numba only translates here. LLVM then optimises the module as a whole, once.
 """
 
+import gc
 import importlib
 import inspect
 import json
@@ -117,6 +118,7 @@ def _sources(module_name: str) -> dict[str, str]:
 def main() -> None:
     request = json.load(sys.stdin)
     sys.path[:] = request["path"]
+    gc.disable()  # a sixth of the time, and this process is about to end
     compiled.building = True
     compiled.options.update(request["options"])
     _skip_machine_code()

@@ -19,6 +19,7 @@ def _compile(function: Callable[..., Any], *, inlined: bool) -> Any:
         _nrt=False,
         error_model="numpy",
         nogil=True,
+        no_rewrites=True,  # they serve arrays
         forceinline=inlined,
         no_cpython_wrapper=building,
         no_cfunc_wrapper=building,

@@ -124,8 +124,6 @@ def _parse_ip(kind: int, ip: int, end: int, found: Parsed, may_be_unfinished: bo
         udp = ip + 4 * (raw.load8(ip) & 0xF)
 
     length = raw.load_be16(udp + f.UDP_LENGTH)
-    if six and length == 0:  # as in a jumbogram
-        length = end - udp
     if not f.UDP <= length <= end - udp or udp - ip > MAX_IP_HEADERS:
         return MALFORMED
     found.ip, found.six, found.udp, found.length = ip, six, udp, length - f.UDP
