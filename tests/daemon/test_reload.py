@@ -101,6 +101,18 @@ def test_a_bad_file_leaves_the_running_config_in_force(host, change, status, mes
             other.bind(("", PORT + 1))
 
 
+def test_what_a_removed_channel_had_published_stays_intact_under_later_workers(host):
+    other = {"name": "other", "ports": PORT + 1, "depth": 64}
+    with running(host, [STEADY | {"depth": 64}, other]) as daemon, daemon.attach() as consumer:
+        daemon.attach("other", name="keeps the pool").close()
+        send_numbers(daemon, host, range(64))
+        reload(daemon, other)
+        daemon.stop(signal.SIGKILL)
+        daemon.start()
+        send_numbers(daemon, host, range(100, 400), port=PORT + 1)
+        assert read_all(consumer) == list(range(64))
+
+
 def test_sighup_reloads(host):
     with running(host, [STEADY]) as daemon:
         daemon.file.write_text("not TOML")

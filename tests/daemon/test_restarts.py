@@ -1,5 +1,6 @@
 """Workers and daemons come and go, and consumers stay."""
 
+import gc
 import os
 import random
 import signal
@@ -212,7 +213,9 @@ def test_what_does_not_fit_the_new_config_is_removed_and_consumers_start_anew(ho
             assert (read_all(remade), read_all(same)) == (list(range(1000)), [3])
             with pytest.raises(tiled.ChannelClosed, match="was removed"):
                 removed.recvfrom(timeout=10)
-        assert len(daemon.segments()) == 4  # counters, a pool and two rings
+        del remade, removed, same
+        gc.collect()  # and with them their mappings
+        wait_until(lambda: len(daemon.segments()) == 4)  # counters, a pool and two rings
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
@@ -265,9 +268,9 @@ def test_a_hung_worker_is_replaced_and_what_queued_meanwhile_arrives(host):
         wait_until(lambda: daemon.scrape("/healthz")[0] == 503)
         send_numbers(daemon, host, range(50))
         assert read_all(consumer) == list(range(50)) and consumer.outages == 0
+        wait_until(lambda: daemon.scrape("/healthz")[0] == 200)
         (interface,) = daemon.status()["interfaces"]
         assert interface["restarts"] == 1 and interface["outage_seconds"] > 2
-        wait_until(lambda: daemon.scrape("/healthz")[0] == 200)
 
 
 @pytest.mark.parametrize("provider", FAST)

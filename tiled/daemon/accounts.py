@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from tiled.daemon.access import Peer
@@ -18,6 +18,7 @@ from tiled.protocol import Role
 from tiled.shm import layout, rings
 from tiled.shm.layout import Account, AccountTile, Ring
 from tiled.shm.mapping import Mapping
+from tiled.shm.segment import Segment
 
 
 def sends(role: Role) -> bool:
@@ -92,9 +93,14 @@ def hand_out(consumer: Consumer, closing: ExitStack) -> list[int]:
         closing.callback(os.close, fd)
         return fd
 
+    def held(segment: Segment) -> int:
+        fd = own(segment.open())
+        with suppress(BlockingIOError):  # another reader's lock will do as well
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return fd
+
     assert consumer.desk is not None
-    fds = [own(consumer.account.open()), own(os.dup(consumer.desk[0]))]
-    fcntl.flock(fds[0], fcntl.LOCK_SH | fcntl.LOCK_NB)
+    fds = [held(consumer.account), own(os.dup(consumer.desk[0]))]
     for _ in consumer.label.tiles:
         # Unlike an eventfd, a socket can be told not to block in each call, whatever the
         # consumer does to its own end.
@@ -104,7 +110,7 @@ def hand_out(consumer: Consumer, closing: ExitStack) -> list[int]:
         fds.append(own(theirs.detach()))
     for lane in consumer.lanes:
         for tile, ring in lane.rings.items():
-            fds.append(own(ring.open()))
+            fds.append(held(ring))
             if not Ring.at(ring.address).stride:
                 fds.append(own(tile.pool.open()))
     return fds

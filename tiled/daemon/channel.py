@@ -27,6 +27,10 @@ State = Literal["attached", "returning", "away", "gone"]
 _numbers = itertools.count(1)
 
 
+def retired_order(tile: Tile) -> Parcel:
+    return orders.SetRetired(tile.number), [ring.open(writable=True) for ring in tile.retired]
+
+
 @dataclass(eq=False)
 class Consumer:
     """Anyone with an account: observers, captures and senders too.

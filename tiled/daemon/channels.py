@@ -11,17 +11,17 @@ from msgspec.structs import replace
 from tiled.config import ChannelConfig
 from tiled.daemon import plan as planning
 from tiled.daemon.access import allowed_on
-from tiled.daemon.channel import Channel, Parcel
+from tiled.daemon.channel import Channel, Parcel, retired_order
 from tiled.daemon.interface import Interface
-from tiled.daemon.labels import LaneKind
+from tiled.daemon.labels import LaneKind, RingLabel
 from tiled.daemon.lanes import Lane, LeftLanes, make_lane
-from tiled.daemon.memory import Memory, Tile
+from tiled.daemon.memory import RETIRED, Memory, Tile, is_held
 from tiled.daemon.plan import InterfacePlan
 from tiled.daemon.sockets import Arrangement, Key, Sockets, arrange
 from tiled.protocol import Message
 from tiled.providers.socket.ports import set_marks
 from tiled.shm import segment
-from tiled.shm.layout import PAGE
+from tiled.shm.layout import PAGE, Ring
 from tiled.tile import orders
 
 if TYPE_CHECKING:
@@ -137,13 +137,43 @@ class Channels:
         for old in removed:
             self.tell_plainly(old, orders.DropChannel(old.number))
             unwanted.update(old.arrangement.inlets)
-            for lane in old.lanes:
-                lane.remove()
+            for tile, ring in (pair for lane in old.lanes for pair in lane.rings.items()):
+                if Ring.at(ring.address).stride:
+                    ring.remove()
+                else:
+                    tile.retired.append(ring)
             if old.pacer is not None:
                 os.close(old.pacer)
         for channel in self.by_name.values() if unwanted else ():
             unwanted.difference_update(channel.arrangement.inlets)
         self.sockets.close(unwanted)
+        if removed:
+            self._tell_retired()
+
+    def retire_leftovers(self) -> None:
+        """Rings that were not adopted, in pools that were."""
+        pools = {tile.pool.path.name: tile for each in self.interfaces for tile in each.tiles}
+        for label, ring in self.memory.left(RingLabel):
+            if label.pool in pools and is_held(ring):
+                pools[label.pool].retired.append(self.memory.take(ring))
+
+    def _tell_retired(self) -> None:
+        for interface in self.interfaces:
+            for tile in interface.tiles:
+                interface.send(partial(retired_order, tile))
+
+    def sweep_retired(self) -> None:
+        """Remove those that nobody reads any more, and mark the others for the next daemon."""
+        gone = []
+        for tile in (tile for interface in self.interfaces for tile in interface.tiles):
+            gone += [ring for ring in tile.retired if not is_held(ring)]
+            tile.retired = [ring for ring in tile.retired if ring not in gone]
+            for ring in (ring for ring in tile.retired if ring.path.suffix != RETIRED):
+                ring.path = ring.path.rename(ring.path.with_suffix(RETIRED))
+        for ring in gone:
+            ring.remove()
+        if gone:
+            self._tell_retired()
 
     def _announce(self, channel: Channel) -> None:
         for key in channel.arrangement.inlets:

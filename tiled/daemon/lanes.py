@@ -10,7 +10,7 @@ from functools import partial
 
 from tiled.config import ChannelConfig
 from tiled.daemon.labels import LaneKind, RingLabel
-from tiled.daemon.memory import Memory, Tile
+from tiled.daemon.memory import RETIRED, Memory, Tile
 from tiled.shm import layout, rings
 from tiled.shm.layout import Ring
 from tiled.shm.segment import Segment
@@ -73,7 +73,8 @@ class LeftLanes:
         self._by_channel: defaultdict[str, defaultdict[str, list[tuple[RingLabel, Segment]]]]
         self._by_channel = defaultdict(lambda: defaultdict(list))
         for label, segment in memory.left(RingLabel):
-            self._by_channel[label.channel][label.lane].append((label, segment))
+            if segment.path.suffix != RETIRED:
+                self._by_channel[label.channel][label.lane].append((label, segment))
 
     def depth_of(self, channel: str) -> int | None:
         return next((found[0][0].depth for found in self._by_channel[channel].values()), None)

@@ -5,9 +5,9 @@ import os
 import select
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from tiled.daemon import labels
 from tiled.daemon.labels import AccountLabel, CountersLabel, Label, PoolLabel, RingLabel
@@ -17,6 +17,7 @@ from tiled.shm.counters import Counters
 from tiled.shm.segment import NoSpace, Segment, Store
 
 Kind = TypeVar("Kind", bound=Label)
+RETIRED: Final = ".retired"  # ends the name of a ring that no channel may adopt
 
 
 @dataclass(eq=False)
@@ -27,6 +28,7 @@ class Tile:
     counters: Segment
     chunks: int
     unused: Sequence[int]  # chunks that a ring may still be given
+    retired: list[Segment] = field(default_factory=list)  # see orders.SetRetired
 
     @property
     def key(self) -> tuple[str, int]:
@@ -37,9 +39,10 @@ class Tile:
         return Counters.at(self.counters.address)
 
 
-def is_held(account: Segment) -> bool:
-    """Whether its consumer lives. Its descriptor is locked, and that needs no daemon."""
-    with suppress(OSError), open(account.open(), "rb", buffering=0) as file:
+def is_held(segment: Segment) -> bool:
+    """Whether a consumer has it. A descriptor is locked when it is handed out, and that lock lasts
+    as long as any mapping of it, with or without a daemon."""
+    with suppress(OSError), open(segment.open(), "rb", buffering=0) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

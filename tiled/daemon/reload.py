@@ -62,6 +62,7 @@ def reload(consumers: Consumers, old: Config, new: Config) -> dict[str, list[str
     for channel in removed:
         consumers.remove_all(channel)
     channels.commit(prepared, removed)
+    channels.sweep_retired()
 
     consumers.access = access
     for channel, consumer in consumers:

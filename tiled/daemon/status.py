@@ -22,6 +22,7 @@ def _named(names: Iterable[str], counts: Iterable[int]) -> dict[str, int]:
 
 def _tile(interface: Interface, tile: Tile, in_slots: int) -> dict[str, Any]:
     books, plan = tile.books, interface.plan
+    in_slots += sum(Ring.at(ring.address).depth for ring in tile.retired)
     # The way out is read before the way in, so that no sum seems to exceed its source.
     out = {
         "published": books.published,

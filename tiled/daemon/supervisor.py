@@ -21,7 +21,7 @@ from tiled.daemon import plan as planning
 from tiled.daemon import privileges, run_dir, status, systemd
 from tiled.daemon.access import Access, Peer
 from tiled.daemon.binding import bind
-from tiled.daemon.channel import Parcel
+from tiled.daemon.channel import Parcel, retired_order
 from tiled.daemon.channels import Channels
 from tiled.daemon.consumers import Consumers, has_hung_up
 from tiled.daemon.control import Control
@@ -73,6 +73,8 @@ class Supervisor:
     def orders_for(self, plan: InterfacePlan) -> Iterator[Parcel]:
         if self._tables is not None and plan.link:
             yield orders.SetTables(), [os.dup(self._tables)]
+        for interface in (each for each in self.channels.interfaces if each.plan is plan):
+            yield from map(retired_order, interface.tiles)
         for channel in self.channels.by_name.values():
             yield from channel.all_orders(self.channels.sockets, plan)
 
@@ -186,6 +188,7 @@ class Supervisor:
                         left,
                     )
         self.consumers.adopt()
+        channels.retire_leftovers()
 
     async def _start_interfaces(self, memory: Memory, sockets: Sockets) -> None:
         """If a provider that `auto` chose cannot open its card, plan again without it."""
@@ -232,6 +235,7 @@ class Supervisor:
             for interface in self.channels.interfaces:
                 interface.tick()
             self.consumers.release_the_dead()
+            self.channels.sweep_retired()
             if is_watched and self._is_healthy():
                 systemd.notify("WATCHDOG=1")
 
@@ -282,6 +286,7 @@ class Supervisor:
                 log.warning("removed %d segments of an earlier daemon that no longer fit", removed)
             stack.push_async_callback(self._wind_down, memory)
             self._is_started = True
+            self.channels.sweep_retired()
             self._host_changed()
             stack.callback(asyncio.create_task(self._tick()).cancel)
             if web:
@@ -318,7 +323,8 @@ class Supervisor:
             keep |= {consumer.account.path, *(tile.counters.path for tile in channel.tiles)}
             for lane in consumer.lanes:
                 keep.update(ring.path for ring in lane.rings.values())
-                keep.update(tile.pool.path for tile in lane.rings if lane.shows_a_pool)
+                for tile in lane.rings if lane.shows_a_pool else ():
+                    keep |= {tile.pool.path, *(ring.path for ring in tile.retired)}
         for path in set(memory.store.paths()) - keep:
             with suppress(OSError):
                 path.unlink()

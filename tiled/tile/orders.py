@@ -54,6 +54,13 @@ class DropChannel(Message):
     channel: int
 
 
+class SetRetired(Message):
+    """Descriptors: the tile's swapping rings that have no channel, yet are still mapped by a
+    reader. Their chunks must not be used for anything else."""
+
+    tile: int
+
+
 class SetConsumer(Message):
     """Descriptors: its account; then, unless it has yet to come back, its desk and doorbells."""
 
@@ -110,6 +117,7 @@ Order = (
     | DropLane
     | SetChannel
     | DropChannel
+    | SetRetired
     | SetConsumer
     | DropConsumer
     | Start

@@ -77,9 +77,17 @@ class Wiring:
         self._consumers: dict[str, _Consumer] = {}
         self._chains: defaultdict[Chain, list[Binding]] = defaultdict(list)
         self._exact_bindings = 0
+        self._retired: dict[int, Mapping] = {}  # by inode
 
     def swapping_rings(self) -> list[int]:
-        return [lane.memory.address for lane in self._lanes.values() if not lane.outlet.stride]
+        live = [lane.memory for lane in self._lanes.values() if not lane.outlet.stride]
+        return [memory.address for memory in (*live, *self._retired.values())]
+
+    def set_retired(self, fds: list[int]) -> None:
+        before = self._retired
+        self._retired = {os.fstat(fd).st_ino: map_segment(fd, RING) for fd in fds}
+        for gone in before.keys() - self._retired.keys():
+            self._runner.take_back(before[gone].address)
 
     def add_lane(self, order: orders.AddLane, fd: int) -> None:
         memory = map_segment(fd, RING, populate=True)
@@ -212,9 +220,7 @@ class Wiring:
         channel = self._channels.pop(number)
         self._replace(channel, [], [], [])
         for key in [key for key, lane in self._lanes.items() if lane.channel == number]:
-            lane = self._lanes.pop(key)
-            if not lane.outlet.stride:
-                self._runner.take_back(lane.memory.address)
+            del self._lanes[key]
 
     def set_consumer(
         self, order: orders.SetConsumer, tile: int, memory: list[Mapping], doorbell: int

@@ -120,6 +120,8 @@ class Worker:
                 for wiring in self._wirings:
                     wiring.drop_channel(order.channel)
                 fds += self._sockets.pop(order.channel, [])
+            case orders.SetRetired():
+                self._wirings[order.tile].set_retired(fds)
             case orders.SetConsumer():
                 self._set_consumer(order, fds)
             case orders.DropConsumer():
