@@ -17,9 +17,8 @@ from tests.support.rig import HOST
 from tests.support.traffic import LOOPBACK, numbered
 from tests.support.waiting import wait_until
 
-# A lost wake-up would be hidden by the time-outs that both sides keep as a backstop: the tile's
-# 250 ms and the consumer's 1 s. The consumer's is lifted, and a round trip that ends only at the
-# tile's is told from a slow one by its length.
+# Each side keeps a time-out as a backstop, which would hide a lost wake-up. The consumer's is
+# lifted here, and the tile counts each time that its own was needed.
 ECHO = """
     import random, time, tiled.client.connection
     tiled.client.connection.LONGEST_WAIT = 1000
@@ -36,7 +35,10 @@ ECHO = """
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("provider", "wait"), [*((name, "adaptive") for name in VARIANTS), ("xdp", "sleep"), ("socket", "sleep")])
+@pytest.mark.parametrize(
+    ("provider", "wait"),
+    [*((name, "adaptive") for name in VARIANTS), ("xdp", "sleep"), ("socket", "sleep")],
+)
 def test_no_wake_up_is_lost(provider, wait):
     rng, to = random.Random(1), (HOST[socket.AF_INET], PORT)
     with rig_for(provider, wait=wait, spin_us=15) as rig, running(rig) as daemon:
@@ -69,5 +71,8 @@ def test_each_tile_runs_on_its_cpu(host):
     cpus = sorted(os.sched_getaffinity(0), reverse=True)[:2]
     with running(host, interfaces=[{"name": "lo", "cpus": cpus}], max_datagram=100) as daemon:
         threads = Path(f"/proc/{daemon.worker_pid()}/task").iterdir()
-        allowed = {(each / "comm").read_text().strip(): os.sched_getaffinity(int(each.name)) for each in threads}
+        allowed = {
+            (each / "comm").read_text().strip(): os.sched_getaffinity(int(each.name))
+            for each in threads
+        }
     assert [allowed[f"tile{number}"] for number in range(len(cpus))] == [{cpu} for cpu in cpus]

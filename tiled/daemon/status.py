@@ -52,6 +52,7 @@ def _tile(interface: Interface, tile: Tile, in_slots: int) -> dict[str, Any]:
         "busy_seconds": books.busy_ns / 1e9,
         "batches": list(books.batches),
         "sleeps": books.sleeps,
+        "missed_wakeups": books.missed_wakeups,
         "consumer_wakeups": books.consumer_wakeups,
         "huge_pages": tile.pool.is_huge,
         "chunks": {

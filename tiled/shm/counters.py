@@ -53,6 +53,7 @@ class Counters(Layout):
     tx_bytes: Array[int] = array(I64, len(PATHS))
     batches: Array[int] = array(I64, BATCH_BUCKETS)
     sleeps: I64
+    missed_wakeups: I64  # frames were there when a sleep timed out
     consumer_wakeups: I64
     unfinished_checksums: I64
     rx_tunnelled: I64

@@ -72,10 +72,11 @@ def _nap(tile: Tile, nanoseconds: int) -> None:
 
 
 @routine
-def _sleep(tile: Tile) -> None:
-    """Ask everyone to wake us, look once more, and wait."""
+def _sleep(tile: Tile) -> bool:
+    """Ask everyone to wake us, look once more, and wait. True if nobody did."""
     if send(tile, True):
-        return
+        return False
+    undisturbed = False
     if not tile.queues or provider.arm(tile.queues):
         wait = tile.wake_at - tile.now
         if tile.outstanding:  # no event tells of a sent frame
@@ -84,14 +85,15 @@ def _sleep(tile: Tile) -> None:
         if wait < LONGEST_SLEEP_MS * 1_000_000:
             _nap(tile, wait)
         else:
-            _poll(tile, LONGEST_SLEEP_MS)
+            undisturbed = _poll(tile, LONGEST_SLEEP_MS) == 0
         tile.next_poll = raw.clock_ns(time.CLOCK_MONOTONIC) + IDLE_POLL_NS
     if tile.queues:
         provider.disarm(tile.queues)
+    return undisturbed
 
 
 @inline
-def _turn(tile: Tile) -> int:
+def turn(tile: Tile) -> int:
     work = receive_fast(tile) if tile.queues else 0
     spins_on_sockets = not tile.queues and not tile.ready_count and tile.spin_ns != 0
     if tile.now >= tile.next_poll or spins_on_sockets:
@@ -118,7 +120,7 @@ def run(tile: Tile) -> int:
         if tile.queues and raw.unlikely(QueueState.at(tile.queues).fault.load() != 0):
             return state.FAULTED
 
-        work = _turn(tile)
+        work = turn(tile)
 
         if raw.unlikely(tile.stop_at != 0):
             _poll(tile, 0)
@@ -126,7 +128,9 @@ def run(tile: Tile) -> int:
             if now > tile.stop_at or not (work or tile.outstanding or tile.wake_at != NEVER):
                 return state.STOPPED
         elif not work:
-            if now - tile.last_work >= tile.spin_ns:
-                _sleep(tile)
-            else:
+            if now - tile.last_work < tile.spin_ns:
                 raw.pause()
+            elif _sleep(tile) and tile.queues:
+                work = receive_fast(tile)
+                books.missed_wakeups += work != 0
+                tile.now = raw.clock_ns(time.CLOCK_MONOTONIC)

@@ -79,6 +79,9 @@ class Wiring:
         self._exact_bindings = 0
         self._retired: dict[int, Mapping] = {}  # by inode
 
+    def outlets(self) -> list[Outlet]:
+        return [lane.outlet for lane in self._lanes.values()]
+
     def swapping_rings(self) -> list[int]:
         live = [lane.memory for lane in self._lanes.values() if not lane.outlet.stride]
         return [memory.address for memory in (*live, *self._retired.values())]

@@ -1,0 +1,109 @@
+"""The receive loop in memory, beside the same loop in C. Both work on one pool and its rings."""
+
+import ctypes
+import os
+import time
+from contextlib import contextmanager
+from functools import partial
+
+from scapy.layers.inet import IP, UDP
+from scapy.layers.l2 import Ether
+
+from benchmarks.harness import build_c, compare, interleave, two_cpus
+from benchmarks.loop_layout import MemoryQueue
+from tests.support.bare_tile import bare_tile
+from tiled import jit
+from tiled.jit.layout import address_of
+from tiled.providers.base import CHECKSUM_GOOD, CHUNK_SLACK
+from tiled.shm.rings import odd_stride
+
+PORT, BATCH, RX_DEPTH, SMALL_RING = 9000, 64, 256, 256
+LARGE_POOL = 1 << 30  # its headers alone are more than a core's share of the cache
+ROUND_SECONDS = 0.03
+UNIT = "ns a packet"
+
+
+def driver():
+    return jit.load("benchmarks.loop_driver", queues="benchmarks.loop_queues")
+
+
+@contextmanager
+def fed_tile(size, *, cached=True, consumers=1, checked_by_card=True, idle_channels=0):
+    stride = odd_stride(max(size, 1472) + 42 + CHUNK_SLACK)
+    depth = SMALL_RING if cached else 1 << (LARGE_POOL // stride).bit_length() - 1
+    geometry = {"stride": stride, "rx_chunks": RX_DEPTH, "slots": depth + 64 * idle_channels}
+    with bare_tile(driver(), **geometry) as bare:
+        bare.add_channel(PORT, depth, copies=consumers - 1, max_datagram=max(size, 1472))
+        for number in range(idle_channels):
+            bare.add_channel(PORT + 1 + number, 64)
+        ip = IP(src="192.0.2.2", dst="192.0.2.1")
+        frame = bytes(
+            Ether(src="02:00:00:00:00:02", dst="02:00:00:00:00:01")
+            / ip
+            / UDP(dport=PORT)
+            / os.urandom(size)
+        )
+        for chunk in bare.all_chunks():
+            ctypes.memmove(chunk, frame, len(frame))
+        chunks = (ctypes.c_int64 * RX_DEPTH)(*bare.deal_chunks())
+        bare.queue = MemoryQueue(chunks=address_of(chunks), mask=RX_DEPTH - 1, length=len(frame))
+        bare.queue.flags, bare.tile.queues = CHECKSUM_GOOD * checked_by_card, address_of(bare.queue)
+        yield bare
+
+
+def ours(bare, export="receive_batches"):
+    def run(batches):
+        before = bare.books.published
+        getattr(driver(), export)(address_of(bare.tile), batches)
+        return bare.books.published - before
+
+    return run
+
+
+def theirs(bare, size):
+    library, word = ctypes.CDLL(str(build_c("loop_peer.c", "-shared"))), ctypes.c_int64
+    library.peer_open.restype = library.peer_run.restype = word
+    peer = word(library.peer_open(ctypes.byref(bare.queue), PORT, word(max(size, 1472))))
+    for outlet in bare.wiring.outlets():
+        ring = outlet.slots, outlet.mask + 1, outlet.base, outlet.stride
+        library.peer_add_ring(peer, PORT, *map(word, ring))
+    return lambda batches: library.peer_run(peer, word(batches))
+
+
+def per_packet(run, batches):
+    began = time.thread_time_ns()
+    assert run(batches) == batches * BATCH, "a packet was not published"
+    return (time.thread_time_ns() - began) / (batches * BATCH)
+
+
+def contest(rounds, **sides):
+    batches = int(ROUND_SECONDS * 1e9 / BATCH / per_packet(next(iter(sides.values())), 2000))
+    return interleave(
+        {name: partial(per_packet, run, batches) for name, run in sides.items()}, rounds
+    )
+
+
+def beside_c(title, rounds, size=64, **case):
+    with fed_tile(size, **case) as bare:
+        samples = contest(rounds, ours=ours(bare), theirs=theirs(bare, size))
+    name = f"loop in memory, {size} bytes, {title}"
+    return compare(name, "the same loop in C", *samples.values(), unit=UNIT, at_most=1.0)
+
+
+def run(quick):
+    rounds = 7 if quick else 21
+    driver()
+    os.sched_setaffinity(0, {two_cpus()[0]})
+    for size in [64] if quick else [64, 512, 1472, 8972]:
+        yield beside_c("in cache", rounds, size)
+        if not quick:
+            yield beside_c("pool beyond the cache", rounds, size, cached=False)
+            yield beside_c("verifying checksums", rounds, size, checked_by_card=False)
+    for consumers in [2] if quick else [2, 8]:
+        for size in [64] if quick else [64, 1472]:
+            yield beside_c(f"{consumers} consumers", rounds, size, consumers=consumers)
+    with fed_tile(64, idle_channels=999) as many, fed_tile(64) as one:
+        samples = contest(rounds, many=ours(many, "take_turns"), one=ours(one, "take_turns"))
+    yield compare(
+        "loop in memory, 1,000 channels", "1 channel", *samples.values(), unit=UNIT, at_most=1.2
+    )

@@ -1,0 +1,26 @@
+"""Runs the loop's own code a number of times."""
+
+import time
+
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import export
+from tiled.tile.edits import apply_edits, edits_are_applied, mark_chunks, post_edits
+from tiled.tile.loop import turn
+from tiled.tile.publish import bucket_of
+from tiled.tile.receive import receive_fast
+from tiled.tile.state import Tile
+
+__all__ = ["apply_edits", "bucket_of", "edits_are_applied", "mark_chunks", "post_edits"]
+
+
+@export
+def receive_batches(tile: Tile, batches: int) -> None:
+    for _ in range(batches):
+        receive_fast(tile)
+
+
+@export
+def take_turns(tile: Tile, turns: int) -> None:
+    for _ in range(turns):
+        tile.now = raw.clock_ns(time.CLOCK_MONOTONIC)
+        turn(tile)

@@ -1,0 +1,13 @@
+from tiled.jit.layout import I64, Layout
+from tiled.providers.base import QueueState
+
+
+class MemoryQueue(Layout):
+    """A receive queue that is always full. Every chunk of the pool holds the same frame."""
+
+    state: QueueState
+    chunks: I64  # the address of an array of addresses
+    mask: I64
+    position: I64
+    length: I64
+    flags: I64

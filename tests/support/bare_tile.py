@@ -1,0 +1,85 @@
+"""A real tile in this process, with no daemon and no thread, for benchmarks and fuzzing."""
+
+import os
+import tempfile
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+
+from tiled.config import ChannelConfig, InterfaceConfig
+from tiled.providers.base import Needs
+from tiled.shm import layout, rings
+from tiled.shm.counters import Counters
+from tiled.shm.segment import Store
+from tiled.tile import orders
+from tiled.tile.runner import Runner
+from tiled.tile.wiring import Wiring
+
+
+class BareTile:
+    """`code` is a compiled module with the loop's exports. `slots` is the sum of all depths."""
+
+    def __init__(self, stack, code, *, stride, rx_chunks, slots, batch=64):
+        self._stack, self._numbers = stack, count(1)
+        self._store = Store(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        self.needs = Needs(stride, stride - 128, rx_chunks, 0)
+        self.chunks, self._next_chunk = rx_chunks + batch + slots, rx_chunks + batch
+        pool = self._segment(layout.POOL, rings.pool_size(self.chunks, stride))
+        fds = [pool, self._segment(layout.COUNTERS, Counters.SIZE)]
+        self.runner = Runner(
+            code, InterfaceConfig("memory", batch=batch), self.needs, self.chunks, fds
+        )
+        self.wiring, self.tile, self.books = (
+            Wiring(self.runner),
+            self.runner.tile,
+            self.runner.books,
+        )
+        self.tile.interface = 1
+
+    def _segment(self, kind, size, fill=lambda address: None):
+        with self._store.create(kind, size, b"") as segment:
+            fill(segment.address)
+        fd = segment.open(writable=True)
+        segment.remove()
+        self._stack.callback(os.close, fd)
+        return fd
+
+    def add_channel(self, port, depth, *, copies=0, max_datagram=1472, **keys):
+        """With a ring that swaps for each shard, and `copies` more. All of them overwrite."""
+        config = ChannelConfig("bare", (port,), depth=depth, max_datagram=max_datagram, **keys)
+        number, stride = next(self._numbers), self.needs.stride
+        for shard in range(config.shards):
+            chunks = rings.chunk_ids(layout.PAGE + self._next_chunk * stride, stride, depth)
+            self._next_chunk += depth
+            self._add_lane(
+                number,
+                shard,
+                rings.ring_size(depth),
+                lambda at, c=chunks: rings.fill_swap_ring(at, c),
+            )
+            own = rings.copy_stride(max_datagram)
+            for _ in range(copies):
+                size = rings.ring_size(depth, own)
+                self._add_lane(
+                    number, shard, size, lambda at, own=own: rings.fill_copy_ring(at, depth, own)
+                )
+        self.wiring.set_channel(orders.SetChannel(number, config, 0, [[]], [[]]), 0, [], None)
+        return number
+
+    def _add_lane(self, channel, shard, size, fill):
+        order = orders.AddLane(next(self._numbers), channel, shard)
+        self.wiring.add_lane(order, self._segment(layout.RING, size, fill))
+
+    def deal_chunks(self):
+        """The addresses of those that are the card's."""
+        return self.runner.deal_chunks(self.wiring.swapping_rings()).rx_chunks
+
+    def all_chunks(self):
+        start = self.runner.pool.address + layout.PAGE
+        return range(start, start + self.chunks * self.needs.stride, self.needs.stride)
+
+
+@contextmanager
+def bare_tile(code, **geometry):
+    with ExitStack() as stack:
+        yield BareTile(stack, code, **geometry)
