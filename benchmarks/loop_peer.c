@@ -9,18 +9,12 @@
 
 #define likely(x) __builtin_expect(!!(x), 1)
 #define unlikely(x) __builtin_expect(!!(x), 0)
-enum { BATCH = 64, PREFETCH = 8, HEADERS = 42 };
+enum { BATCH = 64, PREFETCH = 12, HEADERS = 42 };
 enum { HARDWARE_TIME = 1, TO_MANY = 8, CHECKSUM_GOOD = 1 << 8, UNUSABLE = 3 << 10 };
 
 struct queue { int64_t state[2]; uint8_t **chunks; uint64_t mask, position, length, flags; };
 struct frame { uint8_t *chunk, *start; uint32_t length, flags; int64_t timestamp; };
-struct slot {
-    _Atomic int64_t sequence;
-    int64_t timestamp;
-    uint32_t chunk, interface;
-    uint16_t length, payload, frame_back;
-    uint8_t ip_back, flags;
-};
+struct slot { _Atomic int64_t sequence; int64_t timestamp; uint64_t place, shape; };
 struct outlet {
     int64_t head, limit, announced, mask, stride;
     struct slot *slots;
@@ -37,6 +31,7 @@ struct tile {
     struct binding *ports[1 << 16];
 };
 
+static inline uint64_t load64(const uint8_t *at) { uint64_t v; memcpy(&v, at, 8); return v; }
 static inline uint32_t load32(const uint8_t *at) { uint32_t v; memcpy(&v, at, 4); return v; }
 static inline uint16_t load16(const uint8_t *at) { uint16_t v; memcpy(&v, at, 2); return v; }
 
@@ -51,12 +46,11 @@ static inline uint64_t sum(const uint8_t *at, size_t length)
     return total + last;
 }
 
-static inline int is_intact(uint64_t total)
+static inline int is_intact(uint64_t total) { return total % 0xffff == 0; }
+
+static inline int is_ordinary_source(const uint8_t *ip)
 {
-    total = (total & 0xffffffff) + (total >> 32);
-    for (int round = 0; round < 3; round++)
-        total = (total & 0xffff) + (total >> 16);
-    return total == 0xffff;
+    return ip[12] - 1u < 223 && ip[12] != 127 && load32(ip + 12) != load32(ip + 16);
 }
 
 static inline int checksums_hold(const uint8_t *ip, uint32_t udp_length)
@@ -65,34 +59,91 @@ static inline int checksums_hold(const uint8_t *ip, uint32_t udp_length)
     return is_intact(sum(ip, 20)) && (!load16(ip + 26) || is_intact(pseudo + sum(ip + 20, udp_length)));
 }
 
-static inline void publish(struct tile *tile, struct outlet *outlet, struct frame *frame,
-                           uint32_t length, int64_t now)
+static inline void fill_slots(struct outlet *outlet, struct frame *frames, int count,
+                              uint64_t interface, uint64_t flags, int64_t now, int swaps)
 {
-    int64_t sequence = outlet->head++;
-    if (sequence == outlet->announced) {
-        outlet->next_touched = tile->touched;
-        tile->touched = outlet;
+    int64_t sequence = outlet->head, mask = outlet->mask;
+    struct slot *slots = outlet->slots;
+    uint8_t *base = outlet->base;
+    uint64_t shape = (uint64_t)HEADERS << 16 | (uint64_t)HEADERS << 32 | 28ull << 48 | flags << 56;
+    for (struct frame *frame = frames; frame < frames + count; frame++, sequence++) {
+        struct slot *slot = &slots[sequence & mask];
+        uint8_t *chunk = frame->chunk, *start = frame->start;
+        uint64_t length = frame->length, held = (uint32_t)slot->place;
+        int64_t timestamp = flags & HARDWARE_TIME ? frame->timestamp : now;
+        atomic_store_explicit(&slot->sequence, -1, memory_order_relaxed);
+        atomic_thread_fence(memory_order_release);
+        if (swaps) {
+            frame->chunk = base + (held << 6);
+            held = (chunk - base) >> 6;
+            length |= (start - chunk) << 16;
+        } else {
+            memcpy(base + (held << 6), start, HEADERS + length);
+        }
+        slot->timestamp = timestamp;
+        slot->place = held | interface << 32;
+        slot->shape = shape + length;
+        atomic_store_explicit(&slot->sequence, sequence, memory_order_release);
     }
-    struct slot *slot = &outlet->slots[sequence & outlet->mask];
-    uint8_t *held = outlet->base + ((uint64_t)slot->chunk << 6), *start = frame->start;
-    uint8_t flags = (frame->flags & HARDWARE_TIME) | (start[0] & 1) * TO_MANY;
-    atomic_store_explicit(&slot->sequence, -1, memory_order_relaxed);
-    atomic_thread_fence(memory_order_release);
-    if (outlet->stride) {
-        memcpy(held, start, HEADERS + length);
-        slot->payload = HEADERS;
-    } else {
-        slot->chunk = (frame->chunk - outlet->base) >> 6;
-        slot->payload = start + HEADERS - frame->chunk;
-        frame->chunk = held;
+    outlet->head = sequence;
+}
+
+/* How many frames from here on are sound, and for the same address and port as the first. */
+static inline int measure_run(struct tile *tile, struct frame *frames, int limit, uint32_t longest,
+                              int verify)
+{
+    uint64_t addresses = load64(frames->start + 26), bytes = 0;
+    uint32_t flags = frames->flags, start = load32(frames->start + 12);
+    uint16_t port = load16(frames->start + 36);
+    int count = 0;
+    for (; count < limit; count++) {
+        struct frame *frame = &frames[count];
+        __builtin_prefetch(frame[PREFETCH].start);
+        const uint8_t *ip = frame->start + 14;
+        if (unlikely(frame->flags != flags || load32(ip - 2) != start || load16(ip + 22) != port))
+            break;
+        if (unlikely(load64(ip + 12) != addresses) &&
+            (load32(ip + 16) != addresses >> 32 || !is_ordinary_source(ip)))
+            break;
+        uint32_t total = ntohs(load16(ip + 2)), udp_length = ntohs(load16(ip + 24));
+        if (unlikely((load32(ip + 6) & 0xff00ff3f) != 17 << 24 || udp_length != total - 20 ||
+                     total + 14 > frame->length || udp_length - 8 > longest))
+            break;
+        if (verify && unlikely(!checksums_hold(ip, udp_length)))
+            break;
+        bytes += frame->length = udp_length - 8;
     }
-    slot->timestamp = flags & HARDWARE_TIME ? frame->timestamp : now;
-    slot->interface = tile->interface;
-    slot->length = length;
-    slot->frame_back = HEADERS;
-    slot->ip_back = 28;
-    slot->flags = flags;
-    atomic_store_explicit(&slot->sequence, sequence, memory_order_release);
+    tile->bytes += bytes;
+    return count;
+}
+
+static inline int take_run(struct tile *tile, struct frame *frames, int limit, int64_t now)
+{
+    struct binding *binding = tile->ports[ntohs(load16(frames->start + 36))];
+    if (unlikely(!binding || (binding->interface && binding->interface != tile->interface) ||
+                 frames->start[30] >> 4 == 0xe || !is_ordinary_source(frames->start + 14) ||
+                 (load32(frames->start + 12) & 0xffffff) != 0x450008))
+        return 0;
+    int count = frames->flags & CHECKSUM_GOOD
+                    ? measure_run(tile, frames, limit, binding->max_datagram, 0)
+                    : measure_run(tile, frames, limit, binding->max_datagram, 1);
+    uint64_t flags = (frames->flags & HARDWARE_TIME) | (frames->start[0] & 1) * TO_MANY;
+    int most = 0;
+    for (struct outlet *outlet = binding->outlets; outlet && count; outlet = outlet->next) {
+        if (unlikely(outlet->limit - outlet->head < count))
+            continue;
+        if (outlet->head == outlet->announced) {
+            outlet->next_touched = tile->touched;
+            tile->touched = outlet;
+        }
+        if (outlet->stride)
+            fill_slots(outlet, frames, count, tile->interface, flags, now, 0);
+        else
+            fill_slots(outlet, frames, count, tile->interface, flags, now, 1);
+        most = count;
+    }
+    tile->published += most;
+    return count;
 }
 
 static void receive_batch(struct tile *tile)
@@ -108,34 +159,14 @@ static void receive_batch(struct tile *tile)
     tile->batches[6]++;
     struct timespec clock;
     clock_gettime(CLOCK_REALTIME, &clock);
-    int64_t now = clock.tv_sec * 1000000000 + clock.tv_nsec, delivered = 0, bytes = 0;
+    int64_t now = clock.tv_sec * 1000000000 + clock.tv_nsec;
 
     for (int i = 0; i < PREFETCH; i++)
         __builtin_prefetch(tile->frames[i].start);
-    for (int i = 0; i < BATCH; i++) {
+    for (int i = 0, taken; i < BATCH; i += taken ? taken : 1) {
         struct frame *frame = &tile->frames[i];
-        __builtin_prefetch(tile->frames[i + PREFETCH].start);
-        const uint8_t *ip = frame->start + 14;
-        uint32_t total = ntohs(load16(ip + 2)), udp_length = ntohs(load16(ip + 24));
-        uint32_t odd = (frame->flags & UNUSABLE) | ((load32(ip - 2) & 0xffffff) ^ 0x450008) |
-                       ((load32(ip + 6) & 0xff00ff3f) ^ (17 << 24)) | (udp_length ^ (total - 20));
-        if (unlikely(odd || udp_length < 8 || total + 14 > frame->length || ip[12] - 1u >= 223 ||
-                     ip[12] == 127 || load32(ip + 12) == load32(ip + 16) || ip[16] >> 4 == 0xe))
-            continue;
-        struct binding *binding = tile->ports[ntohs(load16(ip + 22))];
-        if (unlikely(!binding || (binding->interface && binding->interface != tile->interface) ||
-                     udp_length - 8 > binding->max_datagram))
-            continue;
-        if (!(frame->flags & CHECKSUM_GOOD) && !checksums_hold(ip, udp_length))
-            continue;
-        int taken = 0;
-        for (struct outlet *outlet = binding->outlets; outlet; outlet = outlet->next)
-            if (likely(outlet->head < outlet->limit)) {
-                publish(tile, outlet, frame, udp_length - 8, now);
-                taken = 1;
-            }
-        delivered += taken;
-        bytes += udp_length - 8;
+        taken = frame->flags & UNUSABLE ? 0 : take_run(tile, frame, BATCH - i, now);
+        tile->dropped += !taken;
     }
 
     for (struct outlet *outlet = tile->touched; outlet; outlet = outlet->next_touched) {
@@ -143,9 +174,6 @@ static void receive_batch(struct tile *tile)
         atomic_store_explicit(&outlet->shown, outlet->head, memory_order_release);
     }
     tile->touched = NULL;
-    tile->published += delivered;
-    tile->dropped += BATCH - delivered;
-    tile->bytes += bytes;
     atomic_thread_fence(memory_order_seq_cst);
     for (int i = 0; i < BATCH; i++)
         was.chunks[(was.position + i) & was.mask] = tile->frames[i].chunk;

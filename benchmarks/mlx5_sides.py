@@ -69,8 +69,7 @@ class OurSide:
             Slot.at(slots, index).chunk = chunk - tile.pool >> CHUNK_SHIFT
         self.outlet = Outlet(limit=NEVER, mask=DEPTH - 1, slots=slots, base=tile.pool, ring=ring)
         self.binding = Binding(channel=address_of(self.channel), port=OUR_PORT)
-        self.binding.only_outlet = self.channel.outlets[0] = address_of(self.outlet)
-        self.binding.max_datagram = self.channel.max_datagram
+        self.channel.outlets[0] = address_of(self.outlet)
         tile.wildcards[2 * OUR_PORT] = address_of(self.binding)
 
     def _add_sender(self, template, records):

@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Final
 
 import numpy as np
+
 from benchmarks.harness import Result, compare, cpu_seconds, interleave, two_cpus
 from tests.support.daemon import PORT, running
-
 from tests.support.rig import HOST, PEER, Rig, veth_rig
 from tests.support.waiting import wait_until
 from tests.xdp.opened import details, link_of

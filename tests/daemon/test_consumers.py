@@ -77,7 +77,8 @@ def test_a_name_resumes_and_learns_what_was_overwritten(host):
 
 def test_a_consumer_killed_and_restarted_under_its_name_misses_none(host, tmp_path):
     source = f"""
-        with tiled.attach("test", name="feed") as channel, open({str(tmp_path / "seen")!r}, "ab", 0) as seen:
+        seen = open({str(tmp_path / "seen")!r}, "ab", 0)
+        with tiled.attach("test", name="feed") as channel:
             print(channel.lost)
             while True:
                 seen.write(channel.recv_batch().records("<i8").tobytes())

@@ -13,8 +13,8 @@ from tiled.shm import counters as c
 from tiled.shm.counters import Counters
 from tiled.shm.layout import IPV6, KERNEL_PATH, SENT, AccountTile
 from tiled.tile.flows import header_of
-from tiled.tile.publish import Datagram, copy_in
-from tiled.tile.state import Channel, Flow, Outlet, Sender, Tile
+from tiled.tile.publish import Datagram, tap
+from tiled.tile.state import Channel, Flow, Sender, Tile
 from tiled.wire import formats as f
 from tiled.wire.addresses import is_ipv4
 from tiled.wire.build import write_headers_before
@@ -61,7 +61,7 @@ def gather(tile: Tile, sender: Sender, flow: Flow, payload: int, length: int, en
 
 
 @routine
-def _tap(tile: Tile, outlet: Outlet, index: int) -> None:
+def _tap(tile: Tile, channel: Channel, index: int) -> None:
     """Copy a sent message for a capture. A source that the kernel chose is shown as zeros."""
     message, outgoing = tile.outbox.messages[index], tile.outbox.outgoing[index]
     name, note, payload = outgoing.name, outgoing.note, address_of(tile.scratch) + HEADROOM
@@ -73,9 +73,7 @@ def _tap(tile: Tile, outlet: Outlet, index: int) -> None:
         ip = write_headers_before(
             payload, vector.length, six, (note[2], note[3]), (name.high, name.low), ports
         )
-        copy_in(
-            tile, outlet, Datagram(0, ip - f.ETHERNET, ip, payload, vector.length, flags, 0, now)
-        )
+        tap(tile, channel, Datagram(0, ip - f.ETHERNET, ip, payload, vector.length, flags, 0, now))
 
 
 @inline
@@ -93,7 +91,7 @@ def _drop_reason(error: int) -> int:
 def send_gathered(tile: Tile, sender: Sender) -> None:
     """Make the call, and move the sender's tail past all that was sent or dropped."""
     outbox, books, account = tile.outbox, Counters.at(tile.counters), AccountTile.at(sender.account)
-    tap = Channel.at(sender.channel).tap
+    channel = Channel.at(sender.channel)
     # If we die in the call, our successor skips these and books them. None is sent twice.
     books.in_hand = outbox.used_vectors
     account.send_taken = outbox.outgoing[outbox.count - 1].note[END]
@@ -119,8 +117,8 @@ def send_gathered(tile: Tile, sender: Sender) -> None:
             books.tx_packets[c.BY_KERNEL] += count
             books.tx_bytes[c.BY_KERNEL] += outgoing.bytes
             books.kernel_reasons[outgoing.note[REASON]] += count
-            if tap:
-                _tap(tile, Outlet.at(tap), index)
+            if channel.tap:
+                _tap(tile, channel, index)
         done += max(result, 1)
     account.send_taken = sender.tail
     books.in_hand = outbox.count = outbox.used_vectors = 0

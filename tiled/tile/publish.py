@@ -7,8 +7,18 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of, offset_of
 from tiled.jit.machine import syscall_number
+from tiled.providers.base import Frame
 from tiled.shm.counters import RX_RING_FULL, RX_TOO_LARGE, Counters
-from tiled.shm.layout import CHUNK_SHIFT, IPV6, SLOT_BUSY, AccountTile, Ring, Slot
+from tiled.shm.layout import (
+    CHUNK_SHIFT,
+    HARDWARE_TIME,
+    HEADER_ROOM,
+    IPV6,
+    SLOT_BUSY,
+    AccountTile,
+    Ring,
+    Slot,
+)
 from tiled.tile.state import BUCKET_BITS, BY_FIELD, BY_PORT, Binding, Channel, Outlet, Tile
 from tiled.wire import formats as f
 from tiled.wire.addresses import destination_of, flow_hash, is_multicast, pick, source_of
@@ -18,6 +28,16 @@ QUIETLY: Final = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _SPREAD: Final = 0x2545F4914F6CDD1D
 SLOT_PLACE: Final = offset_of(Slot, "chunk")  # and the interface, as one word
 SLOT_SHAPE: Final = offset_of(Slot, "length")  # and the four fields after it
+
+
+class Run(NamedTuple):
+    """Frames in a row with the same kind of headers, for the same rings."""
+
+    frames: int  # the `length` of each is that of its payload
+    size: int
+    shape: int
+    interface: int
+    now: int
 
 
 class Datagram(NamedTuple):
@@ -76,108 +96,147 @@ def read_cursor(outlet: Outlet) -> None:
             AccountTile.at(outlet.account).cursor.store(cursor)
 
 
+@inline
+def shape_of(frame_back: int, ip_back: int, flags: int) -> int:
+    """What the slots of a run have in common, placed as in their last word."""
+    return frame_back << 32 | ip_back << 48 | flags << 56
+
+
+@inline
+def _copy_frame(target: int, frame: int, length: int) -> None:
+    """Not a byte more, since what follows may be another channel's. A frame has at least 32."""
+    if length > 128:
+        raw.copy(target, frame, length)
+    elif length >= 64:
+        raw.copy(target, frame, 64)
+        raw.copy(target + length - 64, frame + length - 64, 64)
+    else:
+        raw.copy(target, frame, 32)
+        raw.copy(target + length - 32, frame + length - 32, 32)
+
+
+@inline
+def _fill_slots(outlet: Outlet, run: Run, count: int, swaps: bool) -> None:
+    sequence, slots, mask, base = outlet.head, outlet.slots, outlet.mask, outlet.base
+    headers, is_stamped = run.shape >> 32 & 0xFFFF, run.shape >> 56 & HARDWARE_TIME
+    shape, interface = run.shape + (headers << 16), run.interface << 32
+    for index in range(count):
+        frame, slot = Frame.at(run.frames, index), Slot.at(slots, sequence & mask)
+        chunk, start, length, held = frame.chunk, frame.start, frame.length, slot.chunk
+        timestamp = frame.timestamp if is_stamped else run.now
+        # An observer checks the sequence again after it reads. The fence puts the mark
+        # before the new fields, so a read that mixes two packets fails that check.
+        slot.sequence.store(SLOT_BUSY)
+        raw.fence_release()
+        if swaps:
+            frame.chunk = base + (held << CHUNK_SHIFT)
+            held, length = (chunk - base) >> CHUNK_SHIFT, length | (start - chunk) << 16
+        else:
+            _copy_frame(base + (held << CHUNK_SHIFT), start, headers + length)
+        slot.timestamp = timestamp
+        raw.store64(address_of(slot) + SLOT_PLACE, held | interface)
+        raw.store64(address_of(slot) + SLOT_SHAPE, shape + length)
+        slot.sequence.release(sequence)
+        sequence += 1
+    outlet.head = sequence
+
+
 @routine
-def _has_room_after_all(outlet: Outlet) -> bool:
+def _copy_into(outlet: Outlet, run: Run, count: int) -> None:
+    _fill_slots(outlet, run, count, False)
+
+
+@routine
+def _room_after_all(outlet: Outlet, wanted: int) -> int:
+    """How many of `wanted` the ring takes. The rest are counted as its loss."""
     read_cursor(outlet)
-    if outlet.head < outlet.limit:
-        return True
-    dropped = Ring.at(outlet.ring).dropped
-    dropped.store(dropped.load() + 1)
-    return False
+    room, dropped = min(outlet.limit - outlet.head, wanted), Ring.at(outlet.ring).dropped
+    dropped.store(dropped.load() + wanted - room)
+    return room
 
 
 @inline
-def _claim(tile: Tile, outlet: Outlet) -> Slot:
-    sequence = outlet.head
-    if sequence == outlet.announced:
-        outlet.next_touched, tile.touched = tile.touched, address_of(outlet)
-    slot = Slot.at(outlet.slots, sequence & outlet.mask)
-    # An observer checks the sequence again after it reads. The fence puts the mark
-    # before the new fields, so a read that mixes two packets fails that check.
-    slot.sequence.store(SLOT_BUSY)
-    raw.fence_release()
-    return slot
+def offer(tile: Tile, first_outlet: int, run: Run) -> int:
+    """Publish to each ring what it has room for. Returns how many at least one took.
+
+    A ring that swaps takes the frames' chunks, and leaves others in their place.
+    """
+    address, most = first_outlet, 0
+    while address:
+        outlet, count = Outlet.at(address), run.size
+        address = outlet.next
+        if raw.unlikely(outlet.limit - outlet.head < count):
+            count = _room_after_all(outlet, count)
+            if not count:
+                continue
+        if outlet.head == outlet.announced:
+            outlet.next_touched, tile.touched = tile.touched, address_of(outlet)
+        if outlet.stride:
+            _copy_into(outlet, run, count)
+        else:
+            _fill_slots(outlet, run, count, True)
+        most = max(most, count)
+    return most
 
 
 @inline
-def _describe(outlet: Outlet, slot: Slot, chunk: int, payload: int, datagram: Datagram) -> None:
-    sequence = outlet.head
-    outlet.head = sequence + 1
-    shape = datagram.length | payload << 16 | (datagram.payload - datagram.frame) << 32
-    shape |= (datagram.payload - datagram.ip) << 48 | datagram.flags << 56
-    slot.timestamp = datagram.timestamp
-    raw.store64(address_of(slot) + SLOT_PLACE, chunk | datagram.interface << 32)
-    raw.store64(address_of(slot) + SLOT_SHAPE, shape)
-    slot.sequence.release(sequence)
+def publish(tile: Tile, first_outlet: int, run: Run) -> None:
+    taken = offer(tile, first_outlet, run)
+    tile.delivered += taken
+    if raw.unlikely(taken < run.size):
+        Counters.at(tile.counters).rx_dropped[RX_RING_FULL] += run.size - taken
 
 
 @inline
-def swap_in(tile: Tile, outlet: Outlet, datagram: Datagram) -> int:
-    """Put the datagram's chunk in a ring that has room. Returns the chunk that was there."""
-    base = outlet.base
-    slot = _claim(tile, outlet)
-    evicted = base + (slot.chunk << CHUNK_SHIFT)
-    chunk = (datagram.chunk - base) >> CHUNK_SHIFT
-    _describe(outlet, slot, chunk, datagram.payload - datagram.chunk, datagram)
-    return evicted
-
-
-@inline
-def copy_in(tile: Tile, outlet: Outlet, datagram: Datagram) -> None:
-    slot = _claim(tile, outlet)
-    headers = datagram.payload - datagram.frame
-    target = outlet.base + (slot.chunk << CHUNK_SHIFT)
-    raw.copy(target, datagram.frame, headers + datagram.length)
-    _describe(outlet, slot, slot.chunk, headers, datagram)
-
-
-@inline
-def _shard(channel: Channel, position: int, datagram: Datagram) -> int:
+def shard_of(channel: Channel, position: int, ip: int, six: bool, payload: int, length: int) -> int:
     if channel.shard_by == BY_PORT:
         return position % channel.shards
     if channel.shard_by == BY_FIELD:
-        if datagram.length < channel.field_offset + channel.field_bytes:
+        if length < channel.field_offset + channel.field_bytes:
             return 0
-        word = raw.load64(datagram.payload + channel.field_offset)
+        word = raw.load64(payload + channel.field_offset)
         unused = 64 - 8 * channel.field_bytes
         word = raw.swap64(word) if channel.field_is_big else word << unused
         value = raw.shift_right(word, unused + channel.field_shift)
+        if channel.shards & (channel.shards - 1) == 0:
+            return value & (channel.shards - 1)
         # The field is unsigned, and `%` is not.
         return (raw.shift_right(value, 1) % channel.shards * 2 + (value & 1)) % channel.shards
-    high, low = source_of(datagram.ip, datagram.flags & IPV6 != 0)
-    return pick(flow_hash(high, low, raw.load32(datagram.payload - f.UDP)), channel.shards)
+    high, low = source_of(ip, six)
+    return pick(flow_hash(high, low, raw.load32(payload - f.UDP)), channel.shards)
+
+
+@inline
+def _run_of_one(tile: Tile, datagram: Datagram) -> Run:
+    frame = tile.single
+    frame.chunk, frame.start = datagram.chunk, datagram.frame
+    frame.length, frame.timestamp = datagram.length, datagram.timestamp
+    shape = shape_of(
+        datagram.payload - datagram.frame, datagram.payload - datagram.ip, datagram.flags
+    )
+    return Run(address_of(frame), 1, shape, datagram.interface, datagram.timestamp)
 
 
 @routine
 def deliver(tile: Tile, binding: Binding, datagram: Datagram) -> int:
-    """Publish to every ring of the shard, or count the drop. Returns the chunk that is free."""
-    books, channel, free = Counters.at(tile.counters), Channel.at(binding.channel), datagram.chunk
-    if datagram.length > channel.max_datagram:
-        books.rx_dropped[RX_TOO_LARGE] += 1
-        return free
-    address = channel.outlets[
-        _shard(channel, binding.position, datagram) if channel.shards > 1 else 0
-    ]
-    frame_length = datagram.payload + datagram.length - datagram.frame
-    taken, reason = False, RX_RING_FULL
-    while address:
-        outlet = Outlet.at(address)
-        address = outlet.next
-        if 0 < outlet.stride < frame_length:  # the largest payload, behind unusual headers
-            dropped = Ring.at(outlet.ring).dropped
-            dropped.store(dropped.load() + 1)
-            reason = RX_TOO_LARGE
-        elif outlet.head < outlet.limit or _has_room_after_all(outlet):
-            taken = True
-            if outlet.stride:
-                copy_in(tile, outlet, datagram)
-            else:
-                free = swap_in(tile, outlet, datagram)
-    if taken:
-        tile.delivered += 1
-    else:
-        books.rx_dropped[reason] += 1
-    return free
+    """Publish one datagram, or count the drop. Returns the chunk that is free."""
+    channel, shard, length = Channel.at(binding.channel), 0, datagram.length
+    # Behind unusually long headers, a copy ring's chunk holds a little less.
+    room = channel.max_datagram + min(0, HEADER_ROOM - (datagram.payload - datagram.frame))
+    if length > room:
+        Counters.at(tile.counters).rx_dropped[RX_TOO_LARGE] += 1
+        return datagram.chunk
+    if channel.shards > 1:
+        six = datagram.flags & IPV6 != 0
+        shard = shard_of(channel, binding.position, datagram.ip, six, datagram.payload, length)
+    publish(tile, channel.outlets[shard], _run_of_one(tile, datagram))
+    return tile.single.chunk
+
+
+@routine
+def tap(tile: Tile, channel: Channel, datagram: Datagram) -> None:
+    """Copy a sent frame for a capture."""
+    offer(tile, channel.tap, _run_of_one(tile, datagram))
 
 
 @routine

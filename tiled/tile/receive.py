@@ -15,21 +15,30 @@ from tiled.shm import counters as c
 from tiled.shm.counters import Counters
 from tiled.shm.layout import HARDWARE_TIME, IPV6, KERNEL_PATH, TO_MANY
 from tiled.tile import provider
-from tiled.tile.publish import Datagram, announce, deliver, find_binding, swap_in
-from tiled.tile.state import Binding, Inlet, Outlet, Tile
+from tiled.tile.publish import (
+    Datagram,
+    Run,
+    announce,
+    deliver,
+    find_binding,
+    publish,
+    shape_of,
+    shard_of,
+)
+from tiled.tile.state import PREFETCH, Binding, Channel, Inlet, Tile
 from tiled.wire import formats as f
 from tiled.wire import parsed as verdicts
 from tiled.wire.addresses import destination_of, is_loopback, is_multicast
 from tiled.wire.build import Words, write_headers_before
 from tiled.wire.parse import (
     check_udp,
+    length_in_run,
     parse,
+    pattern_of,
     plain_ipv4_header_is_intact,
-    plain_ipv4_length,
-    plain_ipv6_length,
+    starts_a_run,
 )
 
-PREFETCH: Final = 8  # frames ahead
 UNUSABLE: Final = base.FRAME_TOO_LONG | base.FRAME_ERROR
 
 
@@ -47,15 +56,6 @@ def _drop_reason(verdict: int) -> int:
     if verdict == verdicts.BAD_SOURCE:
         return c.RX_BAD_SOURCE
     return c.RX_BAD_TUNNEL if verdict == verdicts.BAD_TUNNEL else c.RX_MALFORMED
-
-
-@inline
-def _datagram_in(
-    frame: Frame, ip: int, udp: int, length: int, flags: int, interface: int, now: int
-) -> Datagram:
-    flags |= frame.flags & HARDWARE_TIME | (raw.load8(frame.start) & 1) * TO_MANY
-    timestamp = frame.timestamp if flags & HARDWARE_TIME else now
-    return Datagram(frame.chunk, frame.start, ip, udp + f.UDP, length, flags, interface, timestamp)
 
 
 @routine
@@ -90,68 +90,116 @@ def _take_any(tile: Tile, frame: Frame, now: int) -> None:
     if not binding:
         books.rx_dropped[c.RX_NO_CHANNEL] += 1
         return
-    flags = six * IPV6 | is_multicast(high, low) * TO_MANY
-    datagram = _datagram_in(frame, found.ip, found.udp, found.length, flags, interface, now)
+    to_many = is_multicast(high, low) or raw.load8(frame.start) & 1 != 0
+    flags = six * IPV6 | to_many * TO_MANY | frame.flags & HARDWARE_TIME
+    place = frame.chunk, frame.start, found.ip, found.udp + f.UDP
+    timestamp = frame.timestamp if flags & HARDWARE_TIME else now
+    datagram = Datagram(*place, found.length, flags, interface, timestamp)
     frame.chunk = deliver(tile, Binding.at(binding), datagram)
 
 
+@inline
+def _measure_run(
+    tile: Tile, frames: int, limit: int, binding: Binding, six: bool, verify: bool
+) -> int:
+    """How many frames from here on are sound, usual and for this binding.
+
+    Their `length` becomes that of their payload, and their bytes are counted.
+    """
+    frame, end = Frame.at(frames), frames + limit * Frame.SIZE
+    flags, pattern = frame.flags, pattern_of(frame.start, six)
+    too_long = Channel.at(binding.channel).max_datagram + 1
+    lenient = flags & base.CHECKSUM_MAY_BE_UNFINISHED != 0
+    any_source = binding.source_high | binding.source_low == 0
+    payload_bytes = unfinished = 0
+    while address_of(frame) != end:
+        raw.prefetch(Frame.at(address_of(frame), PREFETCH).start)
+        if raw.unlikely(frame.flags != flags):
+            break
+        length = length_in_run(frame.start, frame.length, six, pattern, any_source)
+        if raw.unlikely(not raw.below(length, too_long)):
+            break
+        if verify:
+            ip = frame.start + f.ETHERNET
+            if raw.unlikely(not (six or plain_ipv4_header_is_intact(ip))):
+                break
+            verdict = check_udp(ip, six, ip + (f.IPV6 if six else f.IPV4), length, lenient)
+            if raw.unlikely(verdict > verdicts.UNFINISHED):
+                break
+            unfinished += verdict
+        frame.length = length
+        payload_bytes += length
+        frame = Frame.at(address_of(frame), 1)
+    books = Counters.at(tile.counters)
+    books.rx_bytes[c.BY_FAST] += payload_bytes
+    if verify:
+        books.unfinished_checksums += unfinished
+    return (address_of(frame) - frames) // Frame.SIZE
+
+
 @routine
-def _checksums_hold(tile: Tile, frame: Frame, six: bool, length: int) -> bool:
-    ip = frame.start + f.ETHERNET
-    if not six and not plain_ipv4_header_is_intact(ip):
-        return False
-    lenient = frame.flags & base.CHECKSUM_MAY_BE_UNFINISHED != 0
-    verdict = check_udp(ip, six, ip + (f.IPV6 if six else f.IPV4), length, lenient)
-    Counters.at(tile.counters).unfinished_checksums += verdict == verdicts.UNFINISHED
-    return verdict <= verdicts.UNFINISHED
+def _publish_by_shard(tile: Tile, binding: Binding, run: Run, six: bool) -> None:
+    channel, headers = Channel.at(binding.channel), f.ETHERNET + (f.IPV6 if six else f.IPV4) + f.UDP
+    for index in range(run.size):
+        frame = Frame.at(run.frames, index)
+        ip, payload = frame.start + f.ETHERNET, frame.start + headers
+        shard = shard_of(channel, binding.position, ip, six, payload, frame.length)
+        publish(
+            tile,
+            channel.outlets[shard],
+            Run(address_of(frame), 1, run.shape, run.interface, run.now),
+        )
 
 
 @inline
-def _take_plain(tile: Tile, frame: Frame, six: bool, length: int, now: int) -> int:
-    """Deliver a frame with the usual headers. Returns 1 if the caller is to count it as
-    delivered, 0 if it is counted, and -1 if it is left for `_take_any`."""
-    ip = frame.start + f.ETHERNET
-    udp = ip + (f.IPV6 if six else f.IPV4)
-    address = find_binding(tile, ip, six, raw.load_be16(udp + f.UDP_DESTINATION), tile.interface)
-    if raw.unlikely(address == 0):
-        return -1
-    if not frame.flags & base.CHECKSUM_GOOD and not _checksums_hold(tile, frame, six, length):
-        return -1
+def _take_run(tile: Tile, frames: int, limit: int, six: bool, now: int) -> int:
+    """Publish the frames from here on that are alike. Returns how many; 0 if the first is odd."""
+    first, ip_back = Frame.at(frames), (f.IPV6 if six else f.IPV4) + f.UDP
+    ip = first.start + f.ETHERNET
+    port = raw.load_be16(ip + ip_back - f.UDP + f.UDP_DESTINATION)
+    address = find_binding(tile, ip, six, port, tile.interface)
+    if raw.unlikely(address == 0 or not starts_a_run(first.start, six)):
+        return 0
     binding = Binding.at(address)
-    datagram = _datagram_in(frame, ip, udp, length, six * IPV6, tile.interface, now)
-    if raw.likely(binding.only_outlet != 0 and length <= binding.max_datagram):
-        outlet = Outlet.at(binding.only_outlet)
-        if raw.likely(outlet.head < outlet.limit):
-            frame.chunk = swap_in(tile, outlet, datagram)
-            return 1
-    frame.chunk = deliver(tile, binding, datagram)
-    return 0
+    if first.flags & base.CHECKSUM_GOOD:
+        count = _measure_run(tile, frames, limit, binding, six, False)
+    else:
+        count = _measure_run(tile, frames, limit, binding, six, True)
+    if raw.likely(count != 0):
+        flags = six * IPV6 | first.flags & HARDWARE_TIME | (raw.load8(first.start) & 1) * TO_MANY
+        run = Run(
+            frames, count, shape_of(f.ETHERNET + ip_back, ip_back, flags), tile.interface, now
+        )
+        channel = Channel.at(binding.channel)
+        if raw.likely(channel.shards == 1):
+            publish(tile, channel.outlets[0], run)
+        else:
+            _publish_by_shard(tile, binding, run, six)
+    return count
+
+
+@routine
+def _take_ipv6_run(tile: Tile, frames: int, limit: int, now: int) -> int:
+    return _take_run(tile, frames, limit, True, now)
 
 
 @routine
 def _take_frames(tile: Tile, count: int, now: int) -> None:
-    delivered = payload_bytes = 0
-    for index in range(min(count, PREFETCH)):
+    for index in range(PREFETCH):
         raw.prefetch(tile.frames[index].start)
-    for index in range(count):
-        frame = tile.frames[index]
-        raw.prefetch(tile.frames[index + PREFETCH].start)
-        taken = length = -1
+    index = 0
+    while index < count:
+        frame, taken = tile.frames[index], 0
         if raw.likely(frame.flags & UNUSABLE == 0):
-            length = plain_ipv4_length(frame.start, frame.length)
-            if raw.likely(length >= 0):
-                taken = _take_plain(tile, frame, False, length, now)
+            if raw.load_be16(frame.start + f.ETHERNET_TYPE) == f.TYPE_IPV6:
+                taken = _take_ipv6_run(tile, address_of(frame), count - index, now)
             else:
-                length = plain_ipv6_length(frame.start, frame.length)
-                if length >= 0:
-                    taken = _take_plain(tile, frame, True, length, now)
-        if raw.likely(taken >= 0):
-            delivered += taken
-            payload_bytes += length
-        else:
+                taken = _take_run(tile, address_of(frame), count - index, False, now)
+        if raw.unlikely(taken == 0):
+            raw.prefetch(tile.frames[index + PREFETCH].start)
             _take_any(tile, frame, now)
-    tile.delivered += delivered
-    Counters.at(tile.counters).rx_bytes[c.BY_FAST] += payload_bytes
+            taken = 1
+        index += taken
 
 
 @routine

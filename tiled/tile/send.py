@@ -15,9 +15,9 @@ from tiled.shm.layout import IPV6, SEND_ALIGN, SENT, AccountTile, Send
 from tiled.tile import provider
 from tiled.tile.flows import LOOPBACK_INDEX, expire_flows, find_flow, header_of
 from tiled.tile.kernel_send import drop, gather, send_gathered
-from tiled.tile.publish import Datagram, announce, copy_in
+from tiled.tile.publish import Datagram, announce, tap
 from tiled.tile.receive import deliver_staged
-from tiled.tile.state import NEVER, Binding, Channel, Flow, Outlet, Sender, Tile
+from tiled.tile.state import NEVER, Binding, Channel, Flow, Sender, Tile
 from tiled.wire import formats as f
 from tiled.wire.build import finish_ipv4, write_headers_before
 from tiled.wire.checksum import fold, sum_bytes, udp_checksum
@@ -95,7 +95,7 @@ def _tap(tile: Tile, channel: Channel, frame: int, ip: int, payload: int, length
     flags = SENT | (raw.load8(ip) >> 4 == 6) * IPV6
     now = raw.clock_ns(time.CLOCK_REALTIME)
     datagram = Datagram(0, frame, ip, payload, length, flags, tile.interface, now)
-    copy_in(tile, Outlet.at(channel.tap), datagram)
+    tap(tile, channel, datagram)
 
 
 @routine
@@ -151,7 +151,7 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
     if allowance <= 0:
         sender.not_before = tile.now - allowance // 1000
         return 0
-    ring, mask, queues, tap = sender.ring, sender.size - 1, tile.queues, channel.tap
+    ring, mask, queues, is_tapped = sender.ring, sender.size - 1, tile.queues, channel.tap
     position, flow, submitted, submitted_bytes = start, tile.flows[0], 0, 0
     for _ in range(tile.batch - tile.unflushed):
         record = ring + (position & mask)
@@ -162,7 +162,7 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
             if raw.unlikely(frame == 0):
                 break
             frame_length = _build(flow, frame, record + Send.SIZE, length)
-            if raw.unlikely(tap != 0):
+            if raw.unlikely(is_tapped != 0):
                 _tap(tile, channel, frame, frame + flow.ip, frame + flow.header_length, length)
             provider.submit(queues, frame, frame_length, flow.submit_flags)
             submitted += 1

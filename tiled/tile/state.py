@@ -16,6 +16,7 @@ from tiled.wire.parsed import Parsed
 NEVER: Final = (1 << 63) - 1
 MAX_READY: Final = 64
 MAX_FDS: Final = 1 << 20
+PREFETCH: Final = 12  # frames ahead
 FLOWS: Final = 1024
 BUCKET_BITS: Final = 13
 
@@ -86,8 +87,6 @@ class Binding(Layout):
     """One way that a datagram to a port belongs to a channel. The most specific comes first."""
 
     interface: I64  # 0 for any
-    only_outlet: I64  # set when the channel has just one, and that one swaps
-    max_datagram: I64
     port: I64
     high: I64
     low: I64
@@ -192,7 +191,8 @@ class Tile(Layout):
     applied: Atomic
     paused: Atomic
 
-    frames: Array[Frame] = array(Frame, MAX_BATCH + 8, new_line=True)
+    frames: Array[Frame] = array(Frame, MAX_BATCH + PREFETCH, new_line=True)
+    single: Frame
     parsed: Parsed
     query: Query
     route: Route

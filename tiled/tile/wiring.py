@@ -126,23 +126,14 @@ class Wiring:
             runner.set(channel.record, tap=first)
         else:
             runner.set_item(channel.record.outlets, changed.shard, first)
-        for _, binding in channel.bindings:
-            runner.set(binding, only_outlet=self._only_outlet(channel))
         runner.commit()
-
-    @staticmethod
-    def _only_outlet(channel: _Channel) -> int:
-        outlets = [lane.outlet for lane in channel.lanes if lane.shard != orders.TAP]
-        return address_of(outlets[0]) if len(outlets) == 1 and not outlets[0].stride else 0
 
     def _bindings(self, order: orders.SetChannel) -> Iterator[tuple[Chain, Binding]]:
         config, channel = order.config, self._channels[order.channel]
         targets = [(address, None) for address in unicast_addresses(config)]
-        only = self._only_outlet(channel)
         for address, source in [*targets, *((each.group, each.source) for each in config.groups)]:
             for position, port in enumerate(config.ports):
-                binding = Binding(interface=order.interface, only_outlet=only, port=port)
-                binding.max_datagram, binding.position = config.max_datagram or 0, position
+                binding = Binding(interface=order.interface, port=port, position=position)
                 binding.channel = address_of(channel.record)
                 binding.high, binding.low = words = address_words(address)
                 binding.source_high, binding.source_low = address_words(source)

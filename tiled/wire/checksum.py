@@ -4,14 +4,23 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.wire import formats as f
 
+_INVERSE = pow(0xFFFF, -1, 1 << 64) - (1 << 64)
+_MULTIPLES = (1 << 64) // 0xFFFF + 1
+
 
 @inline
 def fold(total: int) -> int:
-    """A sum below 2**48, as 16 bits. A correct checksum makes that 0xFFFF."""
+    """A sum below 2**48, as 16 bits."""
     total = (total & 0xFFFFFF) + (total >> 24 << 8)  # 2**24 is 2**8, modulo 0xFFFF
     total = (total & 0xFFFF) + (total >> 16)
     total = (total & 0xFFFF) + (total >> 16)
     return (total & 0xFFFF) + (total >> 16)
+
+
+@inline
+def is_intact(total: int) -> bool:
+    """Whether a sum above 0 folds to 0xFFFF: whether 0xFFFF divides it, found with no division."""
+    return raw.below(total * _INVERSE, _MULTIPLES)
 
 
 @inline
@@ -24,14 +33,17 @@ def _sum_words(start: int, words: int) -> int:
 
 @routine
 def _sum_blocks(start: int, blocks: int) -> int:
-    return _sum_words(start, 16 * blocks)
+    return _sum_words(start, 32 * blocks)
 
 
 @inline
 def sum_bytes(start: int, length: int) -> int:
     """Reads up to eight bytes past the end."""
-    total = _sum_blocks(start, length >> 6) if length >= 64 else 0
-    start += length & ~63
+    total = _sum_blocks(start, length >> 7) if length >= 128 else 0
+    start += length & ~127
+    if length & 64:
+        total += _sum_words(start, 16)
+        start += 64
     if length & 32:
         total += _sum_words(start, 8)
         start += 32

@@ -3,13 +3,13 @@
 Nothing here reads more than 64 bytes past the end of a frame.
 """
 
-from typing import Final
+from typing import Final, NamedTuple
 
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.wire import formats as f
 from tiled.wire.addresses import is_ipv4, is_loopback, is_multicast, source_of
-from tiled.wire.checksum import fold, sum_addresses, sum_bytes, sum_plain_ipv4
+from tiled.wire.checksum import is_intact, sum_addresses, sum_bytes, sum_plain_ipv4
 from tiled.wire.options import A_FRAGMENT, find_udp_in_ipv6, ipv4_options_are_sound
 from tiled.wire.parsed import (
     BAD_CHECKSUM,
@@ -28,38 +28,80 @@ _PLAIN_IPV6: Final = 0x60 << 16 | 0xDD86
 _WHOLE_UDP_MASK: Final = 0xFF00FF3F  # of the fragment field, the TTL and the protocol
 
 
+class Pattern(NamedTuple):
+    start: int  # the Ethernet type, and the first two bytes of the IP header
+    addresses: tuple[int, int, int, int]
+    port: int
+
+
 @inline
-def _is_ordinary_source(ip: int) -> bool:
+def _is_ordinary_source(ip: int, six: bool) -> bool:
+    if six:
+        return raw.below(raw.load8(ip + f.IPV6_SOURCE) - 1, 254)
     source = raw.load32(ip + f.IPV4_SOURCE)
-    first = source & 0xFF
-    own = source == raw.load32(ip + f.IPV4_DESTINATION)
-    return raw.below(first - 1, 223) & (first != 127) & (not own)
+    first, is_own = source & 0xFF, source == raw.load32(ip + f.IPV4_DESTINATION)
+    return raw.below(first - 1, 223) and first != 127 and not is_own
 
 
 @inline
-def plain_ipv4_length(frame: int, length: int) -> int:
-    """The payload's length, if this is the usual kind of frame. Else below 0: ask `parse`."""
-    ip = frame + f.ETHERNET
-    total = raw.load_be16(ip + f.IPV4_LENGTH)
-    odd = (raw.load32(frame + f.ETHERNET_TYPE) & 0xFFFFFF) ^ _PLAIN_IPV4
-    odd |= (raw.load32(ip + f.IPV4_FRAGMENT) & _WHOLE_UDP_MASK) ^ (f.PROTOCOL_UDP << 24)
-    odd |= raw.load_be16(ip + f.IPV4 + f.UDP_LENGTH) ^ (total - f.IPV4)
-    if raw.likely(odd == 0 and total + f.ETHERNET <= length and _is_ordinary_source(ip)):
-        return total - f.IPV4 - f.UDP
-    return -1
+def _addresses(ip: int, six: bool) -> tuple[int, int, int, int]:
+    """For IPv6 the source's words and the destination's; for IPv4 one word with both."""
+    if not six:
+        return raw.load64(ip + f.IPV4_SOURCE), 0, 0, 0
+    at = ip + f.IPV6_SOURCE
+    return raw.load64(at), raw.load64(at + 8), raw.load64(at + 16), raw.load64(at + 24)
 
 
 @inline
-def plain_ipv6_length(frame: int, length: int) -> int:
+def pattern_of(frame: int, six: bool) -> Pattern:
+    """What the frames that follow must have, to share this one's look-up."""
     ip = frame + f.ETHERNET
-    if raw.load32(frame + f.ETHERNET_TYPE) & 0xF0FFFF != _PLAIN_IPV6:
+    port = raw.load16(ip + (f.IPV6 if six else f.IPV4) + f.UDP_DESTINATION)
+    return Pattern(raw.load32(frame + f.ETHERNET_TYPE), _addresses(ip, six), port)
+
+
+@inline
+def starts_a_run(frame: int, six: bool) -> bool:
+    """Whether it may be the usual kind of frame: untagged, with no options. Else ask `parse`."""
+    start = raw.load32(frame + f.ETHERNET_TYPE)
+    is_plain = start & 0xF0FFFF == _PLAIN_IPV6 if six else start & 0xFFFFFF == _PLAIN_IPV4
+    return is_plain and _is_ordinary_source(frame + f.ETHERNET, six)
+
+
+@inline
+def length_in_run(frame: int, length: int, six: bool, pattern: Pattern, any_source: bool) -> int:
+    """The payload's length if the frame is sound, but for its checksums, and like the pattern.
+
+    Else below 0. The pattern is that of a frame that `starts_a_run`.
+    """
+    ip = frame + f.ETHERNET
+    udp = ip + (f.IPV6 if six else f.IPV4)
+    if raw.unlikely(raw.load32(frame + f.ETHERNET_TYPE) != pattern.start):
         return -1
-    total = raw.load_be16(ip + f.IPV6_LENGTH)
-    odd = raw.load8(ip + f.IPV6_NEXT) ^ f.PROTOCOL_UDP
-    odd |= raw.load_be16(ip + f.IPV6 + f.UDP_LENGTH) ^ total
-    if odd or total + f.ETHERNET + f.IPV6 > length or not raw.load16(ip + f.IPV6 + f.UDP_CHECKSUM):
+    if raw.unlikely(raw.load16(udp + f.UDP_DESTINATION) != pattern.port):
         return -1
-    return total - f.UDP if raw.below(raw.load8(ip + f.IPV6_SOURCE) - 1, 254) else -1
+    found, wanted = _addresses(ip, six), pattern.addresses
+    if raw.unlikely(found != wanted):
+        elsewhere = (
+            (found[2] ^ wanted[2]) | (found[3] ^ wanted[3]) if six else (found[0] ^ wanted[0]) >> 32
+        )
+        if elsewhere or not any_source or not _is_ordinary_source(ip, six):
+            return -1
+    if six:
+        total = raw.load_be16(ip + f.IPV6_LENGTH)
+        is_udp = (
+            raw.load8(ip + f.IPV6_NEXT) == f.PROTOCOL_UDP and raw.load16(udp + f.UDP_CHECKSUM) != 0
+        )
+    else:
+        total = raw.load_be16(ip + f.IPV4_LENGTH) - f.IPV4
+        is_udp = raw.load32(ip + f.IPV4_FRAGMENT) & _WHOLE_UDP_MASK == f.PROTOCOL_UDP << 24
+    if raw.unlikely(not is_udp):
+        return -1
+    if raw.unlikely(raw.load_be16(udp + f.UDP_LENGTH) != total):
+        return -1
+    if raw.unlikely(udp - frame + total > length):
+        return -1
+    return total - f.UDP
 
 
 @inline
@@ -69,14 +111,14 @@ def check_udp(ip: int, six: bool, udp: int, length: int, may_be_unfinished: bool
     if checksum == 0:
         return BAD_CHECKSUM if six else SOUND
     pseudo = sum_addresses(ip, six) + raw.swap16(f.UDP + length)
-    if may_be_unfinished and fold(pseudo) == checksum:
+    if may_be_unfinished and is_intact(pseudo + (checksum ^ 0xFFFF)):
         return UNFINISHED
-    return SOUND if fold(pseudo + sum_bytes(udp, f.UDP + length)) == 0xFFFF else BAD_CHECKSUM
+    return SOUND if is_intact(pseudo + sum_bytes(udp, f.UDP + length)) else BAD_CHECKSUM
 
 
 @inline
 def plain_ipv4_header_is_intact(ip: int) -> bool:
-    return fold(sum_plain_ipv4(ip)) == 0xFFFF
+    return is_intact(sum_plain_ipv4(ip))
 
 
 @routine
@@ -86,7 +128,7 @@ def _check_ipv4(ip: int, end: int) -> int:
         return MALFORMED
     if not header <= raw.load_be16(ip + f.IPV4_LENGTH) <= end - ip:
         return MALFORMED
-    if fold(sum_bytes(ip, header)) != 0xFFFF:
+    if not is_intact(sum_bytes(ip, header)):
         return BAD_CHECKSUM
     if raw.load_be16(ip + f.IPV4_FRAGMENT) & f.IS_FRAGMENT:
         return FRAGMENT
