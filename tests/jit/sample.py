@@ -60,3 +60,8 @@ def ring_doorbell(register: int) -> None:
 @export
 def is_index(index: int, length: int) -> bool:
     return raw.likely(raw.below(index, length))
+
+
+@export
+def has_a_greater_successor(value: int) -> bool:
+    return value + 1 > value

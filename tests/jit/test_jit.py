@@ -95,3 +95,8 @@ def test_a_cache_folder_that_others_can_write_is_passed_over(tmp_path, monkeypat
     assert cache.cache_folder() != tmp_path
     tmp_path.chmod(0o755)
     assert cache.cache_folder() == tmp_path
+
+
+def test_overflow_wraps():
+    code = jit.load("tests.jit.sample")
+    assert code.has_a_greater_successor(1) and not code.has_a_greater_successor((1 << 63) - 1)

@@ -24,9 +24,9 @@ the process. What both halves need (layouts, constants) lives in a third, plain 
     queue = Queue()
     load("package.queue").peek(address_of(queue))
 
-Every integer in compiled code is an int64, addresses too. Write a constant of 2**63 or more as
-its negative twin, and use `shift_right` for an unsigned shift. Compiled code cannot allocate,
-raise or use arrays.
+Every integer in compiled code is an int64, addresses too, and overflow wraps. Write a constant of
+2**63 or more as its negative twin, and use `shift_right` for an unsigned shift. Compiled code
+cannot allocate, raise or use arrays.
 """
 
 from tiled.jit.cache import assembly, load, warm

@@ -137,8 +137,10 @@ def main() -> None:
 
     arch = request["assembly"] or ARCH
     target = _target(arch, request["cpu"])
-    if arch != ARCH:
-        whole = binding.parse_assembly(_retarget(str(whole), arch))
+    # numba lets LLVM assume that no sum or product overflows. Hashes, checksums and the checks on
+    # what a consumer wrote all count on wrapping.
+    text = re.sub(r"= (add|sub|mul) nsw ", r"= \1 ", str(whole))
+    whole = binding.parse_assembly(text if arch == ARCH else _retarget(text, arch))
     whole.triple, whole.data_layout = target.triple, str(target.target_data)
     _optimise(whole, target)
     if arch != ARCH:  # llvmlite can parse only this CPU's inline assembly, so print it as a call
