@@ -28,9 +28,11 @@ def driver():
 
 
 @contextmanager
-def fed_tile(size, *, cached=True, consumers=1, checked_by_card=True, idle_channels=0):
+def fed_tile(
+    size, *, depth=SMALL_RING, cached=True, consumers=1, checked_by_card=True, idle_channels=0
+):
     stride = odd_stride(max(size, 1472) + 42 + CHUNK_SLACK)
-    depth = SMALL_RING if cached else 1 << (LARGE_POOL // stride).bit_length() - 1
+    depth = depth if cached else 1 << (LARGE_POOL // stride).bit_length() - 1
     geometry = {"stride": stride, "rx_chunks": RX_DEPTH, "slots": depth + 64 * idle_channels}
     with bare_tile(driver(), **geometry) as bare:
         bare.add_channel(PORT, depth, copies=consumers - 1, max_datagram=max(size, 1472))

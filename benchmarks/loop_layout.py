@@ -11,3 +11,4 @@ class MemoryQueue(Layout):
     position: I64
     length: I64
     flags: I64
+    template: I64  # for ring_queues

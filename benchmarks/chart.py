@@ -1,0 +1,41 @@
+"""The headline results as a picture."""
+
+import re
+
+import matplotlib.pyplot as plot
+
+HEADLINES = (
+    r"loop in memory, 64 bytes, in cache",
+    r"mlx5 (receive to ring|ring to send), 64 bytes",
+    r"xdp .*",
+    r"ring between .*",
+    r"socket provider, 64 bytes",
+    r"sockets to a Python .*",
+    r"round trip on xdp, median",
+)
+
+
+def draw(results, machine, path):
+    """Each bar is how many times as fast as its peer."""
+    shown = [each for each in results if any(re.fullmatch(name, each.name) for name in HEADLINES)]
+    shown = (shown or results)[::-1]
+
+    def speed(result, ratio):
+        return ratio if result.bound == "at least" else 1 / ratio
+
+    plot.switch_backend("svg")
+    plot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "tiled", "font.size": 9}
+    figure, axes = plot.subplots(figsize=(9, 0.9 + 0.42 * len(shown)), layout="constrained")
+    labels = [f"{each.name}\nbeside {each.peer}" for each in shown]
+    speeds = [speed(each, each.ratio) for each in shown]
+    bars = axes.barh(
+        labels, speeds, 0.6, color=["#2b7bba" if each.met else "#d08a2e" for each in shown]
+    )
+    axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
+    targets = [speed(each, each.target) for each in shown]
+    axes.scatter(targets, labels, marker="|", s=330, color="black", label="target")
+    axes.axvline(1, color="grey", linewidth=0.7, linestyle=":")
+    axes.set_xlabel(f"times as fast as the peer; orange misses its target\n{machine}")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
+    figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,94 @@
+"""64-byte frames between two processes, a core each: our ring, beside DPDK's memif.
+
+testpmd's txonly writes each frame and rxonly reads none; ours writes, checks and reads each one.
+"""
+
+import ctypes
+import mmap
+import os
+import re
+import statistics
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from benchmarks.harness import compare, interleave, two_cpus
+from benchmarks.loop import BATCH, fed_tile
+from tests.support.waiting import wait_until
+from tiled import jit
+from tiled.client.state import Session, Source
+from tiled.jit.layout import address_of
+from tiled.shm.layout import AccountTile
+
+PRODUCER_CPU, CONSUMER_CPU = two_cpus()
+DEPTH, COUNT = 1024, BATCH * 400_000
+
+
+def ours():
+    code = jit.load("benchmarks.ring_driver", queues="benchmarks.ring_queues")
+    with fed_tile(64 - 42, depth=DEPTH) as bare, mmap.mmap(-1, 4096) as desk:
+        (outlet,), account = bare.wiring.outlets(), AccountTile()
+        template = ctypes.create_string_buffer(ctypes.string_at(bare.all_chunks()[0], 64))
+        cursor = ctypes.addressof(ctypes.c_char.from_buffer(desk))
+        bare.queue.template, outlet.account = address_of(template), address_of(account)
+        outlet.limit, outlet.cursor, outlet.asleep = DEPTH, cursor, cursor + 128
+        if not (child := os.fork()):
+            os.sched_setaffinity(0, {CONSUMER_CPU})
+            source = Source(ring=outlet.ring, mask=outlet.mask, base=outlet.base, release=cursor)
+            session = Session(source_count=1, sources=address_of(source))
+            os._exit(code.consume(address_of(session), 0, COUNT) != COUNT)
+        os.sched_setaffinity(0, {PRODUCER_CPU})
+        run = partial(code.produce, address_of(bare.tile), address_of(outlet))
+        run(1000)  # until the consumer is up
+        began = time.perf_counter()
+        run(COUNT // BATCH - 1000)
+        rate = (COUNT - 1000 * BATCH) / (time.perf_counter() - began)
+        os.sched_setaffinity(0, {PRODUCER_CPU, CONSUMER_CPU})
+        assert os.waitpid(child, 0)[1] == 0 and bare.books.published == COUNT, "a packet was lost"
+    return rate / 1e6
+
+
+def memif(burst):
+    """The best of its own counts for each second."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        for role, mode, cpu in (
+            ("server", "rxonly", CONSUMER_CPU),
+            ("client", "txonly", PRODUCER_CPU),
+        ):
+            device = f"net_memif0,role={role},socket={folder}/memif,socket-abstract=no,rsize=10"
+            command = (
+                f"stdbuf -oL dpdk-testpmd --lcores 0@{cpu},1@{cpu} --no-huge -m 256 --no-pci "
+                f"--no-shconf --no-telemetry --vdev {device} -- --total-num-mbufs 8192 "
+                f"--burst {burst} --mbcache 512 --forward-mode {mode} --stats-period 1"
+            )
+            log = stack.enter_context(open(Path(folder, role), "w"))
+            environment = os.environ | {"RUNTIME_DIRECTORY": folder}
+            process = subprocess.Popen(command.split(), env=environment, stdout=log, stderr=log)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            wait_until(Path(folder, "memif").exists, what=Path(folder, role).read_text)
+
+        def rates():
+            found = re.findall(r"Rx-pps:\s+([1-9]\d*)", Path(folder, "server").read_text())
+            return len(found) >= 2 and [int(rate) / 1e6 for rate in found]
+
+        return max(wait_until(rates, what=Path(folder, "client").read_text))
+
+
+def run(quick):
+    bursts = [64] if quick else [32, 64, 256]
+    sides = {"ours": ours, **{burst: partial(memif, burst) for burst in bursts}}
+    samples = interleave(sides, 2 if quick else 5)
+    best = max(bursts, key=lambda burst: statistics.median(samples[burst]))
+    yield compare(
+        "ring between two processes, 64-byte frames",
+        "DPDK memif",
+        samples["ours"],
+        samples[best],
+        unit="million packets a second",
+        at_least=2,
+        notes={"its burst": str(best)},
+    )

@@ -1,0 +1,141 @@
+"""The socket provider beside a C recvmmsg loop and spead2, in the receiver's CPU time.
+
+Each receiver is stopped while its socket is filled, so that its batches are full and the sender
+does not disturb it. The sender does not merge datagrams.
+"""
+
+import os
+import signal
+import struct
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from benchmarks.harness import compare, cpu_seconds, interleave, two_cpus
+from benchmarks.peers import pin, started, udp_peer
+from tests.support.daemon import PORT, running
+from tests.support.netns import Namespace
+from tests.support.programs import program
+from tests.support.waiting import wait_until
+
+MEASURED_CPU, FEEDING_CPU = two_cpus()
+HEAP = 64  # packets
+SPEAD = struct.Struct(">5Q")  # the header, then: heap, its size, this packet's offset and length
+SPEAD_START = 0x5304020600000004
+REPORTER = """
+def report():
+    for _ in sys.stdin:
+        print(*seen, flush=True)
+seen = [0, 0]
+threading.Thread(target=report, daemon=True).start()
+"""
+CONSUMER = f"""{REPORTER}
+with tiled.attach("test") as channel:
+    print("ready")
+    while True:
+        words = channel.recv_batch().records("<u8")
+        seen[:] = seen[0] + len(words), (seen[1] + int(words.sum())) % 2**64
+"""
+SPEAD2 = f"""
+import socket, sys, threading, spead2, spead2.recv as recv
+{REPORTER}
+heap_size = int(sys.argv[1])
+udp = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+udp.setsockopt(socket.SOL_SOCKET, 33, 16 << 20)  # SO_RCVBUFFORCE
+udp.bind(("", {PORT + 2}))
+pool = spead2.MemoryPool(heap_size, heap_size, 16, 16)
+stream = recv.Stream(spead2.ThreadPool(1), recv.StreamConfig(max_heaps=2, memory_allocator=pool),
+                     recv.RingStreamConfig(heaps=8))
+stream.add_udp_reader(udp, max_size=9200)
+print("ready", flush=True)
+for heap in stream:  # it yields only those that are complete
+    seen[0] += {HEAP}
+"""
+
+
+class Receiver:
+    """`stopped` reads the socket, and `reporter` says how many were read."""
+
+    def __init__(self, sender, port, size, stopped, reporter, measured):
+        self.sender, self.to, self.size = sender, ("127.0.0.1", port), size
+        self.stopped, self.reporter, self.measured = stopped, reporter, measured
+        self.fill, self.sent = (4096 if size < 2000 else 1024), 0
+
+    def read(self):
+        self.reporter.tell()
+        count, total = map(int, self.reporter.line().split())
+        assert total in (0, count * int.from_bytes(SPEAD_START.to_bytes(8), "little") % 2**64)
+        return count
+
+    def send(self, count):
+        body = self.size - SPEAD.size
+        packet = bytearray(self.size)
+        for number in range(self.sent, self.sent + count):
+            items = number // HEAP + 1, HEAP * body, number % HEAP * body, body
+            pointers = (1 << 63 | kind << 48 | value for kind, value in enumerate(items, 1))
+            SPEAD.pack_into(packet, 0, SPEAD_START, *pointers)
+            self.sender.sendto(packet, self.to)
+        self.sent += count
+
+    def cost(self, fills):
+        spent = 0.0
+        for _ in range(fills):
+            os.kill(self.stopped, signal.SIGSTOP)
+            self.send(self.fill)
+            spent -= sum(map(cpu_seconds, self.measured))
+            os.kill(self.stopped, signal.SIGCONT)
+            time.sleep(0.015)
+            wait_until(lambda: self.read() == self.sent, what="every packet")
+            spent += sum(map(cpu_seconds, self.measured))
+        return 1e9 * spent / (fills * self.fill)
+
+
+@contextmanager
+def receivers(size, *, with_consumer):
+    with Namespace() as host, ExitStack() as stack:
+        sender = stack.enter_context(host.socket())
+        interface = {"name": "lo", "provider": "socket", "wait": "sleep", "cpus": MEASURED_CPU}
+        depth = 4096 if size < 2000 else 1024
+        daemon = stack.enter_context(
+            running(host, interfaces=[interface], max_datagram=size, depth=depth)
+        )
+        consumer = stack.enter_context(program(daemon, CONSUMER, imports="import sys, threading"))
+        loop = stack.enter_context(udp_peer(host, MEASURED_CPU, "drain", PORT + 1))
+        assert consumer.line() == "ready"
+        pin(consumer.pid, MEASURED_CPU)
+        worker = daemon.worker_pid()
+        measured = [worker, consumer.pid] if with_consumer else [worker]
+        found = {
+            "tiled": Receiver(sender, PORT, size, worker, consumer, measured),
+            "a C recvmmsg loop": Receiver(sender, PORT + 1, size, loop.pid, loop, [loop.pid]),
+        }
+        if with_consumer:
+            command = sys.executable, "-c", SPEAD2, HEAP * (size - SPEAD.size)
+            spead2 = stack.enter_context(started(host, MEASURED_CPU, *command))
+            assert spead2.line() == "ready"
+            found["spead2"] = Receiver(sender, PORT + 2, size, spead2.pid, spead2, [spead2.pid])
+        for receiver in found.values():
+            receiver.read()
+        yield found
+
+
+def measure(size, rounds, *, with_consumer):
+    with receivers(size, with_consumer=with_consumer) as found:
+        return interleave({name: partial(each.cost, 3) for name, each in found.items()}, rounds)
+
+
+def run(quick):
+    rounds = 5 if quick else 15
+    for size in [64] if quick else [64, 512, 1472, 8972]:
+        costs = measure(size, rounds, with_consumer=False)
+        name = f"socket provider, {size} bytes"
+        yield compare(name, "a C recvmmsg loop", *costs.values(), unit="ns a packet", at_most=1.1)
+
+    costs = measure(8972, rounds, with_consumer=True)
+    rates = {name: [1e9 / cost for cost in each] for name, each in costs.items()}
+    ours = rates.pop("tiled")
+    better = max(rates, key=lambda name: sorted(rates[name])[rounds // 2])
+    notes = {name: sorted(each)[rounds // 2] for name, each in rates.items() if name != better}
+    name, unit = "sockets to a Python consumer, 8972 bytes", "packets for each CPU second"
+    yield compare(name, better, ours, rates[better], unit=unit, at_least=1.0, notes=notes)

@@ -1,0 +1,133 @@
+/* Ordinary UDP programs on IPv4 sockets, for benchmarks.
+ *
+ *   drain PORT          reads with recvmmsg; for each line on its input, prints the count and
+ *                       the sum of the payloads' first words
+ *   echo PORT           answers on a blocking socket
+ *   ping HOST PORT N    prints the median and the 99th percentile of N round trips, in ns
+ *   flood HOST PORT SIZE RATE SECONDS
+ *                       sends merged datagrams at RATE a second (0: flat out); prints how many
+ */
+#define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <netinet/udp.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { BATCH = 64, LARGEST = 9216 };
+static char buffers[BATCH][LARGEST + 64];
+static _Atomic uint64_t count, sum;
+
+static void check(int failed, const char *what)
+{
+    if (failed) {
+        perror(what);
+        exit(1);
+    }
+}
+
+static int64_t now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+static int open_socket(const char *host, const char *port)
+{
+    int fd = socket(AF_INET, SOCK_DGRAM, 0), size = 16 << 20;
+    struct sockaddr_in place = {AF_INET, htons(atoi(port)), {host ? inet_addr(host) : 0}};
+    setsockopt(fd, SOL_SOCKET, SO_RCVBUFFORCE, &size, sizeof size);
+    check((host ? connect : bind)(fd, (struct sockaddr *)&place, sizeof place), "socket");
+    return fd;
+}
+
+static void *report(void *unused)
+{
+    for (char line[16]; fgets(line, sizeof line, stdin); fflush(stdout))
+        printf("%lu %lu\n", count, sum);
+    exit(0);
+}
+
+static void drain(int fd)
+{
+    struct mmsghdr messages[BATCH];
+    struct iovec vectors[BATCH];
+    struct sockaddr_in names[BATCH];
+    pthread_t reporter;
+    pthread_create(&reporter, NULL, report, NULL);
+    for (int i = 0; i < BATCH; i++) {
+        vectors[i] = (struct iovec){buffers[i], LARGEST};
+        messages[i].msg_hdr = (struct msghdr){&names[i], sizeof names[i], &vectors[i], 1};
+    }
+    for (;;) {
+        int got = recvmmsg(fd, messages, BATCH, MSG_WAITFORONE, NULL);
+        uint64_t words = 0;
+        for (int i = 0; i < got; i++)
+            words += *(uint64_t *)buffers[i];
+        sum += words;
+        count += got > 0 ? got : 0;
+    }
+}
+
+static void echo(int fd)
+{
+    puts("ready");
+    fflush(stdout);
+    for (;;) {
+        struct sockaddr_in from;
+        socklen_t length = sizeof from;
+        ssize_t got = recvfrom(fd, buffers, LARGEST, 0, (struct sockaddr *)&from, &length);
+        sendto(fd, buffers, got, 0, (struct sockaddr *)&from, length);
+    }
+}
+
+static int by_value(const void *left, const void *right)
+{
+    return (*(int64_t *)left > *(int64_t *)right) - (*(int64_t *)left < *(int64_t *)right);
+}
+
+static void ping(int fd, long trips)
+{
+    int64_t *times = calloc(trips, sizeof *times), out[8] = {0}, back[8];
+    struct timeval patience = {5, 0};
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    for (long trip = 0; trip < trips; trip++) {
+        out[0] = now();
+        send(fd, out, sizeof out, 0);
+        check(recv(fd, back, sizeof back, 0) != sizeof back || back[0] != out[0], "no answer");
+        times[trip] = now() - out[0];
+    }
+    qsort(times, trips, sizeof *times, by_value);
+    printf("%ld %ld\n", times[trips / 2], times[trips * 99 / 100]);
+}
+
+static void flood(int fd, int size, double rate, double seconds)
+{
+    long sent = 0, merged = 64000 / size < BATCH ? 64000 / size : BATCH;
+    check(setsockopt(fd, SOL_UDP, UDP_SEGMENT, &size, sizeof size), "UDP_SEGMENT");
+    for (int64_t began = now(), spent; (spent = now() - began) < seconds * 1e9;)
+        if (!rate || sent < rate * spent / 1e9)
+            sent += merged * (send(fd, buffers, merged * size, 0) > 0);
+    printf("%ld\n", sent);
+}
+
+int main(int count, char **words)
+{
+    if (count == 3 && !strcmp(words[1], "drain"))
+        drain(open_socket(NULL, words[2]));
+    else if (count == 3 && !strcmp(words[1], "echo"))
+        echo(open_socket(NULL, words[2]));
+    else if (count == 5 && !strcmp(words[1], "ping"))
+        ping(open_socket(words[2], words[3]), atol(words[4]));
+    else if (count == 7 && !strcmp(words[1], "flood"))
+        flood(open_socket(words[2], words[3]), atoi(words[4]), atof(words[5]), atof(words[6]));
+    else
+        return 2;
+    return 0;
+}

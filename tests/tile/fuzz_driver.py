@@ -1,0 +1,18 @@
+from tiled.jit.compiled import export
+from tiled.tile.edits import apply_edits, edits_are_applied, mark_chunks, post_edits
+from tiled.tile.publish import bucket_of
+from tiled.tile.receive import receive_fast
+from tiled.tile.send import send
+from tiled.tile.state import Tile
+
+__all__ = ["apply_edits", "bucket_of", "edits_are_applied", "mark_chunks", "post_edits"]
+
+
+@export
+def receive_batch(tile: Tile) -> int:
+    return receive_fast(tile)
+
+
+@export
+def send_batch(tile: Tile) -> int:
+    return send(tile, False)
