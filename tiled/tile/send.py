@@ -23,6 +23,7 @@ from tiled.wire.build import finish_ipv4, write_headers_before
 from tiled.wire.checksum import fold, sum_bytes, udp_checksum
 
 SEND_LENGTH: Final = offset_of(Send, "length")
+KEY_WORDS: Final = SEND_LENGTH // 8  # what comes before a record's length names its flow
 PACING_BURST_NS: Final = 1_000_000  # how far a paced channel may catch up after a pause
 PACED_HEADERS: Final = f.ETHERNET + f.IPV4 + f.UDP
 PARK_AFTER_NS: Final = 1_000_000
@@ -65,18 +66,24 @@ def _finish_in_software(flow: Flow, frame: int, length: int) -> None:
 
 
 @inline
+def _copy_payload(target: int, payload: int, length: int) -> None:
+    """Short copies are rounded up: both sides have the slack."""
+    if length <= 32:
+        raw.copy(target, payload, 32)
+    elif length <= 64:
+        raw.copy(target, payload, 64)
+    else:
+        raw.copy(target, payload, length)
+
+
+@inline
 def _build(flow: Flow, frame: int, payload: int, length: int) -> int:
-    """Returns the frame's length. Short copies are rounded up: both sides have the slack."""
+    """Returns the frame's length."""
     headers, ip, template = flow.header_length, frame + flow.ip, address_of(flow.template)
     raw.copy(frame, template, 64)
     if raw.unlikely(headers > 64):
         raw.copy(frame + 64, template + 64, 64)
-    if length <= 32:
-        raw.copy(frame + headers, payload, 32)
-    elif length <= 64:
-        raw.copy(frame + headers, payload, 64)
-    else:
-        raw.copy(frame + headers, payload, length)
+    _copy_payload(frame + headers, payload, length)
     raw.store_be16(frame + headers - f.UDP + f.UDP_LENGTH, f.UDP + length)
     if flow.six:
         raw.store_be16(ip + f.IPV6_LENGTH, f.UDP + length)
@@ -144,6 +151,42 @@ def _allowance(tile: Tile, channel: Channel) -> int:
 
 
 @routine
+def _send_run(tile: Tile, sender: Sender, flow: Flow, head: int) -> tuple[int, int, int]:
+    """Send the leading records that belong to `flow`, whose checksums the card fills in.
+
+    This is `_serve` without its rare cases, small enough to live in registers. Returns the
+    position after those records, their number and their payloads' bytes.
+    """
+    ring, mask, position, queues = sender.ring, sender.size - 1, sender.tail, tile.queues
+    headers, key, flags = flow.header_length, flow.key, flow.submit_flags
+    shortest = max(f.MIN_FRAME - headers, 0)
+    lengths = max(flow.room + 1 - shortest, 0)
+    ip_length = flow.ip + (f.IPV6_LENGTH if flow.six else f.IPV4_LENGTH)
+    counted_headers = f.UDP if flow.six else f.IPV4 + f.UDP
+    left = limit = tile.batch - tile.unflushed
+    payload_bytes = 0
+    while left > 0:
+        record = ring + (position & mask)
+        length = raw.load64_once(record + SEND_LENGTH)
+        end = position + ((Send.SIZE + SEND_ALIGN - 1 + length) & -SEND_ALIGN)
+        differs = 0
+        for word in range(KEY_WORDS):  # only compared, so it does no harm if they change
+            differs |= raw.load64(record + 8 * word) ^ key[word]
+        if raw.unlikely(differs != 0 or end > head or not raw.below(length - shortest, lengths)):
+            break
+        frame = provider.reserve(queues)
+        if raw.unlikely(frame == 0):
+            break
+        raw.copy(frame, address_of(flow.template), 64)
+        _copy_payload(frame + headers, record + Send.SIZE, length)
+        raw.store_be16(frame + headers - f.UDP + f.UDP_LENGTH, f.UDP + length)
+        raw.store_be16(frame + ip_length, counted_headers + length)
+        provider.submit(queues, frame, headers + length, flags | SEND_CHECKSUM)
+        position, payload_bytes, left = end, payload_bytes + length, left - 1
+    return position, limit - left, payload_bytes
+
+
+@routine
 def _serve(tile: Tile, sender: Sender, head: int) -> int:
     """Take at most one batch, in order. Returns whether the tail moved."""
     channel, outbox, start = Channel.at(sender.channel), tile.outbox, sender.tail
@@ -153,7 +196,11 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
         return 0
     ring, mask, queues, is_tapped = sender.ring, sender.size - 1, tile.queues, channel.tap
     position, flow, submitted, submitted_bytes = start, tile.flows[0], 0, 0
-    for _ in range(tile.batch - tile.unflushed):
+    if not is_tapped and allowance == NEVER:
+        flow = find_flow(tile, channel, ring + (position & mask), flow)
+        if flow.path == FAST and flow.submit_flags & SEND_CHECKSUM and flow.header_length <= 64:
+            position, submitted, submitted_bytes = _send_run(tile, sender, flow, head)
+    for _ in range(tile.batch - tile.unflushed - submitted if position != head else 0):
         record = ring + (position & mask)
         length, end = _record_end(record, position, head)
         flow = find_flow(tile, channel, record, flow)
