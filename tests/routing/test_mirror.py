@@ -128,7 +128,7 @@ def test_full_tables_send_by_the_kernel_until_there_is_room(rig):
 def test_removed_routes_give_their_room_back(rig):
     with mirrored(rig.host, route_bytes=64 << 10) as view:
         for block in range(20):
-            prefixes = [f"10.{block}.{n}.{n}/32 mtu {600 + block + n}" for n in range(250)]
+            prefixes = [f"10.{block}.{n}.{n}/32 mtu {600 + 250 * block + n}" for n in range(250)]
             for verb in ("add", "del"):
                 view.change(*(f"route {verb} {prefix} via 192.0.2.11" for prefix in prefixes))
         assert view.ask(FAR[4]).path == "fast"

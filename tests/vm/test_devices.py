@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from tests.routing import test_mirror
 from tests.routing.mirrored import show
 from tests.routing.test_differential import check_set_up
 from tests.support.needs import size
@@ -138,6 +139,10 @@ def test_the_members_that_carry_a_bond_are_followed(rig, view, mode):
     wait_until(lambda: active() == ((a,) if mode == "active-backup" else (a, b)), 60, active)
     rig.peer.ip("link set a0 down")
     wait_until(lambda: active() == (b,), 60, active)
+
+
+def test_a_path_mtu_that_this_kernel_leaves_out_of_dumps_is_learned(rig, view):
+    test_mirror.test_a_path_mtu_is_learned_and_forgotten(rig, view, 4)
 
 
 @pytest.mark.timeout(1000)
