@@ -5,7 +5,7 @@ import gc
 import math
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -181,6 +181,25 @@ def test_python_and_compiled_threads_share_a_channel(shared):
         assert [job.result() for job in jobs] == [None] * 4 and totals.sum() == len(rows)
         with witness:
             assert (np.sort(witness.recv_batch(1 << 20).records("i8")) == rows[:, 0]).all()
+
+
+def test_compiled_code_keeps_out_while_another_thread_has_the_session(channel, talk):
+    """Threads overlap too seldom on a busy machine for the test above to prove this."""
+    to, session = tiled.compiled.peer(channel, talk.address), channel._session
+    rows, lengths = np.zeros((1, 1), np.uint8), np.ones(1, np.int64)
+    talk.send(*numbered(2))
+    assert numbers_of(channel, 1, 0.0) == [0] and send_rows(channel, rows, to, lengths, 0.0) == 1
+    mine = session.tickets.load()
+    with ThreadPoolExecutor() as pool:
+        session.tickets.store(mine + 1)
+        try:
+            jobs = [pool.submit(numbers_of, channel, 1, 0.0)]
+            jobs += [pool.submit(send_rows, channel, rows, to, lengths, 0.0)]
+            wait_until(lambda: session.tickets.load() == mine + 3, 10)
+            assert not wait(jobs, 0.05).done
+        finally:
+            session.serving.store(mine + 1)
+    assert [job.result() for job in jobs] == [[1], 1]
 
 
 def test_an_array_that_outlives_its_channel_reads_zeros(shared, talk):
