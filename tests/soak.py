@@ -28,7 +28,7 @@ from tests.support.waiting import wait_until
 BURST, BURST_SECONDS = 20, 0.004
 HEAD = struct.Struct("<QI")  # the number, and a checksum of it and of the rest
 NOISE = random.Random(0).randbytes(4096)
-MARGIN_SECONDS = 1.0  # a packet is sent a little before it is lost
+MARGIN_SECONDS = 0.5  # a packet is sent a little before it is lost
 GROWTH_ALLOWED_KB = 8192
 OUTAGE = re.compile(r"^(\S+ \S+) .* after an outage of ([\d.]+) s", re.MULTILINE)
 STEADY = {"name": "test", "ports": PORT, "depth": 8192}

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from tiled.config import ChannelConfig, InterfaceConfig
-from tiled.providers.base import Needs
+from tiled.providers.base import Needs, TileQueues
 from tiled.shm import layout, rings
 from tiled.shm.counters import Counters
 from tiled.shm.segment import Store
@@ -34,7 +34,6 @@ class BareTile:
             self.runner.tile,
             self.runner.books,
         )
-        self.tile.interface = 1
 
     def _segment(self, kind, size, fill=lambda address: None):
         with self._store.create(kind, size, b"") as segment:
@@ -72,7 +71,9 @@ class BareTile:
 
     def deal_chunks(self):
         """The addresses of those that are the card's."""
-        return self.runner.deal_chunks(self.wiring.swapping_rings()).rx_chunks
+        chunks = self.runner.deal_chunks(self.wiring.swapping_rings()).rx_chunks
+        self.runner.connect(TileQueues(0, ()), interface=1)
+        return chunks
 
     def all_chunks(self):
         start = self.runner.pool.address + layout.PAGE
