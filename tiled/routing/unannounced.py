@@ -32,6 +32,7 @@ ICMP_COUNTERS: Final = ("InDestUnreachs", "InRedirects")
 ICMP6_COUNTERS: Final = ("Icmp6InPktTooBigs", "Icmp6InRedirects")
 NETWORK: Final = Path("/proc/thread-self/net")
 TICK: Final = 0.25
+LONGEST_STRETCH: Final = 5.0  # however slow a look was, a new path MTU must not wait for long
 IDLE_AFTER: Final = 3.0  # a tile asks again each second for a flow in use
 
 
@@ -114,12 +115,13 @@ class _Poll:
     read: Callable[[], None]
     interval: float
     idle_interval: float  # while no tile sends
-    share: float  # of a core, at most: on a large host the interval stretches
+    share: float  # of a core: on a large host the interval stretches
     last: float = -math.inf
     cost: float = 0.0
 
     def is_due(self, idle: bool) -> bool:
-        pause = max(self.idle_interval if idle else self.interval, self.cost / self.share)
+        stretched = min(self.cost / self.share, LONGEST_STRETCH)
+        pause = max(self.idle_interval if idle else self.interval, stretched)
         return time.monotonic() >= self.last + pause - TICK / 2
 
 
