@@ -167,7 +167,7 @@ def take_response(engine: Engine, arrival: Arrival) -> None:
     if number >= link.capacity or slot.index != arrival.index or slot.state == FREE:
         _take_stray(engine, link, arrival)
         return
-    link.unanswered, link.active_at = 0, engine.now
+    link.unanswered, link.active_at, link.heard_at = 0, engine.now, engine.now
     if arrival.request_type != slot.request_type:
         engine.counters.malformed += 1
     elif arrival.step:

@@ -29,6 +29,7 @@ from tiled.rpc.serving import OFFER_AGAIN, empty, hold, is_over_budget, send_ans
 
 SLICE: Final = MILLISECOND
 QUICK: Final = 50_000  # responses are not kept waiting behind a handler that takes longer
+TIMED_EVERY: Final = 8
 
 
 @inline
@@ -122,8 +123,10 @@ def run_handlers(engine: Engine) -> None:
         c.Py_DecRef(request)
         if not has_answered:
             return
-        engine.now = clock()
-        handler.is_quick = engine.now - before < QUICK
+        # Reading the clock costs as much as a small compiled handler does.
+        if not (handler.native and handler.is_quick and engine.queue_tail % TIMED_EVERY):
+            engine.now = clock()
+            handler.is_quick = engine.now - before < QUICK
     if engine.queue_tail == engine.queue_head:  # so that only the queue's start is ever touched
         engine.queue_tail = engine.queue_head = 0
     engine.invocation.session = 0

@@ -29,7 +29,7 @@ from tiled.rpc.layout import MAX_LINKS, Counters, Engine, Link
 
 KEEPER_SECONDS: Final = 0.05
 SPIN_SECONDS: Final = 100e-6
-CREDITS: Final = 512
+CREDITS: Final = 1024
 IPV6_EXTRA: Final = 20  # its header is this much longer, and max_datagram allows for IPv4's
 _MAP_NORESERVE: Final = 0x4000
 

@@ -4,6 +4,7 @@ The interpreter lock is the engine's only lock. None of these runs Python code o
 collector, and so none lets another thread in, except where it says so.
 """
 
+import mmap
 from typing import Final
 
 from tiled.jit import intrinsics as raw
@@ -27,11 +28,14 @@ Py_DecRef = raw.external("Py_DecRef")  # lets other threads in, unless it is of 
 calloc = raw.external("calloc")
 free = raw.external("free")
 getrandom = raw.external("getrandom")
+madvise = raw.external("madvise")
 realloc = raw.external("realloc")
 sched_yield = raw.external("sched_yield")
 usleep = raw.external("usleep")
 
 OB_TYPE: Final = 8  # where a PyObject has its type
+HUGE_PAGE: Final = 2 << 20
+MADV_HUGEPAGE: Final = mmap.MADV_HUGEPAGE
 
 
 @inline
@@ -45,6 +49,11 @@ def new_bytes(length: int) -> int:
     made = PyBytes_FromStringAndSize(0, length)
     if raw.unlikely(made == 0):
         PyErr_Clear()
+    elif raw.unlikely(length >= 2 * HUGE_PAGE):  # small pages cost more to fault in than to fill
+        start = PyBytes_AsString(made)
+        madvise(
+            (start + HUGE_PAGE - 1) & -HUGE_PAGE, (length - HUGE_PAGE) & -HUGE_PAGE, MADV_HUGEPAGE
+        )
     return made
 
 

@@ -114,6 +114,7 @@ class Link(Layout):
     longest_timeout: I64
     sampled_at: I64
     active_at: I64  # a client's last call; a server's last packet
+    heard_at: I64
     probed_at: I64
     unanswered: I64  # probes
     unanswered_since: I64

@@ -26,6 +26,7 @@ SETTLE_AFTER: Final = 100 * MILLISECOND  # without a call; then both ends free t
 PINGS_PER_LEASE: Final = 4
 FEWEST_PROBES: Final = 4  # so that a pause of our own is not taken for the peer's death
 MOST_DOUBLINGS: Final = 10
+REPEATS_INTO_SILENCE: Final = 8
 
 _word = raw.stack(8)
 
@@ -158,6 +159,8 @@ def take_session_step(engine: Engine, link: Link, arrival: Arrival) -> bool:
         engine.counters.stale += 1
     elif step == wire.PONG:
         link.unanswered, link.confirmed = 0, max(link.confirmed, arrival.index)
+        link.heard_at = engine.now
+        links.wake_at(engine, link, engine.now)  # for the calls that `_retransmit` held back
     elif step == wire.RESET:
         is_closed = arrival.value == wire.SERVER_CLOSED
         fail(engine, link, wire.SERVER_CLOSED if is_closed else wire.FORGOTTEN, 0)
@@ -169,18 +172,24 @@ def take_session_step(engine: Engine, link: Link, arrival: Arrival) -> bool:
 @inline
 def _retransmit(engine: Engine, link: Link) -> tuple[bool, int]:
     """Whether a call was overdue, and when the next one is."""
-    was_overdue, due = False, NEVER
+    # A server that has gone quiet is more likely behind than deaf, and a whole window again would
+    # put it further behind. So most calls wait for the answer to a PING.
+    is_quiet = engine.now - link.heard_at > link.timeout // 2
+    overdue, due = 0, NEVER
     for number in range(link.capacity):
         slot = Slot.at(link.slots, number)
         if slot.due <= engine.now:
-            was_overdue = True
+            overdue += 1
+            if is_quiet and overdue > REPEATS_INTO_SILENCE:
+                due = min(due, engine.now + link.timeout)
+                continue
             if slot.state == PULLING:
                 pulling.ask_again(engine, link, slot)
             else:
                 links.back_off(engine, link, slot)
                 send_message(engine, link, slot)
         due = min(due, slot.due)
-    return was_overdue, due
+    return overdue > 0, due
 
 
 @routine
