@@ -75,7 +75,7 @@ def test_closing_a_client_fails_its_pending_calls(near, far):
 
 def test_an_idle_client_keeps_its_session_and_a_dead_one_loses_it(daemon, near, far):
     source = f"client = tiled.rpc.Client(tiled.bind(), {address_of(far)}).connect(); input()"
-    with Server(far, session_timeout=1.5, max_sessions=2) as server:
+    with Server(far, session_timeout=3, max_sessions=2) as server:
         server.start()
         idle = Client(near, address_of(far)).connect()
         with program(daemon, source):

@@ -1,5 +1,6 @@
 """The bytes on the wire are a promise, and bad ones are counted and do nothing."""
 
+import itertools
 import random
 import struct
 import time
@@ -283,27 +284,45 @@ def test_a_client_ignores_bad_answers(daemon, fake):
 def test_the_time_out_backs_off_under_loss_and_comes_back(fake):
     server, client, call = fake
     answer = call(1, b"x")
-    server.accept()
     began = time.monotonic()
+    server.accept()
     for _ in range(7):
         server.expect(0)
-    assert time.monotonic() - began > 0.005 * (1 + 2 + 4 + 8 + 16)
+    assert time.monotonic() - began > 0.005 * (1 + 2 + 4 + 8 + 16 + 32)
     slow = client.stats()["retransmit_after"]
     assert slow >= 0.005 * 64
     server.send(1, 0, server.FIRST + 1024, 2, b"")
     answer.result()
 
+    turns = itertools.count(2)
+
     def is_quick_again():
-        answer = call(1, b"y")
-        while not answer.done() and (seen := Seen.of(server.expect(0))).rest == b"y":
-            server.send(1, 0, seen.index, 2, b"")
-            if seen.index not in answered:
-                answered.add(seen.index)
-                answer.result()
+        answer, index = call(1, b"y"), server.FIRST + 1024 * next(turns)
+        while Seen.of(server.expect(0)).index != index:
+            pass
+        server.send(1, 0, index, 2, b"")
+        answer.result()
         return client.stats()["retransmit_after"] < slow / 2
 
-    answered = set()
     wait_until(is_quick_again)
+
+
+def test_a_silent_server_is_not_sent_the_whole_window_again(daemon, near):
+    with daemon.host.socket() as sock, ThreadPoolExecutor(1) as pool:
+        server = HandServer(sock)
+        with tiled.rpc.Client(near, server.address, peer_timeout=30) as client:
+            pool.submit(client.call_many, 1, [b""] * 100)
+            server.hear_hello()
+            server.welcome(window=100)
+            sent = [Seen.of(server.expect(0)).index for _ in range(130)]
+            assert len(set(sent[:100])) == 100 and len(set(sent[100:])) < 30
+            again = set()
+            while len(again) < 100:  # once it answers pings, every call is repeated
+                seen = Seen.of(sock.recv(100))
+                if seen.step == w.PING:
+                    server.send(0, 0, seen.index, 3, step(w.PONG))
+                else:
+                    again.add(seen.index)
 
 
 def test_a_receiver_asks_for_no_more_than_its_credits(daemon, far):
