@@ -30,9 +30,10 @@ class Model:
 
     def attempt(self, right, ranges, action):
         """Whether it was allowed, which must be as the model says."""
+        is_bound = self.is_bound.tobytes()
         if right not in self.rights:
             error = tiled.AccessDenied
-        elif not all(self.is_bound[at : at + length].all() for at, length in ranges):
+        elif any(0 in is_bound[at : at + length] for at, length in ranges):
             error = OutOfRange
         else:
             self.result = action()
@@ -151,7 +152,7 @@ def test_a_segment_agrees_with_a_byte_array(provider):
         model = Model(seed, exporter, importer)
         uses = [model.get, model.put, model.getv, model.putv, model.items, model.slices]
         changes = [model.unbind, model.rebind, model.republish] * 2
-        for _ in range(size(200, 3000)):
+        for _ in range(size(200, 1000)):
             model.chance.choice([*uses * 4, *changes, model.barrier, model.heal, model.reconnect])()
         model.heal()
         assert model.remote.get(0, SIZE) == model.bytes

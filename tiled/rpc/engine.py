@@ -6,6 +6,7 @@ Every export is called with the interpreter lock held, which makes it atomic.
 from typing import Final
 
 from tiled.client.reading import take_inline, write_reply_header
+from tiled.client.records import TO_MANY, Ring
 from tiled.client.state import Packet, Session, Source
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
@@ -17,7 +18,6 @@ from tiled.rpc.layout import BATCH, CONNECTING, MILLISECOND, NEVER, SERVING, UP,
 from tiled.rpc.packets import Arrival, clock, flush, parse
 from tiled.rpc.serving import accept, stop_serving, take_request, tend_server
 from tiled.rpc.session import close_client, tend_client
-from tiled.shm.layout import TO_MANY, Ring
 
 __all__ = [  # exports of other modules
     "accept",

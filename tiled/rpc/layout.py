@@ -2,9 +2,9 @@
 
 from typing import Final
 
+from tiled.client.records import Send
 from tiled.jit.layout import I32, I64, U8, U32, Array, Layout, array
 from tiled.rpc.wire import REQUEST_TYPES
-from tiled.shm.layout import Send
 
 MAX_LINKS: Final = 1 << 17  # a session's number is its link's place, under random bits
 QUEUE_DEPTH: Final = 1 << 16  # requests that wait for a handler

@@ -3,6 +3,7 @@
 import time
 from typing import Final
 
+from tiled.client.records import Send
 from tiled.client.state import FULL, Session
 from tiled.client.writing import announce, reserve
 from tiled.jit import intrinsics as raw
@@ -11,7 +12,6 @@ from tiled.jit.layout import I64, Layout
 from tiled.rpc import wire
 from tiled.rpc.foreign import usleep
 from tiled.rpc.layout import MILLISECOND, SERVING, Engine, Link, Slot
-from tiled.shm.layout import Send
 
 ROOM_WAIT: Final = 2 * MILLISECOND
 ROOM_PAUSE_US: Final = 20
