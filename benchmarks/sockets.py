@@ -44,9 +44,9 @@ heap_size = int(sys.argv[1])
 udp = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
 udp.setsockopt(socket.SOL_SOCKET, 33, 16 << 20)  # SO_RCVBUFFORCE
 udp.bind(("", {PORT + 2}))
-pool = spead2.MemoryPool(heap_size, heap_size, 16, 16)
+pool = spead2.MemoryPool(heap_size, heap_size, 32, 32)
 stream = recv.Stream(spead2.ThreadPool(1), recv.StreamConfig(max_heaps=2, memory_allocator=pool),
-                     recv.RingStreamConfig(heaps=8))
+                     recv.RingStreamConfig(heaps=24))
 stream.add_udp_reader(udp, max_size=9200)
 print("ready", flush=True)
 for heap in stream:  # it yields only those that are complete
@@ -92,13 +92,13 @@ class Receiver:
 
 
 @contextmanager
-def receivers(size, *, with_consumer):
+def receivers(size, with_consumer, **keys):
     with Namespace() as host, ExitStack() as stack:
         sender = stack.enter_context(host.socket())
         interface = {"name": "lo", "provider": "socket", "wait": "sleep", "cpus": MEASURED_CPU}
         depth = 4096 if size < 2000 else 1024
         daemon = stack.enter_context(
-            running(host, interfaces=[interface], max_datagram=size, depth=depth)
+            running(host, interfaces=[interface], max_datagram=size, depth=depth, **keys)
         )
         consumer = stack.enter_context(program(daemon, CONSUMER, imports="import sys, threading"))
         loop = stack.enter_context(udp_peer(host, MEASURED_CPU, "drain", PORT + 1))
@@ -120,8 +120,8 @@ def receivers(size, *, with_consumer):
         yield found
 
 
-def measure(size, rounds, *, with_consumer):
-    with receivers(size, with_consumer=with_consumer) as found:
+def measure(size, rounds, *, with_consumer, **keys):
+    with receivers(size, with_consumer, **keys) as found:
         return interleave({name: partial(each.cost, 3) for name, each in found.items()}, rounds)
 
 
@@ -131,6 +131,10 @@ def run(quick):
         costs = measure(size, rounds, with_consumer=False)
         name = f"socket provider, {size} bytes"
         yield compare(name, "a C recvmmsg loop", *costs.values(), unit="ns a packet", at_most=1.1)
+    # The C loop never learns which address a datagram came to. Then, neither need we.
+    costs = measure(64, rounds, with_consumer=False, address="127.0.0.1")
+    name = "socket provider, 64 bytes, on one address"
+    yield compare(name, "a C recvmmsg loop", *costs.values(), unit="ns a packet", at_most=1.1)
 
     costs = measure(8972, rounds, with_consumer=True)
     rates = {name: [1e9 / cost for cost in each] for name, each in costs.items()}

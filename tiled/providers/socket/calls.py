@@ -40,7 +40,7 @@ def read_control(
     """
     at, end = message.control, message.control + message.control_length
     message.name_length, message.control_length = Name.SIZE, m.CONTROL_SIZE
-    to_many, segment = False, 0
+    to_many, segment = is_multicast(destination[0], destination[1]), 0
     while at < end:
         control, body = Control.at(at), at + Control.SIZE
         if control.level == m.SOL_IP:

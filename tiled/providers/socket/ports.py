@@ -80,6 +80,13 @@ def _bound(place: Place, *, shared: bool) -> socket.socket:
     return made
 
 
+def _is_broadcast(place: Place) -> bool:
+    """The kernel lets only a socket with SO_BROADCAST connect to one. Nothing is sent."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        refusal = probe.connect_ex((place.address, place.port))
+    return refusal == errno.EACCES or place.address == "255.255.255.255"
+
+
 def _prepare(made: socket.socket, place: Place) -> None:
     made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     made.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
@@ -95,7 +102,9 @@ def _prepare(made: socket.socket, place: Place) -> None:
         made.setsockopt(SOL_UDP, UDP_GRO, 1)
     if place.family == socket.AF_INET:
         made.setsockopt(socket.IPPROTO_IP, IP_MULTICAST_ALL, 0)
-        made.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, 1)
+        # It costs a twelfth of the call, and a socket on one address knows where packets came to.
+        needs_destination = place.address in WILDCARDS or _is_broadcast(place)
+        made.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, needs_destination)
     else:
         made.setsockopt(socket.IPPROTO_IPV6, IPV6_MULTICAST_ALL, 0)
         made.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
