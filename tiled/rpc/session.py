@@ -158,6 +158,8 @@ def take_session_step(engine: Engine, link: Link, arrival: Arrival) -> bool:
     elif link.state != UP or not link.first_index <= arrival.index <= link.highest:
         engine.counters.stale += 1
     elif step == wire.PONG:
+        if link.unanswered == 1:  # under loss, repeated calls and pulls give no sample of their own
+            links.measure(engine, link, link.probed_at)
         link.unanswered, link.confirmed = 0, max(link.confirmed, arrival.index)
         link.heard_at = engine.now
         links.wake_at(engine, link, engine.now)  # for the calls that `_retransmit` held back
