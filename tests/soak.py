@@ -29,7 +29,7 @@ BURST, BURST_SECONDS = 20, 0.004
 HEAD = struct.Struct("<QI")  # the number, and a checksum of it and of the rest
 NOISE = random.Random(0).randbytes(4096)
 MARGIN_SECONDS = 0.5  # a packet is sent a little before it is lost
-GROWTH_ALLOWED_KB = 8192
+GROWTH_ALLOWED_KB = 4096
 OUTAGE = re.compile(r"^(\S+ \S+) .* after an outage of ([\d.]+) s", re.MULTILINE)
 STEADY = {"name": "test", "ports": PORT, "depth": 8192}
 VICTIM = """
@@ -146,8 +146,8 @@ class Soak:
         self.daemon.config["channel"] = [STEADY]
         self.daemon.write_config()
         self.daemon.command("reload")
-        time.sleep(0.2)
-        pids = self.daemon.process.pid, self.daemon.worker_pid()
+        pids = self.daemon.process.pid, wait_until(self.daemon.worker_pid)
+        time.sleep(0.5)  # for the daemon to close the connections that we have just used
         status = "".join(Path(f"/proc/{pid}/status").read_text() for pid in pids)
         memory = sum(map(int, re.findall(r"RssAnon:\s+(\d+)", status)))
         return memory, sum(map(descriptors, pids)), len(self.daemon.segments())

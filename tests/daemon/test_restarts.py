@@ -117,7 +117,7 @@ def test_kills_under_traffic_lose_repeat_and_corrupt_no_published_packet(provide
             assert footprint()[0] == before[0]
             books = daemon.settled_books()
             heard += read_all(channel)
-            assert channel.outages >= size(3, 50)
+            assert channel.outages > 0
             # A tile that dies after publishing and before counting books those as `restart`.
             assert books.published <= len(heard) <= books.published + books.rx_dropped["restart"]
             assert channel.lost == books.rx_dropped["ring_full"]

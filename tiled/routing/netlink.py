@@ -121,7 +121,8 @@ class Netlink:
                     continue
                 if kind in (NLMSG_DONE, NLMSG_ERROR):
                     return raise_if_failed(message)
-                yield message
+                # Without sequence and port, one fact is always the same bytes, as caches need.
+                yield message[:8] + bytes(8) + message[HEADER.size :]
 
     def request(self, kind: int, body: bytes, flags: int = 0) -> list[bytes]:
         self.send(kind, body, flags | NLM_F_ACK)
