@@ -12,7 +12,19 @@ from pathlib import Path
 
 from benchmarks.harness import Result
 
-NAMES = ("loop", "consumer", "socket", "xdp", "mlx5", "ring", "latency", "routes", "daemon", "rpc")
+NAMES = (
+    "loop",
+    "consumer",
+    "socket",
+    "xdp",
+    "mlx5",
+    "ring",
+    "path",
+    "latency",
+    "routes",
+    "daemon",
+    "rpc",
+)
 MODULES = {"socket": "sockets"}
 
 
