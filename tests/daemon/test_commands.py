@@ -86,6 +86,12 @@ def test_check_prints_a_config_that_means_the_same_and_the_memory_that_is_then_u
     assert 'ports = ["9000-9005"]' in printed and "depth = 128" in printed
 
 
+def test_a_name_outside_the_locale_is_printed_with_escapes(host):
+    with prepared(host, name="Zoë 👨\u200d🔧") as daemon:
+        daemon.environment["PYTHONIOENCODING"] = "ascii"
+        assert "Zo\\xeb" in daemon.command("check", "-c", daemon.file, timeout=240).stdout
+
+
 def test_no_daemon_an_unknown_channel_and_bad_usage(host):
     with prepared(host, depth=64) as daemon:
         assert_one_message(daemon.command("status", check=False), 1, "no tiled daemon", "tiled run")

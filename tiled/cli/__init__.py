@@ -1,6 +1,7 @@
 """The `tiled` command. Each subcommand is the function `main` of the module with its name."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -62,4 +63,6 @@ def _run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may be outside the locale's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(_run(sys.argv[1:]))

@@ -82,7 +82,8 @@ def text(value: Any) -> str:
 
 def name(value: Any) -> str:
     written = text(value)
-    if not written.isprintable() or len(written.encode()) > MAX_NAME_BYTES:
+    visible = written.replace("\N{ZERO WIDTH JOINER}", "")  # a part of many emoji
+    if not visible.isprintable() or len(written.encode()) > MAX_NAME_BYTES:
         raise Invalid(f"{shown(value)} is not printable text of at most {MAX_NAME_BYTES} bytes.")
     return written
 
