@@ -167,6 +167,21 @@ def test_a_consumer_that_only_sends_finds_the_new_daemon(host):
         assert [local.recv(10), local.recv(10)] == [b"during", b"after"]
 
 
+def test_a_send_between_the_daemons_answer_and_our_reading_of_it_is_not_stranded(host):
+    with running(host, depth=64) as daemon, daemon.attach() as channel, host.socket() as local:
+        local.bind((LOOPBACK, 7000))
+        daemon.stop(signal.SIGKILL)
+        daemon.start().process.send_signal(signal.SIGSTOP)
+        assert not len(channel.recv_batch(timeout=0))  # asks to come back, and is not answered
+        daemon.process.send_signal(signal.SIGCONT)
+        wait_until(lambda: daemon.consumers()[0]["state"] == "attached")
+        sleeps = daemon.status(audit=True)["tiles"][0]["sleeps"]
+        wait_until(lambda: daemon.status()["tiles"][0]["sleeps"] > sleeps)  # and so has parked us
+        channel.sendto(b"just then", (LOOPBACK, 7000))
+        channel.flush(timeout=10)
+        assert local.recv(10) == b"just then"
+
+
 def test_a_consumer_gives_up_only_after_its_time_out(host):
     with running(host, depth=64) as daemon, daemon.attach(reconnect=0.3) as channel:
         send_numbers(daemon, host, [1])

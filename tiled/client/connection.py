@@ -184,6 +184,7 @@ class Connection:
             old.give_up_account()
         self.view, self.down_since = new, None
         new.install(self.calls)
+        new.ring_doorbells()  # a send since the daemon's answer has rung only the old ones
         if self.session.is_shared:
             self.retired.append(old)
         for payload, header in () if new.reply.resumed else old.unsent():

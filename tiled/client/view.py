@@ -193,6 +193,11 @@ class View:
             pass
         return True
 
+    def ring_doorbells(self) -> None:
+        for doorbell in self.doorbells:
+            with suppress(OSError):
+                doorbell.send(b"\0", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
     def drain_doorbells(self) -> None:
         for doorbell in self.doorbells:
             with suppress(OSError):
