@@ -85,11 +85,14 @@ def test_send_rate_spreads_a_batch_over_time(host, rate, seconds):
 
 
 def test_a_paced_channel_does_not_hold_back_another(host):
+    source = """
+        channel = tiled.attach("test")
+        print(channel.send_batch([b"slow"] * 900, ("127.0.0.1", 7000)))
+        input()
+    """
     with running(host, send_rate=1) as daemon, daemon.bind() as free, listener(host) as local:
-        with program(
-            daemon,
-            'c = tiled.attach("test"); c.send_batch([b"slow"] * 900, ("127.0.0.1", 7000)); input()',
-        ):
+        with program(daemon, source) as paced:
+            assert paced.line() == "900"
             assert local.recv(10) == b"slow"
             free.sendto(b"quick", (LOOPBACK, THEIR_PORT))
             wait_until(lambda: local.recv(10) == b"quick")

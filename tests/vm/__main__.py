@@ -23,7 +23,7 @@ def main():
 
     # Compiling takes twenty times as long in the guest.
     environment = os.environ | machine.COMPILER_ENVIRONMENT
-    if subprocess.run([sys.executable, "-m", "tests.vm.warm"], env=environment).returncode:
+    if subprocess.run([sys.executable, "-m", "tests.warm"], env=environment).returncode:
         return 1
     pytest = [sys.executable, "-m", "pytest", "-m", "vm", "-p", "no:cacheprovider", "--color=no"]
     pytest += ["--disable-plugin-autoload", "-p", "timeout"]  # the others take long to load there

@@ -152,7 +152,9 @@ def test_a_consumer_stays_through_reload_watchdog_and_restart(peer):
         wait_until(lambda: unit("ActiveState") == "active", PATIENCE, "the start")
         assert (channel.lost, channel.outages) == (0, 2)
     run("systemctl stop tiled")
-    assert (unit("Result"), list(Path("/dev/shm").glob("tiled-*"))) == ("success", [])
+    assert unit("Result") == "success"
+    assert "Removed 4 segments" in run("tiled clean")  # kept for the consumer's name
+    assert not list(Path("/dev/shm").glob("tiled-*"))
     assert "Traceback" not in journal()
     assert "ready:" in run("journalctl --unit=tiled --priority=info..info --output=cat")
 

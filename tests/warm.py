@@ -1,0 +1,24 @@
+"""Compiles the product before the tests, so that no test's time-out has to cover that."""
+
+import compileall
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from tiled.jit import warm
+from tiled.tile.runner import warm_loop
+
+MODULES = (
+    "tiled.rpc.engine",
+    "tiled.routing.editing",
+    "tiled.routing.lookup",
+    "tiled.client.builtins",
+    "tiled.segments.access",
+    "tests.virtual_nic.engine",
+)
+
+for package in ("tiled", "tests"):
+    compileall.compile_dir(package, quiet=1)
+with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    loops = pool.map(warm_loop, ("socket", "xdp", "mlx5"))
+    list(pool.map(warm, MODULES))
+    list(loops)
