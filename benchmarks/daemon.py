@@ -85,16 +85,17 @@ def own_megabytes(pid):
 
 
 def idling(provider, seconds):
-    with rig_for(provider, tiles=8) as rig, running(rig, metrics=True, depth=1024) as daemon:
+    tiles = 64 if provider == "socket" else 8  # sockets take the most for each tile
+    with rig_for(provider, tiles=tiles) as rig, running(rig, metrics=True, depth=1024) as daemon:
         with echoing(daemon):
-            for _ in range(40):  # each from a port of its own, to reach every tile
+            for _ in range(5 * tiles):  # each from a port of its own, to reach every tile
                 numbers_from(
                     rig.peer, FEEDING_CPU, "flood", HOST[socket.AF_INET], PORT, 1400, 0, 0.01
                 )
         daemon.scrape()
         pids = daemon.process.pid, daemon.worker_pid()
         yield within(
-            f"memory with 8 tiles on {provider}", [sum(map(own_megabytes, pids))], 200, "MB"
+            f"memory with {tiles} tiles on {provider}", [sum(map(own_megabytes, pids))], 200, "MB"
         )
     for wait in "adaptive", "sleep":
         with (

@@ -237,13 +237,15 @@ def deliver_staged(
     free = deliver(tile, binding, datagram)
     if chunk:
         staging.chunk.base = free + HEADROOM
+        raw.prefetch_for_write(free)  # it has been out of use for a whole lap of its ring
+        raw.prefetch_for_write(free + HEADROOM)
 
 
 @routine
 def _receive_from(tile: Tile, inlet: Inlet) -> int:
     """Returns how many messages came. One may hold many datagrams, merged by the kernel."""
     inbox, books, binding = tile.inbox, Counters.at(tile.counters), inlet.binding
-    count = receive_messages(inbox, inlet.fd, tile.batch)
+    count = receive_messages(inbox, inlet.fd, inbox.limit)
     if not count:
         return 0
     now, before = raw.clock_ns(time.CLOCK_REALTIME), books.rx_packets[c.BY_KERNEL]
@@ -291,7 +293,7 @@ def receive_kernel(tile: Tile) -> int:
     for index in range(tile.ready_count):
         count = _receive_from(tile, Inlet.at(tile.ready[index]))
         total += count
-        if count == tile.batch:
+        if count == tile.inbox.limit:
             tile.ready[kept] = tile.ready[index]
             kept += 1
     tile.ready_count = kept

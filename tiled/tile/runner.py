@@ -15,7 +15,7 @@ from tiled.config import InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.jit.layout import Layout, address_of, offset_of
 from tiled.providers.base import Needs, TileMemory, TileQueues
-from tiled.providers.socket.messages import HEADROOM, prepare_inbox
+from tiled.providers.socket.messages import HEADROOM, OVERFLOWS_IN_A_WORKER, prepare_inbox
 from tiled.shm.counters import Counters, settle
 from tiled.shm.layout import COUNTERS, PAGE, POOL
 from tiled.shm.mapping import Mapping, map_segment
@@ -58,6 +58,7 @@ class Runner:
         tile.counters, tile.pool = self._counters.address, self.pool.address
         tile.batch, tile.epoll, tile.epoch = settings.batch, self.epoll.fileno(), 1
         tile.max_frame = needs.max_frame
+        tile.inbox.limit = min(settings.batch, OVERFLOWS_IN_A_WORKER // settings.tiles)
         spins = {"spin": NEVER, "adaptive": 1000 * settings.spin_us, "sleep": 0}
         tile.spin_ns = spins[settings.wait]
         self._mail = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)

@@ -11,6 +11,7 @@ from tiled.shm.mapping import Mapping
 HEADROOM: Final = 64  # in front of a payload, for the headers that the tile writes
 LARGEST: Final = 1 << 16  # what one call can return, merged datagrams included
 OVERFLOW_STRIDE: Final = LARGEST + PAGE
+OVERFLOWS_IN_A_WORKER: Final = 512  # merged datagrams touch them all, so this bounds its memory
 MAX_SEGMENTS: Final = 64  # UDP_MAX_SEGMENTS on the oldest kernel that we run on
 MAX_MERGED_BYTES: Final = 65000
 
@@ -87,6 +88,7 @@ class Inbox(Layout):
     messages: Array[Message] = array(Message, MAX_BATCH)
     incoming: Array[Incoming] = array(Incoming, MAX_BATCH)
     capacity: I64  # of a chunk, after its headroom
+    limit: I64  # messages in one call
 
 
 class Outbox(Layout):
