@@ -35,9 +35,8 @@ def draw(results, machine, path):
     targets = [speed(each, each.target) for each in shown]
     axes.scatter(targets, labels, marker="|", s=330, color="black", label="target")
     axes.axvline(1, color="grey", linewidth=0.7, linestyle=":")
-    axes.set_xlabel(
-        f"times as fast as the peer; orange misses its target\nmlx5 is on the virtual NIC. {machine}"
-    )
+    legend = "times as fast as the peer; orange misses its target; mlx5 is on the virtual NIC"
+    axes.set_xlabel(f"{legend}\n{machine}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
     figure.savefig(path, metadata={"Date": None})
