@@ -5,6 +5,7 @@ PATH=$PATH:/usr/sbin:/sbin
 find_uv() {
     uv=$(command -v uv) && "$uv" --version >/dev/null 2>&1 && return
     uv=.tools/uv/bin/uv
+    PATH=$PWD/.tools/uv/bin:$PATH  # the tests of installing use it too
     [ -x $uv ] && return
     echo "Installing uv into .tools/uv" >&2
     python3 -m pip install --quiet --no-cache-dir --target .tools/uv uv 2>/dev/null && return
