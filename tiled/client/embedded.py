@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import tempfile
 import weakref
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tiled import protocol
+from tiled.children import command_for
 from tiled.client import control
 from tiled.client.channel import Channel, attach, bind
 from tiled.config.reader import from_dict, read_toml
@@ -22,10 +22,6 @@ from tiled.errors import ResourceError
 from tiled.protocol import Refused
 
 STOP_SECONDS: Final = 20.0
-_START: Final = (
-    "import sys; root = sys.argv.pop(); root in sys.path or sys.path.insert(0, root); "
-    "import tiled.daemon.private as private; private.main()"
-)
 _SYSTEMDS: Final = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "LISTEN_FDS")  # meant for its parent
 
 _live: "weakref.WeakSet[Embedded]" = weakref.WeakSet()
@@ -56,7 +52,7 @@ class Embedded:
 
         self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
         self._process = process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, str(Path(__file__).parents[2])],
+            command_for("tiled.daemon.private"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={key: value for key, value in os.environ.items() if key not in _SYSTEMDS},

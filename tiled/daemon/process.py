@@ -6,12 +6,11 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from collections import deque
-from pathlib import Path
 from typing import Any, Final
 
 from tiled import protocol
+from tiled.children import command_for
 from tiled.daemon.channel import Parcel
 from tiled.daemon.links import drive, ready
 from tiled.errors import ResourceError, TiledError
@@ -19,10 +18,6 @@ from tiled.protocol import Refused
 from tiled.tile import orders
 
 STOP_SECONDS: Final = 5.0
-_START: Final = (
-    "import sys; root = sys.argv.pop(); root in sys.path or sys.path.insert(0, root); "
-    "import tiled.tile.worker as worker; worker.main()"
-)
 
 
 class WorkerGone(Exception):
@@ -34,9 +29,9 @@ class WorkerProcess:
         self._link, theirs = socket.socketpair()
         with theirs:
             level = logging.getLogger("tiled").getEffectiveLevel()
-            arguments = str(theirs.fileno()), provider, str(level), str(Path(__file__).parents[2])
+            arguments = str(theirs.fileno()), provider, str(level)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, *arguments],
+                command_for("tiled.tile.worker", *arguments),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

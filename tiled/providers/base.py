@@ -42,7 +42,6 @@ from tiled.errors import ResourceError
 from tiled.jit.layout import I64, U32, Atomic, Layout
 
 MAX_BATCH: Final = 256
-MAX_EVENTS: Final = 48  # the length of `Needs.events`
 CHUNK_SLACK: Final = 128  # the loop may read this far beyond a frame's end, or write beyond a send
 
 # Frame.flags. With none of the CHECKSUM ones, the loop verifies both checksums itself.

@@ -18,6 +18,7 @@ from tiled.routing.answer import (
     UNKNOWN_SOURCE,
     Route,
 )
+from tiled.routing.layout import LOOPBACK_INDEX
 from tiled.routing.lookup import generation, is_local, resolve
 from tiled.shm.counters import TX_BAD_SOURCE, TX_MALFORMED, TX_NO_ROUTE
 from tiled.shm.layout import Send
@@ -29,7 +30,6 @@ from tiled.wire.build import write_ip, write_ipv4, write_udp
 from tiled.wire.checksum import sum_addresses, sum_plain_ipv4
 
 EPOCH_NS: Final = 1_000_000_000  # asking again tells the mirror that a neighbour is in use
-LOOPBACK_INDEX: Final = 1
 LOOPBACK_IPV4: Final = 0x0100007F
 
 

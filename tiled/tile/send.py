@@ -9,11 +9,12 @@ from tiled.jit.layout import address_of, offset_of
 from tiled.providers.base import SEND_CHECKSUM
 from tiled.providers.socket.messages import HEADROOM
 from tiled.routing.answer import DROP, FAST, LOCAL
+from tiled.routing.layout import LOOPBACK_INDEX
 from tiled.shm import counters as c
 from tiled.shm.counters import Counters
 from tiled.shm.layout import IPV6, SEND_ALIGN, SENT, AccountTile, Send
 from tiled.tile import provider
-from tiled.tile.flows import LOOPBACK_INDEX, expire_flows, find_flow, header_of
+from tiled.tile.flows import expire_flows, find_flow, header_of
 from tiled.tile.kernel_send import drop, gather, send_gathered
 from tiled.tile.publish import Datagram, announce, tap
 from tiled.tile.receive import deliver_staged

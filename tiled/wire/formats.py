@@ -17,7 +17,6 @@ TYPE_IPV6: Final = 0x86DD
 TYPE_VLAN: Final = 0x8100
 
 IPV4: Final = 20
-IPV4_TOS: Final = 1
 IPV4_LENGTH: Final = 2
 IPV4_FRAGMENT: Final = 6
 IPV4_TTL: Final = 8
@@ -32,7 +31,6 @@ IS_FRAGMENT: Final = 0x3FFF  # more fragments, or an offset
 IPV6: Final = 40
 IPV6_LENGTH: Final = 4
 IPV6_NEXT: Final = 6
-IPV6_HOPS: Final = 7
 IPV6_SOURCE: Final = 8
 IPV6_DESTINATION: Final = 24
 
