@@ -6,7 +6,7 @@ from tiled.tile.sandbox import VIOLATION_STATUS
 
 WORKER = """
 import ctypes, mmap, os, queue, select, signal, socket, threading, traceback
-from tiled.daemon.systemd import configure_logging
+from tiled.logs import configure_logging
 from tiled.tile.sandbox import close_sandbox, drop_thread_capabilities
 configure_logging("info")
 jobs, results = queue.Queue(), queue.Queue()

@@ -14,7 +14,7 @@ from tiled.daemon import systemd
 
 LOGGING = """
 import logging, os
-from tiled.daemon.systemd import configure_logging
+from tiled.logs import configure_logging
 log = logging.getLogger("tiled")
 """
 

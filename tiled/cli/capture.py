@@ -13,8 +13,7 @@ from typing import Annotated, BinaryIO, Final, NamedTuple
 import numpy as np
 from cyclopts import Parameter
 
-from tiled.cli.options import RunDir
-from tiled.cli.recv import Count, Seconds
+from tiled.cli.options import Count, RunDir, Seconds
 from tiled.client import pcapng
 from tiled.client.batch import PACKET, Batch
 from tiled.client.channel import Channel

@@ -2,9 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from tiled import config
 
@@ -14,6 +14,10 @@ RunDir = Annotated[
     Parameter(help="The daemon's run directory. Default: TILED_RUN_DIR, else the usual."),
 ]
 Json = Annotated[bool, Parameter(negative=(), help="Print JSON.")]
+Format = Literal["raw", "lines", "hex"]
+Count = Annotated[int | None, Parameter(["--count", "-n"], validator=validators.Number(gte=0))]
+Seconds = Annotated[float | None, Parameter(validator=validators.Number(gte=0))]
+Flag = Annotated[bool, Parameter(negative=())]
 
 
 def run_dir_of(run_dir: Path | None, config_file: Path | None) -> Path | str | None:

@@ -2,17 +2,9 @@
 
 import math
 import sys
-from typing import Annotated, Literal
-
-from cyclopts import Parameter, validators
 
 import tiled
-from tiled.cli.options import RunDir
-
-Format = Literal["raw", "lines", "hex"]
-Count = Annotated[int | None, Parameter(["--count", "-n"], validator=validators.Number(gte=0))]
-Seconds = Annotated[float | None, Parameter(validator=validators.Number(gte=0))]
-Flag = Annotated[bool, Parameter(negative=())]
+from tiled.cli.options import Count, Flag, Format, RunDir, Seconds
 
 
 def _joined(payloads: list[bytes], format: Format) -> bytes:

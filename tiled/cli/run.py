@@ -4,7 +4,8 @@ from typing import Literal
 
 from tiled.cli.options import ConfigFile, RunDir
 from tiled.config import Config, load
-from tiled.daemon import supervisor, systemd
+from tiled.daemon.main import run
+from tiled.logs import configure_logging
 
 
 def main(
@@ -20,6 +21,6 @@ def main(
     log_level
         The least severe lines to log.
     """
-    systemd.configure_logging(log_level)
+    configure_logging(log_level)
     loaded = load(config) if config else Config()
-    supervisor.run(loaded, config and config.absolute(), folder=run_dir)
+    run(loaded, config and config.absolute(), folder=run_dir)

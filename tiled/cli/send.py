@@ -8,8 +8,7 @@ from typing import Annotated, Final
 from cyclopts import Parameter, validators
 
 import tiled
-from tiled.cli.options import RunDir
-from tiled.cli.recv import Count, Format
+from tiled.cli.options import Count, Format, RunDir
 
 READ_BYTES: Final = 1 << 16
 LONGEST_LINE: Final = 1 << 18  # above any datagram, in hex too

@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any
+from typing import Any
 
-from cyclopts import Parameter
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tiled.cli.options import ConfigFile, Json, RunDir, print_json, run_dir_of
+from tiled.cli.options import ConfigFile, Flag, Json, RunDir, print_json, run_dir_of
 from tiled.client import control
 from tiled.protocol import Status
 
@@ -70,7 +69,7 @@ def main(
     run_dir: RunDir = None,
     config: ConfigFile = None,
     json: Json = False,
-    audit: Annotated[bool, Parameter(negative=())] = False,
+    audit: Flag = False,
 ) -> None:
     """Show tiles, channels, consumers, rates and drops by reason.
 

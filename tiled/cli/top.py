@@ -15,7 +15,7 @@ from cyclopts import Parameter, validators
 from rich.console import Console
 from rich.live import Live
 
-from tiled.cli.options import ConfigFile, RunDir, run_dir_of
+from tiled.cli.options import ConfigFile, Flag, RunDir, run_dir_of
 from tiled.cli.top_screen import Screen
 from tiled.client import control
 from tiled.errors import TiledError
@@ -76,7 +76,7 @@ def main(
     run_dir: RunDir = None,
     config: ConfigFile = None,
     interval: Interval = 1.0,
-    once: Annotated[bool, Parameter(negative=())] = False,
+    once: Flag = False,
 ) -> None:
     """Watch rates, drops by reason and each consumer's lag. Press q to leave.
 

@@ -54,7 +54,7 @@ def _counters(status: Status) -> Counter[Key]:
                 counts["drop", tile["interface"], direction, reason] += count
     for interface in status["interfaces"]:
         for reason, count in interface["upstream_dropped"].items():
-            counts["drop", interface["name"], "before", reason] = count
+            counts["drop", interface["name"], "upstream", reason] = count
     for channel in status["channels"]:
         counts["channel", channel["name"]] = channel["packets"]
     return counts
@@ -199,7 +199,7 @@ class Screen:
                 list(self._tiles(history)),
             ),
             (
-                {"DROPPED": 0, "INTERFACE": name, "WHERE": 7, "NOW/S": -6, "TOTAL": -6}
+                {"DROPPED": 0, "INTERFACE": name, "WHERE": 8, "NOW/S": -6, "TOTAL": -6}
                 | {"DROPS/S": history},
                 list(self._drops(history)) or [[_cell("none", "dim")]],
             ),

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from tiled.config import ChannelConfig, DaemonConfig
+from tiled.daemon.privileges import lowest_open_port
 from tiled.errors import AccessDenied, ConfigError
 
 SO_PEERGROUPS: Final = 59
@@ -94,8 +95,6 @@ class Access:
                 f"user {peer.uid} may not open channels. Add the user to bind_allow in [daemon], "
                 "and run `tiled reload`."
             )
-        lowest = 1024
-        with suppress(OSError), open("/proc/sys/net/ipv4/ip_unprivileged_port_start") as setting:
-            lowest = int(setting.read())
+        lowest = lowest_open_port()
         if peer not in self.trusted and any(0 < port < lowest for port in ports):
             raise AccessDenied(f"only trusted users may open a port below {lowest}. Pick another.")

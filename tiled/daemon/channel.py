@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tiled.config import ChannelConfig
-from tiled.daemon.access import Peer, People
+from tiled.daemon.access import People
 from tiled.daemon.labels import AccountLabel
 from tiled.daemon.lanes import Lane
-from tiled.daemon.memory import Tile
+from tiled.daemon.memory import TileSegments
 from tiled.daemon.plan import InterfacePlan
 from tiled.daemon.sockets import Arrangement, Key, Sockets
 from tiled.protocol import Message
@@ -27,7 +27,7 @@ State = Literal["attached", "returning", "away", "gone"]
 _numbers = itertools.count(1)
 
 
-def retired_order(tile: Tile) -> Parcel:
+def retired_order(tile: TileSegments) -> Parcel:
     return orders.SetRetired(tile.number), [ring.open(writable=True) for ring in tile.retired]
 
 
@@ -47,10 +47,6 @@ class Consumer:
     doorbells: list[socket.socket] = field(default_factory=list)  # the tiles' ends
     link: socket.socket | None = None
     last_cursors: list[int] = field(default_factory=list)  # once it is away
-
-    @property
-    def peer(self) -> Peer:
-        return Peer(self.label.uid, self.label.pid, frozenset(self.label.groups))
 
     @property
     def holds_lane(self) -> bool:
@@ -105,7 +101,7 @@ class Consumer:
 @dataclass(eq=False)
 class Channel:
     config: ChannelConfig  # with every default settled
-    tiles: list[Tile]
+    tiles: list[TileSegments]
     allowed: People | None
     arrangement: Arrangement
     owner: int | None = None  # the user who opened it at run time
@@ -118,7 +114,7 @@ class Channel:
         default_factory=lambda: defaultdict(Counter)
     )
 
-    def tiles_of(self, interface: InterfacePlan) -> list[Tile]:
+    def tiles_of(self, interface: InterfacePlan) -> list[TileSegments]:
         return [tile for tile in self.tiles if tile.plan is interface]
 
     def first_lane(self, shard: int) -> Lane:

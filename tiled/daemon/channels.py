@@ -15,7 +15,7 @@ from tiled.daemon.channel import Channel, Parcel, retired_order
 from tiled.daemon.interface import Interface
 from tiled.daemon.labels import LaneKind, RingLabel
 from tiled.daemon.lanes import Lane, LeftLanes, make_lane
-from tiled.daemon.memory import RETIRED, Memory, Tile, is_held
+from tiled.daemon.memory import RETIRED, Memory, TileSegments, is_held
 from tiled.daemon.plan import InterfacePlan
 from tiled.daemon.sockets import Arrangement, Key, Sockets, arrange
 from tiled.protocol import Message
@@ -77,7 +77,7 @@ class Channels:
                 break
         return [replace(each, depth=each.depth or depth) for each in settled]
 
-    def _tiles_for(self, config: ChannelConfig) -> list[Tile]:
+    def _tiles_for(self, config: ChannelConfig) -> list[TileSegments]:
         serving = planning.serving(self.plans, config)
         mine = [each for each in self.interfaces if any(each.plan is plan for plan in serving)]
         return [tile for interface in mine for tile in interface.tiles]

@@ -6,6 +6,7 @@ import select
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tiled.config import values
@@ -47,7 +48,7 @@ class Consumers:
 
     def may_stay(self, channel: Channel, consumer: Consumer) -> bool:
         sees_pool = any(lane.shows_a_pool for lane in consumer.lanes)
-        peer = consumer.peer
+        peer = consumer.label.peer
         return self.may_use(channel, peer) and (not sees_pool or peer in self.access.trusted)
 
     def find(self, name: str, peer: Peer) -> Channel:
@@ -270,6 +271,17 @@ class Consumers:
         for channel, consumer in self:
             if consumer.state == "returning" and not is_held(consumer.account):
                 self.release(channel, consumer)
+
+    def segments_in_use(self) -> set[Path]:
+        """What the next daemon needs, to take these consumers back."""
+        used = set()
+        for channel, consumer in self:
+            used |= {consumer.account.path, *(tile.counters.path for tile in channel.tiles)}
+            for lane in consumer.lanes:
+                used.update(ring.path for ring in lane.rings.values())
+                for tile in lane.rings if lane.shows_a_pool else ():
+                    used |= {tile.pool.path, *(ring.path for ring in tile.retired)}
+        return used
 
     def adopt(self) -> None:
         """The accounts that an earlier daemon left, where their lanes were adopted too."""

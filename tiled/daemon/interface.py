@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Final, Protocol
 
 from tiled.daemon.channel import Parcel
-from tiled.daemon.memory import Tile
+from tiled.daemon.memory import TileSegments
 from tiled.daemon.plan import InterfacePlan, probe_of
 from tiled.daemon.process import WorkerGone, WorkerProcess
 from tiled.errors import ResourceError
@@ -43,7 +43,7 @@ def _identity(link: Link | None) -> object:
 
 
 class Interface:
-    def __init__(self, plan: InterfacePlan, tiles: list[Tile], host: Host) -> None:
+    def __init__(self, plan: InterfacePlan, tiles: list[TileSegments], host: Host) -> None:
         self.plan, self.tiles, self._host = plan, tiles, host
         self.name = plan.settings.name
         self.worker: WorkerProcess | None = None

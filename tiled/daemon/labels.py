@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from tiled.daemon.access import Peer
 from tiled.protocol import Role
 
 LaneKind = Literal["first", "copy", "observers", "tap"]
@@ -55,6 +56,10 @@ class AccountLabel(Label, frozen=True):
     groups: tuple[int, ...]
     desk: tuple[int, int]  # its device and inode
     bound: dict[str, Any] | None  # the keys of the channel that it opened, if it did
+
+    @property
+    def peer(self) -> Peer:
+        return Peer(self.uid, self.pid, frozenset(self.groups))
 
 
 def decode(label: bytes) -> Label | None:

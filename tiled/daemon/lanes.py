@@ -10,7 +10,7 @@ from functools import partial
 
 from tiled.config import ChannelConfig
 from tiled.daemon.labels import LaneKind, RingLabel
-from tiled.daemon.memory import RETIRED, Memory, Tile
+from tiled.daemon.memory import RETIRED, Memory, TileSegments
 from tiled.shm import layout, rings
 from tiled.shm.layout import Ring
 from tiled.shm.segment import Segment
@@ -23,7 +23,7 @@ class Lane:
     token: str
     kind: LaneKind
     shard: int
-    rings: dict[Tile, Segment]
+    rings: dict[TileSegments, Segment]
     number: int = field(default_factory=_numbers.__next__)
 
     def headers(self) -> Iterator[Ring]:
@@ -43,7 +43,11 @@ class Lane:
 
 
 def make_lane(
-    memory: Memory, channel: ChannelConfig, tiles: Sequence[Tile], kind: LaneKind, shard: int
+    memory: Memory,
+    channel: ChannelConfig,
+    tiles: Sequence[TileSegments],
+    kind: LaneKind,
+    shard: int,
 ) -> Lane:
     """A first lane swaps on each tile whose pool has chunks left for it."""
     lane = Lane(os.urandom(6).hex(), kind, shard, {})
@@ -79,7 +83,7 @@ class LeftLanes:
     def depth_of(self, channel: str) -> int | None:
         return next((found[0][0].depth for found in self._by_channel[channel].values()), None)
 
-    def adopt(self, channel: ChannelConfig, tiles: Sequence[Tile]) -> list[Lane]:
+    def adopt(self, channel: ChannelConfig, tiles: Sequence[TileSegments]) -> list[Lane]:
         """Those that are whole, and are as this config would make them."""
         lanes, shape = [], (channel.shards, channel.depth, channel.max_datagram)
         for token, found in self._by_channel.pop(channel.name, {}).items():

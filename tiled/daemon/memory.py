@@ -3,7 +3,7 @@
 import fcntl
 import os
 import select
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +21,9 @@ RETIRED: Final = ".retired"  # ends the name of a ring that no channel may adopt
 
 
 @dataclass(eq=False)
-class Tile:
+class TileSegments:
+    """A tile, from the supervisor's side: the shared memory that outlives its workers."""
+
     plan: InterfacePlan
     number: int  # within its interface
     pool: Segment
@@ -102,8 +104,11 @@ class Memory:
         """Remove what this start made, and leave what it adopted for the next."""
         self._left |= self._taken
         self._taken.clear()
+        self.keep_only(self._left)
+
+    def keep_only(self, kept: Container[Path]) -> None:
         for path in self.store.paths():
-            if path not in self._left:
+            if path not in kept:
                 with suppress(OSError):
                     path.unlink()
 
@@ -121,7 +126,7 @@ class Memory:
             fill(segment.address)
         return segment
 
-    def tile(self, plan: InterfacePlan, number: int) -> Tile:
+    def tile(self, plan: InterfacePlan, number: int) -> TileSegments:
         name, needs = plan.settings.name, plan.needs
         mark = CountersLabel(name, number)
         kept = [self.take(each) for label, each in self.left(CountersLabel) if label == mark]
@@ -138,11 +143,11 @@ class Memory:
                 chunks = rings.chunk_ids(first, needs.stride, label.chunks - needs.tx_chunks)
                 unused = [chunk for chunk in chunks if chunk not in in_slots]
                 reserved = plan.own_chunks - needs.tx_chunks
-                return Tile(
+                return TileSegments(
                     plan, number, self.take(pool), counters, label.chunks, unused[reserved:]
                 )
 
-        size, wanted = rings.pool_size(plan.chunks, needs.stride), PoolLabel(*shape, plan.chunks)
+        size, wanted = plan.pool_size, PoolLabel(*shape, plan.chunks)
         try:
             pool = self.make(layout.POOL, size, wanted, plan=plan)
         except NoSpace:
@@ -151,4 +156,4 @@ class Memory:
             pool = self.make(layout.POOL, size, wanted, plan=plan)
         start = layout.PAGE + plan.own_chunks * needs.stride
         fresh = rings.chunk_ids(start, needs.stride, plan.chunks - plan.own_chunks)
-        return Tile(plan, number, pool, counters, plan.chunks, fresh)
+        return TileSegments(plan, number, pool, counters, plan.chunks, fresh)

@@ -8,6 +8,8 @@ from typing import Any, Final
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
+from tiled.daemon.status import LOST_REASONS
+
 Status = dict[str, Any]
 
 HELP: Final = {
@@ -118,7 +120,7 @@ def _add_channel(out: _Families, channel: Status) -> None:
             max((row.get("ring_fill", 0) for row in same), default=0),
             own,
         )
-        for reason in "ring_full", "overwritten":
+        for reason in LOST_REASONS:
             lost = sum(row["lost"][reason] for row in same)
             out.add("consumer_lost_packets_total", lost, own | {"reason": reason})
 

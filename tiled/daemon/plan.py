@@ -54,6 +54,10 @@ class InterfacePlan:
         """Those that no ring has."""
         return self.needs.tx_chunks + self.needs.rx_chunks + self.settings.batch
 
+    @property
+    def pool_size(self) -> int:
+        return rings.pool_size(self.chunks, self.needs.stride)
+
 
 @dataclass
 class Plan:
@@ -165,21 +169,17 @@ def _measure(interfaces: list[InterfacePlan], channels: list[ChannelConfig]) -> 
         # Users who are not trusted get only copies: one each, and one for their observers.
         copies = channel.max_consumers + (1 if channel.allow else -1)
         later += copies * channel.shards * copy_lane_size(interfaces, channel)
-    now += sum(each.settings.tiles * (_pool_size(each) + 2 * PAGE) for each in interfaces)
+    now += sum(each.settings.tiles * (each.pool_size + 2 * PAGE) for each in interfaces)
     return Plan(interfaces, channels, now, now + later)
 
 
-def _pool_size(interface: InterfacePlan) -> int:
-    return rings.pool_size(interface.chunks, interface.needs.stride)
-
-
-def _pinned(interfaces: Sequence[InterfacePlan]) -> int:
+def pinned_size(interfaces: Sequence[InterfacePlan]) -> int:
     return sum(
-        each.settings.tiles * _pool_size(each) for each in interfaces if each.needs.pins_memory
+        each.settings.tiles * each.pool_size for each in interfaces if each.needs.pins_memory
     )
 
 
-def _pin_limit() -> float:
+def pin_limit() -> float:
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     unlimited = limit == resource.RLIM_INFINITY or not privileges.missing(["ipc_lock"])
     return float("inf") if unlimited else limit
@@ -189,7 +189,7 @@ def _fit(interfaces: list[InterfacePlan], channels: list[ChannelConfig], free: i
     for depth in DEFAULT_DEPTHS:
         plan = _measure(interfaces, [replace(each, depth=each.depth or depth) for each in channels])
         roomy = plan.memory_at_worst <= 0.9 * free or depth <= ROOMY_DEPTH
-        pinnable = _pinned(interfaces) <= 0.9 * _pin_limit()
+        pinnable = pinned_size(interfaces) <= 0.9 * pin_limit()
         if roomy and pinnable and plan.memory_now <= min(free // 2, DEFAULT_MEMORY):
             break
     return plan
@@ -239,10 +239,10 @@ def make_plan(
 
 
 def check_pinning(interface: InterfacePlan) -> None:
-    needed = _pinned([interface])
-    if needed > _pin_limit():
+    needed = pinned_size([interface])
+    if needed > pin_limit():
         raise ResourceError(
             f"cannot pin the pools of {interface.settings.name}: they need {mib(needed)}, but the "
-            f"locked-memory limit is {mib(int(_pin_limit()))}. Raise LimitMEMLOCK in the systemd "
+            f"locked-memory limit is {mib(int(pin_limit()))}. Raise LimitMEMLOCK in the systemd "
             "unit (`ulimit -l unlimited` in root's shell), or lower a channel's depth or rx_depth."
         )

@@ -8,8 +8,10 @@ from pathlib import Path
 import msgspec
 
 from tiled.config import Config
-from tiled.daemon import run_dir, supervisor, systemd
+from tiled.daemon import run_dir
+from tiled.daemon.main import run
 from tiled.errors import InUse, TiledError
+from tiled.logs import configure_logging
 from tiled.protocol import Message, Refused, Report
 
 
@@ -20,13 +22,13 @@ def _answer(message: Message) -> None:
 
 
 def main() -> None:
-    systemd.configure_logging("warning")
+    configure_logging("warning")
     config, is_temporary = msgspec.json.decode(
         sys.stdin.buffer.readline(), type=tuple[Config, bool]
     )
     folder = Path(config.daemon.run_dir or "")
     try:
-        supervisor.run(config, on_ready=lambda: _answer(Report({})), until_readable=0)
+        run(config, on_ready=lambda: _answer(Report({})), until_readable=0)
     except TiledError as error:
         _answer(Refused.because(error))
     with suppress(InUse):  # another daemon's

@@ -25,6 +25,13 @@ def missing(wanted: Iterable[str]) -> list[str]:
     return [name for name in dict.fromkeys(wanted) if not held & capabilities.mask([name])]
 
 
+def lowest_open_port() -> int:
+    """A port below this one needs CAP_NET_BIND_SERVICE."""
+    with suppress(OSError), open("/proc/sys/net/ipv4/ip_unprivileged_port_start") as setting:
+        return int(setting.read())
+    return 1024
+
+
 def command_with(wanted: Iterable[str]) -> str:
     """The shell command that runs the daemon as this user, with these capabilities."""
     added = ",".join(f"+{name}" for name in dict.fromkeys(wanted))

@@ -68,7 +68,7 @@ def reload(consumers: Consumers, old: Config, new: Config) -> dict[str, list[str
     for channel, consumer in consumers:
         if consumer.state == "gone":
             continue
-        if consumer.label.bound and not access.may_bind(consumer.peer):
+        if consumer.label.bound and not access.may_bind(consumer.label.peer):
             consumers.release(channel, consumer)
         elif not consumers.may_stay(channel, consumer):
             consumers.forget(channel, consumer)

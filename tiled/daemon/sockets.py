@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tiled.config import ChannelConfig
 from tiled.config.consistency import unicast_addresses
 from tiled.daemon import systemd
-from tiled.daemon.memory import Tile
+from tiled.daemon.memory import TileSegments
 from tiled.providers.socket import ports
 from tiled.providers.socket.ports import Place
 
@@ -26,7 +26,10 @@ class Arrangement:
 
 
 def arrange(
-    channel: ChannelConfig, tiles: Sequence[Tile], indexes: Mapping[str, int], has_ipv6: bool
+    channel: ChannelConfig,
+    tiles: Sequence[TileSegments],
+    indexes: Mapping[str, int],
+    has_ipv6: bool,
 ) -> Arrangement:
     """The first interface's sockets hear every interface that no other tile's socket names.
 

@@ -7,7 +7,7 @@ from typing import Any, Final
 from tiled.daemon.channel import Channel, Consumer
 from tiled.daemon.channels import Channels
 from tiled.daemon.interface import KERNEL_ONLY, Interface
-from tiled.daemon.memory import Tile
+from tiled.daemon.memory import TileSegments
 from tiled.routing.answer import NO_ROUTE, REASONS
 from tiled.shm.counters import PATHS
 from tiled.shm.layout import RX_DROPS, TX_DROPS, Ring
@@ -20,7 +20,7 @@ def _named(names: Iterable[str], counts: Iterable[int]) -> dict[str, int]:
     return dict(zip(names, counts, strict=False))
 
 
-def _tile(interface: Interface, tile: Tile, in_slots: int) -> dict[str, Any]:
+def _tile(interface: Interface, tile: TileSegments, in_slots: int) -> dict[str, Any]:
     books, plan = tile.books, interface.plan
     in_slots += sum(Ring.at(ring.address).depth for ring in tile.retired)
     # The way out is read before the way in, so that no sum seems to exceed its source.
@@ -126,7 +126,7 @@ def _channel(channel: Channel) -> dict[str, Any]:
 
 
 def snapshot(channels: Channels) -> dict[str, Any]:
-    in_slots: Counter[Tile] = Counter()
+    in_slots: Counter[TileSegments] = Counter()
     for lane in (lane for channel in channels.by_name.values() for lane in channel.lanes):
         for tile, segment in lane.rings.items():
             ring = Ring.at(segment.address)

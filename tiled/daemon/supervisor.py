@@ -3,52 +3,45 @@
 import asyncio
 import logging
 import os
-import resource
 import signal
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final
-
-from msgspec.structs import replace
+from typing import TYPE_CHECKING, Any
 
 from tiled import __version__
 from tiled import config as configs
 from tiled.config import Config
 from tiled.daemon import plan as planning
-from tiled.daemon import privileges, run_dir, status, systemd
-from tiled.daemon.access import Access, Peer
-from tiled.daemon.binding import bind
+from tiled.daemon import status, systemd
+from tiled.daemon.assembly import assemble
 from tiled.daemon.channel import Parcel, retired_order
 from tiled.daemon.channels import Channels
 from tiled.daemon.consumers import Consumers, has_hung_up
 from tiled.daemon.control import Control
-from tiled.daemon.interface import KERNEL_ONLY, TICK_SECONDS, Interface
+from tiled.daemon.interface import KERNEL_ONLY, TICK_SECONDS
 from tiled.daemon.labels import AccountLabel
-from tiled.daemon.lanes import LeftLanes
 from tiled.daemon.memory import Memory
 from tiled.daemon.plan import InterfacePlan
 from tiled.daemon.reload import reload
 from tiled.daemon.sockets import Sockets
 from tiled.errors import ConfigError, ResourceError, TiledError
 from tiled.providers.base import Link
-from tiled.providers.xdp.bpf import remember_program_names
 from tiled.tile import orders
 from tiled.tile.runner import warm_loop
-from tiled.tile.state import MAX_FDS
 
 if TYPE_CHECKING:
     from tiled.routing.mirror import Mirror
 
 log = logging.getLogger("tiled")
 
-ALWAYS_KEPT: Final = ("net_admin", "net_bind_service")  # routes, socket buffers, low ports
-FOR_CARDS: Final = ("net_raw", "bpf", "ipc_lock")
-
 
 class Supervisor:
+    channels: Channels  # these two are made anew for each plan that the start tries
+    consumers: Consumers
+
     def __init__(self, config: Config, path: Path | None, folder: Path) -> None:
         self.config, self._path, self._folder = config, path, folder
         self.sandbox = config.daemon.sandbox
@@ -160,36 +153,6 @@ class Supervisor:
 
     # Starting.
 
-    def _assemble(self, plan: planning.Plan, memory: Memory, sockets: Sockets) -> None:
-        self.channels = channels = Channels(memory, sockets, self._mirror)
-        self.consumers = Consumers(channels, Access(self.config.daemon))
-        for each in plan.interfaces:
-            tiles = [memory.tile(each, number) for number in range(each.settings.tiles)]
-            channels.interfaces.append(Interface(each, tiles, self))
-        left = LeftLanes(memory)
-        settled = [
-            replace(config, depth=written.depth or left.depth_of(config.name) or config.depth)
-            for written, config in zip(self.config.channel, plan.channels, strict=True)
-        ]
-        sockets.take_stored(key for each in settled for key in channels.arrangement_of(each).inlets)
-        with ExitStack() as undo:
-            channels.commit([channels.prepare(config, undo, left) for config in settled])
-            undo.pop_all()
-        for interface in channels.interfaces:
-            for tile in interface.tiles:
-                tile.unused = ()  # from now on they are the worker's
-        for label, _ in memory.left(AccountLabel):
-            with suppress(TiledError):  # its owner learns why when it comes back
-                if label.bound:
-                    bind(
-                        self.consumers,
-                        label.bound,
-                        Peer(label.uid, 0, frozenset(label.groups)),
-                        left,
-                    )
-        self.consumers.adopt()
-        channels.retire_leftovers()
-
     async def _start_interfaces(self, memory: Memory, sockets: Sockets) -> None:
         """If a provider that `auto` chose cannot open its card, plan again without it."""
         failed: defaultdict[str, dict[str, str]] = defaultdict(dict)
@@ -199,7 +162,8 @@ class Supervisor:
             )
             for provider in {each.provider for each in plan.interfaces}:
                 warm_loop(provider)
-            self._assemble(plan, memory, sockets)
+            self.channels = Channels(memory, sockets, self._mirror)
+            self.consumers = assemble(self.config, plan, self.channels, self)
             for interface in self.channels.interfaces:
                 try:
                     planning.check_pinning(interface.plan)
@@ -318,61 +282,8 @@ class Supervisor:
                 self.consumers.release(channel, consumer)
         self.consumers.release_the_dead()
         await self._control.hang_up()
-        keep = set()
-        for channel, consumer in self.consumers:
-            keep |= {consumer.account.path, *(tile.counters.path for tile in channel.tiles)}
-            for lane in consumer.lanes:
-                keep.update(ring.path for ring in lane.rings.values())
-                for tile in lane.rings if lane.shows_a_pool else ():
-                    keep |= {tile.pool.path, *(ring.path for ring in tile.retired)}
-        for path in set(memory.store.paths()) - keep:
-            with suppress(OSError):
-                path.unlink()
+        memory.keep_only(self.consumers.segments_in_use())
         kept = len(list(self.consumers))
         log.info(
             "stopped%s", f"; kept the rings of {kept} consumers (see `tiled clean`)" if kept else ""
         )
-
-
-def _raise_limits() -> None:
-    for limit in resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK:
-        hard = resource.getrlimit(limit)[1]
-        with suppress(ValueError, OSError):
-            resource.setrlimit(
-                limit, (min(hard, MAX_FDS) if limit == resource.RLIMIT_NOFILE else hard, hard)
-            )
-
-
-def run(
-    config: Config,
-    path: Path | None = None,
-    *,
-    folder: Path | None = None,
-    on_ready: Callable[[], None] = lambda: None,
-    until_readable: int | None = None,
-) -> None:
-    """Run the daemon in this process until SIGTERM, SIGINT, or `until_readable` is."""
-    folder, user = run_dir.choose(folder or config.daemon.run_dir), config.daemon.user
-    _raise_limits()
-    run_dir.make(folder, user)
-    has_cards = any(each.provider != "socket" for each in config.interface)
-    if has_cards:
-        remember_program_names()
-    privileges.become(user, ALWAYS_KEPT + FOR_CARDS * has_cards)
-
-    async def live(folder_fd: int) -> None:
-        supervisor, loop = Supervisor(config, path, folder), asyncio.get_running_loop()
-
-        def stop() -> None:
-            supervisor.stopping.set()
-            if until_readable is not None:
-                loop.remove_reader(until_readable)
-
-        for number in signal.SIGTERM, signal.SIGINT:
-            loop.add_signal_handler(number, stop)
-        if until_readable is not None:
-            loop.add_reader(until_readable, stop)
-        await supervisor.run(folder_fd, on_ready)
-
-    with run_dir.locked(folder) as folder_fd:
-        asyncio.run(live(folder_fd))

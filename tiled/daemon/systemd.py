@@ -9,15 +9,14 @@ from collections.abc import Sequence
 from typing import Final
 from urllib.parse import quote, unquote
 
-from tiled.logs import configure_logging as configure_logging
-
 log = logging.getLogger("tiled")
 
 FIRST_PASSED_FD: Final = 3
 PATIENCE_SECONDS: Final = 2.0
 
 
-def _send(message: str, fds: Sequence[int]) -> bool:
+def notify(message: str, fds: Sequence[int] = ()) -> bool:
+    """Send lines such as READY=1, as sd_notify(3) does. Returns whether anyone took them."""
     address = os.environ.get("NOTIFY_SOCKET", "")
     if not address.startswith(("/", "@")):
         return False
@@ -31,11 +30,6 @@ def _send(message: str, fds: Sequence[int]) -> bool:
         log.warning("cannot notify systemd at %s: %s", address, error)
         return False
     return True
-
-
-def notify(message: str, fds: Sequence[int] = ()) -> None:
-    """Send lines such as READY=1, as sd_notify(3) does."""
-    _send(message, fds)
 
 
 def watchdog_seconds() -> float | None:
@@ -71,10 +65,10 @@ def store(name: str, fd: int) -> None:
 
 def forget(name: str) -> None:
     """Have systemd close its copy, and wait for that, so that a socket's port is free again."""
-    if not _send(f"FDSTOREREMOVE=1\n{_name_field(name)}", ()):
+    if not notify(f"FDSTOREREMOVE=1\n{_name_field(name)}"):
         return
     reader, writer = os.pipe()
-    sent = _send("BARRIER=1", [writer])  # it closes this once it has handled all before
+    sent = notify("BARRIER=1", [writer])  # it closes this once it has handled all before
     os.close(writer)
     hang_up = select.poll()
     hang_up.register(reader)

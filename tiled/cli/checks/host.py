@@ -1,6 +1,7 @@
 """Checks of the host as a whole."""
 
 import ctypes.util
+import math
 import os
 import resource
 import shlex
@@ -11,30 +12,29 @@ from typing import Final
 from tiled.cli.checks.finding import PROC, Finding
 from tiled.config import Config
 from tiled.daemon import privileges
-from tiled.daemon.plan import Plan
+from tiled.daemon.plan import Plan, pin_limit, pinned_size
 from tiled.devices import rdma_devices, sysfs
 from tiled.errors import ResourceError
 from tiled.providers.mlx5.library import find_pyverbs
 from tiled.providers.socket.ports import RECEIVE_BUFFER, SEND_BUFFER
 from tiled.providers.xdp.probe import check_kernel
-from tiled.shm import rings, segment
-from tiled.shm.mapping import mib
+from tiled.shm import segment
+from tiled.shm.mapping import HUGE_PAGE, mib
 
-HUGE_PAGE: Final = 2 << 20
 HUGE_MOUNT: Final = "/dev/hugepages-tiled"  # under /dev, which the unit leaves writable
 SPARE_DESCRIPTORS: Final = 256
 MELLANOX, NETWORK_CLASS = "0x15b3", "0x02"
 UNIT_NOTE: Final = "The systemd unit sets this by itself."
 
 
-def capabilities(config: Config, plan: Plan | None, proc: Path = PROC) -> Iterator[Finding]:
+def capabilities(config: Config, plan: Plan | None) -> Iterator[Finding]:
     needed: list[str] = []
     useful: list[str] = []
     for interface in plan.interfaces if plan else ():
         needed += interface.needs.setup_capabilities
     if any(each.provider != "socket" for each in config.interface) or not config.channel:
         useful += ["net_raw", "net_admin", "bpf"]
-    lowest = int(sysfs.read(proc / "sys/net/ipv4/ip_unprivileged_port_start") or 1024)
+    lowest = privileges.lowest_open_port()
     if any(port < lowest for channel in config.channel for port in channel.ports):
         needed.append("net_bind_service")
     if not (lacking := privileges.missing([*needed, *useful])):
@@ -50,27 +50,17 @@ def capabilities(config: Config, plan: Plan | None, proc: Path = PROC) -> Iterat
     )
 
 
-def _pool_sizes(plan: Plan, *, pinned: bool) -> list[int]:
-    return [
-        rings.pool_size(each.chunks, each.needs.stride)
-        for each in plan.interfaces
-        if (each.needs.pins_memory if pinned else each.settings.huge_pages)
-        for _ in range(each.settings.tiles)
-    ]
-
-
 def locked_memory(plan: Plan) -> Iterator[Finding]:
-    needed = sum(_pool_sizes(plan, pinned=True))
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    needed, limit = pinned_size(plan.interfaces), pin_limit()
     if not needed:
         yield Finding("locked memory", "ok", "kernel sockets pin none")
-    elif limit == resource.RLIM_INFINITY or not privileges.missing(["ipc_lock"]):
+    elif limit == math.inf:
         yield Finding("locked memory", "ok", f"the pools pin {mib(needed)}, with no limit")
     else:  # any limit may have cut the default depths
         yield Finding(
             "locked memory",
             "problem" if needed > limit else "advice",
-            f"the pools pin {mib(needed)}, and the limit is {mib(limit)}. {UNIT_NOTE}",
+            f"the pools pin {mib(needed)}, and the limit is {mib(int(limit))}. {UNIT_NOTE}",
             "sudo prlimit --pid $$ --memlock=unlimited",
         )
 
@@ -99,7 +89,8 @@ def shared_memory(plan: Plan, reclaimable: int) -> Iterator[Finding]:
 
 def huge_pages(config: Config, plan: Plan, in_use: Sequence[Path]) -> Iterator[Finding]:
     """`in_use` are the segments that this config's daemon has now."""
-    needed = sum(-(-size // HUGE_PAGE) for size in _pool_sizes(plan, pinned=False))
+    wanting = [each for each in plan.interfaces if each.settings.huge_pages]
+    needed = sum(each.settings.tiles * math.ceil(each.pool_size / HUGE_PAGE) for each in wanting)
     if not needed or all(each.provider == "socket" for each in plan.interfaces):
         yield Finding("huge pages", "ok", "not needed")
         return

@@ -1,0 +1,45 @@
+"""Builds interfaces, channels and consumers from a plan, and from what an earlier daemon left."""
+
+from contextlib import ExitStack, suppress
+
+from msgspec.structs import replace
+
+from tiled.config import Config
+from tiled.daemon.access import Access
+from tiled.daemon.binding import bind
+from tiled.daemon.channels import Channels
+from tiled.daemon.consumers import Consumers
+from tiled.daemon.interface import Host, Interface
+from tiled.daemon.labels import AccountLabel
+from tiled.daemon.lanes import LeftLanes
+from tiled.daemon.plan import Plan
+from tiled.errors import TiledError
+
+
+def assemble(config: Config, plan: Plan, channels: Channels, host: Host) -> Consumers:
+    """Fill `channels`, which is empty. No worker is started."""
+    memory, consumers = channels.memory, Consumers(channels, Access(config.daemon))
+    for each in plan.interfaces:
+        tiles = [memory.tile(each, number) for number in range(each.settings.tiles)]
+        channels.interfaces.append(Interface(each, tiles, host))
+    left = LeftLanes(memory)
+    settled = [
+        replace(planned, depth=written.depth or left.depth_of(planned.name) or planned.depth)
+        for written, planned in zip(config.channel, plan.channels, strict=True)
+    ]
+    channels.sockets.take_stored(
+        key for each in settled for key in channels.arrangement_of(each).inlets
+    )
+    with ExitStack() as undo:
+        channels.commit([channels.prepare(each, undo, left) for each in settled])
+        undo.pop_all()
+    for interface in channels.interfaces:
+        for tile in interface.tiles:
+            tile.unused = ()  # from now on they are the worker's
+    for label, _ in memory.left(AccountLabel):
+        if label.bound:
+            with suppress(TiledError):  # its owner learns why when it comes back
+                bind(consumers, label.bound, label.peer, left)
+    consumers.adopt()
+    channels.retire_leftovers()
+    return consumers
