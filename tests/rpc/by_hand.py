@@ -39,6 +39,10 @@ class Seen(NamedTuple):
     def step(self):
         return self.rest[0] if self.packet_type % 2 else 0
 
+    @property
+    def detail(self):
+        return int.from_bytes(self.rest[1:4], "little")
+
 
 class HandClient:
     """Its session has the number 77, a window of 8, and pieces of 200 bytes."""

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import select
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -53,9 +54,9 @@ def test_a_client_sends_exactly_these_bytes(fake):
     answer, index = call(0xFE, bytes(0x010203 - 3) + b"end"), server.FIRST + 2048
     large = bytes.fromhex("fe 030201 0d0c0b0a 0080665544332251")
     assert server.expect(w.OFFER) == large + bytes.fromhex("09 000000 00000000")
-    server.send(0xFE, 0x010203, index, 3, step(w.PULL, 0, 328) + struct.pack("<Q", 0b100))
+    server.send(0xFE, 0x010203, index, 3, step(w.PULL, 0x030201, 328) + struct.pack("<Q", 0b100))
     assert (
-        server.expect(w.PIECE) == large + bytes.fromhex("0b 000000 4a010000") + bytes(48) + b"end"
+        server.expect(w.PIECE) == large + bytes.fromhex("0b 010203 4a010000") + bytes(48) + b"end"
     )
 
     server.send(0xFE, 450, index, 3, step(w.OFFER))
@@ -66,7 +67,8 @@ def test_a_client_sends_exactly_these_bytes(fake):
     assert answer.result() == BODY
     about_session = bytes.fromhex("00 000000 0d0c0b0a 0080665544332251")
     assert server.expect(w.DONE) == about_session + bytes.fromhex("0c 000000 00000000")
-    assert server.expect(w.PING) == about_session + bytes.fromhex("05 000000") + first[20:24]
+    ping = server.expect(w.PING)  # bytes 17 to 19 count the attempts
+    assert (ping[:17], ping[20:]) == (about_session + b"\x05", first[20:24])
     client.close()
     assert server.expect(w.CLOSE) == about_session + bytes.fromhex("08 000000 00000000")
 
@@ -100,6 +102,8 @@ def test_a_server_sends_exactly_these_bytes(stranger, server):
     assert hand.expect(w.FAILED) == failed + b"KeyError: 'key'"
     about_session = header(0, 0, 77, hand.first, 3)
     assert hand.ping() == about_session + bytes.fromhex("06 000000 00000000")
+    hand.send(hand.control(hand.first, 0, step(w.PING, 0x030201, 77), 0))
+    assert hand.expect(w.PONG) == about_session + bytes.fromhex("06 010203 00000000")
     server.close()
     assert hand.expect(w.RESET) == about_session + bytes.fromhex("07 000000 04000000")
 
@@ -307,6 +311,37 @@ def test_the_time_out_backs_off_under_loss_and_comes_back(fake):
     wait_until(is_quick_again)
 
 
+@pytest.mark.parametrize("asking", [w.PING, w.PULL], ids=["ping", "pull"])
+def test_only_the_answer_to_the_latest_attempt_brings_the_time_out_back(fake, asking):
+    """Under loss little is sent only once, so what was repeated must measure the path too."""
+    server, client, call = fake
+    call(1, b"x")
+    server.accept()
+    server.expect(0)
+    index, pieces = server.FIRST + 1024, itertools.count()
+    if asking == w.PULL:
+        server.send(1, 200 * 60, index, 3, step(w.OFFER))
+
+    def answer(attempt):
+        if asking == w.PULL:
+            server.send(1, 200 * 60, index, 3, step(w.PIECE, attempt, next(pieces)) + bytes(200))
+        else:
+            server.send(0, 0, server.FIRST, 3, step(w.PONG, attempt))
+        before = client.stats()["malformed"]
+        server.sock.sendto(b"", server.peer)  # once this is counted, the answer has been seen
+        wait_until(lambda: client.stats()["malformed"] > before)
+        return client.stats()["retransmit_after"]
+
+    first = Seen.of(server.expect(asking)).detail
+    server.expect(asking)
+    wait_until(lambda: client.stats()["retransmit_after"] == 1.0)
+    assert answer(first) == 1.0
+    while select.select([server.sock], [], [], 0)[0]:
+        server.sock.recv(2000)
+    server.expect(asking)  # lost
+    assert answer(Seen.of(server.expect(asking)).detail) < 1.0
+
+
 def test_a_silent_server_is_not_sent_the_whole_window_again(daemon, near):
     with daemon.host.socket() as sock, ThreadPoolExecutor(1) as pool:
         server = HandServer(sock)
@@ -332,5 +367,5 @@ def test_a_receiver_asks_for_no_more_than_its_credits(daemon, far):
         server.start()
         hand.connect()
         hand.send(hand.control(hand.index(), 200 * 100, step(w.OFFER)))
-        for _ in range(3):  # it repeats itself, and never goes on
-            assert hand.expect(w.PULL)[16:] == step(w.PULL) + struct.pack("<Q", 2**20 - 1)
+        for attempt in range(3):  # it repeats itself, and never goes on
+            assert hand.expect(w.PULL)[16:] == step(w.PULL, attempt) + struct.pack("<Q", 2**20 - 1)

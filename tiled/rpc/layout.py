@@ -48,7 +48,7 @@ class Slot(Layout):
     state: U8
     request_type: U8
     status: U8
-    is_timed: U8  # what comes next answers something that was sent once, so it measures the path
+    is_timed: U8  # what comes next answers what was sent at `sent_at`, so it measures the path
     next: I32  # in the link's list of free slots, or of those that wait for credits
     sent_at: I64
     timeout: I64
@@ -105,6 +105,7 @@ class Link(Layout):
     pulls: I64
     first_pull: I64
     last_pull: I64
+    pull_attempt: I64  # changes when a pull is repeated
     held: I64  # bytes of large messages, on a server
     offers: I64  # large responses among them
 
@@ -116,6 +117,8 @@ class Link(Layout):
     active_at: I64  # a client's last call; a server's last packet
     heard_at: I64
     probed_at: I64
+    ping_attempt: I64  # of the latest PING
+    is_ping_timed: I64  # its PONG has not come yet
     unanswered: I64  # probes
     unanswered_since: I64
     patience: I64

@@ -26,7 +26,8 @@ def _pieces(link: Link, length: int) -> int:
 
 @inline
 def _ask(engine: Engine, link: Link, slot: Slot, first: int, wanted: int) -> None:
-    target = send_about(engine, link, slot, slot.size, step_word(wire.PULL, 0, first), 8)
+    word = step_word(wire.PULL, link.pull_attempt, first)
+    target = send_about(engine, link, slot, slot.size, word, 8)
     if target:
         raw.store64(target, wanted)
 
@@ -114,6 +115,8 @@ def take_piece(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> bool
     slot.got += 1
     link.asked -= 1
     link.allowance = min(link.allowance + 1, link.credits)
+    if arrival.detail != link.pull_attempt:  # it answers an earlier PULL than the one we time
+        slot.is_timed = 0
     note_answer(engine, link, slot)
     if slot.got < slot.asked:
         start_timer(engine, link, slot)
@@ -132,6 +135,10 @@ def ask_again(engine: Engine, link: Link, slot: Slot) -> None:
     """No piece has come for a whole time-out."""
     link.allowance //= 2
     back_off(engine, link, slot)
+    # Under loss most messages need several of these. Were they not timed, each would leave the
+    # link's time-out twice as long.
+    link.pull_attempt = (link.pull_attempt + 1) & wire.ATTEMPT_MASK
+    slot.is_timed, slot.sent_at = 1, engine.now
     for first in range(0, slot.asked, PULL_WIDTH):
         have = raw.load64(slot.bitmap + first // 8)
         missing = ~have & _ones(min(PULL_WIDTH, slot.asked - first))
@@ -155,7 +162,8 @@ def send_pieces(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> Non
         number = first + raw.trailing_zeros(wanted)
         wanted &= wanted - 1
         offset = number * link.piece
-        size, word = min(link.piece, slot.length - offset), step_word(wire.PIECE, 0, number)
+        size = min(link.piece, slot.length - offset)
+        word = step_word(wire.PIECE, arrival.detail, number)
         target = send_about(engine, link, slot, slot.length, word, size)
         if target:
             raw.copy(target, slot.data + offset, size)

@@ -200,12 +200,12 @@ def _take_step(engine: Engine, link: Link, arrival: Arrival) -> None:
 
 
 @routine
-def _take_ping(engine: Engine, link: Link, floor: int) -> None:
+def _take_ping(engine: Engine, link: Link, floor: int, attempt: int) -> None:
     link.floor = max(link.floor, floor)
     if link.floor >= link.highest:
         link.highest = link.floor
         _empty_all(engine, link)
-    send_step(engine, link, floor, wire.PONG, 0)
+    send_step(engine, link, floor, step_word(wire.PONG, attempt, 0), 0)
 
 
 @routine
@@ -246,7 +246,7 @@ def take_request(engine: Engine, arrival: Arrival) -> None:
     if step == 0 or step == wire.OFFER:
         _take_call(engine, link, arrival)
     elif step == wire.PING:
-        _take_ping(engine, link, index)
+        _take_ping(engine, link, index, arrival.detail)
     elif step == wire.CLOSE:
         _end(engine, link)
     else:

@@ -93,7 +93,9 @@ def _next_probe(link: Link) -> int:
 def _probe(engine: Engine, link: Link) -> None:
     """Send what the server must answer at once: a HELLO, or in a session a PING."""
     if link.state == UP:
-        send_step(engine, link, link.floor, step_word(wire.PING, 0, link.session), 0)
+        link.ping_attempt, link.is_ping_timed = (link.ping_attempt + 1) & wire.ATTEMPT_MASK, 1
+        word = step_word(wire.PING, link.ping_attempt, link.session)
+        send_step(engine, link, link.floor, word, 0)
     else:
         word = step_word(wire.HELLO, wire.VERSION, link.session)
         terms = send_step(engine, link, link.nonce, word, wire.GREETING - wire.CONTROL)
@@ -111,7 +113,7 @@ def _probe(engine: Engine, link: Link) -> None:
 def connect(engine: Engine, link: Link) -> None:
     random = _word()
     c.getrandom(random, 8, 0)
-    link.state, link.remote, link.cookie = CONNECTING, 0, 0
+    link.state, link.remote, link.cookie, link.is_ping_timed = CONNECTING, 0, 0, 0
     link.nonce = raw.load64(random) & wire.INDEX_MASK
     links.forget_path(link)
     _probe(engine, link)
@@ -158,7 +160,8 @@ def take_session_step(engine: Engine, link: Link, arrival: Arrival) -> bool:
     elif link.state != UP or not link.first_index <= arrival.index <= link.highest:
         engine.counters.stale += 1
     elif step == wire.PONG:
-        if link.unanswered == 1:  # under loss, repeated calls and pulls give no sample of their own
+        if link.is_ping_timed and arrival.detail == link.ping_attempt:
+            link.is_ping_timed = 0  # a repeated call gives no sample of its own, so this stands in
             links.measure(engine, link, link.probed_at)
         link.unanswered, link.confirmed = 0, max(link.confirmed, arrival.index)
         link.heard_at = engine.now

@@ -20,6 +20,7 @@ INDEX_MASK: Final = (1 << TYPE_SHIFT) - 1
 MAX_WINDOW: Final = 1024  # an index is a multiple of this, plus the number of its slot
 INDEX_REACH: Final = 1 << 32  # an index further ahead than this is a guess
 PULL_WIDTH: Final = 64  # pieces that one PULL can name
+ATTEMPT_MASK: Final = (1 << 24) - 1  # PING and PULL carry an attempt, and their answers repeat it
 
 # What a packet of a large type does.
 HELLO, CHALLENGE, WELCOME, REFUSED, PING, PONG, RESET, CLOSE = range(1, 9)
