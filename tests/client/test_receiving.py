@@ -27,6 +27,13 @@ def test_an_address_is_a_tuple_that_knows_where_the_packet_came_to(channel, talk
     assert pickle.loads(pickle.dumps(four[1])).local == four[1].local
 
 
+def test_an_address_that_was_not_received_is_a_plain_one(channel, talk):
+    """dataclasses.asdict makes these, since it copies a tuple by calling its type."""
+    made = pickle.loads(pickle.dumps(tiled.Address(talk.address)))
+    channel.sendto(b"plain", made)
+    assert talk.receive(1) == [b"plain"] and not hasattr(made, "local")
+
+
 def test_many_senders_each_keep_their_address(shared, channel):
     senders = [(f"127.1.{number >> 8}.{number & 255}", 5000) for number in range(1, 1500)]
     for sender in senders:

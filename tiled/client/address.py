@@ -36,16 +36,18 @@ def _host(packed: bytes, scope: int) -> str:
 class Address(tuple[str, int]):
     """Where a packet came from, as `(host, port)`. Sending to it answers from `local`."""
 
-    _key: bytes
+    _key = b""  # one that was not received has none, and is a plain pair
 
     @property
     def local(self) -> tuple[str, int]:
         """Where the packet came to."""
+        if not self._key:
+            raise AttributeError("only an address that was received has `local`")
         _, host, _, port, scope = HEADER.unpack_from(self._key)
         return _host(host, scope), port
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return received_address, (self._key,)
+        return (received_address, (self._key,)) if self._key else (Address, (tuple(self),))
 
 
 def received_address(key: bytes) -> Address:
@@ -94,7 +96,7 @@ class Headers:
         self._cache: dict[Any, bytes] = {}
 
     def get(self, address: Any, source: Any = None) -> bytes:
-        key = address._key if type(address) is Address else address
+        key = (address._key or address) if type(address) is Address else address
         if source is not None:
             key = key, source, None
         try:
@@ -126,7 +128,7 @@ class Headers:
 
     def _make(self, address: Any, source: Any) -> bytes:
         local, local_port = NOWHERE, 0
-        if type(address) is Address:
+        if type(address) is Address and address._key:
             host, came_to, port, came_to_port, scope = HEADER.unpack_from(address._key)
             if came_to_port in self._ports:  # else it is another channel's, and only a place
                 local_port = came_to_port
