@@ -5,6 +5,7 @@ import gc
 import math
 import signal
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -224,6 +225,19 @@ def test_it_outlasts_a_restart_but_not_a_daemon_that_stays_away(host, spin):
             talk.send(b"again")
             assert talk.receive(1) == [b"again"] and patient.outages == 1
         assert isinstance(echoing.exception(20), tiled.ChannelClosed)
+
+
+def test_outages_do_not_pile_up_the_memory_of_earlier_daemons(host):
+    with running(host) as daemon, Talk(daemon) as talk, daemon.attach() as channel:
+        numbers_of(channel, 1, 0.0)
+        pools = []
+        for _ in range(3):
+            pools.append(weakref.ref(channel.recv_batch(timeout=0).pool))
+            daemon.stop(signal.SIGKILL)
+            daemon.start()
+            assert talk.hears_nothing_else(channel)
+        gc.collect()
+        assert [pool() is None for pool in pools] == [True, True, False]
 
 
 INTERRUPTED = """

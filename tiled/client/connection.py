@@ -72,7 +72,8 @@ class Connection:
         self.lock = threading.RLock()  # for changes of state
         self._waiting = threading.Lock()  # one thread waits for the doorbells at a time
         self._returning = threading.Lock()
-        self.retired: list[View] = []  # earlier views, which compiled code may still be reading
+        self.retired: View | None = None  # an earlier one, which a compiled batch may look into
+        self._retired_at = 0  # that batch's generation
         self._request = request
         self._asking: Asking | None = None  # a request to come back, not yet answered
         self._reconnect = math.inf if reconnect is None else reconnect
@@ -176,6 +177,8 @@ class Connection:
     def _move_to(self, new: View) -> None:
         old = self.view
         old.uninstall(self.calls)
+        if self.session.is_shared and self._retired_at != self.session.generation:
+            self.retired, self._retired_at = old, self.session.generation
         if new.reply.resumed:
             new.carry_on_from(old)
         else:
@@ -185,8 +188,6 @@ class Connection:
         self.view, self.down_since = new, None
         new.install(self.calls)
         new.ring_doorbells()  # a send since the daemon's answer has rung only the old ones
-        if self.session.is_shared:
-            self.retired.append(old)
         for payload, header in () if new.reply.resumed else old.unsent():
             self._send_drops["restart"] += self.calls.send_one(payload, header) < 0
         old.close_descriptors()

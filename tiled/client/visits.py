@@ -45,7 +45,7 @@ class Visitor:
         connection = channel._connection
         match request:
             case state.WAIT_FOR_PACKETS:
-                connection.retired.clear()  # no batch looks into them any more
+                connection.retired = None  # no batch looks into it any more
                 connection.wait_for_packets(visit.deadline / 1e9, visit.since / 1e9)
                 if channel._readiness:
                     channel._readiness.settle()
