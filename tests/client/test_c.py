@@ -203,6 +203,17 @@ def test_an_outage(library, host, keeps_memory):
     assert len(os.listdir("/proc/self/fd")) <= descriptors
 
 
+def test_a_channel_that_was_removed_is_closed(library, host):
+    with running(host) as daemon, Channel(library, daemon.run_dir) as channel:
+        daemon.stop(signal.SIGKILL)
+        daemon.config["channel"][0].update(name="other")
+        daemon.write_config()
+        daemon.start()
+        for _ in range(2):
+            with failing(errno.EBADF, "removed"):
+                channel.packets()
+
+
 def test_neither_client_takes_a_layout_that_it_does_not_know(library, host):
     with running(host) as daemon:
         ring = next(path for path in daemon.segments() if "-ring-" in path.name)

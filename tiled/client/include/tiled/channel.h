@@ -102,7 +102,9 @@ static inline int tiled_mind_the_daemon(tiled_channel *channel) {
         tiled_move_to(channel, view);
         return 0;
     }
-    if (result == -ENOENT || result == -EACCES || result == -EPROTO || result == -EINVAL)
+    if (result == -ENOENT)
+        result = tiled_fail(channel, EBADF, "the channel was removed from the daemon's config.");
+    if (result == -EBADF || result == -EACCES || result == -EPROTO || result == -EINVAL)
         return state->ended = result;
     state->next_try = tiled_now() + TILED_RETRY_NS;
     if (!is_late) return 0;
