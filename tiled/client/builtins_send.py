@@ -1,7 +1,6 @@
 """The built-ins that send. See `tiled.client.builtins`."""
 
 from tiled.client import cpython as py
-from tiled.client import writing
 from tiled.client.cpython import (
     RAISED,
     Buffer,
@@ -12,14 +11,8 @@ from tiled.client.cpython import (
     integer,
 )
 from tiled.client.locking import lock, unlock
-from tiled.client.state import (
-    ANNOUNCE_EVERY,
-    HEADER_BYTES,
-    TOO_LARGE,
-    Packet,
-    Session,
-)
-from tiled.client.writing import announce
+from tiled.client.state import HEADER_BYTES, TOO_LARGE, Packet, Session
+from tiled.client.writing import announce, put, put_nth
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.shm.layout import Send
@@ -35,7 +28,7 @@ def send_one(self: int, arguments: int, count: int) -> int:
         return RAISED
     header = Send.at(py.PyBytes_AsString(argument(arguments, 1)))
     lock(session)
-    result = writing.put(session, header, Buffer.at(buffer).start, Buffer.at(buffer).length)
+    result = put(session, header, Buffer.at(buffer).start, Buffer.at(buffer).length)
     announce(session)
     unlock(session)
     py.PyBuffer_Release(buffer)
@@ -82,9 +75,7 @@ def send_items(self: int, arguments: int, count: int) -> int:
             return RAISED
         header = Send.at(headers + index * step)
         lock(session)  # not for the whole loop: asking for a buffer can run Python code
-        result = writing.put(session, header, Buffer.at(buffer).start, Buffer.at(buffer).length)
-        if (index + 1) % ANNOUNCE_EVERY == 0:
-            announce(session)
+        result = put_nth(session, index, header, Buffer.at(buffer).start, Buffer.at(buffer).length)
         unlock(session)
         py.PyBuffer_Release(buffer)
         if result < 0:
@@ -107,12 +98,10 @@ def send_rows(self: int, arguments: int, count: int) -> int:
     lock(session)
     while index < count:
         header, length = Send.at(headers + index * step), raw.load64(lengths + index * length_step)
-        result = writing.put(session, header, rows + index * stride, length)
+        result = put_nth(session, index, header, rows + index * stride, length)
         if result < 0:
             break
         index += 1
-        if index % ANNOUNCE_EVERY == 0:
-            announce(session)
     return _sent_up_to(session, index, result)
 
 
@@ -120,17 +109,13 @@ def send_rows(self: int, arguments: int, count: int) -> int:
 def send_packets(self: int, arguments: int, count: int) -> int:
     """(headers, start, packets, origin): as `send_items`, for a batch's own payloads."""
     session, result = Session.at(py.PyLong_AsLongLong(self)), 0
-    (headers, step, index), (packets, count, origin) = (
-        _headers(arguments),
-        batch_arguments(arguments + 16),
-    )
+    headers, step, index = _headers(arguments)
+    packets, count, origin = batch_arguments(arguments + 16)
     lock(session)
     while index < count:
         header, packet = Send.at(headers + index * step), Packet.at(packets, index)
-        result = writing.put(session, header, origin + packet.offset, packet.length)
+        result = put_nth(session, index, header, origin + packet.offset, packet.length)
         if result < 0:
             break
         index += 1
-        if index % ANNOUNCE_EVERY == 0:
-            announce(session)
     return _sent_up_to(session, index, result)

@@ -11,7 +11,6 @@ from tiled.client import cpython as py
 from tiled.client import reading, state, writing
 from tiled.client.locking import lock, unlock
 from tiled.client.state import (
-    ANNOUNCE_EVERY,
     CLOCK_COARSE,
     FAILED,
     MAX_COMPILED_BATCH,
@@ -132,12 +131,10 @@ def _put(session: Session, parcel: Parcel, index: int) -> int:
             length = min(_length(parcel, index), parcel.width)
         else:
             payload, length = parcel.origin + packet.offset, packet.length
-        result = writing.put(session, header, payload, length)
+        result = writing.put_nth(session, index, header, payload, length)
         if result < 0:
             break
         index += 1
-        if index % ANNOUNCE_EVERY == 0:
-            writing.announce(session)
     writing.announce(session)
     return TOO_LARGE if result == TOO_LARGE else index
 

@@ -5,7 +5,15 @@ import socket
 from typing import Final
 
 from tiled.client.reading import peer_slot
-from tiled.client.state import CLOCK_COARSE, FULL, HEADER_BYTES, TOO_LARGE, Session, Sink
+from tiled.client.state import (
+    ANNOUNCE_EVERY,
+    CLOCK_COARSE,
+    FULL,
+    HEADER_BYTES,
+    TOO_LARGE,
+    Session,
+    Sink,
+)
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of
@@ -84,3 +92,12 @@ def announce(session: Session) -> None:
             result = raw.syscall(SYS_SENDTO, sink.doorbell, address_of(sink), 1, QUIETLY, 0, 0)
             if result < 0 and result != -errno.EAGAIN:
                 session.unheard = 1
+
+
+@inline
+def put_nth(session: Session, index: int, header: Send, payload: int, length: int) -> int:
+    """`put` for one of many. The caller announces the last of them."""
+    result = put(session, header, payload, length)
+    if result >= 0 and (index + 1) % ANNOUNCE_EVERY == 0:
+        announce(session)
+    return result
