@@ -264,48 +264,52 @@ def _send(channel: Any, parcel: Parcel, timeout: float | None, kept: Any) -> int
 
 
 @overload_method(ChannelType, "sendto", strict=False)
-def _sendto(channel: Any, data: Any, to: Any, timeout: Any = None) -> Any:
-    _check_peer(to)
+def _sendto(channel: Any, data: Any, address: Any, timeout: Any = None) -> Any:
+    _check_peer(address)
     if isinstance(data, types.Array) and data.layout != "C":
-        return lambda channel, data, to, timeout=None: channel.sendto(
-            np.ascontiguousarray(data), to, timeout
+        return lambda channel, data, address, timeout=None: channel.sendto(
+            np.ascontiguousarray(data), address, timeout
         )
     _require(_is_contiguous(data), "data must be an array, or bytes")
 
-    def sendto(channel: Any, data: Any, to: Peer, timeout: Any = None) -> bool:
+    def sendto(channel: Any, data: Any, address: Peer, timeout: Any = None) -> bool:
         parcel = _new_parcel(_parcel())
         parcel.count = 1
         parcel.rows, parcel.width = memory_of(data)
-        _put_peer(parcel, _header(), to)
+        _put_peer(parcel, _header(), address)
         return _send(channel, parcel, timeout, data) == 1
 
     return sendto
 
 
 @overload_method(ChannelType, "send_batch", strict=False)
-def _send_batch(channel: Any, rows: Any, to: Any, timeout: Any = None, lengths: Any = None) -> Any:
-    _check_rows(rows, lengths)
-    _check_peer(to)
+def _send_batch(
+    channel: Any, payloads: Any, address: Any, timeout: Any = None, lengths: Any = None
+) -> Any:
+    _check_rows(payloads, lengths)
+    _check_peer(address)
 
-    def send(channel: Any, rows: Any, to: Peer, timeout: Any = None, lengths: Any = None) -> int:
+    def send(
+        channel: Any, payloads: Any, address: Peer, timeout: Any = None, lengths: Any = None
+    ) -> int:
         parcel = _new_parcel(_parcel())
-        _put_rows(parcel, rows, lengths)
-        _put_peer(parcel, _header(), to)
-        return _send(channel, parcel, timeout, (rows, lengths))
+        _put_rows(parcel, payloads, lengths)
+        _put_peer(parcel, _header(), address)
+        return _send(channel, parcel, timeout, (payloads, lengths))
 
     return send
 
 
 @overload_method(ChannelType, "reply", strict=False)
 def _reply(
-    channel: Any, batch: Any, rows: Any = None, timeout: Any = None, lengths: Any = None
+    channel: Any, batch: Any, payloads: Any = None, timeout: Any = None, lengths: Any = None
 ) -> Any:
     _require(isinstance(batch, BatchType), "reply takes a batch from recv_batch")
-    if not (_is_absent(rows) and _is_absent(lengths)):
-        _check_rows(rows, lengths)
+    if not (_is_absent(payloads) and _is_absent(lengths)):
+        _check_rows(payloads, lengths)
 
     def reply(
-        channel: Any, batch: Any, rows: Any = None, timeout: Any = None, lengths: Any = None
+        channel: Any, batch: Any, payloads: Any = None, timeout: Any = None, lengths: Any = None
     ) -> int:
         if batch._session != Visit.at(channel._visit).session:
             raise TypeError("reply takes a batch from this channel. For others, use sendto.")
@@ -313,11 +317,11 @@ def _reply(
             _check_fresh(batch)
         parcel = _new_parcel(_parcel())
         parcel.packets, parcel.origin, parcel.count = batch._packets, batch._origin, batch._count
-        parcel.echoes = rows is None
-        if rows is not None:
-            if len(rows) != batch._count:
+        parcel.echoes = payloads is None
+        if payloads is not None:
+            if len(payloads) != batch._count:
                 raise ValueError("there must be one row for each packet of the batch")
-            _put_rows(parcel, rows, lengths)
-        return _send(channel, parcel, timeout, (rows, lengths))
+            _put_rows(parcel, payloads, lengths)
+        return _send(channel, parcel, timeout, (payloads, lengths))
 
     return reply
