@@ -2,6 +2,7 @@
 
 import array
 import asyncio
+import errno
 import gc
 import random
 import signal
@@ -114,6 +115,12 @@ def test_mistakes_are_named(daemon, near, far, client, server):
             with pytest.raises(kind, match=text):
                 mistake()
     assert client.call(1, b"still") == b"still"
+
+
+def test_a_request_that_is_too_large_has_a_sockets_errno(client):
+    with pytest.raises(tiled.PayloadTooLarge) as raised:
+        client.call(1, NOISE + b"x")
+    assert raised.value.errno == errno.EMSGSIZE
 
 
 def test_a_handler_knows_its_caller_and_may_call_back(near, far, client, server):

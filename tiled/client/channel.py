@@ -1,6 +1,5 @@
 """`attach`, `bind`, and the channel that they return."""
 
-import errno
 import importlib
 import operator
 import threading
@@ -15,9 +14,9 @@ from tiled.client.batch import Batch
 from tiled.client.connection import Connection, deadline_after
 from tiled.client.control import RunDir
 from tiled.client.readiness import Readiness
-from tiled.client.sending import Payloads, headers_of, payloads_of
+from tiled.client.sending import Payloads, headers_of, payloads_of, too_large
 from tiled.client.state import TOO_LARGE
-from tiled.errors import ConfigError, PayloadTooLarge, Timeout
+from tiled.errors import ConfigError, Timeout
 from tiled.protocol import Attach, Bind, Role
 
 Buffer = Any  # whatever has contiguous bytes; Python 3.11 has no name for that
@@ -151,12 +150,10 @@ class Channel:
 
     def _refuse(self, length: int) -> NoReturn:
         self._connection.check_open()
-        error = PayloadTooLarge(
+        raise too_large(
             f"a payload of {length} bytes is above the {self.max_datagram} that {self.name!r} "
             "takes. Send less at once, or raise the channel's max_datagram."
         )
-        error.errno = errno.EMSGSIZE
-        raise error
 
     def _current_headers(self) -> Headers:
         if (reply := self._connection.view.reply) is not self._reply:

@@ -1,5 +1,6 @@
 """Turns the arguments of `send_batch` and `reply` into calls of the built-ins."""
 
+import errno
 import socket
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,12 +11,18 @@ import numpy as np
 from tiled.client.address import Headers
 from tiled.client.batch import ENDPOINT
 from tiled.client.calls import Calls
-from tiled.errors import BadAddress
+from tiled.errors import BadAddress, PayloadTooLarge
 from tiled.wire.formats import V4_PREFIX
 
 _HEADER: Final = np.dtype(
     [("ip", "16u1"), ("source", "16u1"), ("port", "u2"), ("source_port", "u2"), ("scope", "u4")]
 )
+
+
+def too_large(message: str) -> PayloadTooLarge:
+    error = PayloadTooLarge(message)
+    error.errno = errno.EMSGSIZE  # set afterwards, or it would show in the message
+    return error
 
 
 @dataclass

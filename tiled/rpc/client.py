@@ -36,7 +36,6 @@ class Client:
     ) -> None:
         self._endpoint = endpoint = Endpoint.of(channel)
         route = channel._current_headers().get(address)
-        self.address: tuple[str, int] = address[0], address[1]
         self._name = ("[{}]:{}" if ":" in address[0] else "{}:{}").format(*address)
         self._spin, self._peer_timeout = nanoseconds("spin", spin, 0, 0.1), peer_timeout
         patience = nanoseconds("peer_timeout", peer_timeout, 0.05, 1e9)

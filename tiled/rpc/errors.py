@@ -28,6 +28,6 @@ class PeerRestarted(RpcError, ConnectionResetError):
 class Refusal(Exception):
     """Raised by a library's handler, to fail a call with a status of that library's."""
 
-    def __init__(self, status: int, text: str = "") -> None:
-        super().__init__(text)
+    def __init__(self, status: int) -> None:
+        super().__init__()
         self.status = status

@@ -4,7 +4,8 @@ import ctypes
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tiled.errors import ChannelClosed, InUse, PayloadTooLarge, ProtocolError, VersionMismatch
+from tiled.client.sending import too_large
+from tiled.errors import ChannelClosed, InUse, ProtocolError, VersionMismatch
 from tiled.rpc import layout, wire
 from tiled.rpc.endpoint import Endpoint, compiled
 from tiled.rpc.errors import NoHandler, PeerDead, PeerRestarted, RemoteError, RpcError
@@ -32,7 +33,7 @@ class Calls:
             items = tuple(map(_as_bytes, items))
             longest = max(map(len, items))
         if longest > wire.MAX_MESSAGE:
-            raise PayloadTooLarge(
+            raise too_large(
                 f"a request of {longest} bytes is above the {wire.MAX_MESSAGE} of a message. "
                 "Send it in parts."
             )

@@ -13,8 +13,9 @@ from typing import Any, Final, Self, TypeVar
 from tiled.client.address import Address, received_address
 from tiled.client.channel import Channel
 from tiled.client.connection import deadline_after
+from tiled.client.sending import too_large
 from tiled.client.state import HEADER_BYTES
-from tiled.errors import ChannelClosed, InUse, PayloadTooLarge
+from tiled.errors import ChannelClosed, InUse
 from tiled.rpc import wire
 from tiled.rpc.endpoint import CREDITS, SPIN_SECONDS, Endpoint, Memory, compiled, nanoseconds, whole
 from tiled.rpc.errors import Refusal
@@ -37,7 +38,7 @@ def _to_response(result: Any) -> bytes:
             f"a handler returns bytes, another buffer or None, not {type(result).__name__}"
         ) from None
     if view.nbytes > wire.MAX_MESSAGE:
-        raise PayloadTooLarge(
+        raise too_large(
             f"a response of {view.nbytes} bytes is above the {wire.MAX_MESSAGE} of a message. "
             "Return it in parts."
         )
@@ -45,12 +46,12 @@ def _to_response(result: Any) -> bytes:
 
 
 def _describe(error: BaseException) -> bytes:
+    if isinstance(error, Refusal):
+        return b""
     text = ""
     with suppress(Exception):  # its __str__ is the handler's code too
         text = str(error)
-    if not isinstance(error, Refusal):
-        text = f"{type(error).__name__}: {text}"
-    return text.encode(errors="replace")
+    return f"{type(error).__name__}: {text}".encode(errors="replace")
 
 
 def _retire(endpoint: Endpoint, *kept_until_now: object) -> None:

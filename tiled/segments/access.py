@@ -35,10 +35,10 @@ def _identify(exports: Exports, call: Invocation) -> int:
         exports.malformed += 1
         return wire.MALFORMED
     access, grant = Access.at(call.request), _grant(exports, call)
-    if access.connection >= MAX_CONNECTIONS or (  # no branch between the halves of the key
+    if access.connection >= MAX_CONNECTIONS or (  # no branch between the halves of the secret
         (grant.session ^ call.session)
-        | (grant.key_low ^ access.key_low)
-        | (grant.key_high ^ access.key_high)
+        | (grant.secret_low ^ access.secret_low)
+        | (grant.secret_high ^ access.secret_high)
     ):
         exports.not_connected += 1
         return wire.NOT_CONNECTED

@@ -21,11 +21,10 @@ from tiled.rpc.server import Server
 from tiled.segments import memory as bound
 from tiled.segments import wire
 from tiled.segments.layout import MAX_CONNECTIONS, Exports, Grant, Traffic
-from tiled.segments.rights import key_for
+from tiled.segments.rights import proof_for
 from tiled.segments.segment import Segment
 
 CONNECTIONS_PER_SESSION: Final = 4096
-_TICKET: Final = struct.Struct("<Iqq")
 
 
 @dataclass(eq=False)
@@ -34,7 +33,7 @@ class Connection:
     session: int
     address: Address
     segment: Segment
-    limit: int  # the rights of the key that it showed
+    limit: int  # the rights of the proof that it showed
     grant: Grant
     last_signal: int = 0
 
@@ -42,7 +41,7 @@ class Connection:
 class Exporter:
     """Serves segments: on a channel, in a thread of its own, or as part of a `Server` of yours."""
 
-    def __init__(self, where: Channel | Server) -> None:
+    def __init__(self, where: Channel | Server, /) -> None:
         library = jit.load("tiled.segments.access")
         self._owns_server = not isinstance(where, Server)
         self.server = server = where if isinstance(where, Server) else Server(where)
@@ -76,7 +75,7 @@ class Exporter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def create(self, size_or_memory: Any) -> Segment:
+    def create(self, size_or_memory: Any, /) -> Segment:
         """A segment of this many bytes with nothing bound, or one that is all this memory."""
         is_size = isinstance(size_or_memory, int | np.integer)
         binding = None if is_size else bound.binding_of(size_or_memory)
@@ -123,7 +122,7 @@ class Exporter:
     def _drop(self, connection: Connection) -> None:
         connection.grant.session = 0
         self._by_session[connection.session].pop(connection.ticket)
-        self._free_numbers.append(_TICKET.unpack(connection.ticket)[0])
+        self._free_numbers.append(wire.TICKET.unpack(connection.ticket)[0])
 
     def _disconnect_all(self, segment: Segment) -> None:
         for connection in self._connections_of(segment):
@@ -172,7 +171,7 @@ class Exporter:
 
     def _connect(self, request: bytes) -> bytes:
         self._check_version(request)
-        _, segment_id, limit, key = self._unpack(wire.CONNECT_REQUEST, request)
+        _, segment_id, limit, proof = self._unpack(wire.CONNECT_REQUEST, request)
         limit &= wire.READ | wire.WRITE
         with self._lock:  # a session that ends from here on waits to drop this connection
             caller, session = self.server.caller, self.server._endpoint.engine.invocation.session
@@ -181,7 +180,7 @@ class Exporter:
                 status = wire.NO_SEGMENT
             elif not segment._rights_of(caller, limit) or (
                 segment.key
-                and not hmac.compare_digest(key, key_for(segment.key, segment_id, limit))
+                and not hmac.compare_digest(proof, proof_for(segment.key, segment_id, limit))
             ):
                 status = wire.DENIED
             elif len(self._by_session.get(session, ())) >= CONNECTIONS_PER_SESSION or (
@@ -197,9 +196,9 @@ class Exporter:
     def _admit(self, session: int, caller: Address, segment: Segment, limit: int) -> Connection:
         number = self._free_numbers.pop() if self._free_numbers else self._numbers_used
         self._numbers_used = max(self._numbers_used, number + 1)
-        ticket = number.to_bytes(4, "little") + secrets.token_bytes(wire.KEY_BYTES)
+        ticket = number.to_bytes(4, "little") + secrets.token_bytes(wire.TICKET.size - 4)
         grant = Grant.at(self._grants.address, number)
-        _, grant.key_low, grant.key_high = _TICKET.unpack(ticket)
+        _, grant.secret_low, grant.secret_high = wire.TICKET.unpack(ticket)
         grant.rights, grant.record = segment._rights_of(caller, limit), address_of(segment._record)
         grant.traffic, grant.session = Traffic(), session
         connection = Connection(ticket, session, caller, segment, limit, grant)

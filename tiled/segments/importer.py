@@ -10,7 +10,7 @@ from tiled.rpc.jobs import Calls
 from tiled.segments import wire
 from tiled.segments.errors import error_of
 from tiled.segments.remote import RemoteSegment
-from tiled.segments.rights import Descriptor, bits_of, checked_key, key_for
+from tiled.segments.rights import Descriptor, bits_of, checked_key, proof_for
 from tiled.segments.segment import checked_id
 
 
@@ -54,8 +54,8 @@ class Importer:
             for segment_id, rights, keyed, size in wire.LISTED.iter_unpack(answer)
         ]
 
-    def _connect(self, segment_id: int, rights: int, shown: bytes) -> RemoteSegment:
-        request = wire.CONNECT_REQUEST.pack(wire.VERSION, segment_id, rights, shown)
+    def _connect(self, segment_id: int, rights: int, proof: bytes) -> RemoteSegment:
+        request = wire.CONNECT_REQUEST.pack(wire.VERSION, segment_id, rights, proof)
         answer = self._ask(f"segment {segment_id}", wire.CONNECT, request)
         return RemoteSegment(self.client, segment_id, answer, self._timeout)
 
@@ -66,8 +66,8 @@ class Importer:
         segment_id, bits = checked_id(segment_id), bits_of(rights)
         if not bits:
             raise ConfigError("a connection needs rights: 'r', 'w' or 'rw'.")
-        shown = b"" if key is None else key_for(checked_key(key), segment_id, bits)
-        return self._connect(segment_id, bits, shown)
+        proof = b"" if key is None else proof_for(checked_key(key), segment_id, bits)
+        return self._connect(segment_id, bits, proof)
 
     def close(self) -> None:
         """End the session, and with it every connection."""
@@ -76,10 +76,10 @@ class Importer:
 
 def connect(channel: Channel, descriptor: str, **options: Any) -> RemoteSegment:
     """Connect with a `Segment.descriptor`, in a session of its own. `options` as `Importer`."""
-    address, segment_id, rights, shown = Descriptor.parse(descriptor)
+    address, segment_id, rights, proof = Descriptor.parse(descriptor)
     importer = Importer(channel, address, **options)
     try:
-        remote = importer._connect(segment_id, rights, shown)
+        remote = importer._connect(segment_id, rights, proof)
     except BaseException:
         importer.close()
         raise

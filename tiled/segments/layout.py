@@ -43,8 +43,8 @@ class Grant(Layout):
     """A connection."""
 
     session: I64  # 0 while it is not in use. A session belongs to one address.
-    key_low: I64
-    key_high: I64
+    secret_low: I64
+    secret_high: I64
     rights: I64
     record: I64
     traffic: Traffic
@@ -60,8 +60,8 @@ class Access(Layout, packed=True):
     """The start of a GET, PUT or CHECK."""
 
     connection: U32
-    key_low: I64
-    key_high: I64
+    secret_low: I64
+    secret_high: I64
     ranges: U32
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tiled.client.channel import Buffer
-from tiled.errors import AccessDenied, PayloadTooLarge, ProtocolError, TiledError
+from tiled.client.sending import too_large
+from tiled.errors import AccessDenied, ProtocolError, TiledError
 from tiled.rpc.client import Client
 from tiled.rpc.jobs import Calls
 from tiled.segments import memory, ranges, wire
@@ -135,13 +136,13 @@ class RemoteSegment:
         source = _source(data if dtype is None else np.asarray(data, item_type(dtype)))
         self._write(ranges.one(offset, len(source), self.size), source)
 
-    def getv(self, wanted: Iterable[tuple[int, int]]) -> list[bytes]:
+    def getv(self, wanted: Iterable[tuple[int, int]], /) -> list[bytes]:
         """The bytes of each `(offset, length)`."""
         rows = ranges.checked(wanted, self.size)
         data, ends = self._read(rows, None), np.cumsum(rows[:, 1]).tolist()
         return [data[start:end] for start, end in itertools.pairwise([0, *ends])]
 
-    def putv(self, parts: Iterable[tuple[int, Buffer]]) -> None:
+    def putv(self, parts: Iterable[tuple[int, Buffer]], /) -> None:
         """Write each `(offset, data)`, in order. If one is refused, none is written."""
         sources = [(offset, _source(data)) for offset, data in parts]
         rows = ranges.checked([(offset, len(data)) for offset, data in sources], self.size)
@@ -160,7 +161,7 @@ class RemoteSegment:
     def signal(self, payload: Buffer = b"") -> None:
         """Have the exporter's handler called, after this thread's earlier puts and signals."""
         if len(data := _source(payload)) > wire.MAX_SIGNAL:
-            raise PayloadTooLarge(
+            raise too_large(
                 f"a signal carries at most {wire.MAX_SIGNAL} bytes, not {len(data)}. "
                 "Put the rest in the segment."
             )

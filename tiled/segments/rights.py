@@ -54,28 +54,28 @@ def checked_key(key: bytes) -> bytes:
     return key
 
 
-def key_for(key: bytes, segment_id: int, rights: int) -> bytes:
+def proof_for(key: bytes, segment_id: int, rights: int) -> bytes:
     """What a peer shows for these rights. It gives away neither `key` nor any other rights."""
     label = b"tiled.segments" + segment_id.to_bytes(4, "little") + bytes([rights])
-    return hmac.digest(key, label, "sha256")[: wire.KEY_BYTES]
+    return hmac.digest(key, label, "sha256")[: wire.PROOF_BYTES]
 
 
 class Descriptor(NamedTuple):
     address: tuple[str, int]
     segment_id: int
     rights: int
-    key: bytes
+    proof: bytes
 
     def __str__(self) -> str:
         host, port = self.address
         place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         rights = wire.RIGHTS[self.rights]
-        return f"tiled-segment://{place}/{self.segment_id}/{rights}/{self.key.hex()}"
+        return f"tiled-segment://{place}/{self.segment_id}/{rights}/{self.proof.hex()}"
 
     @classmethod
     def parse(cls, text: str) -> "Descriptor":
         found = _DESCRIPTOR.fullmatch(text.strip()) if isinstance(text, str) else None
-        if not found or int(found[4]) > wire.MAX_ID:  # the message must not repeat a key
+        if not found or int(found[4]) > wire.MAX_ID:  # the message must not repeat a proof
             raise ConfigError("that is not a segment's descriptor. Segment.descriptor() makes one.")
         address = found[1] or found[2], int(found[3])
         return cls(address, int(found[4]), bits_of(found[5]), bytes.fromhex(found[6]))

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tiled.client.address import Address
 from tiled.errors import ConfigError, InUse
-from tiled.segments import wire
-from tiled.segments.errors import OutOfRange, SegmentError
+from tiled.segments import ranges, wire
+from tiled.segments.errors import SegmentError
 from tiled.segments.layout import Record, Traffic
 from tiled.segments.memory import Binding, binding_of, table_of, without
-from tiled.segments.rights import AccessList, Descriptor, bits_of, checked_key, key_for
+from tiled.segments.rights import AccessList, Descriptor, bits_of, checked_key, proof_for
 
 if TYPE_CHECKING:
     from tiled.segments.exporter import Exporter
@@ -90,9 +90,7 @@ class Segment:
 
     def _check_range(self, offset: int, length: int) -> tuple[int, int]:
         self._check_alive()
-        offset, length = operator.index(offset), operator.index(length)
-        if not 0 <= offset <= offset + length <= self.size:
-            raise OutOfRange(f"{length} bytes at {offset} are outside a segment of {self.size}.")
+        ((offset, length),) = ranges.one(offset, length, self.size).tolist()
         return offset, offset + length
 
     def _set_bindings(self, bindings: list[Binding]) -> None:
@@ -189,8 +187,8 @@ class Segment:
             channel._current_headers().get(address := (host, channel.ports[0]))
             if not bits:
                 raise ConfigError("a descriptor needs rights: 'r', 'w' or 'rw'.")
-            key = key_for(self._key, segment_id, bits) if self._key else bytes(wire.KEY_BYTES)
-            return str(Descriptor(address, segment_id, bits, key))
+            proof = proof_for(self._key, segment_id, bits) if self._key else bytes(wire.PROOF_BYTES)
+            return str(Descriptor(address, segment_id, bits, proof))
 
     def on_signal(self, handler: SignalHandler | None, senders: Iterable[str] = ()) -> None:
         """Have `handler(payload, sender)` called for signals from these addresses and networks."""

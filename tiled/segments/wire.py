@@ -27,16 +27,17 @@ LIST, CONNECT, DISCONNECT, LOCATE, SIGNAL, CHECK, GET, PUT = range(248, 256)
 
 READ, WRITE = 1, 2
 RIGHTS: Final = ("", "r", "w", "rw")  # by their bits
-KEY_BYTES: Final = 16
+KEY_BYTES: Final = 16  # the shortest key
+PROOF_BYTES: Final = 16
 MAX_ID: Final = (1 << 32) - 1
 MAX_SIZE: Final = 1 << 62
 MAX_SIGNAL: Final = 256
 
 LIST_REQUEST: Final = struct.Struct("<I")  # version
 LISTED: Final = struct.Struct("<IHHQ")  # id, rights, whether it needs a key, size
-CONNECT_REQUEST: Final = struct.Struct("<III16s")  # version, id, the key's rights, key
+CONNECT_REQUEST: Final = struct.Struct("<III16s")  # version, id, the proof's rights, proof
+TICKET: Final = struct.Struct("<Iqq")  # the connection's number, and a secret
 CONNECTED: Final = struct.Struct("<20sIQ")  # ticket, rights, size
-TICKET_BYTES: Final = 20  # the connection's number, and its key
 ACCESS: Final = struct.Struct("<20sI")  # ticket, and the count of the ranges that follow
 RANGE: Final = struct.Struct("<QQ")  # offset, length
 CHECK_FOR: Final = struct.Struct("<I")  # after CHECK's ranges: READ or WRITE
