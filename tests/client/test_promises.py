@@ -1,5 +1,6 @@
 """What other people's clients rely on. Version 1 of each stays as it is written here."""
 
+import inspect
 import re
 import socket
 import subprocess
@@ -123,3 +124,18 @@ def test_the_manual_names_all_that_is_public():
     names += [*tiled.__all__, *tiled.aio.__all__, *tiled.compiled.__all__]
     names += re.findall(r"(?m)^TILED_API \w+ (\w+)", (INCLUDE / "tiled.h").read_text())
     assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
+
+
+@pytest.mark.parametrize("name", ["rpc", "segments"])
+def test_a_librarys_manual_names_all_that_is_public_and_its_arguments(name):
+    manual, library = (ROOT / f"docs/{name}.md").read_text(), getattr(tiled, name)
+    words = [*library.__all__]
+    for kind in (getattr(library, each) for each in library.__all__):
+        members = vars(kind) if isinstance(kind, type) else {}
+        for member in (each for each in members if not each.startswith("_")):
+            words.append(member)
+            if inspect.isfunction(members[member]):
+                parameters = [*inspect.signature(members[member]).parameters.values()][1:]
+                words += [each.name for each in parameters if each.kind != each.POSITIONAL_ONLY]
+    code = " ".join(re.findall(r"`([^`\n]+)`", manual))
+    assert [word for word in words if not re.search(rf"\b{word}\b", code)] == []
