@@ -49,6 +49,8 @@ def test_the_installer_leaves_units_that_systemd_likes_and_keeps_the_config(fold
     install()
     assert config.read_text() == (ROOT / "config/tiled.toml").read_text()
     run(folder / "bin/tiled", "--version", cwd="/")
+    include = "-I", folder / "include", "-include", "tiled.h"
+    run(need_tool("cc"), *include, "-fsyntax-only", "-x", "c", "/dev/null")
     for name in "tiled.service", "tiled@second.service":
         unit, analyze = folder / "lib/systemd/system" / name, need_tool("systemd-analyze")
         verified = run(analyze, "verify", unit)
