@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import subprocess
 
 import pytest
@@ -136,6 +138,22 @@ def test_huge_pages_are_counted_beside_those_that_others_use(write):
     plan = Plan([InterfacePlan(settings, None, "xdp", needs, chunks=4000)], [], 0, 0)
     (finding,) = host_checks.huge_pages(Config(), plan, [])
     assert finding.cure.startswith("sudo sysctl vm.nr_hugepages=105")
+
+
+@pytest.mark.parametrize(
+    ("setting", "collapses", "level"),
+    [("[never] deny", True, "ok"), ("never [deny]", True, "advice"), ("[never]", False, "advice")],
+)
+def test_transparent_huge_pages_will_do(write, monkeypatch, setting, collapses, level):
+    write({"sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages": 0})
+    write({"sys/kernel/mm/transparent_hugepage/shmem_enabled": setting})
+    if not collapses:
+        monkeypatch.setattr(host_checks.segment, "MADV_COLLAPSE", 9999)  # as an old kernel sees it
+    elif tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 1):
+        pytest.skip("MADV_COLLAPSE came with Linux 6.1")
+    interface = InterfacePlan(InterfaceConfig("eth0"), None, "xdp", Needs(2048, 1792, 0, 0))
+    (finding,) = host_checks.huge_pages(Config(), Plan([interface], [], 0, 0), [])
+    assert finding.level == level
 
 
 def test_low_limits_on_socket_buffers_are_named(write, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import ctypes.util
 import math
+import mmap
 import os
 import resource
 import shlex
@@ -87,6 +88,17 @@ def shared_memory(plan: Plan, reclaimable: int) -> Iterator[Finding]:
         )
 
 
+def _has_transparent_pages() -> bool:
+    """Whether the kernel gives them to a pool in /dev/shm that asks."""
+    setting = sysfs.read(sysfs.root() / "kernel/mm/transparent_hugepage/shmem_enabled")
+    with mmap.mmap(-1, mmap.PAGESIZE) as memory:
+        try:
+            memory.madvise(segment.MADV_COLLAPSE, 0, 0)  # no bytes: only whether it is known
+        except OSError:
+            return False
+    return bool(setting) and "[deny]" not in setting
+
+
 def huge_pages(config: Config, plan: Plan, in_use: Sequence[Path]) -> Iterator[Finding]:
     """`in_use` are the segments that this config's daemon has now."""
     wanting = [each for each in plan.interfaces if each.settings.huge_pages]
@@ -95,9 +107,6 @@ def huge_pages(config: Config, plan: Plan, in_use: Sequence[Path]) -> Iterator[F
         yield Finding("huge pages", "ok", "not needed")
         return
     folder = sysfs.root() / "kernel/mm/hugepages/hugepages-2048kB"
-    if not folder.is_dir():
-        yield Finding("huge pages", "ok", "this kernel has none of 2 MiB, so pools use small pages")
-        return
     total, free = (int(sysfs.read(folder / f"{name}_hugepages") or 0) for name in ("nr", "free"))
     free += sum(path.stat().st_size for path in in_use if path.parent != segment.SHM) // HUGE_PAGE
     cures, lacks = [], []
@@ -109,11 +118,15 @@ def huge_pages(config: Config, plan: Plan, in_use: Sequence[Path]) -> Iterator[F
         owner = shlex.quote(config.daemon.user or str(os.geteuid()))
         cures.append(f"sudo mkdir -p {HUGE_MOUNT}")
         cures.append(f"sudo mount -t hugetlbfs -o uid={owner},pagesize=2M none {HUGE_MOUNT}")
-    if cures:
+    if not cures:
+        yield Finding("huge pages", "ok", f"the pools take {needed} of {free} free pages")
+    elif _has_transparent_pages():
+        yield Finding("huge pages", "ok", "the pools get transparent ones, as far as memory allows")
+    elif not folder.is_dir():
+        yield Finding("huge pages", "ok", "this kernel has none of 2 MiB, so pools use small pages")
+    else:
         text = f"the pools would be quicker on {needed} pages of 2 MiB, but {' and '.join(lacks)}"
         yield Finding("huge pages", "advice", text, " && ".join(cures))
-    else:
-        yield Finding("huge pages", "ok", f"the pools take {needed} of {free} free pages")
 
 
 def socket_buffers(proc: Path = PROC) -> Iterator[Finding]:
