@@ -164,6 +164,10 @@ def test_the_example_loads_as_it_is_and_with_every_line_in_force(read):
     assert read("\n".join(lines)).interface[0].cpus == (2, 3)
 
 
+def test_a_dict_may_give_its_cpus_as_a_tuple():
+    assert from_dict({"interface": {"name": "eth0", "cpus": (2, 3)}}).interface[0].tiles == 2
+
+
 def test_every_key_is_in_the_manual():
     manual = (Path(__file__).parents[1] / "docs/config.md").read_text()
     assert [key for _, key in KEYS if f"`{key}`" not in manual] == []

@@ -51,6 +51,7 @@ def test_the_demo_accounts_for_every_packet_in_64_mb(host):
         ({"interfaces": [{"name": "lo", "cpus": 4000}]}, 1, ["CPU 4000", "Change 'cpus'"]),
         ({"interfaces": [{"name": "lo", "provider": "mlx5"}]}, 1, ["cannot use mlx5 on lo"]),
         ({"daemon": {"trusted": "@no-such"}}, 2, ["daemon.trusted", "no group 'no-such'"]),
+        ({"daemon": {"user": 1 << 40}}, 1, [f"no user '{1 << 40}'"]),
     ],
 )
 def test_a_daemon_that_cannot_start_says_why_and_leaves_nothing(host, options, status, words):
@@ -84,6 +85,12 @@ def test_check_prints_a_config_that_means_the_same_and_the_memory_that_is_then_u
         )
     assert from_dict(tomllib.loads(printed)) == from_dict(report["config"])
     assert 'ports = ["9000-9005"]' in printed and "depth = 128" in printed
+
+
+def test_check_knows_that_the_daemon_could_not_become_its_user(host):
+    with prepared(host, daemon={"user": "no-such"}) as daemon:
+        done = daemon.command("check", "-c", daemon.file, check=False, timeout=240)
+    assert_one_message(done, 1, "no user 'no-such'")
 
 
 def test_a_name_outside_the_locale_is_printed_with_escapes(host):

@@ -14,7 +14,7 @@ from cyclopts import Parameter
 from tiled.cli.options import Json, print_json
 from tiled.client.calls import library
 from tiled.config import Config, Rate, load
-from tiled.daemon import run_dir
+from tiled.daemon import privileges, run_dir
 from tiled.daemon.access import Access, allowed_on
 from tiled.daemon.plan import Plan, make_plan
 from tiled.errors import ConfigError
@@ -92,6 +92,8 @@ def main(
             allowed_on(channel)
     except ConfigError as error:
         raise ConfigError(f"{config}: {error}") from None
+    if loaded.daemon.user:
+        privileges.account_of(loaded.daemon.user)
     folder = run_dir.choose(loaded.daemon.run_dir)
     in_use = sum(path.lstat().st_size for path in segment.Store(folder).paths())
     plan = asyncio.run(_plan(loaded, in_use))

@@ -80,8 +80,9 @@ _DAEMON: dict[str, Reader[Any]] = {
 
 
 def _interface(value: Any) -> InterfaceConfig:
-    if isinstance(value, Mapping) and "tiles" not in value and isinstance(value.get("cpus"), list):
-        value = {**value, "tiles": len(value["cpus"]) or 1}
+    cpus = value.get("cpus") if isinstance(value, Mapping) else None
+    if isinstance(cpus, list | tuple) and value.get("tiles") is None:
+        value = {**value, "tiles": len(cpus) or 1}
     return check_interface(table(InterfaceConfig, _INTERFACE)(value))
 
 

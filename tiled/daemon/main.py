@@ -38,7 +38,7 @@ def run(
     """Run the daemon in this process until SIGTERM, SIGINT, or `until_readable` is."""
     folder, user = run_dir.choose(folder or config.daemon.run_dir), config.daemon.user
     _raise_limits()
-    run_dir.make(folder, user)
+    run_dir.make(folder, privileges.account_of(user).pw_uid if user else None)
     has_cards = any(each.provider != "socket" for each in config.interface)
     if has_cards:
         remember_program_names()

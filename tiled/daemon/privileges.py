@@ -50,7 +50,7 @@ def cure(wanted: Iterable[str]) -> str:
     )
 
 
-def _account(user: str) -> pwd.struct_passwd:
+def account_of(user: str) -> pwd.struct_passwd:
     with suppress(KeyError, ValueError):
         return pwd.getpwnam(user)
     if user.isdecimal() and int(user) < (1 << 32) - 1:
@@ -94,7 +94,7 @@ def become(user: str | None, keep: Iterable[str]) -> None:
     One that the process lacks is passed over. Capabilities belong to a thread, so call this
     before any other thread starts.
     """
-    if user is not None and (account := _account(user)).pw_uid != os.geteuid():
+    if user is not None and (account := account_of(user)).pw_uid != os.geteuid():
         _switch_to(account)
     held = capabilities.current().permitted
     kept = held & capabilities.mask(keep)

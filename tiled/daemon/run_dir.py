@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import pwd
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -19,16 +18,15 @@ def choose(given: str | os.PathLike[str] | None) -> Path:
     return protocol.given_run_dir(given) or protocol.own_run_dir()
 
 
-def make(path: Path, user: str | None = None) -> None:
+def make(path: Path, owner: int | None) -> None:
     """Others may enter, to reach the control socket, unless it is a user's private folder."""
     private = path == protocol.private_run_dir()
     try:
         with suppress(FileExistsError):
             path.mkdir(parents=True, mode=0o700)
             path.chmod(0o700 if private else 0o755)
-        if user is not None and os.geteuid() == 0 and not os.listdir(path):
-            with suppress(KeyError):  # the change of user says what is wrong with it
-                os.chown(path, int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid, -1)
+        if owner is not None and os.geteuid() == 0 and not os.listdir(path):
+            os.chown(path, owner, -1)
         if private and path.lstat().st_uid != os.geteuid():
             raise PermissionError(0, "it belongs to another user")
     except OSError as error:
