@@ -68,11 +68,12 @@ def test_a_stored_descriptor_comes_back_under_its_name(manager, tmp_path):
     assert said == ["kept", "False", "{}"]
 
 
-def test_forgetting_waits_for_the_manager(manager, monkeypatch):
+def test_forgetting_waits_once_for_the_manager(manager, monkeypatch):
     monkeypatch.setattr(systemd, "PATIENCE_SECONDS", 60)
-    forgetting = threading.Thread(target=systemd.forget, args=["port"])
+    forgetting = threading.Thread(target=systemd.forget, args=["port", "other"])
     forgetting.start()
     assert manager.recv(99) == b"FDSTOREREMOVE=1\nFDNAME=port"
+    assert manager.recv(99) == b"FDSTOREREMOVE=1\nFDNAME=other"
     message, [barrier], _, _ = socket.recv_fds(manager, 99, 1)
     forgetting.join(0.05)
     assert (message, forgetting.is_alive()) == (b"BARRIER=1", True)

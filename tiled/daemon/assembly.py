@@ -4,7 +4,7 @@ from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
-from tiled.config import Config
+from tiled.config import Config, channel_from
 from tiled.daemon.access import Access
 from tiled.daemon.binding import bind
 from tiled.daemon.channels import Channels
@@ -18,7 +18,8 @@ from tiled.errors import TiledError
 
 def assemble(config: Config, plan: Plan, channels: Channels, host: Host) -> Consumers:
     """Fill `channels`, which is empty. No worker is started."""
-    memory, consumers = channels.memory, Consumers(channels, Access(config.daemon))
+    memory, sockets = channels.memory, channels.sockets
+    consumers = Consumers(channels, Access(config.daemon))
     for each in plan.interfaces:
         tiles = [memory.tile(each, number) for number in range(each.settings.tiles)]
         channels.interfaces.append(Interface(each, tiles, host))
@@ -27,19 +28,22 @@ def assemble(config: Config, plan: Plan, channels: Channels, host: Host) -> Cons
         replace(planned, depth=written.depth or left.depth_of(planned.name) or planned.depth)
         for written, planned in zip(config.channel, plan.channels, strict=True)
     ]
-    channels.sockets.take_stored(
-        key for each in settled for key in channels.arrangement_of(each).inlets
-    )
+    owners = [(label.bound, label.peer) for label, _ in memory.left(AccountLabel) if label.bound]
+    expected = list(settled)
+    for keys, _ in owners:
+        with suppress(TiledError):
+            expected += channels.settle([channel_from(keys)], 0)
+    sockets.take_stored(key for each in expected for key in channels.arrangement_of(each).inlets)
     with ExitStack() as undo:
         channels.commit([channels.prepare(each, undo, left) for each in settled])
         undo.pop_all()
     for interface in channels.interfaces:
         for tile in interface.tiles:
             tile.unused = ()  # from now on they are the worker's
-    for label, _ in memory.left(AccountLabel):
-        if label.bound:
-            with suppress(TiledError):  # its owner learns why when it comes back
-                bind(consumers, label.bound, label.peer, left)
+    for keys, owner in owners:
+        with suppress(TiledError):  # its owner learns why when it comes back
+            bind(consumers, keys, owner, left)
     consumers.adopt()
+    sockets.keep_only(key for each in channels.by_name.values() for key in each.arrangement.inlets)
     channels.retire_leftovers()
     return consumers

@@ -1,5 +1,6 @@
 """The set of running channels: adding, changing and removing them while packets flow."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -40,7 +41,6 @@ class Channels:
         self.by_name: dict[str, Channel] = {}
         self._indexes: dict[str, int] = {}  # an interface that is gone keeps its last one
         self._has_joined = False  # a group, of which older kernels tell the mirror nothing
-        self._unsettled = False  # some channel still has the sockets of an earlier index
 
     @property
     def plans(self) -> list[InterfacePlan]:
@@ -82,10 +82,13 @@ class Channels:
         mine = [each for each in self.interfaces if any(each.plan is plan for plan in serving)]
         return [tile for interface in mine for tile in interface.tiles]
 
-    def arrangement_of(self, config: ChannelConfig) -> Arrangement:
-        for name in config.interface, *(plan.link and plan.link.name for plan in self.plans):
+    def _note_indexes(self, names: Iterable[str | None]) -> None:
+        for name in names:
             if name and (link := planning.link_of(self.mirror, name)):
                 self._indexes[name] = link.index
+
+    def arrangement_of(self, config: ChannelConfig) -> Arrangement:
+        self._note_indexes([config.interface, *(p.link.name for p in self.plans if p.link)])
         return arrange(config, self._tiles_for(config), self._indexes, self.sockets.has_ipv6)
 
     def prepare(
@@ -196,18 +199,17 @@ class Channels:
     def follow_host(self) -> list[OSError]:
         """Give sockets to interfaces that came back under a new index, and steer anew."""
         moved, errors = [], []
-        links = (planning.link_of(self.mirror, name) for name in self._indexes)
-        if self._unsettled or any(
-            link and link.index != self._indexes[link.name] for link in links
-        ):
-            for channel in self.by_name.values():
-                try:
-                    with ExitStack() as undo:
-                        moved.append(self.prepare(channel.config, undo))
-                        undo.pop_all()
-                except OSError as error:  # its address may be yet to come
-                    errors.append(error)
-        self._unsettled = bool(errors)
+        self._note_indexes(list(self._indexes))
+        for channel in self.by_name.values():
+            if channel.arrangement.indexes.items() <= self._indexes.items():
+                continue
+            arrangement = self.arrangement_of(channel.config)
+            try:
+                self.sockets.open(arrangement.inlets)
+            except OSError as error:  # its address may be yet to come
+                errors.append(error)
+            else:
+                moved.append(dataclasses.replace(channel, arrangement=arrangement))
         self.commit(moved)
         return errors
 

@@ -20,7 +20,7 @@ log = logging.getLogger("tiled")
 
 TICK_SECONDS: Final = 0.5
 HUNG_TICKS: Final = 6  # with a tile's heartbeat standing still
-SILENT_TICKS: Final = 240  # with the control thread owing an answer: it may be compiling
+SILENT_TICKS: Final = 240  # with a worker owing an answer: it may be compiling
 SHORT_LIFE_SECONDS: Final = 1.0
 FAULTS_BEFORE_RESTING: Final = 5
 LONGEST_PAUSE: Final = 5.0
@@ -42,6 +42,21 @@ def _identity(link: Link | None) -> object:
     return link and (link.index, link.mtu, link.mac, link.members)
 
 
+async def _hear_from(worker: WorkerProcess) -> None:
+    """Wait for its first word. Ticks are counted, since we may be stopped too."""
+    for _ in range(SILENT_TICKS):
+        if (await asyncio.wait([worker.hello], timeout=TICK_SECONDS))[0]:
+            break
+    else:
+        seconds = SILENT_TICKS * TICK_SECONDS
+        worker.error = ResourceError(
+            f"a new worker was still loading its code after {seconds:g} s."
+        )
+        worker.kill()
+    if not await asyncio.shield(worker.hello):
+        raise WorkerGone
+
+
 class Interface:
     def __init__(self, plan: InterfacePlan, tiles: list[TileSegments], host: Host) -> None:
         self.plan, self.tiles, self._host = plan, tiles, host
@@ -51,6 +66,7 @@ class Interface:
         self.trouble: str | None = None  # why it has only the kernel path
         self.steering = Steering()
         self.is_beating = True
+        self._patience = SILENT_TICKS  # that are left, for its tiles to run again
         self._link: Link | None = None  # the one that the worker was given
         self._link_state: object = None
         self._changed = asyncio.Event()
@@ -123,8 +139,7 @@ class Interface:
         """The old worker, if it lives, serves until the new one has loaded its code."""
         plan, new = self.plan, WorkerProcess(self.plan.provider)
         try:
-            if not await asyncio.shield(new.hello):
-                raise WorkerGone
+            await _hear_from(new)
             await self._retire()
             self.worker, self._link = new, link
             for tile in self.tiles:
@@ -243,6 +258,13 @@ class Interface:
                     cause = failed.cause_of_death() if failed else error
                     log.error("%s: cannot start a worker: %s", self.name, cause)
                     deaths += 1
+                    self._changed.set()  # or an old worker that still serves would stay for good
+                self._patience = 0
+
+    @property
+    def is_in_hand(self) -> bool:
+        """Its tiles run, or soon will. If not, a restart of the daemon is all that is left."""
+        return self._patience > 0
 
     def tick(self) -> None:
         """Kill a worker that hangs. Ticks are counted, since we may have been stopped too."""
@@ -251,6 +273,7 @@ class Interface:
         counts = zip(beats, before, self._still_ticks, strict=True)
         self._still_ticks = [still + 1 if now == then else 0 for now, then, still in counts]
         self.is_beating = self.mode is not None and max(self._still_ticks) <= 1
+        self._patience = SILENT_TICKS if self.is_beating else self._patience - 1
         if worker is None:
             return
         waiting = worker.owes_answer and worker.answers == self._silence[0]

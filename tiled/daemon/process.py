@@ -43,7 +43,7 @@ class WorkerProcess:
         self.answers = 0
         self._queue: asyncio.Queue[Parcel] = asyncio.Queue()
         self._waiting: deque[asyncio.Future[Any]] = deque()
-        self.ended = asyncio.create_task(self._live())
+        self.ended = asyncio.create_task(self._live(os.pidfd_open(self.pid)))
         self.hello = self._expect()
 
     def _expect(self) -> "asyncio.Future[Any]":
@@ -120,9 +120,8 @@ class WorkerProcess:
                     if not (waiter := self._waiting.popleft()).done():
                         waiter.set_result(answer)
 
-    async def _live(self) -> None:
+    async def _live(self, process: int) -> None:
         writer = asyncio.create_task(self._write())
-        process = os.pidfd_open(self.pid)
         try:
             try:
                 await self._read()

@@ -1,6 +1,5 @@
 """The kernel sockets of every channel. The supervisor holds them, so they outlive workers."""
 
-import os
 import socket
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +9,7 @@ from tiled.config import ChannelConfig
 from tiled.config.consistency import unicast_addresses
 from tiled.daemon import systemd
 from tiled.daemon.memory import TileSegments
+from tiled.protocol import close_all
 from tiled.providers.socket import ports
 from tiled.providers.socket.ports import Place
 
@@ -23,6 +23,7 @@ class Arrangement:
     device: int = 0
     inlets: dict[Key, bool] = field(default_factory=dict)  # whether it takes broadcasts
     endpoints: dict[tuple[tuple[str, int], int, bool], Key] = field(default_factory=dict)
+    indexes: dict[str, int] = field(default_factory=dict, compare=False)  # that it was made for
 
 
 def arrange(
@@ -36,6 +37,8 @@ def arrange(
     A socket that names a device also sends only there, so all tiles send from the first's.
     """
     made = Arrangement(indexes[channel.interface] if channel.interface else 0)
+    names = channel.interface, *(tile.key[0] for tile in tiles)
+    made.indexes = {name: indexes[name] for name in names if name and name in indexes}
     senders = [tile for tile in tiles if made.device or tile.plan is tiles[0].plan]
     addresses = unicast_addresses(channel)
     for address in (each for each in addresses if has_ipv6 or each != "::" or channel.address):
@@ -78,10 +81,9 @@ class Sockets:
         for key in keys:
             if (fd := self._stored.pop(_stored_name(key), None)) is not None:
                 self._add(key, socket.socket(fileno=fd))
-        while self._stored:
-            name, fd = self._stored.popitem()
-            os.close(fd)
-            systemd.forget(name)
+        close_all(self._stored.values())
+        systemd.forget(*self._stored)
+        self._stored.clear()
 
     def _add(self, key: Key, made: socket.socket) -> None:
         self._open[key], self._drops_seen[key] = made, 0
@@ -104,12 +106,16 @@ class Sockets:
         return opened
 
     def close(self, keys: Iterable[Key]) -> None:
-        for key in list(keys):
+        keys = list(keys)
+        for key in keys:
             self._count_drops(key)
             del self._drops_seen[key]
             with self._open.pop(key) as closing:
                 self._on_port[closing.family, key[0].port] -= 1
-            systemd.forget(_stored_name(key))
+        systemd.forget(*map(_stored_name, keys))
+
+    def keep_only(self, keys: Iterable[Key]) -> None:
+        self.close(self._open.keys() - keys)
 
     def _count_drops(self, key: Key) -> None:
         drops = ports.drops_of(self._open[key])

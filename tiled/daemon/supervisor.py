@@ -200,7 +200,7 @@ class Supervisor:
                 interface.tick()
             self.consumers.release_the_dead()
             self.channels.sweep_retired()
-            if is_watched and self._is_healthy():
+            if is_watched and all(each.is_in_hand for each in self.channels.interfaces):
                 systemd.notify("WATCHDOG=1")
 
     def _is_healthy(self) -> bool:

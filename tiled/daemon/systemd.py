@@ -63,9 +63,9 @@ def store(name: str, fd: int) -> None:
     notify(f"FDSTORE=1\nFDPOLL=0\n{_name_field(name)}", [fd])
 
 
-def forget(name: str) -> None:
-    """Have systemd close its copy, and wait for that, so that a socket's port is free again."""
-    if not notify(f"FDSTOREREMOVE=1\n{_name_field(name)}"):
+def forget(*names: str) -> None:
+    """Have systemd close its copies, and wait for that, so that the sockets' ports are free."""
+    if not (names and all(notify(f"FDSTOREREMOVE=1\n{_name_field(name)}") for name in names)):
         return
     reader, writer = os.pipe()
     sent = notify("BARRIER=1", [writer])  # it closes this once it has handled all before
