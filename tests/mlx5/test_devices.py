@@ -9,8 +9,17 @@ import pytest
 from tests.support.netns import Namespace
 from tests.virtual_nic.describe import link, write_tree
 from tiled.config.schema import InterfaceConfig
-from tiled.devices import netlink, numa_node, port_of, rdma_devices, resolve_interface, sysfs
+from tiled.devices import (
+    links,
+    numa_node,
+    port_of,
+    rdma_devices,
+    rdma_netlink,
+    resolve_interface,
+    sysfs,
+)
 from tiled.errors import ResourceError
+from tiled.netlink import Netlink
 from tiled.providers.base import Link
 from tiled.providers.mlx5.probe import probe
 
@@ -159,23 +168,45 @@ def test_the_probe_says_why_not(name, message):
         probe_of(name)
 
 
+def test_an_interface_and_its_members_are_those_of_this_namespace():
+    with Namespace() as host, host.entered(), Netlink() as kernel:
+        host.ip(
+            "link add switch address 02:00:00:00:00:07 type bridge",
+            "link add member master switch type veth peer name outsider",
+        )
+        switch, loopback = map(links.describe_interface, ("switch", "lo"))
+        assert (switch.mac.hex(), switch.kind, switch.has_link) == ("020000000007", "bridge", False)
+        assert (loopback.mac, loopback.kind, loopback.mtu, loopback.has_link) == (
+            b"",
+            "",
+            65536,
+            True,
+        )
+        # The kernel lists a bridge's members as it does a bond's, and not every kernel has bonds.
+        assert links.members_of(kernel, switch.number) == (socket.if_nametoindex("member"),)
+        with pytest.raises(ResourceError, match="cannot ask about the interface p0"):
+            links.describe_interface("p0")
+
+
 def test_rdma_netlink_answers_are_read():
-    def message(kind, attributes):
+    def message(kind, sequence, attributes):
         body = b"".join(
             struct.pack("=HH", 4 + len(value), name) + value + bytes(-len(value) % 4)
             for name, value in attributes.items()
         )
-        return struct.pack("=IHHII", 16 + len(body), kind, 2, 0, 0) + body
+        return struct.pack("=IHHII", 16 + len(body), kind, 2, sequence, 0) + body
 
     def number(value):
         return struct.pack("=I", value)
 
     ours, kernel = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with ours, kernel:
-        kernel.send(message(0x1401, {1: number(4), 2: b"mlx5_0\0"}))
-        kernel.send(message(3, {}))
+    with Netlink() as netlink, kernel:
+        netlink.socket.close()
+        netlink.socket = ours
+        kernel.send(message(0x1401, 1, {1: number(4), 2: b"mlx5_0\0"}))
+        kernel.send(message(3, 1, {}))
         ports = {3: number(1), 51: b"p0\0"}, {3: number(2)}, {3: number(3), 51: b"rep1\0"}
-        kernel.send(b"".join(message(0x1405, port) for port in ports) + message(3, {}))
-        assert netlink.ask(ours) == {("mlx5_0", 1): "p0", ("mlx5_0", 3): "rep1"}
+        kernel.send(b"".join(message(0x1405, 2, port) for port in ports) + message(3, 2, {}))
+        assert rdma_netlink.ask(netlink) == {("mlx5_0", 1): "p0", ("mlx5_0", 3): "rep1"}
         assert kernel.recv(99)[4:8] == struct.pack("=HH", 0x1401, 0x301)
         assert kernel.recv(99)[16:] == struct.pack("=HHI", 8, 1, 4)

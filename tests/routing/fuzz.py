@@ -17,9 +17,10 @@ from pyroute2.netlink.rtnl.rtmsg import rtmsg
 from tests.routing.mirrored import words
 from tiled.jit import load
 from tiled.jit.layout import address_of
+from tiled.netlink import Netlink
 from tiled.routing import layout
 from tiled.routing.answer import PATHS, REASONS, Query, Route
-from tiled.routing.netlink import Netlink, encode
+from tiled.routing.messages import encode
 from tiled.routing.policy import STOCK_RULES
 from tiled.routing.tables import Tables
 

@@ -13,8 +13,10 @@ from scapy.layers.l2 import Ether
 from tests.routing.mirrored import mirrored, show, words
 from tests.support.needs import size
 from tests.support.waiting import wait_until
+from tiled import netlink
 from tiled.errors import BadAddress
-from tiled.routing import netlink
+from tiled.routing import unannounced
+from tiled.routing.host import number, packed
 
 FAR = {4: "198.51.100.7", 6: "2001:db8:f::7"}
 NEAR = {4: "192.0.2.", 6: "2001:db8::"}
@@ -339,3 +341,35 @@ def test_links_of_other_kinds_and_with_odd_names_are_followed(view):
     )
     assert view.mirror.link(odd).kind == "bridge"
     assert view.ask(FAR[4])[:3] == ("kernel", "unmodelled_link", "tun0")
+
+
+@pytest.mark.parametrize("name", ["wide\u2003gap", "two\u2028lines"])
+def test_groups_are_followed_on_a_link_whose_name_python_would_split(view, name):
+    view.host.run("ip", "link", "add", "name", name, "up", "type", "veth")
+    view.host.ip("link set veth0 up")
+    wait_until(lambda: "fe80" in view.host.run("ip", "address", "show", "dev", name).stdout)
+    view.catch_up()
+    view.wait_for("ff05::1:2", path="fast")
+    with view.host.entered():
+        members, index = unannounced.read_members(), socket.if_nametoindex(name)
+    assert {(index, number(packed(group))) for group in ("ff02::1", "224.0.0.1")} <= members
+
+
+def test_a_poll_that_fails_is_tried_again(view, monkeypatch, caplog):
+    monkeypatch.setattr(unannounced, "ERROR_PAUSE", 0.01)
+    with monkeypatch.context() as broken:
+        broken.setattr(unannounced, "read_members", lambda: int("not a number"))
+        wait_until(lambda: "not a number" in caplog.text, timeout=10)
+    view.host.sysctl("net/ipv4/ip_default_ttl", 33)
+    view.wait_for(FAR[4], ttl=33)
+
+
+def test_a_link_that_is_down_does_not_make_every_poll_look_like_a_change(view):
+    view.change("link add idle type veth")
+
+    def polls_publish_nothing():
+        host = view.mirror.host
+        view.catch_up()
+        return view.mirror.host is host
+
+    wait_until(polls_publish_nothing, timeout=10)

@@ -1,7 +1,8 @@
 from pyroute2.netlink.rtnl import RTM_GETRULE
 from pyroute2.netlink.rtnl.fibmsg import fibmsg
 
-from tiled.routing.netlink import Netlink, encode
+from tiled.netlink import Netlink
+from tiled.routing.messages import encode
 
 
 def test_one_fact_is_the_same_bytes_in_every_dump_so_that_caches_do_not_grow(host):

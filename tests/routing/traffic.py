@@ -16,10 +16,11 @@ from tests.routing.mirrored import show
 from tests.support.daemon import PORT
 from tests.support.waiting import wait_until
 from tiled.client import control
+from tiled.netlink import Netlink
 from tiled.protocol import Route
 from tiled.routing.layout import RT_TABLE_MAIN, RTN_UNICAST
+from tiled.routing.messages import encode
 from tiled.routing.neighbours import NUD_PERMANENT
-from tiled.routing.netlink import Netlink, encode
 
 ETH_P_ALL, SO_TIMESTAMPNS = 3, 35
 FAR = "198.51.100.7"

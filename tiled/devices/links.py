@@ -1,46 +1,60 @@
-"""Facts about an interface, asked of the kernel: /sys/class/net may show another namespace."""
+"""Facts about an interface, asked over netlink: /sys/class/net may show another namespace."""
 
-import fcntl
 import os
 import socket
 import struct
 from typing import Final, NamedTuple
 
-from tiled.devices.sysfs import read, root
 from tiled.errors import ResourceError
+from tiled.netlink import HEADER, Netlink, attribute, attributes
 
-SIOCGIFFLAGS: Final = 0x8913
-SIOCGIFMTU: Final = 0x8921
-SIOCGIFHWADDR: Final = 0x8927
+# From linux/rtnetlink.h and linux/if_link.h.
+RTM_GETLINK: Final = 18
+LINK_HEAD: Final = struct.Struct("=2xHiI4x")  # struct ifinfomsg: hardware type, index, flags
+IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_MASTER, IFLA_LINKINFO = 1, 3, 4, 10, 18
+IFLA_INFO_KIND: Final = 1
 IFF_RUNNING: Final = 0x40
-_NAME_SIZE: Final = 16
+ARPHRD_ETHER: Final = 1
 
 
 class Interface(NamedTuple):
     name: str
     number: int  # its index
     mtu: int
-    mac: bytes
+    mac: bytes  # empty unless it is Ethernet
     has_link: bool
+    kind: str  # "veth", "bond" and the like; empty unless software made it
     members: tuple[int, ...]  # the indexes of a bond's members
+    attributes: dict[int, bytes]  # all that the kernel said, by IFLA number
+
+
+def members_of(kernel: Netlink, bond: int) -> tuple[int, ...]:
+    request = LINK_HEAD.pack(0, 0, 0) + attribute(IFLA_MASTER, struct.pack("=I", bond))
+    links = kernel.dump(RTM_GETLINK, request)
+    return tuple(sorted(LINK_HEAD.unpack_from(link, HEADER.size)[1] for link in links))
+
+
+def interface_at(index: int) -> Interface:
+    """Raises OSError as the kernel says."""
+    with Netlink() as kernel:
+        (message,) = kernel.request(RTM_GETLINK, LINK_HEAD.pack(0, index, 0))
+        hardware, _, flags = LINK_HEAD.unpack_from(message, HEADER.size)
+        found = attributes(message[HEADER.size + LINK_HEAD.size :])
+        kind = attributes(found.get(IFLA_LINKINFO, b"")).get(IFLA_INFO_KIND, b"").rstrip(b"\0")
+        return Interface(
+            name=os.fsdecode(found[IFLA_IFNAME].rstrip(b"\0")),
+            number=index,
+            mtu=struct.unpack("=I", found[IFLA_MTU])[0],
+            mac=found[IFLA_ADDRESS] if hardware == ARPHRD_ETHER else b"",
+            has_link=bool(flags & IFF_RUNNING),
+            kind=kind.decode(),
+            members=members_of(kernel, index) if kind == b"bond" else (),
+            attributes=found,
+        )
 
 
 def describe_interface(name: str) -> Interface:
-    request = os.fsencode(name).ljust(40, b"\0")
     try:
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as kernel:
-            flags, mtu, address = (
-                fcntl.ioctl(kernel, question, request)[_NAME_SIZE:]
-                for question in (SIOCGIFFLAGS, SIOCGIFMTU, SIOCGIFHWADDR)
-            )
-        members = read(root() / "class/net" / name / "bonding/slaves").split()
-        return Interface(
-            name=name,
-            number=socket.if_nametoindex(name),
-            mtu=struct.unpack_from("i", mtu)[0],
-            mac=address[2:8],
-            has_link=bool(struct.unpack_from("H", flags)[0] & IFF_RUNNING),
-            members=tuple(map(socket.if_nametoindex, members)),
-        )
+        return interface_at(socket.if_nametoindex(name))
     except OSError as error:
         raise ResourceError(f"cannot ask about the interface {name}: {error}.") from error

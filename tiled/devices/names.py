@@ -21,12 +21,14 @@ def _functions() -> list[Path]:
     return children(root() / "bus/pci/devices")
 
 
+def _interfaces_of(function: Path) -> list[str]:
+    folders = function / "net", *function.glob("virtio*/net")
+    return [path.name for folder in folders for path in children(folder)]
+
+
 def function_of(interface: str) -> Path | None:
-    for function in _functions():
-        folders = function / "net", *function.glob("virtio*/net")
-        if any(interface == path.name for folder in folders for path in children(folder)):
-            return function
-    return None
+    """The folder of the PCI function that has this interface."""
+    return next((each for each in _functions() if interface in _interfaces_of(each)), None)
 
 
 def _require_ethernet(device: Device, port: Port) -> None:
@@ -81,8 +83,7 @@ def _interface_at(address: str, devices: Sequence[Device]) -> str:
     for device in devices:
         if device.pci == matches[0].name:
             return _interface_of_device(address, device)
-    folders = matches[0] / "net", *matches[0].glob("virtio*/net")
-    return _only(address, [path.name for folder in folders for path in children(folder)])
+    return _only(address, _interfaces_of(matches[0]))
 
 
 def resolve_interface(name: str) -> str:
@@ -111,7 +112,9 @@ def numa_node(interface: str) -> int | None:
     return node_in(function) if function else None
 
 
-def _bond_port(bond: str, members: Sequence[str], found: list[tuple[Device, Port]]) -> None:
+def _require_hardware_bond(
+    bond: str, members: Sequence[str], found: list[tuple[Device, Port]]
+) -> None:
     """The card bonds its ports itself, and then shows one RDMA device for all of them."""
     cure = "Bond the two ports of one card, in active-backup, balance-xor or 802.3ad mode."
     names = sorted({device.name for device, _ in found})
@@ -144,7 +147,7 @@ def port_of(interface: str, members: Sequence[str] = ()) -> tuple[Device, Port]:
             )
         raise ResourceError(f"{interface} has no RDMA device. `tiled devices` lists the cards.")
     if members:
-        _bond_port(interface, members, found)
+        _require_hardware_bond(interface, members, found)
     device, port = found[0]
     _require_ethernet(device, port)
     _require_uverbs(device)

@@ -7,7 +7,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from tiled.devices.netlink import port_interfaces
+from tiled.devices.rdma_netlink import port_interfaces
 
 ETHERNET: Final = "Ethernet"
 _REPRESENTOR: Final = re.compile(r"(c\d+)?pf\d+((vf|sf)\d+)?")  # as phys_port_name spells one

@@ -7,6 +7,7 @@ from tiled.routing.host import (
     IFA_F_DEPRECATED,
     IFA_F_SECONDARY,
     IFA_F_TEMPORARY,
+    WORD,
     Address,
     Host,
     LinkInfo,
@@ -31,7 +32,7 @@ from tiled.routing.layout import (
     Source,
     Word,
 )
-from tiled.routing.policy import WORD, prefix
+from tiled.routing.policy import prefix
 from tiled.routing.tables import Facts
 from tiled.routing.unannounced import Tuning
 

@@ -10,9 +10,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Final
 
-from pyroute2.netlink import NLM_F_DUMP, rtnl
+from pyroute2.netlink import rtnl
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
+from tiled.netlink import HEADER, NLM_F_DUMP, Interrupted, Netlink, kind_of, raise_if_failed
 from tiled.routing.answer import MIRROR_BEHIND, MIRROR_FULL, NONE
 from tiled.routing.host import parse_address, parse_link
 from tiled.routing.ipsec import read_policies
@@ -28,18 +29,10 @@ from tiled.routing.layout import (
     REPLAYING,
     UNSURE,
 )
+from tiled.routing.messages import FAMILIES, encode, family_of
 from tiled.routing.neighbours import Neighbours
-from tiled.routing.netlink import (
-    HEADER,
-    Interrupted,
-    Netlink,
-    encode,
-    family_of,
-    kind_of,
-    raise_if_failed,
-)
 from tiled.routing.policy import nexthop_id
-from tiled.routing.state import FAMILIES, State
+from tiled.routing.state import State
 from tiled.routing.tables import Tables
 from tiled.routing.unannounced import Unannounced
 

@@ -12,8 +12,9 @@ from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 
 from tiled.routing.layout import MAPPED
-from tiled.routing.netlink import decode
+from tiled.routing.messages import decode
 
+WORD: Final = (1 << 64) - 1  # the tables hold an address as two of these
 ARPHRD_ETHER: Final = 1
 MAC_PATTERN: Final = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 IFF_UP, IFF_RUNNING, IFF_LOWER_UP = 0x1, 0x40, 0x10000

@@ -8,18 +8,18 @@ from typing import Final
 
 from msgspec import Struct
 
+from tiled.netlink import HEADER, Netlink, attributes
 from tiled.routing.host import number
-from tiled.routing.netlink import HEADER, NETLINK_XFRM, Netlink
 
+NETLINK_XFRM: Final = 6
 # From linux/xfrm.h.
 XFRM_MSG_GETPOLICY, XFRM_MSG_GETDEFAULT = 0x15, 0x28
 XFRMNLGRP_EXPIRE, XFRMNLGRP_POLICY = 2, 4
-XFRM_POLICY_IN, XFRM_POLICY_OUT = 0, 1
+XFRM_POLICY_OUT: Final = 1  # 0 is inbound, and those above are for forwarding or for one socket
 XFRM_POLICY_ALLOW, XFRM_USERPOLICY_BLOCK = 0, 1
 XFRMA_TMPL, XFRMA_IF_ID = 5, 31
 # struct xfrm_userpolicy_info: destination, source, family, their lengths, protocol; way, action.
 POLICY: Final = struct.Struct("16s16s8xHBBB115xBB6x")
-ATTRIBUTE: Final = struct.Struct("HH")
 ADDRESS_BYTES: Final = {socket.AF_INET: 4, socket.AF_INET6: 16}
 
 
@@ -40,20 +40,11 @@ class Policy(Struct, frozen=True):
         return covered and self.protocol in (0, protocol)
 
 
-def _attribute_kinds(data: bytes) -> set[int]:
-    kinds, start = set(), 0
-    while start + ATTRIBUTE.size <= len(data):
-        size, kind = ATTRIBUTE.unpack_from(data, start)
-        kinds.add(kind)
-        start += max(size + 3 & ~3, ATTRIBUTE.size)
-    return kinds
-
-
 def parse_policy(message: bytes) -> Policy | None:
     """None if it leaves our packets as they are."""
     fields = POLICY.unpack_from(message, HEADER.size)
     destination, source, family, destination_length, source_length, protocol, way, action = fields
-    kinds = _attribute_kinds(message[HEADER.size + POLICY.size :])
+    kinds = attributes(message[HEADER.size + POLICY.size :])
     bypass = action == XFRM_POLICY_ALLOW and XFRMA_TMPL not in kinds
     if bypass or XFRMA_IF_ID in kinds or way > XFRM_POLICY_OUT or family not in ADDRESS_BYTES:
         return None
@@ -86,9 +77,8 @@ def read_policies() -> tuple[Policy, ...]:
     with Netlink(NETLINK_XFRM) as netlink:
         found = [parse_policy(message) for message in netlink.dump(XFRM_MSG_GETPOLICY, b"")]
         try:
-            inbound, _, outbound = netlink.request(XFRM_MSG_GETDEFAULT, bytes(4))[0][HEADER.size :][
-                :3
-            ]
+            (defaults,) = netlink.request(XFRM_MSG_GETDEFAULT, bytes(4))
+            inbound, _, outbound = defaults[HEADER.size : HEADER.size + 3]
         except OSError as error:
             if error.errno != errno.EINVAL:  # before Linux 5.16 there is no default to set
                 raise

@@ -24,6 +24,7 @@ from tiled.routing.layout import (
     IPV4,
     MAX_CHAIN,
     MAX_HOPS,
+    MAX_LEVELS,
     NEXTHOP,
     OVERSHADOWS,
     RT_TABLE_LOCAL,
@@ -53,7 +54,6 @@ from tiled.routing.reading import (
     root_of,
 )
 
-MAX_LEVELS: Final = 128 // STRIDE + 1
 DSCP_MASK: Final = 0xFC
 LEGACY_TOS_MASK: Final = 0x1C  # all that IPv4 routes and `tos` rules look at
 PASS: Final = -1  # this prefix has no usable route: try a shorter one

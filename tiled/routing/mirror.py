@@ -15,12 +15,12 @@ from typing import Any, Final
 
 from tiled.errors import BadAddress, ResourceError
 from tiled.jit.layout import address_of
+from tiled.netlink import Netlink
 from tiled.routing import layout
 from tiled.routing.answer import FAST, MIRROR_BEHIND, PATHS, REASONS, Query, Route
 from tiled.routing.follower import BOTH, CAUSES, GROUPS, NEWER_GROUPS, Follower
 from tiled.routing.host import Host, LinkInfo, number
 from tiled.routing.ipsec import Policy, watch_policies
-from tiled.routing.netlink import Netlink
 from tiled.routing.state import State
 from tiled.routing.tables import Tables
 from tiled.routing.unannounced import Unannounced

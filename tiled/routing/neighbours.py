@@ -8,15 +8,15 @@ from pyroute2.netlink import NLM_F_CREATE
 from pyroute2.netlink.rtnl import RTM_DELNEIGH, RTM_GETNEIGH, RTM_NEWNEIGH
 from pyroute2.netlink.rtnl.ndmsg import ndmsg
 
+from tiled.netlink import Netlink, kind_of
 from tiled.routing.host import mac_bytes, number, packed
 from tiled.routing.layout import MAPPED, NEIGHBOUR
-from tiled.routing.netlink import Netlink, decode, encode, family_of, kind_of
+from tiled.routing.messages import FAMILIES, decode, encode, family_of
 from tiled.routing.tables import Tables
 
 NUD_REACHABLE, NUD_STALE, NUD_DELAY, NUD_PROBE, NUD_NOARP, NUD_PERMANENT = 2, 4, 8, 16, 64, 128
 NUD_VALID: Final = NUD_REACHABLE | NUD_STALE | NUD_DELAY | NUD_PROBE | NUD_NOARP | NUD_PERMANENT
 NTF_USE, NTF_PROXY, NTF_EXT_LEARNED = 0x1, 0x8, 0x10
-FAMILIES: Final = (socket.AF_INET, socket.AF_INET6)
 
 
 class Neighbour(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, Final
 from pyroute2.netlink import nlmsg
 from pyroute2.netlink.rtnl.fibmsg import fibmsg
 
-from tiled.routing.host import Host, number, packed
+from tiled.routing.host import WORD, Host, number, packed
 from tiled.routing.layout import (
     FR_ACT_GOTO,
     FR_ACT_NOP,
@@ -22,9 +22,8 @@ from tiled.routing.layout import (
     Prefix,
     RuleFact,
 )
-from tiled.routing.netlink import decode
+from tiled.routing.messages import decode
 
-WORD: Final = (1 << 64) - 1
 FIB_RULE_INVERT, FIB_RULE_IIF_DETACHED, FIB_RULE_OIF_DETACHED = 0x2, 0x8, 0x10
 FIB_RULE_FIND_SADDR: Final = 0x10000
 # Anything else, such as a mark (which a firewall may set), a port or a user, makes a rule partial.

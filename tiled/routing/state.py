@@ -1,6 +1,5 @@
 """All that the mirror knows but routes and neighbours: how it is dumped and published."""
 
-import socket
 from typing import Final
 
 from pyroute2.netlink.rtnl import RTM_GETADDR, RTM_GETLINK, RTM_GETRULE
@@ -8,6 +7,7 @@ from pyroute2.netlink.rtnl.fibmsg import fibmsg
 from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 
+from tiled.netlink import Netlink
 from tiled.routing import layout
 from tiled.routing.facts import host_facts, policy_facts, word
 from tiled.routing.host import (
@@ -20,7 +20,7 @@ from tiled.routing.host import (
     parse_link,
 )
 from tiled.routing.ipsec import Policy
-from tiled.routing.netlink import Netlink, encode, family_of
+from tiled.routing.messages import FAMILIES, encode, family_of
 from tiled.routing.policy import (
     STOCK_RULES,
     nexthop_id,
@@ -34,7 +34,6 @@ from tiled.routing.unannounced import Unannounced
 
 RTM_GETNEXTHOP: Final = 106
 RTEXT_FILTER_SKIP_STATS: Final = 8
-FAMILIES: Final = (socket.AF_INET, socket.AF_INET6)  # in the order of IPV4 and IPV6
 
 
 class State:

@@ -9,7 +9,9 @@ from typing import Final
 
 from tiled.jit import load
 from tiled.jit.layout import address_of
+from tiled.netlink import HEADER
 from tiled.routing.answer import MIRROR_BEHIND
+from tiled.routing.host import WORD
 from tiled.routing.layout import (
     ARENAS,
     BUFFER_BYTES,
@@ -26,10 +28,8 @@ from tiled.routing.layout import (
     Header,
     Root,
 )
-from tiled.routing.netlink import HEADER
 
 MODULE: Final = "tiled.routing.editing"
-WORD: Final = (1 << 64) - 1
 
 Facts = dict[tuple[int, int], bytes]  # content, by number and address
 

@@ -9,6 +9,7 @@ from tiled.routing.layout import (
     FANOUT,
     MAX_CHAIN,
     MAX_HOPS,
+    MAX_LEVELS,
     STRIDE,
     WAY_BUCKETS,
     Editor,
@@ -22,7 +23,6 @@ from tiled.routing.reading import at, child_slot, common_bits, digit, mix, root_
 from tiled.routing.writing import allocate, release
 
 BRANCH_BYTES: Final = Node.SIZE + 4 * FANOUT
-MAX_LEVELS: Final = 128 // STRIDE + 1
 ROOT_NODE: Final = offset_of(Root, "node")
 WAY_COMPARED: Final = offset_of(Way, "digest")
 

@@ -17,8 +17,9 @@ from typing import Final, NamedTuple
 from pyroute2.netlink.rtnl import RTM_GETROUTE
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
+from tiled.netlink import Interrupted, Netlink
 from tiled.routing.host import Host, LinkInfo, number, packed
-from tiled.routing.netlink import Interrupted, Netlink, decode, encode
+from tiled.routing.messages import FAMILIES, decode, encode
 from tiled.routing.policy import ifaddrlblmsg, parse_label
 from tiled.routing.tables import Tables
 
@@ -28,10 +29,11 @@ RTM_GETADDRLABEL: Final = 74
 RTM_F_CLONED, RTCF_REDIRECTED, RTPROT_REDIRECT = 0x200, 0x40000, 1
 RTA_DST, RTA_SRC, MTU_LOCKED = 1, 2, 1 << 2
 ROUTE_QUERY: Final = struct.Struct("BBB9xHH4sHH4s")  # pyroute2 would take ten times as long
-ICMP_COUNTERS: Final = ("InDestUnreachs", "InRedirects")
-ICMP6_COUNTERS: Final = ("Icmp6InPktTooBigs", "Icmp6InRedirects")
+ICMP_COUNTERS: Final = (b"InDestUnreachs", b"InRedirects")
+ICMP6_COUNTERS: Final = (b"Icmp6InPktTooBigs", b"Icmp6InRedirects")
 NETWORK: Final = Path("/proc/thread-self/net")
 TICK: Final = 0.25
+ERROR_PAUSE: Final = 5.0
 LONGEST_STRETCH: Final = 5.0  # however slow a look was, a new path MTU must not wait for long
 IDLE_AFTER: Final = 3.0  # a tile asks again each second for a flow in use
 
@@ -65,9 +67,10 @@ def read_tuning(link: LinkInfo) -> Tuning:
     )
 
 
-def _lines(name: str) -> list[str]:
+def _lines(name: str) -> list[bytes]:
+    """Not text, which would also split at the Unicode spaces that a link's name may hold."""
     try:
-        return (NETWORK / name).read_text(errors="replace").splitlines()
+        return (NETWORK / name).read_bytes().splitlines()
     except FileNotFoundError:
         if NETWORK.exists():  # a kernel without IPv6 or multicast
             return []
@@ -84,7 +87,7 @@ def read_members() -> frozenset[tuple[int, int]] | None:
         return None
     members, link = {(int(words[0]), int(words[2], 16)) for words in ipv6}, 0
     for line in ipv4:
-        if line.startswith("\t"):
+        if line.startswith(b"\t"):
             members.add((link, number(int(line.split()[0], 16).to_bytes(4, sys.byteorder))))
         else:
             link = int(line.split()[0])
@@ -94,7 +97,7 @@ def read_members() -> frozenset[tuple[int, int]] | None:
 def read_icmp_errors() -> tuple[object, object]:
     """For each family, a value that changes when an ICMP message may have changed a path."""
     try:
-        names, values = (line.split() for line in _lines("snmp") if line.startswith("Icmp:"))
+        names, values = (line.split() for line in _lines("snmp") if line.startswith(b"Icmp:"))
         ipv6 = [line for line in _lines("snmp6") if line.startswith(ICMP6_COUNTERS)]
     except (OSError, ValueError):
         return object(), object()
@@ -193,9 +196,9 @@ class Unannounced:
                 return
             try:
                 self.look(everything=False)
-            except OSError as error:
+            except Exception as error:  # without this thread, tiles would trust old facts for ever
                 log.warning("cannot read path MTUs and network settings: %s", error)
-                self._wake.wait(5.0)
+                self._wake.wait(ERROR_PAUSE)
 
     def _update(self, name: str, value: object) -> None:
         if getattr(self, name) != value:
@@ -211,7 +214,9 @@ class Unannounced:
         self._update("labels", b"".join(map(parse_label, labels)))
         self._update("ttl", _sysctl("ipv4/ip_default_ttl", 64))
         links = self._host().links.values()
-        self._update("tunings", {link: read_tuning(link) for link in links if link.running})
+        # Those of a link that is down do not matter, and it is another `LinkInfo` when it is up.
+        tunings = {link: (read_tuning if link.running else self.tuning_of)(link) for link in links}
+        self._update("tunings", tunings)
 
     def _read_errors(self) -> None:
         self._errors = read_icmp_errors()
@@ -219,7 +224,7 @@ class Unannounced:
     def _read_exceptions(self) -> None:
         """A dump of them walks every route, so wait for an ICMP error, or for some to expire."""
         errors = self._errors
-        for index, family in enumerate((socket.AF_INET, socket.AF_INET6)):
+        for index, family in enumerate(FAMILIES):
             news = errors[index] != self._errors_seen[index]
             if not news and not self._by_family[index]:
                 continue

@@ -13,9 +13,10 @@ from tiled.cli.checks import host, interfaces
 from tiled.cli.checks.finding import Finding
 from tiled.config import Config, InterfaceConfig
 from tiled.daemon.plan import InterfacePlan, Plan, make_plan
+from tiled.devices.links import ARPHRD_ETHER
 from tiled.errors import ResourceError
 from tiled.providers.base import Link
-from tiled.providers.xdp.device import ARPHRD_ETHER, devices_of
+from tiled.providers.xdp.device import devices_of
 from tiled.shm.segment import Store
 
 IFF_UP = 1

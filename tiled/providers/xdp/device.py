@@ -11,7 +11,9 @@ import struct
 from dataclasses import dataclass
 from typing import Final
 
+from tiled.devices.links import interface_at
 from tiled.errors import ResourceError
+from tiled.netlink import attributes
 from tiled.providers.base import Link
 from tiled.providers.xdp import bpf
 
@@ -20,11 +22,8 @@ ETHTOOL_GDRVINFO, ETHTOOL_GFLAGS, ETHTOOL_GCHANNELS = 0x03, 0x25, 0x3C
 ETH_FLAG_RXVLAN: Final = 1 << 8
 _DRVINFO_BYTES: Final = 196
 
-RTM_GETLINK, NLM_F_REQUEST, NLMSG_ERROR = 18, 1, 2
-IFLA_IFNAME, IFLA_LINKINFO, IFLA_STATS64, IFLA_XDP = 3, 18, 23, 43
-IFLA_INFO_KIND: Final = 1
+IFLA_STATS64, IFLA_XDP = 23, 43
 IFLA_XDP_DRV_PROG_ID, IFLA_XDP_SKB_PROG_ID = 5, 6
-ARPHRD_ETHER: Final = 1
 _RX_ERRORS, _RX_MISSED_ERRORS = 4, 15  # in struct rtnl_link_stats64
 
 KERNEL: Final = tuple(int(part) for part in re.findall(r"\d+", os.uname().release)[:2])
@@ -60,15 +59,6 @@ class Device:
         return f"ethtool -L {self.quoted} {counts}"
 
 
-def _attributes(data: bytes) -> dict[int, bytes]:
-    found, offset = {}, 0
-    while offset + 4 <= len(data):
-        length, kind = struct.unpack_from("=HH", data, offset)
-        found[kind & 0x3FFF] = data[offset + 4 : offset + length]
-        offset += max(4, (length + 3) & ~3)
-    return found
-
-
 def _ethtool(control: socket.socket, name: str, command: int, size: int) -> bytes:
     """The answer, or zeros if the driver has none."""
     answer = ctypes.create_string_buffer(struct.pack("=I", command), size)
@@ -89,41 +79,26 @@ def read_queues(control: socket.socket, name: str) -> Queues:
     return Queues(max(counts[0], 1), max(counts[1], 1), max(counts[2], 1), most_combined > 0)
 
 
-def _netlink() -> socket.socket:
-    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
-
-
-def _get_link(control: socket.socket, index: int) -> tuple[int, dict[int, bytes]]:
-    """Its hardware type and attributes. One request is not worth a worker's importing pyroute2."""
-    control.send(struct.pack("=IHH8x 4xi8x", 32, RTM_GETLINK, NLM_F_REQUEST, index))
-    reply = control.recv(1 << 16)
-    if struct.unpack_from("=H", reply, 4)[0] == NLMSG_ERROR:
-        code = -struct.unpack_from("=i", reply, 16)[0]
-        raise OSError(code, os.strerror(code))
-    return struct.unpack_from("=H", reply, 18)[0], _attributes(reply[32:])
-
-
 def read_losses(index: int) -> tuple[int, int]:
     """How many frames the card missed for lack of a buffer, and how many were bad."""
-    with _netlink() as control:
-        counters = struct.unpack_from("=16Q", _get_link(control, index)[1][IFLA_STATS64])
+    counters = struct.unpack_from("=16Q", interface_at(index).attributes[IFLA_STATS64])
     return counters[_RX_MISSED_ERRORS], counters[_RX_ERRORS]
 
 
 def describe(index: int) -> Device:
-    with _netlink() as control:
-        hardware, link = _get_link(control, index)
-        name = os.fsdecode(link[IFLA_IFNAME].rstrip(b"\0"))
+    interface = interface_at(index)
+    name = interface.name
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as control:
         driver = _ethtool(control, name, ETHTOOL_GDRVINFO, _DRVINFO_BYTES)[4:36]
         _, flags = struct.unpack("=2I", _ethtool(control, name, ETHTOOL_GFLAGS, 8))
         queues = read_queues(control, name)
-    xdp = _attributes(link.get(IFLA_XDP, b""))
+    xdp = attributes(interface.attributes.get(IFLA_XDP, b""))
     program = xdp.get(IFLA_XDP_DRV_PROG_ID) or xdp.get(IFLA_XDP_SKB_PROG_ID) or bytes(4)
     return Device(
         name=name,
         index=index,
-        is_ethernet=hardware == ARPHRD_ETHER,
-        is_virtual=IFLA_INFO_KIND in _attributes(link.get(IFLA_LINKINFO, b"")),
+        is_ethernet=bool(interface.mac),
+        is_virtual=bool(interface.kind),
         driver=driver.partition(b"\0")[0].decode(errors="replace"),
         queues=queues,
         strips_vlan_tags=bool(flags & ETH_FLAG_RXVLAN),

@@ -1,5 +1,8 @@
-"""Netlink sockets. pyroute2 encodes and decodes the messages; compiled code reads routes from
-the same sockets, so we keep the descriptors to ourselves."""
+"""Netlink sockets, and the framing of their messages.
+
+pyroute2's own sockets will not do: compiled code reads routes from these descriptors, and a worker
+asks too little to be worth that import.
+"""
 
 import contextlib
 import errno
@@ -7,39 +10,28 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Final
 
-from pyroute2.netlink import (
-    NLM_F_ACK,
-    NLM_F_DUMP,
-    NLM_F_DUMP_INTR,
-    NLM_F_REQUEST,
-    NLMSG_DONE,
-    NLMSG_ERROR,
-    nlmsg,
-)
-
-from tiled.routing.layout import BUFFER_BYTES
-
-HEADER: Final = struct.Struct("IHHII")  # size, type, flags, sequence, port
-NETLINK_XFRM: Final = 6
+# From linux/netlink.h.
+HEADER: Final = struct.Struct("=IHHII")  # size, type, flags, sequence, port
+ATTRIBUTE: Final = struct.Struct("=HH")  # size, type
+NLMSG_ERROR, NLMSG_DONE = 2, 3
+NLM_F_REQUEST, NLM_F_ACK, NLM_F_DUMP_INTR, NLM_F_DUMP = 0x1, 0x4, 0x10, 0x300
+NLA_TYPE_MASK: Final = 0x3FFF
 SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, NETLINK_GET_STRICT_CHK = 270, 1, 12
 SO_RCVBUFFORCE: Final = 33
+
+REPLY_BYTES: Final = 1 << 17
 EVENT_BUFFER_BYTES: Final = 16 << 20  # a limit, not a reservation
 REPLY_TIMEOUT: Final = 30.0
 
 
-class Interrupted(Exception):
+class Interrupted(OSError):
     """The kernel's table changed while it was being dumped."""
 
 
 def kind_of(message: bytes) -> int:
     return int(HEADER.unpack_from(message)[1])
-
-
-def family_of(message: bytes) -> int:
-    """Every routing message starts with its address family."""
-    return message[HEADER.size] if len(message) > HEADER.size else -1
 
 
 def raise_if_failed(message: bytes) -> None:
@@ -48,19 +40,19 @@ def raise_if_failed(message: bytes) -> None:
         raise OSError(code, os.strerror(code))
 
 
-def decode(kind: type[nlmsg], message: bytes) -> Any:
-    decoded = kind(message)
-    decoded.decode()
-    return decoded
+def attribute(kind: int, content: bytes) -> bytes:
+    size = ATTRIBUTE.size + len(content)
+    return ATTRIBUTE.pack(size, kind) + content + bytes(-size % 4)
 
 
-def encode(kind: type[nlmsg], attributes: dict[str, Any] | None = None, **fields: int) -> bytes:
-    """The body of a request."""
-    message = kind()
-    message.update(fields)
-    message["attrs"] = list((attributes or {}).items())
-    message.encode()
-    return bytes(message.data[HEADER.size : message["header"]["length"]])
+def attributes(data: bytes) -> dict[int, bytes]:
+    """Their contents, by type."""
+    found, start = {}, 0
+    while start + ATTRIBUTE.size <= len(data):
+        size, kind = ATTRIBUTE.unpack_from(data, start)
+        found[kind & NLA_TYPE_MASK] = data[start + ATTRIBUTE.size : start + size]
+        start += max(size + 3 & ~3, ATTRIBUTE.size)
+    return found
 
 
 class Netlink:
@@ -112,7 +104,7 @@ class Netlink:
 
     def _replies(self) -> Iterator[bytes]:
         while True:
-            datagram, start = self.socket.recv(BUFFER_BYTES), 0
+            datagram, start = self.socket.recv(REPLY_BYTES), 0
             while start + HEADER.size <= len(datagram):
                 size, kind, _, sequence, _ = HEADER.unpack_from(datagram, start)
                 message = datagram[start : start + size]
@@ -141,5 +133,5 @@ class Netlink:
                 raise
             return None
         if any(HEADER.unpack_from(message)[2] & NLM_F_DUMP_INTR for message in messages):
-            raise Interrupted
+            raise Interrupted(errno.EINTR, "the kernel's table changed while it was being read")
         return messages
