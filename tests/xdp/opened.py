@@ -16,6 +16,7 @@ from tiled.providers.base import MAX_BATCH, SEND_HASH_SHIFT, Frame, Link, Rule, 
 from tiled.providers.xdp.card import open_card
 from tiled.providers.xdp.layout import Events
 from tiled.providers.xdp.probe import probe
+from tiled.routing.host import packed
 
 PORT = 9000
 SLOT_CHUNKS = 32
@@ -32,10 +33,6 @@ def link_of(host, name, members=()):
     mac = bytes.fromhex(found["address"].replace(":", ""))
     indexes = tuple(details(host, member)["ifindex"] for member in members)
     return Link(name, found["ifindex"], found["mtu"], mac, indexes)
-
-
-def packed(address):
-    return socket.inet_pton(socket.AF_INET6 if ":" in address else socket.AF_INET, address)
 
 
 def unicast_rules(link, first=PORT, last=PORT):

@@ -3,6 +3,8 @@
 import random
 import socket
 import threading
+import tracemalloc
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import pytest
@@ -10,12 +12,13 @@ from scapy.layers.inet import IP, TCP, UDP, IPOption_NOP
 from scapy.layers.inet6 import IPv6, IPv6ExtHdrDestOpt, IPv6ExtHdrFragment
 from scapy.layers.l2 import GRE, Dot1Q, Ether
 
-from tests.support.needs import size
+from tests.support.needs import need_root, size
 from tests.support.rig import HOST, veth_rig
 from tests.support.waiting import wait_until
-from tests.xdp.opened import PORT, link_of, opened, packed, tap, unicast_rules
+from tests.xdp.opened import PORT, link_of, opened, tap, unicast_rules
 from tiled.providers.base import Rule, Steering
 from tiled.providers.xdp import rules as rule_maps
+from tiled.routing.host import packed
 
 MAC, GROUP_MAC, OTHER_MAC = "02:00:00:00:00:01", "01:00:5e:01:01:01", "02:00:00:00:01:01"
 SENDER_MAC = "02:00:00:00:00:99"
@@ -212,3 +215,18 @@ def test_rules_beyond_the_maps_stay_with_the_kernel(caplog):
             assert "3 pairs of address and port on eth0 do not fit" in caplog.text
             peer.sendto(b"served", (HOST[socket.AF_INET], PORT))
             assert tile.collect(1)[0].endswith(b"served")
+
+
+def test_rules_far_beyond_the_maps_cost_no_memory_and_get_the_room_that_others_leave():
+    capacity, ports = rule_maps.Shape(4, long=True).capacity, 4096
+    groups = [(0xE8000000 + number).to_bytes(4) for number in range(100)]
+    rules = [Rule(group, 1, ports, bytes(6), source=packed("192.0.2.2")) for group in groups]
+    need_root()
+    with ExitStack() as stack:
+        maps = rule_maps.RuleMaps(stack)
+        tracemalloc.start()
+        stack.callback(tracemalloc.stop)
+        assert maps.replace(rules) == len(rules) * ports - capacity
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+        assert maps.replace(rules[-capacity // ports :]) == 0
+        assert maps.replace([]) == 0

@@ -167,13 +167,14 @@ def test_a_removed_interface_is_a_fault(rig):
         assert card.tile_sockets[0].record.state.fault.load()
 
 
-def test_more_queues_are_a_fault_so_that_the_next_worker_serves_them():
+@pytest.mark.parametrize(("option", "kind"), [("rx", "receive"), ("tx", "send")])
+def test_more_queues_are_a_fault_so_that_the_next_worker_serves_them(option, kind):
     with veth_rig("xdp", queues=4) as rig:
         rig.peer.run("ethtool", "-L", "wire0", "tx", "2")
-        rig.host.run("ethtool", "-L", "eth0", "rx", "2")
+        rig.host.run("ethtool", "-L", "eth0", option, "2")
         with opened(rig.host, link_of(rig.host, "eth0")) as (card, _):
-            rig.host.run("ethtool", "-L", "eth0", "rx", "4")
-            with pytest.raises(CardFault, match="from 2 receive queues to 4"):
+            rig.host.run("ethtool", "-L", "eth0", option, "4")
+            with pytest.raises(CardFault, match=f"from 2 {kind} queues to 4"):
                 card.check()
 
 

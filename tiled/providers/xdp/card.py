@@ -154,11 +154,10 @@ class XdpCard:
             queues = device.queues
             with suppress(OSError):  # renamed, or being reset: its sockets say if it is gone
                 queues = read_queues(self._control, device.name)
-            if queues != device.queues:
-                raise CardFault(
-                    f"{device.name} went from {device.queues.receive} receive queues "
-                    f"to {queues.receive}"
-                )
+            for kind in ("receive", "send"):
+                before, now = getattr(device.queues, kind), getattr(queues, kind)
+                if before != now:
+                    raise CardFault(f"{device.name} went from {before} {kind} queues to {now}")
 
     def upstream(self) -> dict[str, int]:
         return {"xdp_ring_full": sum(xsk.dropped() for xsk in self._sockets())}

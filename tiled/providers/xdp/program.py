@@ -14,6 +14,22 @@ from typing import Final
 from tiled.providers.xdp import rules
 from tiled.providers.xdp.assembler import Assembler, Label, Register
 from tiled.providers.xdp.rules import Shape
+from tiled.wire.formats import (
+    ETHERNET,
+    GRE,
+    GRE_HAS_KEY,
+    IPV4,
+    IPV4_PLAIN,
+    IPV4_SOURCE,
+    IPV6,
+    IPV6_SOURCE,
+    IS_FRAGMENT,
+    TYPE_IPV4,
+    TYPE_IPV6,
+    TYPE_VLAN,
+    UDP,
+    VLAN_TAG,
+)
 
 R0, R1, R2, R3 = Register.R0, Register.R1, Register.R2, Register.R3
 MAC: Final = Register.R4  # this and VLAN last until the first call
@@ -27,12 +43,8 @@ XDP_PASS: Final = 2
 MAP_LOOKUP_ELEM, REDIRECT_MAP = 1, 51  # helpers
 DATA, DATA_END, RX_QUEUE_INDEX = 0, 4, 16  # in struct xdp_md
 
-ETHERNET, VLAN_TAG, IPV4, IPV6, UDP, GRE, GRE_KEY = 14, 4, 20, 40, 8, 4, 4  # header sizes
-TYPE_IPV4, TYPE_IPV6, TYPE_VLAN = 0x0800, 0x86DD, 0x8100
-VERSION_4_NO_OPTIONS: Final = 0x45
-FRAGMENT_BITS: Final = 0x3FFF  # "more fragments" and the offset
-GRE_HAS_KEY: Final = 0x2000
-SOURCE_AT: Final = {4: 12, 16: 8}  # in the IP header, by address size; the destination follows
+GRE_KEY: Final = 4  # its size
+SOURCE_AT: Final = {4: IPV4_SOURCE, 16: IPV6_SOURCE}  # by address size; the destination follows
 
 # Where the key is built on the stack. A long key starts with the source, below the tunnel.
 SHORT_KEY: Final = -32
@@ -99,7 +111,7 @@ class _Program(Assembler):
             self.load_be16(R1, HEADER, 2)
             self.jump_if(R1, ">", longest, self.to_kernel)
             self.load_be16(R1, HEADER, 6)
-            self.do(R1, "&=", FRAGMENT_BITS)
+            self.do(R1, "&=", IS_FRAGMENT)
             self.jump_if(R1, "!=", 0, self.to_kernel)
             self.load(R2, 1, HEADER, 0)
             self.load(R3, 1, HEADER, 9)
@@ -110,7 +122,7 @@ class _Program(Assembler):
                 self.jump(self.to_kernel)
             else:
                 self.jump_if(R3, "!=", socket.IPPROTO_GRE, self.to_kernel)
-                self.jump_if(R2, "!=", VERSION_4_NO_OPTIONS, self.to_kernel)
+                self.jump_if(R2, "!=", IPV4_PLAIN, self.to_kernel)
                 self.gre()
                 self.ip(tunnelled=True)
 

@@ -13,6 +13,7 @@ VLAN and kind are in the host's byte order, and the rest as on the wire.
 
 import errno
 import struct
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from typing import Final, NamedTuple
@@ -49,7 +50,18 @@ class Shape(NamedTuple):
 SHAPES: Final = tuple(Shape(size, long) for size in (4, 16) for long in (False, True))
 
 
-def _keys(rule: Rule) -> Iterator[tuple[Shape, bytes]]:
+class _Pattern(NamedTuple):
+    """A key, but for its port."""
+
+    shape: Shape
+    head: bytes
+    tail: bytes
+
+    def key(self, port: int) -> bytes:
+        return self.head + port.to_bytes(2) + self.tail
+
+
+def _pattern(rule: Rule) -> _Pattern:
     shape = Shape(len(rule.address), bool(rule.source or rule.tunnel_local))
     tunnel = bytes(TUNNEL_BYTES)
     if rule.tunnel_local:
@@ -59,8 +71,13 @@ def _keys(rule: Rule) -> Iterator[tuple[Shape, bytes]]:
     head = rule.source.ljust(shape.source_bytes, b"\0") + tunnel if shape.long else b""
     vlan = UNTAGGED if rule.vlan < 0 else rule.vlan
     tail = struct.pack("=I" if shape.address_bytes == 4 else "=Q", vlan) + rule.address
-    for port in range(rule.first_port, rule.last_port + 1):
-        yield shape, head + rule.mac + port.to_bytes(2) + tail
+    return _Pattern(shape, head + rule.mac, tail)
+
+
+def _ports_in(bits: int) -> Iterator[int]:
+    while bits:
+        yield (bits & -bits).bit_length() - 1
+        bits &= bits - 1
 
 
 class RuleMaps:
@@ -73,23 +90,35 @@ class RuleMaps:
             )
             for shape in SHAPES
         }
-        self._present: set[tuple[Shape, bytes]] = set()
+        # One bit for each port: a host with many addresses may want millions of keys.
+        self._present: dict[_Pattern, int] = {}
 
     def replace(self, rules: Iterable[Rule]) -> int:
         """Make these the rules. Return how many keys found no room, and stay with the kernel."""
-        wanted = {key for rule in rules for key in _keys(rule)}
-        for shape, key in self._present - wanted:
-            self.maps[shape].delete(key)
-            self._present.remove((shape, key))
-        for shape, key in wanted - self._present:
+        wanted: dict[_Pattern, int] = defaultdict(int)
+        for rule in rules:
+            wanted[_pattern(rule)] |= (2 << rule.last_port) - (1 << rule.first_port)
+        for pattern, ports in self._present.items():
+            for port in _ports_in(ports & ~wanted.get(pattern, 0)):
+                self.maps[pattern.shape].delete(pattern.key(port))
+        self._present = {each: ports & self._present.get(each, 0) for each, ports in wanted.items()}
+        full: set[Shape] = set()
+        for pattern, ports in wanted.items():
+            if pattern.shape not in full and not self._add(pattern, ports):
+                full.add(pattern.shape)
+        return sum((ports ^ self._present[each]).bit_count() for each, ports in wanted.items())
+
+    def _add(self, pattern: _Pattern, ports: int) -> bool:
+        """False if the map became full first."""
+        for port in _ports_in(ports & ~self._present[pattern]):
             try:
-                self.maps[shape].put(key, 1)
+                self.maps[pattern.shape].put(pattern.key(port), 1)
             except OSError as error:
                 if error.errno not in (errno.E2BIG, errno.ENOMEM):
                     raise
-            else:
-                self._present.add((shape, key))
-        return len(wanted) - len(self._present)
+                return False
+            self._present[pattern] |= 1 << port
+        return True
 
 
 def without_vlan_twins(rules: Iterable[Rule]) -> list[Rule]:

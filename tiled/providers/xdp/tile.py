@@ -15,6 +15,7 @@ from tiled.providers.base import CHECKSUM_MAY_BE_UNFINISHED, Needs, TileMemory, 
 from tiled.providers.xdp.device import Device
 from tiled.providers.xdp.layout import LEDGER_SHIFT, SENDER_SLOTS, Queues, Socket
 from tiled.providers.xdp.sockets import XdpSocket
+from tiled.shm.mapping import mib
 
 UNFINISHED_CHECKSUM_DRIVERS: Final = ("veth", "virtio_net")
 RELEASE_SECONDS: Final = 3.0
@@ -126,8 +127,8 @@ class TileSockets:
             if error.errno != errno.ENOBUFS:
                 raise
             raise ResourceError(
-                f"cannot pin the pool of {whose}: it needs {size / 2**20:.1f} MiB, and the "
-                f"locked-memory limit is {limit / 2**20:.1f} MiB for all of this user's pools. "
+                f"cannot pin the pool of {whose}: it needs {mib(size)}, and the "
+                f"locked-memory limit is {mib(limit)} for all of this user's pools. "
                 "Set LimitMEMLOCK=infinity in the systemd unit (`ulimit -l unlimited` in a "
                 "shell), or lower a channel's depth."
             ) from error
