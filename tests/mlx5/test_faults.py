@@ -5,7 +5,7 @@ import pytest
 from tests.mlx5 import inside
 from tests.mlx5.bench import PATIENCE
 from tests.support.waiting import wait_until
-from tiled.providers.base import FRAME_TOO_LONG, CardFault
+from tiled.providers.base import FRAME_TOO_LONG, HARDWARE_TIME, CardFault
 from tiled.providers.mlx5.layout import SYNDROMES
 
 EVENTS = {
@@ -119,8 +119,8 @@ def test_a_timestamp_from_another_clock_is_not_passed_on(bench):
     with bench.ours() as ours:
         bench.nic.step_clock(seconds=100)
         bench.put_on_wire(bench.numbered(1))
-        assert not ours.receive(1, PATIENCE)[0].flags & 1
+        assert not ours.receive(1, PATIENCE)[0].flags & HARDWARE_TIME
         assert ours.events() == {"implausible_timestamp": 1}
         ours.check()
         bench.put_on_wire(bench.numbered(1))
-        assert ours.receive(1, PATIENCE)[0].flags & 1
+        assert ours.receive(1, PATIENCE)[0].flags & HARDWARE_TIME

@@ -175,10 +175,9 @@ def test_frames_lost_for_want_of_a_buffer_or_for_their_size_are_counted(bench, m
 
 def test_a_chunk_is_an_odd_number_of_lines_that_holds_a_tagged_frame(bench, monkeypatch):
     monkeypatch.setenv("SYSFS_PATH", bench.rig.environment["SYSFS_PATH"])
-    settings = InterfaceConfig("mlx0", rx_depth=1000, tx_depth=1)
+    settings = InterfaceConfig("mlx0")
     for mtu in range(68, 9900, 61):
         link = type(bench.link)("mlx0", bench.link.index, mtu, bench.link.mac)
         needs = probe.probe(link, settings)
         assert needs.stride % 128 == 64
         assert 0 <= needs.stride - (mtu + 18 + CHUNK_SLACK) < 128
-    assert (needs.rx_chunks, needs.tx_chunks) == (1024, 64)

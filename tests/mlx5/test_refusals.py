@@ -53,7 +53,7 @@ def test_an_unknown_layout_of_pyverbs_is_refused(bench):
 def test_a_lack_of_privilege_or_of_lockable_memory_is_explained(bench):
     assert "CAP_NET_RAW" in refusal(bench, inside.open_without, "net_raw")
     told = refusal(bench, inside.open_without, "ipc_lock", 1 << 20)
-    assert "pins 2 MiB" in told and "limit is 1.0 MiB" in told and "LimitMEMLOCK" in told
+    assert "pins 1.7 MiB" in told and "limit is 1.0 MiB" in told and "LimitMEMLOCK" in told
 
 
 def test_a_device_that_libibverbs_cannot_see_is_explained(bench):
@@ -62,6 +62,6 @@ def test_a_device_that_libibverbs_cannot_see_is_explained(bench):
 
 
 def test_queues_that_the_card_cannot_make_are_explained(bench):
-    assert "rx_depth is 65536" in refusal(bench, open_ours, depth=1 << 16)
+    assert "takes 32768 requests. Lower rx_depth" in refusal(bench, open_ours, depth=1 << 16)
     told = refusal(bench, open_ours, environment={"MLX5_RWQ_SIGNATURE": "1"})
     assert "Unset MLX5_RWQ_SIGNATURE" in told

@@ -17,7 +17,8 @@ from tests.virtual_nic.layout import HASH_DST_UDP, HASH_SRC_UDP, Match, Target
 from tiled import jit
 from tiled.jit.layout import address_of
 from tiled.providers.base import CardFault
-from tiled.providers.mlx5.selftest.witness import SEND_INLINE, open_witness
+from tiled.providers.mlx5.device import SEND_INLINE
+from tiled.providers.mlx5.selftest.witness import open_witness
 
 SCRIPT = ROOT / "scripts/with-virtual-nic"
 

@@ -3,7 +3,7 @@
 import errno
 import struct
 
-from tests.virtual_nic.channel import require
+from tests.virtual_nic.connection import require
 from tests.virtual_nic.layout import Rule
 
 ETHERNET, IPV4, IPV6, TCP, UDP, GRE, INNER, DROP = 0x20, 0x30, 0x31, 0x40, 0x41, 0x51, 0x100, 0x1001

@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 
 from tests.virtual_nic import describe, layout
-from tests.virtual_nic.channel import Channel, Refused, libc, shared_pages
+from tests.virtual_nic.connection import Connection, Refused, libc, shared_pages
 from tests.virtual_nic.layout import Card, Counters, Rule, Watch
 from tests.virtual_nic.profiles import PROFILES
 from tests.virtual_nic.uverbs import Context
@@ -146,7 +146,7 @@ class Model:
         try:
             if not self.present:
                 raise ConnectionRefusedError
-            self.contexts[connection.fileno()] = Context(self, Channel(connection))
+            self.contexts[connection.fileno()] = Context(self, Connection(connection))
             self.poller.register(connection, select.EPOLLIN)
         except OSError:
             connection.close()
@@ -158,7 +158,7 @@ class Model:
             context = self.contexts.pop(fd)
             self.poller.unregister(fd)
             context.close()
-            context.channel.socket.close()
+            context.connection.socket.close()
 
     def run(self):
         self.poller.register(self.listener, select.EPOLLIN)

@@ -33,7 +33,7 @@
 
 enum { MAX_CONTEXTS = 32, MAX_MESSAGE = 40000 };
 enum { MMAP_DOORBELLS = 0, MMAP_CORE_CLOCK = 5 }; /* enum mlx5_ib_mmap_cmd */
-enum { DONE, DONE_WITH_DESCRIPTOR, SHARE, LEND }; /* as in channel.py */
+enum { DONE, DONE_WITH_DESCRIPTOR, SHARE, LEND }; /* as in connection.py */
 
 struct reply { uint32_t kind, error; uint64_t address, length; char data[1024]; };
 struct piece { uint64_t address, length, offset; };

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from struct import pack, unpack_from
 
 from tests.virtual_nic import describe, layout
-from tests.virtual_nic.channel import CAP_NET_RAW, Events, Refused, require, shared_pages
+from tests.virtual_nic.connection import CAP_NET_RAW, Events, Refused, require, shared_pages
 from tests.virtual_nic.flows import parse_flow
 from tests.virtual_nic.layout import CompletionQueue, Region, Target, WorkQueue
 from tiled.jit.layout import address_of
@@ -40,7 +40,7 @@ COMMANDS = {
 }
 CORE_SIZES = {"create_cq": 24, "create_qp": 48}  # where the driver's part starts, if not extended
 RAW_PACKET = 8
-RESET, INIT, RTR, RTS, ERROR = 0, 1, 2, 3, 6
+RESET, INIT, RTS, ERROR = 0, 1, 3, 6
 QP_STATE, QP_PORT = 1, 1 << 5
 TUNNEL_OFFLOADS, OWN_UNICAST, OWN_MULTICAST = 1 << 2, 1 << 6, 1 << 7
 
@@ -73,8 +73,8 @@ class Answer:
 
 
 class Context:
-    def __init__(self, model, channel):
-        self.model, self.channel = model, channel
+    def __init__(self, model, connection):
+        self.model, self.connection = model, connection
         self.number = model.new_number()
         self.things = {}
         self.events = Events(16)
@@ -82,8 +82,8 @@ class Context:
         self.pinned = 0
         self.disowned = False  # the device was removed
         fd, self.doorbells = shared_pages(describe.REGISTERS // 2)
-        channel.give(fd)
-        channel.give(model.clock_fd)
+        connection.give(fd)
+        connection.give(model.clock_fd)
         os.close(fd)
 
     def close(self):
@@ -102,7 +102,7 @@ class Context:
             thing.async_events += 1
 
     def serve(self):
-        request = self.channel.next_command()
+        request = self.connection.next_command()
         number, in_words, out_words = unpack_from("=IHH", request)
         name = COMMANDS.get(number & ~EXTENDED)
         if number & EXTENDED:
@@ -118,11 +118,11 @@ class Context:
             self.model.maybe_refuse(name)
             answer = getattr(self, name)(body[:split], body[split:]) or Answer()
         except Refused as refusal:
-            return self.channel.answer(error=refusal.args[0])
+            return self.connection.answer(error=refusal.args[0])
         if number & EXTENDED:
             answer.core = answer.core.ljust(8 * out_words, b"\0")[: 8 * out_words]
         data = (answer.core + answer.driver).ljust(room, b"\0")[:room]
-        self.channel.answer(0, address, data, answer.fd)
+        self.connection.answer(0, address, data, answer.fd)
 
     def add(self, thing):
         handle = self.model.new_number()
@@ -137,7 +137,7 @@ class Context:
         return [getattr(thing, name) for thing in self.things.values() if getattr(thing, name)]
 
     def map_for(self, thing, address, length):
-        thing.keeps.append(self.channel.map(address, length))
+        thing.keeps.append(self.connection.map(address, length))
         return thing.keeps[-1].address
 
     def get_context(self, *_):
@@ -157,7 +157,7 @@ class Context:
     def reg_mr(self, core, _):
         start, length, _, domain, access = unpack_from("=QQQII", core)
         require(length)
-        require(self.channel.may_lock(self.pinned + length), errno.ENOMEM)
+        require(self.connection.may_lock(self.pinned + length), errno.ENOMEM)
         thing = Thing("mr", [self.find(domain, "pd")])
         local = self.map_for(thing, start, length)
         regions = self.model.card.regions
@@ -182,7 +182,7 @@ class Context:
         require(count & most == 0 and count <= describe.MAX_ENTRIES and entry_size in (64, 128))
         thing = Thing("cq", user_handle=user_handle)
         if channel_fd >= 0:
-            thing.channel = self.channel.which(channel_fd, self.comp_channels)
+            thing.channel = self.connection.which(channel_fd, self.comp_channels)
         thing.keeps.append(staged := (ctypes.c_char * (2 * 64 * count))())
         thing.completions = queue = CompletionQueue(
             number=self.model.new_number(),
@@ -241,7 +241,7 @@ class Context:
     def create_qp(self, core, driver):
         user_handle, domain, send_cq, receive_cq, _, *limits, kind = unpack_from("=Q4I5IxB", core)
         require(kind == RAW_PACKET, errno.EOPNOTSUPP)
-        require(self.channel.is_capable(CAP_NET_RAW), errno.EPERM)
+        require(self.connection.is_capable(CAP_NET_RAW), errno.EPERM)
         thing, register, number = Thing("qp", user_handle=user_handle), 0, 0
         if len(core) > 48 and unpack_from("=I", core, 48)[0] & 1:
             thing.uses.append(self.find(domain, "pd"))
@@ -317,7 +317,7 @@ class Context:
         return Answer(pack("=4I", 0, 16, handle, handle))
 
     def create_flow(self, core, _):
-        require(self.channel.is_capable(CAP_NET_RAW), errno.EPERM)
+        require(self.connection.is_capable(CAP_NET_RAW), errno.EPERM)
         qp = self.find(unpack_from("=I", core, 4)[0], "qp")
         require(qp.target)
         try:

@@ -18,7 +18,7 @@ from tiled.providers.mlx5.device import OpenPort, open_port
 from tiled.providers.mlx5.library import VerbsError, attempt, pyverbs
 from tiled.providers.mlx5.probe import find_port
 from tiled.providers.mlx5.steering import Steerer
-from tiled.providers.mlx5.tile import Tile
+from tiled.providers.mlx5.tile import TileVerbs
 
 log = logging.getLogger("tiled")
 
@@ -35,7 +35,9 @@ _FAULTS: Final = {
 
 
 class Mlx5Card:
-    def __init__(self, link: Link, port: OpenPort, tiles: Sequence[Tile], steerer: Steerer) -> None:
+    def __init__(
+        self, link: Link, port: OpenPort, tiles: Sequence[TileVerbs], steerer: Steerer
+    ) -> None:
         self._name = f"{link.name} ({port.port.device})"
         self._port, self._tiles, self._steerer = port, tiles, steerer
         self._progress = [(0, time.monotonic())] * len(tiles)
@@ -129,16 +131,18 @@ def open_card(
     with ExitStack() as stack:
         port = stack.enter_context(open_port(find_port(link)))
         limits = port.capabilities
-        if max(needs.rx_chunks, needs.tx_chunks) > limits.max_depth:
+        deepest = min(limits.max_depth, mlx5.MAX_DEPTH)
+        if max(needs.rx_chunks, needs.tx_chunks) > deepest:
             raise ResourceError(
-                f"a queue of {link.name} takes {limits.max_depth} requests. "
-                "Lower rx_depth and tx_depth."
+                f"a queue of {link.name} takes {deepest} requests. Lower rx_depth and tx_depth."
             )
         if len(tiles) > limits.max_table or limits.max_table < 2:
             raise ResourceError(
                 f"{link.name} spreads flows over at most {limits.max_table} queues, and "
                 f'{len(tiles)} tiles need one each. Lower tiles, or set provider = "xdp".'
             )
-        made = [Tile(stack, port, needs, memory, number) for number, memory in enumerate(tiles)]
+        made = [
+            TileVerbs(stack, port, needs, memory, number) for number, memory in enumerate(tiles)
+        ]
         steerer = Steerer(stack, port, [tile.work_queue for tile in made], link.mac)
         yield Mlx5Card(link, port, made, steerer)

@@ -18,6 +18,7 @@ from tiled.providers.mlx5.library import attempt, pyverbs
 DEVICE_RAW_IP_CSUM: Final = 1 << 26
 QPT_RAW_PACKET: Final = 8
 ACCESS_LOCAL_WRITE: Final = 1
+SEND_SIGNALED, SEND_INLINE, SEND_IP_CSUM = 2, 8, 16
 CONTEXT_MASK_TUNNEL_OFFLOADS: Final = 1 << 3
 TUNNELED_OFFLOAD_GRE: Final = 1 << 1
 

@@ -7,13 +7,13 @@ from tiled.config.schema import InterfaceConfig
 from tiled.devices import Device, Port, port_of, sysfs
 from tiled.devices.links import describe_interface
 from tiled.errors import ResourceError
-from tiled.jit.layout import CACHE_LINE, round_up
 from tiled.providers.base import CHUNK_SLACK, Link, Needs
-from tiled.providers.mlx5.layout import EVENTS, MAX_DEPTH
+from tiled.providers.mlx5.layout import EVENTS
 from tiled.providers.mlx5.library import find_pyverbs
+from tiled.shm.rings import odd_stride
+from tiled.wire.formats import ETHERNET, VLAN_TAG
 
-TAGGED_HEADER: Final = 18
-MIN_DEPTH: Final = 64
+TAGGED_HEADER: Final = ETHERNET + VLAN_TAG
 
 
 def is_mlx5(device: Device) -> bool:
@@ -40,23 +40,15 @@ def find_port(link: Link) -> Port:
     return port
 
 
-def _depth(key: str, wanted: int) -> int:
-    if wanted > MAX_DEPTH:
-        raise ResourceError(f"{key} is {wanted}, and an mlx5 queue takes {MAX_DEPTH}. Lower it.")
-    return max(MIN_DEPTH, 1 << (wanted - 1).bit_length())
-
-
 def probe(link: Link, settings: InterfaceConfig) -> Needs:
     find_port(link)
     find_pyverbs()
-    # An odd number of cache lines, so that the chunks' heads fall in different cache sets.
-    stride = round_up(link.mtu + TAGGED_HEADER + CHUNK_SLACK, CACHE_LINE) | CACHE_LINE
+    stride = odd_stride(link.mtu + TAGGED_HEADER + CHUNK_SLACK)
     return Needs(
         stride=stride,
-        max_frame=stride
-        - CHUNK_SLACK,  # all of it, since the pool outlives a small rise of the MTU
-        rx_chunks=_depth("rx_depth", settings.rx_depth),
-        tx_chunks=_depth("tx_depth", settings.tx_depth),
+        max_frame=stride - CHUNK_SLACK,  # all of it: the pool outlives a small rise of the MTU
+        rx_chunks=settings.rx_depth,
+        tx_chunks=settings.tx_depth,
         setup_capabilities=("net_raw",),
         steering_capabilities=("net_raw",),
         system_calls=("ioctl",),

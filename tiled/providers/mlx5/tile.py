@@ -16,16 +16,16 @@ from tiled.providers.mlx5.device import (
     ACCESS_LOCAL_WRITE,
     NEEDS_NET_RAW,
     QPT_RAW_PACKET,
+    SEND_INLINE,
     OpenPort,
     closing,
 )
 from tiled.providers.mlx5.layout import Completion, CompletionQueue, DataSegment, Queues, SendHead
 from tiled.providers.mlx5.library import attempt, pyverbs
+from tiled.shm.mapping import mib
 
 WQ_ATTR_STATE: Final = 1
 WQS_READY: Final = 1
-SEND_INLINE: Final = 8
-MIB: Final = 1 << 20
 
 
 def _require_shape(what: str, found: tuple[int, int], wanted: tuple[int, int]) -> None:
@@ -43,14 +43,14 @@ def _memory_cures(size: int) -> dict[int, str]:
     if limit == resource.RLIM_INFINITY:
         return {}
     cure = (
-        f"Each tile pins {size / MIB:.0f} MiB, and the locked-memory limit is {limit / MIB:.1f} "
-        "MiB for all of them. Raise LimitMEMLOCK in the systemd unit (ulimit -l in a shell), or "
-        "lower a channel's depth."
+        f"Each tile pins {mib(size)}, and the locked-memory limit is {mib(limit)} for all of "
+        "them. Raise LimitMEMLOCK in the systemd unit (ulimit -l in a shell), or lower a "
+        "channel's depth."
     )
     return {errno.ENOMEM: cure, errno.EPERM: cure}
 
 
-class Tile:
+class TileVerbs:
     """Teardown runs from the bottom of `__init__` up, so DMA stops before the pool is unpinned."""
 
     def __init__(

@@ -13,10 +13,11 @@ from msgspec.structs import replace as replace_rule
 
 from tiled.errors import TiledError
 from tiled.providers.base import CHECKSUM_GOOD, HARDWARE_TIME, SEND_CHECKSUM, Link, Rule
+from tiled.providers.mlx5.device import SEND_INLINE, SEND_IP_CSUM
 from tiled.providers.mlx5.layout import INLINE_SEG, MAX_INLINE_FRAME
 from tiled.providers.mlx5.selftest.frames import MORE_FRAGMENTS, Datagram, packed
 from tiled.providers.mlx5.selftest.ours import open_ours
-from tiled.providers.mlx5.selftest.witness import SEND_INLINE, SEND_IP_CSUM, open_witness
+from tiled.providers.mlx5.selftest.witness import open_witness
 
 # From the ranges set aside for benchmarks (RFC 2544 and RFC 5180).
 SOURCE, TARGET, OTHER = "198.19.255.1", "198.19.255.2", "198.19.255.3"

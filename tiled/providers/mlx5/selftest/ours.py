@@ -10,14 +10,15 @@ from typing import Final, NamedTuple
 
 from tiled import jit
 from tiled.config.schema import InterfaceConfig
-from tiled.jit.layout import address_of, round_up
+from tiled.jit.layout import address_of
 from tiled.providers import base
 from tiled.providers.base import CardFault, Frame, Link, Needs, Rule, Steering, TileMemory
 from tiled.providers.mlx5.card import Mlx5Card, open_card
 from tiled.providers.mlx5.layout import BLOCK, EVENTS, MAX_INLINE_BLOCKS, SEGMENT, Queues
 from tiled.providers.mlx5.probe import probe
+from tiled.shm.layout import PAGE
+from tiled.shm.rings import pool_size
 
-POOL_HEAD: Final = 4096
 NAP: Final = 0.0002
 
 
@@ -38,10 +39,10 @@ def request_at(ring: int, count: int, index: int) -> bytes:
 class Pool:
     def __init__(self, needs: Needs) -> None:
         chunks = needs.rx_chunks + 1 + needs.tx_chunks
-        size = round_up(POOL_HEAD + chunks * needs.stride, mmap.PAGESIZE)
+        size = pool_size(chunks, needs.stride)
         self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         start = address_of(ctypes.c_char.from_buffer(self._mapping))
-        addresses = range(start + POOL_HEAD, start + size, needs.stride)
+        addresses = range(start + PAGE, start + size, needs.stride)
         self.counters = (ctypes.c_int64 * len(EVENTS))()
         self.spare = addresses[needs.rx_chunks]  # so that every refill is a swap, as in the loop
         given, tx_area = addresses[: needs.rx_chunks], addresses[needs.rx_chunks + 1]

@@ -12,6 +12,7 @@ from tiled.providers.mlx5.device import (
     ACCESS_LOCAL_WRITE,
     NEEDS_NET_RAW,
     QPT_RAW_PACKET,
+    SEND_SIGNALED,
     OpenPort,
     closing,
     open_port,
@@ -21,9 +22,6 @@ from tiled.providers.mlx5.library import attempt, pyverbs
 from tiled.providers.mlx5.probe import TAGGED_HEADER, find_port
 from tiled.providers.mlx5.selftest.ours import NAP, request_at
 
-SEND_SIGNALED: Final = 2
-SEND_INLINE: Final = 8
-SEND_IP_CSUM: Final = 16
 DEPTH: Final = 256
 
 

@@ -46,10 +46,10 @@ def shared_pages(count):
     return fd, Mapping(count * mmap.PAGESIZE, fd)
 
 
-class Channel:
-    def __init__(self, connection):
-        self.socket = connection
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+class Connection:
+    def __init__(self, accepted):
+        self.socket = accepted
+        credentials = accepted.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         self.pid = self.thread = struct.unpack("3i", credentials)[0]
 
     def next_command(self):
