@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tiled
@@ -17,6 +18,20 @@ from tests.support.waiting import wait_until
 from tiled.shm.segment import Store
 
 CONFIG = {"channel": [{"name": "test", "ports": [9000], "depth": 64}]}
+
+SHORT_OF_DESCRIPTORS = """
+import resource
+tiled.attach("test").close()
+errors, (_, most) = set(), resource.getrlimit(resource.RLIMIT_NOFILE)
+for limit in range(3, 100):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, most))
+    try:
+        tiled.attach("test").close()
+        break
+    except OSError as error:
+        errors.add(type(error).__name__)
+print("attached after", *errors)
+"""
 
 
 def test_each_refusal_is_named(shared, tmp_path):
@@ -36,6 +51,19 @@ def test_each_refusal_is_named(shared, tmp_path):
     for error, cause, options in refusals:
         with pytest.raises(error, match=cause or None):
             shared.attach(**options)
+
+
+def test_what_the_host_refuses_while_attaching_is_a_resource_error(shared, tmp_path):
+    with pytest.raises(tiled.ResourceError, match="too long"):
+        tiled.attach("test", run_dir=tmp_path / ("x" * 300))
+    with program(shared, SHORT_OF_DESCRIPTORS) as process:
+        assert process.line() == "attached after ResourceError"
+
+
+def test_bind_takes_ports_from_any_iterable(shared):
+    for ports in np.array([9100, 9101]), iter([9100, "9101"]), range(9100, 9102):
+        with shared.bind(ports) as bound:
+            assert bound.ports == (9100, 9101)
 
 
 def test_attach_can_wait_for_a_daemon(host):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from tiled import protocol
 from tiled.client import control
 from tiled.client.view import View
-from tiled.errors import ProtocolError
+from tiled.errors import ProtocolError, ResourceError, TiledError
 from tiled.protocol import Attach, Attached, Bind
 
 
@@ -41,8 +41,13 @@ class Asking:
             if not isinstance(reply, Attached) or len(fds) < 2:
                 raise ProtocolError(f"the daemon answered with {type(reply).__name__}")
             return View(self.link, reply, fds)
-        except BaseException:
+        except BaseException as error:
             self.link.close()
+            if isinstance(error, OSError) and not isinstance(error, TiledError):
+                raise ResourceError(
+                    f"cannot take the daemon's descriptors and memory: {error}. "
+                    "Check the limits on open files and address space (ulimit -n, ulimit -v)."
+                ) from error
             raise
         finally:
             protocol.close_all(fds)

@@ -311,8 +311,8 @@ def bind(
 
     `keys` are those of a `[[channel]]`.
     """
-    ports = list(port) if isinstance(port, range) else port
     try:
+        ports = list(port) if isinstance(port, Iterable) and not isinstance(port, str) else port
         plain = msgspec.to_builtins({"ports": ports, **keys}, enc_hook=operator.index)
     except TypeError as error:
         raise ConfigError(f"bind: keys take numbers, text, lists and dicts: {error}") from None

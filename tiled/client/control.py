@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from tiled import protocol
-from tiled.errors import AccessDenied, ConfigError, NoDaemon, ProtocolError, Timeout
+from tiled.errors import AccessDenied, ConfigError, NoDaemon, ProtocolError, ResourceError, Timeout
 from tiled.protocol import Message, Refused, Report
 
 RunDir = str | os.PathLike[str] | None
@@ -52,6 +52,11 @@ def connect(run_dir: RunDir, patience: float = ANSWER_SECONDS) -> tuple[socket.s
             ) from None
         except (FileNotFoundError, NotADirectoryError, ConnectionError, BlockingIOError):
             continue
+        except OSError as error:
+            raise ResourceError(
+                f"cannot reach a daemon in {folder}: {error.strerror}. "
+                "Check that path, and the limit on open files (ulimit -n)."
+            ) from None
     raise NoDaemon(
         f"no tiled daemon is running in {' or '.join(map(str, folders))}. Start one (`tiled run`, "
         "or `systemctl start tiled`), or set TILED_RUN_DIR to its run_dir."
