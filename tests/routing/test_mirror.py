@@ -318,10 +318,12 @@ def test_ask_describes_the_way_and_refuses_nonsense(view):
     }
     assert view.mirror.ask(f"::ffff:{FAR[4]}") == view.mirror.ask(FAR[4])
     assert view.mirror.ask("fe80::9%eth0")["source"].startswith("fe80::")
+    assert view.mirror.ask(f"fe80::9%{view.mirror.link('eth0').index}")["interface"] == "eth0"
     assert view.mirror.ask(FAR[4], "203.0.113.1")["reason"] == "unknown_source"
     for question, complaint in [
         (("example.org",), "not an IP address"),
         (("fe80::9%nope",), "names no interface"),
+        (("fe80::9%999",), "names no interface"),
         ((FAR[4], "2001:db8::1"), "one IP version"),
     ]:
         with pytest.raises(BadAddress, match=complaint):

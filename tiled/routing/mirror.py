@@ -113,7 +113,7 @@ class Mirror:
         return self.host.named(name)
 
     def ask(self, destination: str, source: str | None = None) -> dict[str, Any]:
-        """What a tile would do with a datagram. `destination` may end in %interface."""
+        """What a tile would do with a datagram. `destination` may end in %name or %index."""
         address, _, scope = destination.partition("%")
         query, route = Query(), Route()
         to = self._parse(address)
@@ -123,7 +123,8 @@ class Mirror:
                 raise BadAddress(f"cannot send from {source} to {address}: use one IP version.")
             query.source_high, query.source_low = _words(sender) if any(sender) else (0, 0)
         if scope:
-            if (link := self.link(scope)) is None:
+            numbered = {str(index): link for index, link in self.host.links.items()}
+            if (link := self.link(scope) or numbered.get(scope)) is None:
                 raise BadAddress(f"{destination!r} names no interface of this host. See `ip link`.")
             query.interface = link.index
         self._tables.code.resolve(self._tables.address, address_of(query), address_of(route))
