@@ -7,6 +7,7 @@ collector, and so none lets another thread in, except where it says so.
 import mmap
 from typing import Final
 
+from tiled.client.records import HUGE_PAGE
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline
 
@@ -34,7 +35,6 @@ sched_yield = raw.external("sched_yield")
 usleep = raw.external("usleep")
 
 OB_TYPE: Final = 8  # where a PyObject has its type
-HUGE_PAGE: Final = 2 << 20
 MADV_HUGEPAGE: Final = mmap.MADV_HUGEPAGE
 
 
