@@ -9,7 +9,7 @@
 
 #define likely(x) __builtin_expect(!!(x), 1)
 #define unlikely(x) __builtin_expect(!!(x), 0)
-enum { BATCH = 64, PREFETCH = 12, HEADERS = 42 };
+enum { BATCH = 64, HEADERS = 42 };
 enum { HARDWARE_TIME = 1, TO_MANY = 8, CHECKSUM_GOOD = 1 << 8, UNUSABLE = 3 << 10 };
 
 struct queue { int64_t state[2]; uint8_t **chunks; uint64_t mask, position, length, flags; };
@@ -27,7 +27,7 @@ struct tile {
     struct queue *queue;
     struct outlet *touched;
     int64_t interface, received, published, dropped, bytes, batches[10];
-    struct frame frames[BATCH + PREFETCH];
+    struct frame frames[BATCH];
     struct binding *ports[1 << 16];
 };
 
@@ -98,7 +98,6 @@ static inline int measure_run(struct tile *tile, struct frame *frames, int limit
     int count = 0;
     for (; count < limit; count++) {
         struct frame *frame = &frames[count];
-        __builtin_prefetch(frame[PREFETCH].start);
         const uint8_t *ip = frame->start + 14;
         if (unlikely(frame->flags != flags || load32(ip - 2) != start || load16(ip + 22) != port))
             break;
@@ -152,6 +151,7 @@ static void receive_batch(struct tile *tile)
     for (int i = 0; i < BATCH; i++) {
         struct frame *frame = &tile->frames[i];
         frame->chunk = frame->start = was.chunks[(was.position + i) & was.mask];
+        __builtin_prefetch(frame->start);
         frame->length = was.length;
         frame->flags = was.flags;
     }
@@ -161,8 +161,6 @@ static void receive_batch(struct tile *tile)
     clock_gettime(CLOCK_REALTIME, &clock);
     int64_t now = clock.tv_sec * 1000000000 + clock.tv_nsec;
 
-    for (int i = 0; i < PREFETCH; i++)
-        __builtin_prefetch(tile->frames[i].start);
     for (int i = 0, taken; i < BATCH; i += taken ? taken : 1) {
         struct frame *frame = &tile->frames[i];
         taken = frame->flags & UNUSABLE ? 0 : take_run(tile, frame, BATCH - i, now);

@@ -17,6 +17,7 @@ def receive(queues: int, frames: int, limit: int) -> int:
     for index in range(limit):
         frame = Frame.at(frames, index)
         frame.chunk = frame.start = raw.load64(chunks + 8 * ((position + index) & mask))
+        raw.prefetch(frame.start)
         frame.length, frame.flags = length, flags
     return limit
 

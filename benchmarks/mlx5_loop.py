@@ -47,11 +47,11 @@ def receive_only(tile: Tile, spare_cell: int) -> int:
 def send_only(tile: Tile, length: int, count: int) -> int:
     began, queues = raw.clock_ns(time.CLOCK_MONOTONIC), tile.queues
     for _ in range(count // tile.batch):
-        for _ in range(tile.batch):
-            frame = provider.reserve(queues)
-            if not frame:
-                return -1
-            provider.submit(queues, frame, length, SEND_CHECKSUM)
+        if provider.reserve(queues, address_of(tile.frames), tile.batch) != tile.batch:
+            return -1
+        for index in range(tile.batch):
+            tile.frames[index].length, tile.frames[index].flags = length, SEND_CHECKSUM
+        provider.submit(queues, address_of(tile.frames), tile.batch)
         provider.flush(queues)
         provider.complete(queues)
     return raw.clock_ns(time.CLOCK_MONOTONIC) - began

@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <time.h>
 
-enum { BATCH = 64, HEADERS = 42, AHEAD = 8 };
+enum { BATCH = 64, HEADERS = 42, AHEAD = 8, HUGE_PAGE = 2 << 20 };
 
 struct slot { int64_t sequence, timestamp; uint32_t chunk, interface; uint64_t shape; };
 struct ring { int64_t head, limit, mask, max_datagram, announced; struct slot *slots; };
@@ -50,13 +50,22 @@ static void give_chunk(struct peer *peer, int index, uint64_t chunk)
     peer->receives[index].wr_id = peer->to_fill[index].addr = chunk;
 }
 
+/* For both sides' pools, as the daemon's are by default. */
+void *huge_pages(size_t size)
+{
+    size = (size + HUGE_PAGE - 1) & -HUGE_PAGE;
+    void *start = aligned_alloc(HUGE_PAGE, size);
+    madvise(start, size, MADV_HUGEPAGE);
+    return memset(start, 0, size);
+}
+
 struct peer *peer_open(int64_t depth, int64_t stride, int64_t port, const char *template)
 {
     struct peer *peer = calloc(1, sizeof *peer);
     struct ibv_context *context = ibv_open_device(*ibv_get_device_list(NULL));
     struct ibv_pd *domain = ibv_alloc_pd(context);
     size_t size = (3 * depth + 1) * stride;
-    peer->pool = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    peer->pool = huge_pages(size);
     peer->buffers = peer->pool + 2 * depth * stride;
     peer->spare = (uint64_t)peer->pool + 3 * depth * stride;
     peer->depth = depth;

@@ -40,23 +40,25 @@ class OurSide:
 
     port = OUR_PORT
 
-    def __init__(self, stack, link, template, records):
+    def __init__(self, stack, library, link, template, records):
         settings = InterfaceConfig(link.name, rx_depth=DEPTH, tx_depth=DEPTH)
         self.needs = needs = probe(link, settings)
         self.code = jit.load("benchmarks.mlx5_loop", queues="tiled.providers.mlx5.queues")
         size = round_up(PAGE + (3 * DEPTH + 1) * needs.stride, PAGE)
-        self.memory = pool, state, ring = Mapping(size), Mapping(Tile.SIZE), Mapping(1 << 20)
-        chunks = range(pool.address + PAGE, pool.address + size, needs.stride)
+        self.memory = state, ring = Mapping(Tile.SIZE), Mapping(1 << 20)
+        library.huge_pages.restype = ctypes.c_void_p
+        pool = library.huge_pages(ctypes.c_size_t(size))
+        chunks = range(pool + PAGE, pool + size, needs.stride)
         self.books, self.spare = Counters(), ctypes.c_int64(chunks[3 * DEPTH])
         given = chunks[:DEPTH], chunks[2 * DEPTH], address_of(self.books.events)
         self.card = stack.enter_context(
-            open_card(link, settings, needs, [TileMemory(pool.address, size, *given)])
+            open_card(link, settings, needs, [TileMemory(pool, size, *given)])
         )
         self.card.steer(Steering((Rule(packed(TARGET), OUR_PORT, OUR_PORT, link.mac),)))
 
         self.tile = tile = Tile.at(state.address)
         tile.counters, tile.queues = address_of(self.books), self.card.tiles[0].address
-        tile.pool, tile.batch, tile.interface = pool.address, BATCH, link.index
+        tile.pool, tile.batch, tile.interface = pool, BATCH, link.index
         tile.max_frame, tile.epoch, tile.epoch_ends = needs.max_frame, 1, NEVER
         self.queues = Queues.at(tile.queues)
         self.channel = Channel(max_datagram=link.mtu, shards=1)
@@ -161,7 +163,7 @@ class Contest:
         self._ring = Mapping(round_up(len(content) + 256, PAGE))
         records = (ctypes.c_char * len(content)).from_address(self._ring.address)
         records.raw = content
-        ours = OurSide(stack, link, template, records)
+        ours = OurSide(stack, self._library, link, template, records)
         theirs = PeerSide(self._library, ours.needs.stride, template, records)
         self._sides = {"ours": ours, "theirs": theirs}
 

@@ -1,8 +1,10 @@
 """What becomes of the datagrams that consumers hand over."""
 
 import os
+import random
 import signal
 import time
+from contextlib import ExitStack
 from socket import AF_INET, AF_INET6
 
 import numpy as np
@@ -37,6 +39,43 @@ def test_a_batch_of_mixed_sizes_arrives_as_it_was_given(provider, family):
             channel.send_batch(datagrams, (PEER[family], THEIR_PORT))
             assert sorted(peer.recv(5000) for _ in datagrams) == sorted(datagrams)
         assert daemon.settled_books().sent == len(datagrams)
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_runs_of_several_flows_arrive_whole_and_in_order_for_laps_of_the_send_ring(provider):
+    choose = random.Random(8)
+    with ExitStack() as stack:
+        rig = stack.enter_context(rig_for(provider, tx_depth=64))
+        daemon = stack.enter_context(running(rig, depth=64))
+        channel = stack.enter_context(daemon.attach())
+        flows = []
+        for family in AF_INET, AF_INET, AF_INET6:
+            peer = stack.enter_context(rig.peer.socket(family))
+            peer.bind((PEER[family], 0))
+            flows.append((peer, peer.getsockname()[:2]))
+
+            def is_fast(peer=peer):
+                before = daemon.settled_books().tx_packets.get(rig.path, 0)
+                channel.sendto(b"", peer.getsockname()[:2])
+                peer.recv(1)
+                return daemon.settled_books().tx_packets.get(rig.path, 0) > before
+
+            wait_until(is_fast)
+        before, total = daemon.settled_books().tx_packets[rig.path], 0
+        for _ in range(40):
+            runs = []
+            for peer, to in choose.choices(flows, k=4):
+                longest = choose.choice([20, 130, 1452])
+                lengths = choose.choices(range(longest + 1), k=choose.randint(1, 100))
+                runs.append((peer, to, [choose.randbytes(length) for length in lengths]))
+            os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)  # so that the runs meet
+            try:
+                total += sum(channel.send_batch(run, to, timeout=0) for _, to, run in runs)
+            finally:
+                os.kill(worker, signal.SIGCONT)
+            for peer, _, run in runs:
+                assert [peer.recv(2000) for _ in run] == run
+        assert daemon.settled_books().tx_packets[rig.path] - before == total
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)

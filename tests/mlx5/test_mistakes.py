@@ -58,8 +58,8 @@ MISTAKES = {  # the file, what it says, what it might have said, and the test th
     ),
     "the inline header sent twice": (
         "queues.py",
-        "DataSegment.at(data).address = frame + header",
-        "DataSegment.at(data).address = frame",
+        "DataSegment.at(data).address = start + header",
+        "DataSegment.at(data).address = start",
         LAPS.format("older"),
     ),
     "the first half of a 128-byte entry": (
@@ -88,8 +88,8 @@ MISTAKES = {  # the file, what it says, what it might have said, and the test th
     ),
     "a send buffer reused before its completion": (
         "queues.py",
-        "queues.posted - queues.completed > queues.send_mask)",
-        "queues.posted - queues.completed > queues.send_mask + 1)",
+        "mask + 1 - (index - queues.completed))",
+        "mask + 2 - (index - queues.completed))",
         "test_queues.py::test_a_full_send_queue_takes_no_more_and_overwrites_nothing",
     ),
     "no barrier before the doorbell record": (

@@ -53,5 +53,7 @@ def refill(queues: int, frames: int, count: int) -> None:
 
 
 @inline
-def reserve(queues: int) -> int:
-    return Fuzzer.at(queues).send_buffer
+def reserve(queues: int, frames: int, limit: int) -> int:
+    for index in range(limit):
+        Frame.at(frames, index).start = Fuzzer.at(queues).send_buffer
+    return limit

@@ -15,13 +15,13 @@ def refill(queues: int, frames: int, count: int) -> None:
 
 
 @export
-def reserve(queues: int) -> int:
-    return provider.reserve(queues)
+def reserve(queues: int, frames: int, limit: int) -> int:
+    return provider.reserve(queues, frames, limit)
 
 
 @export
-def submit(queues: int, frame: int, length: int, flags: int) -> None:
-    provider.submit(queues, frame, length, flags)
+def submit(queues: int, frames: int, count: int) -> None:
+    provider.submit(queues, frames, count)
 
 
 @export

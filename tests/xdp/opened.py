@@ -87,10 +87,12 @@ class Tile:
 
     def submit(self, frame, flow=0):
         """False if the queue is full."""
-        if place := self.call("reserve"):
-            ctypes.memmove(place, frame, len(frame))
-            self.call("submit", place, len(frame), flow << SEND_HASH_SHIFT)
-        return bool(place)
+        place = Frame(length=len(frame), flags=flow << SEND_HASH_SHIFT)
+        if not self.call("reserve", address_of(place), 1):
+            return False
+        ctypes.memmove(place.start, frame, len(frame))
+        self.call("submit", address_of(place), 1)
+        return True
 
     def flush(self):
         self.call("flush")

@@ -137,6 +137,38 @@ fill: Callable[[int, int, int], None] = _primitive(  # (target, byte, length)
 )
 
 
+def _differ(builder: Any, left: Any, right: Any, length: Any) -> Any:
+    pointers = builder.inttoptr(left, POINTER), builder.inttoptr(right, POINTER)
+    return builder.icmp_signed("!=", _call(builder, "bcmp", _INT, *pointers, length), _INT(0))
+
+
+# (left, right, length). A constant length becomes a few vector compares.
+differ: Callable[[int, int, int], bool] = _primitive(_differ, types.boolean)
+
+
+def summer(size: int) -> Load:
+    """`add_up = summer(64)` at module level; `add_up(at)` then sums that many bytes with carries.
+
+    The result is below 2**34, and equals the sum of their 32-bit words modulo 2**32 - 1.
+    """
+    wide = ir.IntType(128)
+
+    def emit(builder: Any, at: Any) -> Any:
+        words, total = builder.inttoptr(at, WORD.as_pointer()), wide(0)
+        for index in range(size // 8):
+            word = builder.load(builder.gep(words, [WORD(index)]), align=1)
+            total = builder.add(total, builder.zext(word, wide))
+        low, carries = (
+            builder.trunc(total, WORD),
+            builder.trunc(builder.lshr(total, wide(64)), WORD),
+        )
+        halves = builder.add(builder.and_(low, WORD(0xFFFFFFFF)), builder.lshr(low, WORD(32)))
+        return builder.add(halves, carries)
+
+    add_up: Load = _primitive(emit)
+    return add_up
+
+
 def _prefetch(for_write: int) -> Any:
     def emit(builder: Any, at: Any) -> None:
         hints = _INT(for_write), _INT(3), _INT(1)  # keep in every cache level; data

@@ -16,14 +16,15 @@ Leaving that context stops the card's use of the memory. A failure raises Resour
 `tiled.providers.NAME.queues` is a compiled module whose functions the loop calls. `queues` is
 `TileQueues.address`: the provider's own record, whose first field is a `QueueState`.
 
-    receive(queues, frames, limit) -> int    fill in up to `limit` of the `Frame`s; how many
+    receive(queues, frames, limit) -> int    fill in up to `limit` of the `Frame`s, and prefetch
+                                             their headers; how many
     refill(queues, frames, count)            follows every receive that found frames. Each
                                              `Frame.chunk` now names a chunk for the card, so the
                                              card always holds the same number.
-    reserve(queues) -> int                   where to build the next frame to send, with room for
-                                             `Needs.max_frame` bytes; 0 if the queue is full.
-                                             Without a submit, the next call returns the same.
-    submit(queues, frame, length, flags)     queue the reserved frame
+    reserve(queues, frames, limit) -> int    set the `start` of up to `limit` of the `Frame`s to
+                                             free buffers of `Needs.max_frame` bytes; how many
+    submit(queues, frames, count)            queue the first `count` of those, at least one, now
+                                             with `length` and `flags`. The rest stay free.
     flush(queues)                            hand over what was submitted
     complete(queues) -> int                  take back sent buffers; how many are still out.
                                              Called after each flush, and until it returns 0.
@@ -44,15 +45,15 @@ from tiled.jit.layout import I64, U32, Atomic, Layout
 MAX_BATCH: Final = 256
 CHUNK_SLACK: Final = 128  # the loop may read this far beyond a frame's end, or write beyond a send
 
-# Frame.flags. With none of the CHECKSUM ones, the loop verifies both checksums itself.
+# Frame.flags, when receiving. With no CHECKSUM flag, the loop verifies both checksums itself.
 HARDWARE_TIME: Final = 1
 CHECKSUM_GOOD: Final = 1 << 8  # the card verified the outermost IP and UDP checksums
 CHECKSUM_MAY_BE_UNFINISHED: Final = 1 << 9  # the driver may leave only the pseudo-header's sum
 FRAME_TOO_LONG: Final = 1 << 10  # it did not fit the chunk; only `chunk` is set
 FRAME_ERROR: Final = 1 << 11  # the card reported an error; only `chunk` is set
 
-# The flags of `submit`. The loop leaves the IPv4 and UDP checksum fields zero, for the card.
-SEND_CHECKSUM: Final = 1
+# Frame.flags, when sending.
+SEND_CHECKSUM: Final = 1  # the IPv4 and UDP checksum fields are zero, for the card to fill in
 SEND_HASH_SHIFT: Final = 16  # the flow's hash is above this bit, for a bond to pick a member
 
 

@@ -105,10 +105,12 @@ def shape_of(frame_back: int, ip_back: int, flags: int) -> int:
 @inline
 def _copy_frame(target: int, frame: int, length: int) -> None:
     """Not a byte more, since what follows may be another channel's. A frame has at least 32."""
-    if length > 128:
-        raw.copy(target, frame, length)
-    elif length >= 64:
+    if raw.likely(length >= 64):
         raw.copy(target, frame, 64)
+        done = 64
+        while done < length - 64:
+            raw.copy(target + done, frame + done, 64)
+            done += 64
         raw.copy(target + length - 64, frame + length - 64, 64)
     else:
         raw.copy(target, frame, 32)

@@ -25,7 +25,7 @@ from tiled.tile.publish import (
     shape_of,
     shard_of,
 )
-from tiled.tile.state import PREFETCH, Binding, Channel, Inlet, Tile
+from tiled.tile.state import Binding, Channel, Inlet, Tile
 from tiled.wire import formats as f
 from tiled.wire import parsed as verdicts
 from tiled.wire.addresses import destination_of, is_loopback, is_multicast
@@ -113,7 +113,6 @@ def _measure_run(
     any_source = binding.source_high | binding.source_low == 0
     payload_bytes = unfinished = 0
     while address_of(frame) != end:
-        raw.prefetch(Frame.at(address_of(frame), PREFETCH).start)
         if raw.unlikely(frame.flags != flags):
             break
         length = length_in_run(frame.start, frame.length, six, pattern, any_source)
@@ -185,8 +184,6 @@ def _take_ipv6_run(tile: Tile, frames: int, limit: int, now: int) -> int:
 
 @routine
 def _take_frames(tile: Tile, count: int, now: int) -> None:
-    for index in range(PREFETCH):
-        raw.prefetch(tile.frames[index].start)
     index = 0
     while index < count:
         frame, taken = tile.frames[index], 0
@@ -196,7 +193,6 @@ def _take_frames(tile: Tile, count: int, now: int) -> None:
             else:
                 taken = _take_run(tile, address_of(frame), count - index, False, now)
         if raw.unlikely(taken == 0):
-            raw.prefetch(tile.frames[index + PREFETCH].start)
             _take_any(tile, frame, now)
             taken = 1
         index += taken

@@ -6,7 +6,6 @@ from typing import Final
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
-from tiled.providers.base import SEND_CHECKSUM
 from tiled.providers.socket.messages import HEADROOM
 from tiled.routing.answer import DROP, FAST, LOCAL
 from tiled.routing.layout import LOOPBACK_INDEX
@@ -15,16 +14,14 @@ from tiled.shm.counters import Counters
 from tiled.shm.layout import IPV6, SEND_ALIGN, SENT, AccountTile, Send
 from tiled.tile import provider
 from tiled.tile.flows import expire_flows, find_flow, header_of
+from tiled.tile.frames import SEND_LENGTH, build, build_run, is_plain, record_size
 from tiled.tile.kernel_send import drop, gather, send_gathered
 from tiled.tile.publish import Datagram, announce, tap
 from tiled.tile.receive import deliver_staged
 from tiled.tile.state import NEVER, Binding, Channel, Flow, Sender, Tile
 from tiled.wire import formats as f
-from tiled.wire.build import finish_ipv4, write_headers_before
-from tiled.wire.checksum import fold, sum_bytes, udp_checksum
+from tiled.wire.build import write_headers_before
 
-SEND_LENGTH: Final = offset_of(Send, "length")
-KEY_WORDS: Final = SEND_LENGTH // 8  # what comes before a record's length names its flow
 PACING_BURST_NS: Final = 1_000_000  # how far a paced channel may catch up after a pause
 PACED_HEADERS: Final = f.ETHERNET + f.IPV4 + f.UDP
 PARK_AFTER_NS: Final = 1_000_000
@@ -37,7 +34,7 @@ NEXT_LINK: Final = offset_of(Sender, "next_hot")
 def _record_end(record: int, position: int, head: int) -> tuple[int, int]:
     """The payload's length and the position after the record. -1 if the record is impossible."""
     length = raw.load64_once(record + SEND_LENGTH)
-    end = position + ((Send.SIZE + SEND_ALIGN - 1 + length) & -SEND_ALIGN)
+    end = position + record_size(length)
     return (length, end) if raw.likely(raw.below(length, 1 << 16) and end <= head) else (-1, head)
 
 
@@ -52,50 +49,6 @@ def read_head(tile: Tile, sender: Sender) -> int:
         sender.bad_head = head
         drop(tile, sender, c.TX_MALFORMED, 1)
     return sender.tail
-
-
-@routine
-def _finish_in_software(flow: Flow, frame: int, length: int) -> None:
-    ip, udp = frame + flow.ip, frame + flow.header_length - f.UDP
-    total = flow.udp_sum + 2 * raw.swap16(f.UDP + length) + sum_bytes(udp + f.UDP, length)
-    raw.store16(udp + f.UDP_CHECKSUM, udp_checksum(total))
-    if not flow.six:
-        total = flow.ip_sum + raw.swap16(f.IPV4 + f.UDP + length)
-        raw.store16(ip + f.IPV4_CHECKSUM, fold(total) ^ 0xFFFF)
-    if flow.outer:
-        finish_ipv4(frame + flow.outer, flow.header_length - flow.outer + length)
-
-
-@inline
-def _copy_payload(target: int, payload: int, length: int) -> None:
-    """Short copies are rounded up: both sides have the slack."""
-    if length <= 32:
-        raw.copy(target, payload, 32)
-    elif length <= 64:
-        raw.copy(target, payload, 64)
-    else:
-        raw.copy(target, payload, length)
-
-
-@inline
-def _build(flow: Flow, frame: int, payload: int, length: int) -> int:
-    """Returns the frame's length."""
-    headers, ip, template = flow.header_length, frame + flow.ip, address_of(flow.template)
-    raw.copy(frame, template, 64)
-    if raw.unlikely(headers > 64):
-        raw.copy(frame + 64, template + 64, 64)
-    _copy_payload(frame + headers, payload, length)
-    raw.store_be16(frame + headers - f.UDP + f.UDP_LENGTH, f.UDP + length)
-    if flow.six:
-        raw.store_be16(ip + f.IPV6_LENGTH, f.UDP + length)
-    else:
-        raw.store_be16(ip + f.IPV4_LENGTH, f.IPV4 + f.UDP + length)
-    if not flow.submit_flags & SEND_CHECKSUM:
-        _finish_in_software(flow, frame, length)
-    if raw.unlikely(headers + length < f.MIN_FRAME):
-        raw.fill(frame + headers + length, 0, 32)
-        return f.MIN_FRAME
-    return headers + length
 
 
 @routine
@@ -152,42 +105,6 @@ def _allowance(tile: Tile, channel: Channel) -> int:
 
 
 @routine
-def _send_run(tile: Tile, sender: Sender, flow: Flow, head: int) -> tuple[int, int, int]:
-    """Send the leading records that belong to `flow`, whose checksums the card fills in.
-
-    This is `_serve` without its rare cases, small enough to live in registers. Returns the
-    position after those records, their number and their payloads' bytes.
-    """
-    ring, mask, position, queues = sender.ring, sender.size - 1, sender.tail, tile.queues
-    headers, key, flags = flow.header_length, flow.key, flow.submit_flags
-    shortest = max(f.MIN_FRAME - headers, 0)
-    lengths = max(flow.room + 1 - shortest, 0)
-    ip_length = flow.ip + (f.IPV6_LENGTH if flow.six else f.IPV4_LENGTH)
-    counted_headers = f.UDP if flow.six else f.IPV4 + f.UDP
-    left = limit = tile.batch - tile.unflushed
-    payload_bytes = 0
-    while left > 0:
-        record = ring + (position & mask)
-        length = raw.load64_once(record + SEND_LENGTH)
-        end = position + ((Send.SIZE + SEND_ALIGN - 1 + length) & -SEND_ALIGN)
-        differs = 0
-        for word in range(KEY_WORDS):  # only compared, so it does no harm if they change
-            differs |= raw.load64(record + 8 * word) ^ key[word]
-        if raw.unlikely(differs != 0 or end > head or not raw.below(length - shortest, lengths)):
-            break
-        frame = provider.reserve(queues)
-        if raw.unlikely(frame == 0):
-            break
-        raw.copy(frame, address_of(flow.template), 64)
-        _copy_payload(frame + headers, record + Send.SIZE, length)
-        raw.store_be16(frame + headers - f.UDP + f.UDP_LENGTH, f.UDP + length)
-        raw.store_be16(frame + ip_length, counted_headers + length)
-        provider.submit(queues, frame, headers + length, flags | SEND_CHECKSUM)
-        position, payload_bytes, left = end, payload_bytes + length, left - 1
-    return position, limit - left, payload_bytes
-
-
-@routine
 def _serve(tile: Tile, sender: Sender, head: int) -> int:
     """Take at most one batch, in order. Returns whether the tail moved."""
     channel, outbox, start = Channel.at(sender.channel), tile.outbox, sender.tail
@@ -196,27 +113,31 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
         sender.not_before = tile.now - allowance // 1000
         return 0
     ring, mask, queues, is_tapped = sender.ring, sender.size - 1, tile.queues, channel.tap
-    position, flow, submitted, submitted_bytes = start, tile.flows[0], 0, 0
-    if not is_tapped and allowance == NEVER:
-        flow = find_flow(tile, channel, ring + (position & mask), flow)
-        if flow.path == FAST and flow.submit_flags & SEND_CHECKSUM and flow.header_length <= 64:
-            position, submitted, submitted_bytes = _send_run(tile, sender, flow, head)
-    for _ in range(tile.batch - tile.unflushed - submitted if position != head else 0):
-        record = ring + (position & mask)
+    left = min(tile.batch - tile.unflushed, (head - start) // Send.SIZE + 1)
+    reserved = provider.reserve(queues, address_of(tile.frames), left) if queues else 0
+    position, flow, built, built_bytes = start, tile.flows[0], 0, 0
+    while left > 0 and position != head:
+        record, previous = ring + (position & mask), address_of(flow)
         length, end = _record_end(record, position, head)
         flow = find_flow(tile, channel, record, flow)
+        left -= 1
         if raw.likely(flow.path == FAST and 0 <= length <= flow.room and not outbox.count):
-            frame = provider.reserve(queues)
-            if raw.unlikely(frame == 0):
+            if raw.unlikely(built == reserved):
                 break
-            frame_length = _build(flow, frame, record + Send.SIZE, length)
-            if raw.unlikely(is_tapped != 0):
-                _tap(tile, channel, frame, frame + flow.ip, frame + flow.header_length, length)
-            provider.submit(queues, frame, frame_length, flow.submit_flags)
-            submitted += 1
-            submitted_bytes += length
+            frame = tile.frames[built]
+            build(flow, frame, record + Send.SIZE, length)
+            built, built_bytes = built + 1, built_bytes + length
             if raw.unlikely(flow.outer != 0):
                 Counters.at(tile.counters).tx_tunnelled += 1
+            if raw.unlikely(is_tapped != 0):
+                ip, payload = frame.start + flow.ip, frame.start + flow.header_length
+                _tap(tile, channel, frame.start, ip, payload, length)
+            elif address_of(flow) == previous and allowance == NEVER and is_plain(flow):
+                first, limit = ring + (end & mask), min(left, reserved - built)
+                last = first + min(head - end, sender.size - (end & mask))
+                after, count, payloads = build_run(flow, first, last, tile.frames[built], limit)
+                end, left = end + after - first, left - count
+                built, built_bytes = built + count, built_bytes + payloads
         else:
             is_sound = raw.below(length, channel.max_datagram + 1) and flow.path != DROP
             if is_sound and flow.path != LOCAL and (flow.path != FAST or length > flow.room):
@@ -236,13 +157,13 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
             spent += channel.packet_cost + channel.byte_cost * (PACED_HEADERS + length)
             if spent >= allowance:
                 break
-        if position == head:
-            break
 
     account = AccountTile.at(sender.account)
-    Counters.at(tile.counters).accepted += submitted
-    tile.unflushed += submitted
-    tile.unflushed_bytes += submitted_bytes
+    if built:
+        provider.submit(queues, address_of(tile.frames), built)
+        Counters.at(tile.counters).accepted += built
+        tile.unflushed += built
+        tile.unflushed_bytes += built_bytes
     if outbox.count:
         send_gathered(tile, sender)
     else:

@@ -16,7 +16,6 @@ from tiled.wire.parsed import Parsed
 NEVER: Final = (1 << 63) - 1
 MAX_READY: Final = 64
 MAX_FDS: Final = 1 << 20
-PREFETCH: Final = 12  # frames ahead
 FLOWS: Final = 1024
 BUCKET_BITS: Final = 13
 
@@ -191,7 +190,7 @@ class Tile(Layout):
     applied: Atomic
     paused: Atomic
 
-    frames: Array[Frame] = array(Frame, MAX_BATCH + PREFETCH, new_line=True)
+    frames: Array[Frame] = array(Frame, MAX_BATCH, new_line=True)  # received, or to send
     single: Frame
     parsed: Parsed
     query: Query

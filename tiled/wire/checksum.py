@@ -6,6 +6,7 @@ from tiled.wire import formats as f
 
 _INVERSE = pow(0xFFFF, -1, 1 << 64) - (1 << 64)
 _MULTIPLES = (1 << 64) // 0xFFFF + 1
+_sum_64, _sum_32 = raw.summer(64), raw.summer(32)
 
 
 @inline
@@ -42,10 +43,10 @@ def sum_bytes(start: int, length: int) -> int:
     total = _sum_blocks(start, length >> 7) if length >= 128 else 0
     start += length & ~127
     if length & 64:
-        total += _sum_words(start, 16)
+        total += _sum_64(start)
         start += 64
     if length & 32:
-        total += _sum_words(start, 8)
+        total += _sum_32(start)
         start += 32
     if length & 16:
         total += _sum_words(start, 4)

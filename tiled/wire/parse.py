@@ -97,9 +97,9 @@ def length_in_run(frame: int, length: int, six: bool, pattern: Pattern, any_sour
         is_udp = raw.load32(ip + f.IPV4_FRAGMENT) & _WHOLE_UDP_MASK == f.PROTOCOL_UDP << 24
     if raw.unlikely(not is_udp):
         return -1
-    if raw.unlikely(raw.load_be16(udp + f.UDP_LENGTH) != total):
-        return -1
     if raw.unlikely(udp - frame + total > length):
+        return -1
+    if raw.unlikely(raw.load_be16(udp + f.UDP_LENGTH) != total):
         return -1
     return total - f.UDP
 

@@ -26,6 +26,7 @@ from tiled.providers.mlx5.layout import (
 
 SYS_READ: Final = syscall_number("read")
 OP_OWN: Final = offset_of(Completion, "op_own")
+REQUEST_INDEX: Final = offset_of(SendHead, "index_opcode") + 1
 INLINE_START: Final = offset_of(SendHead, "inline_start")
 OPCODE_AND_OWNER: Final = 0xF0 | mlx5.CQE_OWNER
 CHECKSUMS_OK: Final = mlx5.CQE_L3_OK | mlx5.CQE_L4_OK
@@ -168,6 +169,7 @@ def receive(address: int, frames: int, limit: int) -> int:
     for index in range(count):
         entry, frame = Completion.at(first + index * step), Frame.at(frames, index)
         frame.chunk = frame.start = DataSegment.at(requests, index).address
+        raw.prefetch(frame.start)
         checked &= entry.hds_ip_ext
         frame.length, frame.flags = entry.byte_count, flags
         frame.timestamp = nanoseconds + ((entry.timestamp - cycles) * scale >> mlx5.CLOCK_SHIFT)
@@ -196,11 +198,17 @@ def refill(address: int, frames: int, count: int) -> None:
 
 
 @inline
-def reserve(address: int) -> int:
+def reserve(address: int, frames: int, limit: int) -> int:
+    """Each block of the ring has a buffer, which is free once the block's batch has completed."""
     queues = Queues.at(address)
-    if raw.unlikely(queues.posted - queues.completed > queues.send_mask):
-        return 0
-    return queues.buffers + (queues.posted & queues.send_mask) * queues.stride
+    index, mask, buffers, stride = queues.posted, queues.send_mask, queues.buffers, queues.stride
+    count = min(limit, mask + 1 - (index - queues.completed))
+    before_end = min(count, mask + 1 - (index & mask))
+    for number in range(before_end):
+        Frame.at(frames, number).start = buffers + ((index & mask) + number) * stride
+    for number in range(count - before_end):
+        Frame.at(frames, before_end + number).start = buffers + number * stride
+    return count
 
 
 @inline
@@ -214,13 +222,14 @@ def request_at(queues: Queues, index: int) -> int:
 
 
 @routine
-def move_inline(queues: Queues, index: int) -> None:
-    """Put a request's frame in the request itself, if the ring has room in one piece."""
+def move_inline(queues: Queues, following: int) -> None:
+    """Put the last request's frame in the request itself, if that leaves room for those to come."""
+    index = queues.posted - 1
     request = request_at(queues, index)
     head = SendHead.at(request)
     rest = request + SEGMENT * ((head.number_segments & 0xFF) - 1)
     frame, length = DataSegment.at(rest).address, DataSegment.at(rest).byte_count
-    used = max(index - queues.completed, index & queues.send_mask)
+    used = max(index + following - queues.completed, index & queues.send_mask)  # in one piece
     if used + mlx5.MAX_INLINE_BLOCKS > queues.send_mask + 1:
         return
     raw.store_be32(rest, mlx5.INLINE_SEG | length)
@@ -230,23 +239,40 @@ def move_inline(queues: Queues, index: int) -> None:
 
 
 @inline
-def submit(address: int, frame: int, length: int, flags: int) -> None:
+def write_requests(queues: Queues, frames: int, count: int, header: int) -> None:
+    ring, mask, lkey, first = queues.send_ring, queues.send_mask, queues.lkey, queues.posted
+    for number in range(count):
+        frame, index = Frame.at(frames, number), first + number
+        request, start, length = ring + BLOCK * (index & mask), frame.start, frame.length
+        raw.copy(request, address_of(queues.heads[frame.flags & base.SEND_CHECKSUM]), SendHead.SIZE)
+        raw.store_be16(request + REQUEST_INDEX, index)
+        data = request + SendHead.SIZE
+        if header:
+            raw.copy(request + INLINE_START, start, header)
+            data += SEGMENT
+        raw.store_be64(data, length - header << 32 | lkey)
+        DataSegment.at(data).address = start + header
+    queues.posted = first + count
+
+
+@routine
+def post(queues: Queues, frames: int, count: int) -> None:
+    if queues.inline_header:
+        write_requests(queues, frames, count, mlx5.L2_INLINE_HEADER)
+    else:
+        write_requests(queues, frames, count, 0)
+
+
+@inline
+def submit(address: int, frames: int, count: int) -> None:
     queues = Queues.at(address)
-    index, header, lkey = queues.posted, queues.inline_header, queues.lkey
-    request, opens_batch = request_at(queues, index), index == queues.flushed
-    queues.posted = index + 1
-    raw.copy(request, address_of(queues.heads[flags & base.SEND_CHECKSUM]), SendHead.SIZE)
-    SendHead.at(request).index_opcode = (index & mlx5.WQ_INDEX_MASK) << 8 | mlx5.OPCODE_SEND
-    data = request + SendHead.SIZE
-    if header:
-        raw.copy(request + INLINE_START, frame, mlx5.L2_INLINE_HEADER)
-        data += SEGMENT
-    raw.store_be64(data, length - header << 32 | lkey)
-    DataSegment.at(data).address = frame + header
     # A small frame that opens a batch travels in its request, which spares the card a second trip
     # over the bus. Within a batch those trips overlap, and the copy would only cost us time.
-    if raw.unlikely(opens_batch) and length <= mlx5.MAX_INLINE_FRAME:
-        move_inline(queues, index)
+    if queues.posted == queues.flushed and Frame.at(frames).length <= mlx5.MAX_INLINE_FRAME:
+        post(queues, frames, 1)
+        frames, count = frames + Frame.SIZE, count - 1
+        move_inline(queues, count)
+    post(queues, frames, count)
 
 
 @inline

@@ -121,6 +121,7 @@ class TileVerbs:
         queues.inline_header = header = self._learn_inline_header(qp, memory.tx_area)
         segments = 4 if header else 3  # control, Ethernet (two with a header), and data
         for head in queues.heads:
+            head.index_opcode = mlx5.OPCODE_SEND
             head.number_segments, head.inline_length = qp.qp_num << 8 | segments, header
         queues.heads[SEND_CHECKSUM].offloads = mlx5.ETH_WQE_CHECKSUMS << 24
 

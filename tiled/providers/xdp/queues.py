@@ -67,7 +67,7 @@ def take(own: Queues, xsk: Socket, frames: int, count: int) -> None:
     for index in range(count):
         descriptor = Descriptor.at(entries, (position + index) & mask)
         start = pool + descriptor.offset
-        raw.prefetch(start)  # another core or the card wrote it, and the loop reads it next
+        raw.prefetch(start)
         frame = Frame.at(frames, index)
         frame.chunk = start & chunk_mask
         frame.start = start
@@ -166,24 +166,27 @@ def complete(queues: int) -> int:
 
 
 @inline
-def reserve(queues: int) -> int:
+def reserve(queues: int, frames: int, limit: int) -> int:
     own = Queues.at(queues)
     if raw.unlikely(own.spare_count == 0):
         complete(queues)
-        if own.spare_count == 0:
-            return 0
-    return raw.load64(own.spare + 8 * (own.spare_count - 1))
+    count, top = min(limit, own.spare_count), own.spare + 8 * (own.spare_count - 1)
+    for index in range(count):
+        Frame.at(frames, index).start = raw.load64(top - 8 * index)
+    return count
 
 
 @inline
-def submit(queues: int, frame: int, length: int, flags: int) -> None:
+def submit(queues: int, frames: int, count: int) -> None:
     own = Queues.at(queues)
-    own.spare_count -= 1
-    ring = Socket.at(own.senders[(flags >> SEND_HASH_SHIFT) & (SENDER_SLOTS - 1)].load()).send
-    descriptor = Descriptor.at(ring.entries, ring.position & ring.mask)
-    descriptor.offset = frame - own.pool
-    descriptor.length = length
-    ring.position += 1
+    own.spare_count -= count
+    for index in range(count):
+        frame = Frame.at(frames, index)
+        sender = own.senders[(frame.flags >> SEND_HASH_SHIFT) & (SENDER_SLOTS - 1)].load()
+        ring = Socket.at(sender).send
+        descriptor = Descriptor.at(ring.entries, ring.position & ring.mask)
+        descriptor.offset, descriptor.length = frame.start - own.pool, frame.length
+        ring.position += 1
 
 
 @routine

@@ -4,8 +4,11 @@ import time
 
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export
-from tiled.providers.base import MAX_BATCH
+from tiled.jit.layout import address_of
+from tiled.providers.base import MAX_BATCH, Frame
 from tiled.providers.mlx5 import queues as card
+
+frame_space = raw.stack(Frame.SIZE)
 
 
 @export
@@ -20,11 +23,13 @@ def refill(queues: int, frames: int, count: int) -> None:
 
 @export
 def submit(queues: int, data: int, length: int, flags: int) -> bool:
-    frame = card.reserve(queues)
-    if frame:
-        raw.copy(frame, data, length)
-        card.submit(queues, frame, length, flags)
-    return frame != 0
+    frame = Frame.at(frame_space())
+    if not card.reserve(queues, address_of(frame), 1):
+        return False
+    raw.copy(frame.start, data, length)
+    frame.length, frame.flags = length, flags
+    card.submit(queues, address_of(frame), 1)
+    return True
 
 
 @export

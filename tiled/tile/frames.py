@@ -1,0 +1,110 @@
+"""Makes frames of a send ring's records, for the fast path."""
+
+from typing import Final
+
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import inline, routine
+from tiled.jit.layout import address_of, offset_of
+from tiled.providers.base import SEND_CHECKSUM, Frame
+from tiled.shm.layout import SEND_ALIGN, Send
+from tiled.tile.state import Flow
+from tiled.wire import formats as f
+from tiled.wire.build import finish_ipv4
+from tiled.wire.checksum import fold, sum_bytes, udp_checksum
+
+SEND_LENGTH: Final = offset_of(Send, "length")  # what comes before it names the record's flow
+READ_AHEAD: Final = 512
+PLAIN_IPV4: Final = f.ETHERNET + f.IPV4 + f.UDP
+PLAIN_IPV6: Final = f.ETHERNET + f.IPV6 + f.UDP
+
+
+@inline
+def record_size(length: int) -> int:
+    return (Send.SIZE + SEND_ALIGN - 1 + length) & -SEND_ALIGN
+
+
+@inline
+def _write(flow: Flow, start: int, headers: int, six: bool, payload: int, length: int) -> None:
+    """All but the checksums. Copies are rounded up: both sides have the slack."""
+    raw.copy(start, address_of(flow.template), 64)
+    if raw.unlikely(headers > 64):
+        raw.copy(start + 64, address_of(flow.template) + 64, 64)
+    raw.copy(start + headers, payload, 64)
+    if raw.unlikely(length > 64):
+        at = (start + headers + 64) & -64  # whole cache lines from here on
+        while at < start + headers + length:
+            raw.copy(at, payload + at - start - headers, 64)
+            at += 64
+    udp = start + headers - f.UDP
+    raw.store_be16(udp + f.UDP_LENGTH, f.UDP + length)
+    if six:
+        raw.store_be16(udp - f.IPV6 + f.IPV6_LENGTH, f.UDP + length)
+    else:
+        raw.store_be16(udp - f.IPV4 + f.IPV4_LENGTH, f.IPV4 + f.UDP + length)
+
+
+@routine
+def _finish_in_software(flow: Flow, start: int, length: int) -> None:
+    ip, udp = start + flow.ip, start + flow.header_length - f.UDP
+    total = flow.udp_sum + 2 * raw.swap16(f.UDP + length) + sum_bytes(udp + f.UDP, length)
+    raw.store16(udp + f.UDP_CHECKSUM, udp_checksum(total))
+    if not flow.six:
+        total = flow.ip_sum + raw.swap16(f.IPV4 + f.UDP + length)
+        raw.store16(ip + f.IPV4_CHECKSUM, fold(total) ^ 0xFFFF)
+    if flow.outer:
+        finish_ipv4(start + flow.outer, flow.header_length - flow.outer + length)
+
+
+@inline
+def build(flow: Flow, frame: Frame, payload: int, length: int) -> None:
+    """Any frame at all, in the buffer that `frame` names."""
+    start, headers = frame.start, flow.header_length
+    _write(flow, start, headers, flow.six != 0, payload, length)
+    if not flow.submit_flags & SEND_CHECKSUM:
+        _finish_in_software(flow, start, length)
+    if raw.unlikely(headers + length < f.MIN_FRAME):
+        raw.fill(start + headers + length, 0, 32)
+    frame.length, frame.flags = max(headers + length, f.MIN_FRAME), flow.submit_flags
+
+
+@inline
+def is_plain(flow: Flow) -> bool:
+    """Untagged, in no tunnel, and with checksums that the card fills in."""
+    return flow.ip == f.ETHERNET and flow.submit_flags & SEND_CHECKSUM != 0
+
+
+@inline
+def _build_run(
+    flow: Flow, record: int, last: int, first: Frame, limit: int, six: bool
+) -> tuple[int, int, int]:
+    headers = PLAIN_IPV6 if six else PLAIN_IPV4
+    shortest = max(f.MIN_FRAME - headers, 0)
+    lengths, key, flags = max(flow.room + 1 - shortest, 0), flow.key, flow.submit_flags
+    frame, end, payloads = first, address_of(first) + limit * Frame.SIZE, 0
+    while address_of(frame) != end:
+        length = raw.load64_once(record + SEND_LENGTH)
+        if raw.unlikely(not raw.below(length - shortest, lengths)):
+            break
+        after = record + record_size(length)
+        raw.prefetch(record + READ_AHEAD)  # the consumer's core wrote it
+        raw.prefetch(record + READ_AHEAD + 64)
+        if raw.unlikely(after > last):
+            break
+        # Only compared, so it does no harm if the consumer changes them meanwhile.
+        if raw.unlikely(raw.differ(record, address_of(key), SEND_LENGTH)):
+            break
+        _write(flow, frame.start, headers, six, record + Send.SIZE, length)
+        frame.length, frame.flags = headers + length, flags
+        record, frame, payloads = after, Frame.at(address_of(frame), 1), payloads + length
+    return record, (address_of(frame) - address_of(first)) // Frame.SIZE, payloads
+
+
+@routine
+def build_run(flow: Flow, record: int, last: int, first: Frame, limit: int) -> tuple[int, int, int]:
+    """Frames for the records in a row that belong to a plain flow, and end at or before `last`.
+
+    Returns the next record's address, their number and their payloads' bytes.
+    """
+    if flow.six:
+        return _build_run(flow, record, last, first, limit, True)
+    return _build_run(flow, record, last, first, limit, False)
