@@ -77,6 +77,7 @@ def test_other_ways_to_save_it_give_the_same_config(read, saved):
         ("ff3e::1", "192.0.2.1", "groups: 192.0.2.1 is not a multicast group"),
         ("[9000]", '[9000]\naddress = "239.1.1.1"', "belongs in 'groups'"),
         ("[9000]", '[9000]\nsend_rate = "fast"', "is not a rate"),
+        ("[9000]", '[9000]\nsend_rate = "200 MBps"', "may mean bytes"),
         ('"xdp"', '"dpdk"', "provider: 'dpdk' is not one of auto, mlx5, xdp, socket"),
         ("[3]", "[3]\ntiles = 2", "cpus: there are 1 for 2 tiles"),
         ('"quotés"', '"a\\nb"', "is not printable"),

@@ -200,6 +200,8 @@ def size(value: Any) -> int:
 
 
 def rate(value: Any) -> Rate:
+    if str(value).rstrip().endswith("Bps"):
+        raise Invalid(f'{shown(value)} may mean bytes. Give it in bits, as in "200 Mbit/s".')
     parts = _scaled(value, "bit/s|bps|pps|packets/s|")
     per_second = int(parts[0] * 1000 ** parts[1]) if parts else 0
     in_bits = parts is not None and parts[2].startswith("b")
