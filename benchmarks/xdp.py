@@ -1,20 +1,25 @@
-"""CPU time for each 64-byte frame on one veth, beside dpdk-testpmd on its AF_XDP driver.
+"""CPU time for each 64-byte frame on a veth, beside dpdk-testpmd on its AF_XDP driver.
 
 Both spin, so for receiving each one's own count of its time in turns that found packets stands
 for its CPU time. On veth the kernel's share of receiving (the XDP program, the copy, the wake-up)
 runs in the sender: it is the sender's time, less that with a program that drops everything.
 Sending keeps both busy, so there the process's whole CPU time counts, the kernel's included.
+
+The kernel's share is large and drifts. So each side has a veth of its own, and within a round they
+take turns of a few milliseconds, each stopped while the other runs.
 """
 
 import os
 import re
+import signal
 import socket
 import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Final
 
@@ -32,37 +37,73 @@ from tiled.providers.xdp.assembler import Assembler, Register
 TARGET: Final = 0.9
 PAYLOAD: Final = 64 - 42
 BURST: Final = 64  # frames that the driver hands over together, as a loaded card does
-WINDOW: Final = 1024  # frames between two looks at the receiver
+TURN: Final = 8192  # frames
+SENDING_TURN: Final = 8 * TURN  # another process's CPU time moves only at each tick
 NOBODY: Final = "02:00:00:00:00:00"  # testpmd's destination: the far end counts it, and drops it
 XDP_DROP: Final = 1
 MEASURED_CPU, FEEDING_CPU = two_cpus()
 V4: Final = socket.AF_INET
 
 
-def _flood(rig: Rig, count: int, drain: Callable[[], object] = lambda: None) -> float:
-    """The sender's nanoseconds for each frame."""
-    spent, train = 0, bytes(BURST * PAYLOAD)
+@contextmanager
+def _rig() -> Iterator[Rig]:
+    with veth_rig("xdp", cpus=[MEASURED_CPU], wait="spin", xdp_mode="copy") as rig:
+        mac = link_of(rig.host, rig.interface).mac.hex(":")
+        rig.peer.ip(f"neighbour replace {HOST[V4]} lladdr {mac} dev {rig.wire}")
+        rig.host.ip(f"neighbour replace {PEER[V4]} lladdr {NOBODY} dev {rig.interface}")
+        yield rig
+
+
+@contextmanager
+def _flooder(rig: Rig) -> Iterator[Callable[[], float]]:
+    """Yields a function that sends one turn's frames, and returns the nanoseconds for each."""
+    train = bytes(BURST * PAYLOAD)
+
+    def flood() -> float:
+        began = time.thread_time_ns()
+        for _ in range(TURN // BURST):
+            sender.send(train)
+        return (time.thread_time_ns() - began) / TURN
+
     with rig.peer.socket() as sender:
         sender.setblocking(True)
         sender.setsockopt(SOL_UDP, UDP_SEGMENT, PAYLOAD)  # split before the receiver sees it
         sender.connect((HOST[V4], PORT))
-        for _ in range(count // WINDOW):
-            began = time.thread_time_ns()
-            for _ in range(WINDOW // BURST):
-                sender.send(train)
-            spent += time.thread_time_ns() - began
-            drain()
-    return spent / count
+        yield flood
 
 
-def _flood_into_nothing(rig: Rig, count: int) -> float:
+@contextmanager
+def _dropping(rig: Rig) -> Iterator[None]:
     code = Assembler()
     code.do(Register.R0, "=", XDP_DROP)
     code.exit()
     with open(bpf.load_program(code.finish(), 0, "drop"), "rb", 0) as program:
         index = link_of(rig.host, rig.interface).index
-        with rig.host.entered(), open(bpf.attach(program.fileno(), index, native=True), "rb", 0):
-            return _flood(rig, count)
+        with rig.host.entered():
+            link = bpf.attach(program.fileno(), index, native=True)
+        with open(link, "rb", 0):
+            yield
+
+
+def _take_turns(
+    sides: dict[str, Callable[[], float]], pids: dict[str, int], turns: int
+) -> dict[str, float]:
+    """The median of each side's turns. Only its own process runs meanwhile."""
+
+    def turn(name: str) -> float:
+        for owner, pid in pids.items():
+            os.kill(pid, signal.SIGCONT if owner == name else signal.SIGSTOP)
+        time.sleep(0.001)
+        result = sides[name]()
+        time.sleep(0.001)  # a receiver must be idle when it is stopped
+        return result
+
+    try:
+        samples = interleave({name: partial(turn, name) for name in sides}, turns)
+    finally:
+        for pid in pids.values():
+            os.kill(pid, signal.SIGCONT)
+    return {name: statistics.median(each) for name, each in samples.items()}
 
 
 def _arrived(rig: Rig) -> int:
@@ -71,11 +112,11 @@ def _arrived(rig: Rig) -> int:
     return next(int(line.split()[2]) for line in lines if line.split()[0] == f"{rig.wire}:")
 
 
-def _cost_of_sending(rig: Rig, pid: int, count: int, feed: Callable[[], object]) -> float:
+def _cost_of_sending(rig: Rig, pid: int, feed: Callable[[], object]) -> float:
     """The process's nanoseconds for each frame that reaches the far end."""
     first, began, deadline = _arrived(rig), cpu_seconds(pid), time.monotonic() + 60
-    while (arrived := _arrived(rig) - first) < count:
-        assert time.monotonic() < deadline, f"only {arrived} of {count} frames arrived"
+    while (arrived := _arrived(rig) - first) < SENDING_TURN:
+        assert time.monotonic() < deadline, f"only {arrived} of {SENDING_TURN} frames arrived"
         feed()
     return (cpu_seconds(pid) - began) * 1e9 / arrived
 
@@ -109,80 +150,62 @@ def _testpmd(rig: Rig, mode: str) -> Iterator[tuple[int, Callable[[], str]]]:
     assert "xdp" not in details(rig.host, rig.interface)
 
 
-class _Receiving:
-    """Each contender returns its own time, and notes the sender's."""
-
-    def __init__(self, rig: Rig, count: int) -> None:
-        self.rig, self.count = rig, count
-        self.senders: dict[str, list[float]] = {"tiled": [], "testpmd": []}
-        self.missed_by_testpmd = 0
-
-    def tiled(self) -> float:
-        with running(self.rig, depth=2 * WINDOW) as daemon, daemon.attach() as channel:
-
-            def read_a_window() -> None:
-                left = WINDOW
-                while left:
-                    read = len(channel.recv_batch(left, timeout=10))
-                    assert read, "frames were lost"
-                    left -= read
-
-            self.senders["tiled"].append(_flood(self.rig, self.count, read_a_window))
-            (tile,) = daemon.status()["tiles"]
-            assert tile["rx_packets"]["fast"] == tile["published"] == self.count
-            return float(tile["busy_seconds"] * 1e9 / self.count)
-
-    def testpmd(self) -> float:
-        with _testpmd(self.rig, "rxonly") as (_, finish):
-            self.senders["testpmd"].append(_flood(self.rig, self.count))
-            found = re.search(r"cycles=(\d+) / total \w+ packets=(\d+)\) at (\d+) MHz", finish())
-        assert found, "testpmd printed no cycles"
-        cycles, packets, megahertz = map(int, found.groups())
-        self.missed_by_testpmd += max(self.count - packets, 0)
-        return cycles * 1000 / megahertz / packets
+def _receive(ours: Rig, theirs: Rig, idle: Rig, turns: int) -> dict[str, float]:
+    """Neither has a consumer. The tile verifies every frame's checksums, and publishes it."""
+    count = (turns + 1) * TURN
+    with ExitStack() as stack:
+        daemon = stack.enter_context(running(ours, depth=1024))
+        pid, finish = stack.enter_context(_testpmd(theirs, "rxonly"))
+        stack.enter_context(_dropping(idle))
+        rigs = {"tiled": ours, "testpmd": theirs, "drop": idle}
+        floods = {name: stack.enter_context(_flooder(rig)) for name, rig in rigs.items()}
+        sender = _take_turns(floods, {"tiled": daemon.worker_pid(), "testpmd": pid}, turns)
+        (tile,) = daemon.status()["tiles"]
+        found = re.search(r"cycles=(\d+) / total \w+ packets=(\d+)\) at (\d+) MHz", finish())
+    assert found, "testpmd printed no cycles"
+    cycles, packets, megahertz = map(int, found.groups())
+    assert tile["rx_packets"]["fast"] == tile["published"] > 0.99 * count < packets, (tile, packets)
+    return {
+        "tiled": tile["busy_seconds"] * 1e9 / tile["published"],
+        "testpmd": cycles * 1000 / megahertz / packets,
+        "tiled in the kernel": sender["tiled"] - sender["drop"],
+        "testpmd in the kernel": sender["testpmd"] - sender["drop"],
+        "the sender's own": sender["drop"],
+    }
 
 
-def _receive(rig: Rig, count: int, rounds: int) -> Iterator[Result]:
-    bench = _Receiving(rig, count)
-    contenders = {"tiled": bench.tiled, "testpmd": bench.testpmd}
-    own = interleave(contenders | {"drop": lambda: _flood_into_nothing(rig, count)}, rounds)
-    floor = min(own["drop"])
-    kernel = {name: [each - floor for each in bench.senders[name][-rounds:]] for name in contenders}
-    whole = {name: list(map(sum, zip(own[name], kernel[name], strict=True))) for name in contenders}
-    notes = {f"{name} in the kernel": statistics.median(kernel[name]) for name in contenders}
-    notes |= {"the sender's own": floor, "testpmd missed": bench.missed_by_testpmd}
-    for name, samples in ("xdp receive", whole), ("xdp receive, outside the kernel", own):
-        ours, theirs = samples["tiled"], samples["testpmd"]
-        peer, some = "dpdk-testpmd rxonly", notes if samples is whole else {}
-        yield compare(name, peer, ours, theirs, unit="ns/packet", at_most=TARGET, notes=some)
+def _send(ours: Rig, theirs: Rig, turns: int) -> dict[str, float]:
+    payloads, to = np.zeros((TURN // 2, PAYLOAD), np.uint8), (PEER[V4], PORT)
+    with (
+        running(ours) as daemon,
+        daemon.attach() as channel,
+        _testpmd(theirs, "txonly") as (pid, _),
+    ):
+        worker, feed = daemon.worker_pid(), partial(channel.send_batch, payloads, to)
 
+        def tiled() -> float:
+            feed()
+            return _cost_of_sending(ours, worker, feed)
 
-def _send(rig: Rig, count: int, rounds: int) -> Result:
-    payloads, to = np.zeros((16 * WINDOW, PAYLOAD), np.uint8), (PEER[V4], PORT)
-
-    def tiled() -> float:
-        with running(rig) as daemon, daemon.attach() as channel:
-            pid = daemon.worker_pid()
-            channel.send_batch(payloads, to)
-            cost = _cost_of_sending(rig, pid, count, lambda: channel.send_batch(payloads, to))
-            assert daemon.books().tx_packets["fast"] >= count
-            return cost
-
-    def testpmd() -> float:
-        with _testpmd(rig, "txonly") as (pid, _):
-            return _cost_of_sending(rig, pid, count, lambda: time.sleep(0.02))
-
-    samples = interleave({"tiled": tiled, "testpmd": testpmd}, rounds)
-    ours, theirs, peer = samples["tiled"], samples["testpmd"], "dpdk-testpmd txonly"
-    return compare("xdp send", peer, ours, theirs, unit="ns/packet", at_most=TARGET)
+        testpmd = partial(_cost_of_sending, theirs, pid, lambda: time.sleep(0.004))
+        pids = {"tiled": worker, "testpmd": pid}
+        costs = _take_turns({"tiled": tiled, "testpmd": testpmd}, pids, turns)
+        assert daemon.books().tx_packets["fast"] >= turns * SENDING_TURN
+    return costs
 
 
 def run(quick: bool) -> Iterator[Result]:
-    count, rounds = (1 << 19, 3) if quick else (1 << 21, 7)
+    turns, rounds = (40, 3) if quick else (120, 7)
     os.sched_setaffinity(0, {FEEDING_CPU})
-    with veth_rig("xdp", cpus=[MEASURED_CPU], wait="spin", xdp_mode="copy") as rig:
-        mac = link_of(rig.host, rig.interface).mac.hex(":")
-        rig.peer.ip(f"neighbour replace {HOST[V4]} lladdr {mac} dev {rig.wire}")
-        rig.host.ip(f"neighbour replace {PEER[V4]} lladdr {NOBODY} dev {rig.interface}")
-        yield from _receive(rig, count, rounds)
-        yield _send(rig, count, rounds)
+    with _rig() as ours, _rig() as theirs, _rig() as idle:
+        received = [_receive(ours, theirs, idle, turns) for _ in range(rounds)]
+        sent = [_send(ours, theirs, turns // 10) for _ in range(rounds)]
+    names, how = ("tiled", "testpmd"), {"unit": "ns a packet", "at_most": TARGET}
+    own = [[each[name] for each in received] for name in names]
+    whole = [[each[name] + each[f"{name} in the kernel"] for each in received] for name in names]
+    rest = (key for key in received[0] if key not in names)
+    notes = {key: statistics.median(each[key] for each in received) for key in rest}
+    yield compare("xdp receive", "dpdk-testpmd rxonly", *whole, notes=notes, **how)
+    yield compare("xdp receive, outside the kernel", "dpdk-testpmd rxonly", *own, **how)
+    sending = [[each[name] for each in sent] for name in names]
+    yield compare("xdp send", "dpdk-testpmd txonly", *sending, **how)

@@ -191,6 +191,20 @@ def test_a_rule_that_stays_loses_nothing_while_others_change():
                 churning.join()
 
 
+def test_keys_that_share_a_shortcut_are_all_redirected_until_their_rules_go():
+    group = Datagram(4, "232.1.1.1", "192.0.2.2", PORT, GROUP_MAC, -1, None)
+    rivals = [replace(group, port=PORT + step * rule_maps.SHORTCUTS) for step in range(3)]
+    with veth_rig("xdp") as rig, tap(rig.peer, "wire0") as wire, tap(rig.host, "eth0") as kernel:
+        kernel.setblocking(False)
+        with opened(rig.host, link_of(rig.host, "eth0")) as (card, [tile]):
+            for owned in rivals[:1], rivals[:2], rivals[1:2], []:
+                card.steer(Steering(tuple(each.rule(from_any=True) for each in owned)))
+                for number, each in enumerate(rivals):
+                    wire.send(each.frame(number))
+                wanted = ["tile" if each in owned else "kernel" for each in rivals]
+                assert sort_out(tile, kernel, 3) == dict(enumerate(wanted))
+
+
 def test_a_card_that_strips_tags_leaves_what_it_cannot_tell_apart_to_the_kernel(caplog):
     group = Datagram(4, "232.1.1.1", "192.0.2.2", PORT, GROUP_MAC, -1, None)
     alone = replace(group, port=PORT + 2)

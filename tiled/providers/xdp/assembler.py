@@ -25,7 +25,7 @@ _FROM_REGISTER: Final = 0x08
 _MEMORY: Final = 0x60
 _TO_BIG_ENDIAN: Final = 0xDC
 _CALL, _EXIT = 0x85, 0x95
-_PSEUDO_MAP_FD: Final = 1
+_PSEUDO_MAP_FD, _PSEUDO_MAP_VALUE = 1, 2
 _SIZES: Final = {4: 0x00, 2: 0x08, 1: 0x10, 8: 0x18}
 _OPERATIONS: Final = {"+=": 0x00, "|=": 0x40, "&=": 0x50, "<<=": 0x60, ">>=": 0x70, "=": 0xB0}
 _CONDITIONS: Final = {"==": 0x10, ">": 0x20, "!=": 0x50, "<=": 0xB0}  # unsigned
@@ -64,6 +64,11 @@ class Assembler:
     def load_map(self, target: Register, fd: int) -> None:
         self._emit(_LD | _SIZES[8], target, _PSEUDO_MAP_FD, value=fd)
         self._emit(0)  # the upper half of the constant
+
+    def point_into_array(self, target: Register, fd: int) -> None:
+        """At the value of an array map that has only one."""
+        self._emit(_LD | _SIZES[8], target, _PSEUDO_MAP_VALUE, value=fd)
+        self._emit(0)  # the offset
 
     def push(self, offset: int, word: Operand) -> None:
         """Store eight bytes on the stack."""

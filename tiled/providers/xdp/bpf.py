@@ -18,6 +18,7 @@ PROG_GET_FD_BY_ID: Final = 13
 OBJ_GET_INFO_BY_FD: Final = 15
 LINK_CREATE: Final = 28
 MAP_TYPE_HASH: Final = 1
+MAP_TYPE_ARRAY: Final = 2
 MAP_TYPE_XSKMAP: Final = 17
 PROG_TYPE_XDP: Final = 6
 ATTACH_XDP: Final = 37
@@ -55,18 +56,20 @@ def _buffer(content: bytes) -> ctypes.Array[ctypes.c_char]:
 
 
 class Map:
-    """A map whose values are 32-bit numbers."""
-
-    def __init__(self, kind: int, key_size: int, entries: int, flags: int = 0) -> None:
-        self.fd = _bpf(MAP_CREATE, "5I8x16s", kind, key_size, 4, entries, flags, NAME.encode())
+    def __init__(
+        self, kind: int, key_size: int, entries: int, flags: int = 0, value_size: int = 4
+    ) -> None:
+        shape = kind, key_size, value_size, entries, flags
+        self.fd = _bpf(MAP_CREATE, "5I8x16s", *shape, NAME.encode())
 
     def close(self) -> None:
         os.close(self.fd)
 
-    def put(self, key: bytes, value: int) -> None:
-        memory = _buffer(struct.pack("=I", value) + key)
+    def put(self, key: bytes, value: int | bytes) -> None:
+        """A number is stored in 32 bits."""
+        memory = _buffer(key + (struct.pack("=I", value) if isinstance(value, int) else value))
         start = ctypes.addressof(memory)
-        _bpf(MAP_UPDATE_ELEM, "I4x3Q", self.fd, start + 4, start, 0)
+        _bpf(MAP_UPDATE_ELEM, "I4x3Q", self.fd, start, start + len(key), 0)
 
     def delete(self, key: bytes) -> None:
         memory = _buffer(key)

@@ -88,8 +88,7 @@ class XdpCard:
     def _attach(self, stack: ExitStack, device: Device, limits: program.Limits, mode: Mode) -> None:
         socket_map = bpf.Map(bpf.MAP_TYPE_XSKMAP, 4, device.queues.receive)
         self._socket_maps[device.index] = stack.enter_context(closing(socket_map))
-        rule_maps = {shape: rule_map.fd for shape, rule_map in self._rules.maps.items()}
-        code = program.assemble(rule_maps, socket_map.fd, limits)
+        code = program.assemble(self._rules, socket_map.fd, limits)
         # At any MTU, or the driver would refuse to raise it later.
         flags = bpf.F_XDP_HAS_FRAGS if KERNEL >= PROGRAMS_FOR_JUMBO_FRAMES else 0
         loaded = bpf.load_program(code, flags)

@@ -7,13 +7,12 @@ CAP_PERFMON, which would let the daemon read the kernel's memory.
 """
 
 import socket
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Final
 
 from tiled.providers.xdp import rules
 from tiled.providers.xdp.assembler import Assembler, Label, Register
-from tiled.providers.xdp.rules import Shape
+from tiled.providers.xdp.rules import RuleMaps, Shape
 from tiled.wire.formats import (
     ETHERNET,
     GRE,
@@ -59,7 +58,7 @@ class Limits:
 
 
 class _Program(Assembler):
-    def __init__(self, rule_maps: Mapping[Shape, int], sockets: int, limits: Limits) -> None:
+    def __init__(self, rule_maps: RuleMaps, sockets: int, limits: Limits) -> None:
         super().__init__()
         self.rule_maps, self.limits = rule_maps, limits
         self.to_kernel, self.to_tile = Label(), Label()
@@ -169,7 +168,7 @@ class _Program(Assembler):
         self.need(UDP)
         if self.limits.pass_unfinished:
             self.pass_if_unfinished(address_bytes)
-        self.build_short_key(address_bytes)
+        self.build_short_key(address_bytes, tunnelled=tunnelled)
         long = Shape(address_bytes, long=True)
         long_key = TUNNEL - long.source_bytes
         words = range(0, long.source_bytes, 8)
@@ -188,25 +187,41 @@ class _Program(Assembler):
         self.look_up(long, long_key)
         self.jump(self.to_kernel)
 
-    def build_short_key(self, address_bytes: int) -> None:
+    def build_short_key(self, address_bytes: int, *, tunnelled: bool) -> None:
         # In whole words: without CAP_PERFMON, each first store to the stack costs a barrier.
         destination = SOURCE_AT[address_bytes] + address_bytes
         self.load(R1, 2, HEADER, 2)
         self.do(R1, "<<=", 48)
-        self.do(R1, "|=", MAC)
-        self.push(SHORT_KEY, R1)
+        self.do(MAC, "|=", R1)
         if address_bytes == 4:
             self.load(R1, 4, IP, destination)
             self.do(R1, "<<=", 32)
             self.do(VLAN, "|=", R1)
+            if not tunnelled:
+                self.try_shortcut()
         else:
             for word in (0, 8):
                 self.load(R1, 8, IP, destination + word)
                 self.push(SHORT_KEY + 16 + word, R1)
+        self.push(SHORT_KEY, MAC)
         self.push(SHORT_KEY + 8, VLAN)
 
+    def try_shortcut(self) -> None:
+        """MAC and VLAN hold the two words of the key."""
+        self.load(R1, 1, HEADER, 3)
+        self.load(R2, 1, IP, SOURCE_AT[4] + 7)
+        self.do(R1, "+=", R2)
+        self.do(R1, "&=", rules.SHORTCUTS - 1)
+        self.do(R1, "<<=", 4)
+        self.point_into_array(R2, self.rule_maps.shortcuts.fd)
+        self.do(R2, "+=", R1)
+        self.load(R1, 8, R2, 0)
+        self.load(R2, 8, R2, 8)
+        with self.when(R1, "==", MAC):
+            self.jump_if(R2, "==", VLAN, self.to_tile)
+
     def look_up(self, shape: Shape, key: int) -> None:
-        self.load_map(R1, self.rule_maps[shape])
+        self.load_map(R1, self.rule_maps.maps[shape].fd)
         self.point(R2, Register.FRAME_POINTER, key)
         self.call(MAP_LOOKUP_ELEM)
         self.jump_if(R0, "!=", 0, self.to_tile)
@@ -226,6 +241,6 @@ class _Program(Assembler):
         self.jump_if(R1, "==", R2, self.to_kernel)
 
 
-def assemble(rule_maps: Mapping[Shape, int], sockets: int, limits: Limits) -> bytes:
-    """The program for one device. The maps are given as descriptors."""
+def assemble(rule_maps: RuleMaps, sockets: int, limits: Limits) -> bytes:
+    """The program for one device. `sockets` is the descriptor of its map of them."""
     return _Program(rule_maps, sockets, limits).finish()

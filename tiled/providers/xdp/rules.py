@@ -9,6 +9,9 @@ leaves the others alone. Most rules need only the *short* key, which is quicker 
     tunnel        remote (4), local (4), key (4), kind (4); all zero without one
 
 VLAN and kind are in the host's byte order, and the rest as on the wire.
+
+Some short IPv4 keys also stand in a table of *shortcuts*, which the program reads with no hash and
+no call. A key's place there is the sum of the last bytes of its port and of its address.
 """
 
 import errno
@@ -16,6 +19,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
+from itertools import islice
 from typing import Final, NamedTuple
 
 from tiled.providers.base import Rule
@@ -25,6 +29,8 @@ UNTAGGED: Final = 0xFFFF
 TUNNEL_BYTES: Final = 16
 TUNNEL_WITHOUT_KEY: Final = 1
 TUNNEL_WITH_KEY: Final = 2
+SHORTCUTS: Final = 256
+NO_SHORTCUT: Final = 16 * b"\xff"  # no frame has that VLAN
 
 
 class Shape(NamedTuple):
@@ -90,8 +96,11 @@ class RuleMaps:
             )
             for shape in SHAPES
         }
+        table = bpf.Map(bpf.MAP_TYPE_ARRAY, 4, 1, value_size=SHORTCUTS * len(NO_SHORTCUT))
+        self.shortcuts = stack.enter_context(closing(table))
         # One bit for each port: a host with many addresses may want millions of keys.
         self._present: dict[_Pattern, int] = {}
+        self._write_shortcuts()
 
     def replace(self, rules: Iterable[Rule]) -> int:
         """Make these the rules. Return how many keys found no room, and stay with the kernel."""
@@ -106,7 +115,21 @@ class RuleMaps:
         for pattern, ports in wanted.items():
             if pattern.shape not in full and not self._add(pattern, ports):
                 full.add(pattern.shape)
+        self._write_shortcuts()
         return sum((ports ^ self._present[each]).bit_count() for each, ports in wanted.items())
+
+    def _write_shortcuts(self) -> None:
+        """A key that loses its place to another, or is read half written, is still in its map."""
+        keys = (
+            pattern.key(port)
+            for pattern, ports in self._present.items()
+            if pattern.shape == Shape(4, long=False)
+            for port in _ports_in(ports)
+        )
+        table = SHORTCUTS * [NO_SHORTCUT]
+        for key in islice(keys, SHORTCUTS):
+            table[(key[7] + key[15]) % SHORTCUTS] = key
+        self.shortcuts.put(bytes(4), b"".join(table))
 
     def _add(self, pattern: _Pattern, ports: int) -> bool:
         """False if the map became full first."""
