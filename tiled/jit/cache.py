@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
 
+from tiled.children import command_for
 from tiled.errors import ResourceError
 from tiled.jit.loader import Library
 from tiled.jit.machine import ARCH, ARCHES
@@ -97,19 +98,17 @@ def _compile(module: str, options: dict[str, str], arch: str, path: Path) -> Non
 
     log.warning("compiling %s for this CPU; later starts use the cache in %s", module, path.parent)
     began = time.monotonic()
-    package_root = str(Path(__file__).parents[2])
     request = {
         "module": module,
         "options": options,
         "assembly": arch,
         "cpu": _cpu()[0],
-        "path": [package_root, *sys.path],
+        "path": [str(Path(__file__).parents[2]), *sys.path],
         "output": str(path.with_suffix(".new")),
     }
     environment = {name: value for name, value in os.environ.items() if "NUMBA_" not in name}
-    start = "import sys; sys.path.insert(0, sys.argv[1]); import tiled.jit.build as b; b.main()"
     done = subprocess.run(
-        [sys.executable, "-P", "-c", start, package_root],
+        command_for("tiled.jit.build"),
         input=json.dumps(request),
         env={**environment, "NUMBA_OPT": "0", "OPENBLAS_NUM_THREADS": "1"},
         capture_output=True,
