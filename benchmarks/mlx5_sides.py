@@ -58,18 +58,18 @@ class OurSide:
 
         self.tile = tile = Tile.at(state.address)
         tile.counters, tile.queues = address_of(self.books), self.card.tiles[0].address
-        tile.pool, tile.batch, tile.interface = pool, BATCH, link.index
+        tile.batch, tile.interface = BATCH, link.index
         tile.max_frame, tile.epoch, tile.epoch_ends = needs.max_frame, 1, NEVER
         self.queues = Queues.at(tile.queues)
         self.channel = Channel(max_datagram=link.mtu, shards=1)
-        self._add_ring(ring.address, chunks[DEPTH : 2 * DEPTH])
+        self._add_ring(pool, ring.address, chunks[DEPTH : 2 * DEPTH])
         self._add_sender(template, records)
 
-    def _add_ring(self, ring, chunks):
+    def _add_ring(self, pool, ring, chunks):
         tile, slots = self.tile, ring + Ring.SIZE
         for index, chunk in enumerate(chunks):
-            Slot.at(slots, index).chunk = chunk - tile.pool >> CHUNK_SHIFT
-        self.outlet = Outlet(limit=NEVER, mask=DEPTH - 1, slots=slots, base=tile.pool, ring=ring)
+            Slot.at(slots, index).chunk = chunk - pool >> CHUNK_SHIFT
+        self.outlet = Outlet(limit=NEVER, mask=DEPTH - 1, slots=slots, base=pool, ring=ring)
         self.binding = Binding(channel=address_of(self.channel), port=OUR_PORT)
         self.channel.outlets[0] = address_of(self.outlet)
         tile.wildcards[2 * OUR_PORT] = address_of(self.binding)

@@ -1,7 +1,8 @@
 """The socket provider beside a C recvmmsg loop and spead2, in the receiver's CPU time.
 
 Each receiver is stopped while its socket is filled, so that its batches are full and the sender
-does not disturb it. The sender does not merge datagrams.
+does not disturb it. Merged datagrams stand for what a card's GRO makes of one flow; all three
+receivers then take them so.
 """
 
 import os
@@ -18,6 +19,7 @@ from tests.support.daemon import PORT, running
 from tests.support.netns import Namespace
 from tests.support.programs import program
 from tests.support.waiting import wait_until
+from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
 
 MEASURED_CPU, FEEDING_CPU = two_cpus()
 HEAP = 64  # packets
@@ -61,6 +63,7 @@ class Receiver:
         self.sender, self.to, self.size = sender, ("127.0.0.1", port), size
         self.stopped, self.reporter, self.measured = stopped, reporter, measured
         self.fill, self.sent = (4096 if size < 2000 else 1024), 0
+        self.train = 65000 // size if sender.getsockopt(SOL_UDP, UDP_SEGMENT) else 1
 
     def read(self):
         self.reporter.tell()
@@ -70,12 +73,13 @@ class Receiver:
 
     def send(self, count):
         body = self.size - SPEAD.size
-        packet = bytearray(self.size)
-        for number in range(self.sent, self.sent + count):
-            items = number // HEAP + 1, HEAP * body, number % HEAP * body, body
-            pointers = (1 << 63 | kind << 48 | value for kind, value in enumerate(items, 1))
-            SPEAD.pack_into(packet, 0, SPEAD_START, *pointers)
-            self.sender.sendto(packet, self.to)
+        packets, end = bytearray(self.train * self.size), self.sent + count
+        for first in range(self.sent, end, self.train):
+            for place, number in enumerate(range(first, min(first + self.train, end))):
+                items = number // HEAP + 1, HEAP * body, number % HEAP * body, body
+                pointers = (1 << 63 | kind << 48 | value for kind, value in enumerate(items, 1))
+                SPEAD.pack_into(packets, place * self.size, SPEAD_START, *pointers)
+            self.sender.sendto(memoryview(packets)[: (place + 1) * self.size], self.to)
         self.sent += count
 
     def cost(self, fills):
@@ -92,16 +96,17 @@ class Receiver:
 
 
 @contextmanager
-def receivers(size, with_consumer, **keys):
+def receivers(size, with_consumer, merged=False, **keys):
     with Namespace() as host, ExitStack() as stack:
         sender = stack.enter_context(host.socket())
+        sender.setsockopt(SOL_UDP, UDP_SEGMENT, size * merged)
         interface = {"name": "lo", "provider": "socket", "wait": "sleep", "cpus": MEASURED_CPU}
         depth = 4096 if size < 2000 else 1024
         daemon = stack.enter_context(
             running(host, interfaces=[interface], max_datagram=size, depth=depth, **keys)
         )
         consumer = stack.enter_context(program(daemon, CONSUMER, imports="import sys, threading"))
-        loop = stack.enter_context(udp_peer(host, MEASURED_CPU, "drain", PORT + 1))
+        loop = stack.enter_context(udp_peer(host, MEASURED_CPU, "drain", PORT + 1, size * merged))
         assert consumer.line() == "ready"
         pin(consumer.pid, MEASURED_CPU)
         worker = daemon.worker_pid()
@@ -125,6 +130,17 @@ def measure(size, rounds, *, with_consumer, **keys):
         return interleave({name: partial(each.cost, 3) for name, each in found.items()}, rounds)
 
 
+def to_python(size, rounds, merged):
+    costs = measure(size, rounds, with_consumer=True, merged=merged)
+    rates = {name: [1e9 / cost for cost in each] for name, each in costs.items()}
+    ours = rates.pop("tiled")
+    better = max(rates, key=lambda name: sorted(rates[name])[rounds // 2])
+    notes = {name: sorted(each)[rounds // 2] for name, each in rates.items() if name != better}
+    name = f"sockets to a Python consumer, {size} bytes" + ", merged" * merged
+    unit = "packets for each CPU second"
+    return compare(name, better, ours, rates[better], unit=unit, at_least=1.0, notes=notes)
+
+
 def run(quick):
     rounds = 5 if quick else 15
     for size in [64] if quick else [64, 512, 1472, 8972]:
@@ -135,11 +151,6 @@ def run(quick):
     costs = measure(64, rounds, with_consumer=False, address="127.0.0.1")
     name = "socket provider, 64 bytes, on one address"
     yield compare(name, "a C recvmmsg loop", *costs.values(), unit="ns a packet", at_most=1.1)
-
-    costs = measure(8972, rounds, with_consumer=True)
-    rates = {name: [1e9 / cost for cost in each] for name, each in costs.items()}
-    ours = rates.pop("tiled")
-    better = max(rates, key=lambda name: sorted(rates[name])[rounds // 2])
-    notes = {name: sorted(each)[rounds // 2] for name, each in rates.items() if name != better}
-    name, unit = "sockets to a Python consumer, 8972 bytes", "packets for each CPU second"
-    yield compare(name, better, ours, rates[better], unit=unit, at_least=1.0, notes=notes)
+    yield to_python(8972, rounds, merged=False)
+    for size in [] if quick else [1472, 8972]:
+        yield to_python(size, rounds, merged=True)

@@ -1,7 +1,8 @@
 /* Ordinary UDP programs on IPv4 sockets, for benchmarks.
  *
- *   drain PORT          reads with recvmmsg; for each line on its input, prints the count and
- *                       the sum of the payloads' first words
+ *   drain PORT [SIZE]   reads with recvmmsg; for each line on its input, prints the count and
+ *                       the sum of the payloads' first words. Given their size, it takes
+ *                       datagrams merged.
  *   echo PORT           answers on a blocking socket
  *   ping HOST PORT N    prints the median and the 99th percentile of N round trips, in ns
  *   flood HOST PORT SIZE RATE SECONDS
@@ -19,7 +20,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { BATCH = 64, LARGEST = 9216 };
+enum { BATCH = 64, LARGEST = 9216, MERGED_BATCH = 8 };
 static char buffers[BATCH][LARGEST + 64];
 static _Atomic uint64_t count, sum;
 
@@ -54,24 +55,30 @@ static void *report(void *unused)
     exit(0);
 }
 
-static void drain(int fd)
+static void drain(int fd, int size)
 {
     struct mmsghdr messages[BATCH];
     struct iovec vectors[BATCH];
     struct sockaddr_in names[BATCH];
+    int merges = size > 0, batch = merges ? MERGED_BATCH : BATCH, step = BATCH / batch;
     pthread_t reporter;
+    check(setsockopt(fd, SOL_UDP, UDP_GRO, &merges, sizeof merges), "UDP_GRO");
     pthread_create(&reporter, NULL, report, NULL);
-    for (int i = 0; i < BATCH; i++) {
-        vectors[i] = (struct iovec){buffers[i], LARGEST};
+    for (int i = 0; i < batch; i++) {
+        vectors[i] = (struct iovec){buffers[i * step], step * LARGEST};
         messages[i].msg_hdr = (struct msghdr){&names[i], sizeof names[i], &vectors[i], 1};
     }
     for (;;) {
-        int got = recvmmsg(fd, messages, BATCH, MSG_WAITFORONE, NULL);
-        uint64_t words = 0;
+        int got = recvmmsg(fd, messages, batch, MSG_WAITFORONE, NULL);
+        uint64_t words = 0, word, datagrams = 0;
         for (int i = 0; i < got; i++)
-            words += *(uint64_t *)buffers[i];
+            for (unsigned at = 0; at < messages[i].msg_len; at += merges ? size : LARGEST) {
+                memcpy(&word, (char *)vectors[i].iov_base + at, sizeof word);
+                words += word;
+                datagrams++;
+            }
         sum += words;
-        count += got > 0 ? got : 0;
+        count += datagrams;
     }
 }
 
@@ -119,8 +126,8 @@ static void flood(int fd, int size, double rate, double seconds)
 
 int main(int count, char **words)
 {
-    if (count == 3 && !strcmp(words[1], "drain"))
-        drain(open_socket(NULL, words[2]));
+    if (count >= 3 && !strcmp(words[1], "drain"))
+        drain(open_socket(NULL, words[2]), count > 3 ? atoi(words[3]) : 0);
     else if (count == 3 && !strcmp(words[1], "echo"))
         echo(open_socket(NULL, words[2]));
     else if (count == 5 && !strcmp(words[1], "ping"))

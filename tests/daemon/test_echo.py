@@ -1,6 +1,8 @@
 """The main job, on every provider: an ordinary client is answered by another process."""
 
+import os
 import random
+import signal
 import socket
 from contextlib import ExitStack
 from socket import AF_INET, AF_INET6
@@ -12,6 +14,7 @@ from tests.support.needs import size
 from tests.support.programs import echoing
 from tests.support.providers import PROVIDERS, VARIANTS, rig_for
 from tests.support.rig import HOST
+from tests.support.traffic import LOOPBACK
 from tests.support.waiting import wait_until
 from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
 
@@ -145,3 +148,32 @@ def test_datagrams_that_the_sender_merged_arrive_one_by_one(provider):
                 for start in range(0, total, segment):
                     wanted = NOISE[start : min(start + segment, total)]
                     assert channel.recvfrom(timeout=10)[0] == wanted
+
+
+@pytest.mark.parametrize("batch", [4, 64])
+def test_merged_datagrams_are_whole_whatever_size_came_before(host, batch):
+    """The tile lays out its chunks for the size that it last saw."""
+    choose, interface = random.Random(batch), {"name": "lo", "provider": "socket", "batch": batch}
+    with (
+        running(host, interfaces=[interface], max_datagram=3000, depth=1024) as daemon,
+        daemon.attach() as channel,
+        host.socket() as client,
+    ):
+        too_large = 0
+        for _ in range(150):
+            usual, wanted = choose.choice([1024, 1400, 3000]), []
+            os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)
+            try:
+                for _ in range(choose.randint(1, 12)):
+                    segment = choose.choice([usual] * 8 + [700, 1399, 1401, 3000, 9000])
+                    count = choose.choice([1, 2, 5, 5, min(60_000 // segment, 64)])
+                    train = choose.randbytes(count * segment - choose.choice([0, 1, segment - 1]))
+                    client.setsockopt(SOL_UDP, UDP_SEGMENT, segment)
+                    client.sendto(train, (LOOPBACK, PORT))
+                    wanted += [train[at : at + segment] for at in range(0, len(train), segment)]
+            finally:
+                os.kill(worker, signal.SIGCONT)
+            fitting = [datagram for datagram in wanted if len(datagram) <= 3000]
+            too_large += len(wanted) - len(fitting)
+            assert [channel.recvfrom(timeout=10)[0] for _ in fitting] == fitting
+        wait_until(lambda: daemon.settled_books().rx_dropped == {"too_large": too_large})

@@ -1,7 +1,6 @@
 """Writing send rings, in compiled code that needs no interpreter."""
 
 import errno
-import socket
 from typing import Final
 
 from tiled.client.reading import peer_slot
@@ -17,12 +16,10 @@ from tiled.client.state import (
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of
-from tiled.jit.machine import syscall_number
+from tiled.shm.doorbell import ring_doorbell
 from tiled.shm.layout import SEND_ALIGN, AccountTile, DeskTile, Send
 from tiled.wire.addresses import flow_hash, pick
 
-SYS_SENDTO: Final = syscall_number("sendto")
-QUIETLY: Final = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 RING_EVERY_NS: Final = 100_000_000  # a tile that is killed never says that it has stopped looking
 
 
@@ -89,7 +86,7 @@ def announce(session: Session) -> None:
         ticket = AccountTile.at(sink.account).parked.load()
         if ticket != sink.rang_for or now >= sink.ring_by:
             sink.rang_for, sink.ring_by = ticket, now + RING_EVERY_NS
-            result = raw.syscall(SYS_SENDTO, sink.doorbell, address_of(sink), 1, QUIETLY, 0, 0)
+            result = ring_doorbell(sink.doorbell)
             if result < 0 and result != -errno.EAGAIN:
                 session.unheard = 1
 

@@ -49,13 +49,13 @@ MAX_DROPS: Final = 16
 
 
 class Header(Layout, size=64):
-    """The start of every segment. `magic` is written last."""
+    """The start of every pool, ring, account and desk. `magic` is written last."""
 
     magic: I64
     version: U32
     kind: U32
     size: I64
-    label_length: I64  # the daemon's own note on what this is, in the segment's last bytes
+    label_length: I64  # the daemon's own note on what this is, in its last bytes
 
 
 class Ring(Layout, size=256):

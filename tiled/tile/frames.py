@@ -13,6 +13,7 @@ from tiled.wire.build import finish_ipv4
 from tiled.wire.checksum import fold, sum_bytes, udp_checksum
 
 SEND_LENGTH: Final = offset_of(Send, "length")  # what comes before it names the record's flow
+SHORT: Final = 64  # a payload of at most this is copied with no call
 READ_AHEAD: Final = 512
 PLAIN_IPV4: Final = f.ETHERNET + f.IPV4 + f.UDP
 PLAIN_IPV6: Final = f.ETHERNET + f.IPV6 + f.UDP
@@ -24,17 +25,17 @@ def record_size(length: int) -> int:
 
 
 @inline
-def _write(flow: Flow, start: int, headers: int, six: bool, payload: int, length: int) -> None:
-    """All but the checksums. Copies are rounded up: both sides have the slack."""
+def _write(
+    flow: Flow, start: int, headers: int, six: bool, payload: int, length: int, is_short: bool
+) -> None:
+    """All but the checksums. Short copies are rounded up: both sides have the slack."""
     raw.copy(start, address_of(flow.template), 64)
     if raw.unlikely(headers > 64):
         raw.copy(start + 64, address_of(flow.template) + 64, 64)
-    raw.copy(start + headers, payload, 64)
-    if raw.unlikely(length > 64):
-        at = (start + headers + 64) & -64  # whole cache lines from here on
-        while at < start + headers + length:
-            raw.copy(at, payload + at - start - headers, 64)
-            at += 64
+    if is_short or length <= SHORT:
+        raw.copy(start + headers, payload, SHORT)
+    else:
+        raw.copy(start + headers, payload, length)
     udp = start + headers - f.UDP
     raw.store_be16(udp + f.UDP_LENGTH, f.UDP + length)
     if six:
@@ -59,7 +60,7 @@ def _finish_in_software(flow: Flow, start: int, length: int) -> None:
 def build(flow: Flow, frame: Frame, payload: int, length: int) -> None:
     """Any frame at all, in the buffer that `frame` names."""
     start, headers = frame.start, flow.header_length
-    _write(flow, start, headers, flow.six != 0, payload, length)
+    _write(flow, start, headers, flow.six != 0, payload, length, False)
     if not flow.submit_flags & SEND_CHECKSUM:
         _finish_in_software(flow, start, length)
     if raw.unlikely(headers + length < f.MIN_FRAME):
@@ -75,11 +76,15 @@ def is_plain(flow: Flow) -> bool:
 
 @inline
 def _build_run(
-    flow: Flow, record: int, last: int, first: Frame, limit: int, six: bool
+    flow: Flow, record: int, last: int, first: Frame, limit: int, six: bool, longest: int
 ) -> tuple[int, int, int]:
     headers = PLAIN_IPV6 if six else PLAIN_IPV4
     shortest = max(f.MIN_FRAME - headers, 0)
-    lengths, key, flags = max(flow.room + 1 - shortest, 0), flow.key, flow.submit_flags
+    lengths, key, flags = (
+        max(min(flow.room, longest) + 1 - shortest, 0),
+        flow.key,
+        flow.submit_flags,
+    )
     frame, end, payloads = first, address_of(first) + limit * Frame.SIZE, 0
     while address_of(frame) != end:
         length = raw.load64_once(record + SEND_LENGTH)
@@ -93,10 +98,17 @@ def _build_run(
         # Only compared, so it does no harm if the consumer changes them meanwhile.
         if raw.unlikely(raw.differ(record, address_of(key), SEND_LENGTH)):
             break
-        _write(flow, frame.start, headers, six, record + Send.SIZE, length)
+        _write(flow, frame.start, headers, six, record + Send.SIZE, length, longest <= SHORT)
         frame.length, frame.flags = headers + length, flags
         record, frame, payloads = after, Frame.at(address_of(frame), 1), payloads + length
     return record, (address_of(frame) - address_of(first)) // Frame.SIZE, payloads
+
+
+@routine
+def _build_long_run(
+    flow: Flow, record: int, last: int, first: Frame, limit: int
+) -> tuple[int, int, int]:
+    return _build_run(flow, record, last, first, limit, flow.six != 0, flow.room)
 
 
 @routine
@@ -105,6 +117,8 @@ def build_run(flow: Flow, record: int, last: int, first: Frame, limit: int) -> t
 
     Returns the next record's address, their number and their payloads' bytes.
     """
-    if flow.six:
-        return _build_run(flow, record, last, first, limit, True)
-    return _build_run(flow, record, last, first, limit, False)
+    if raw.load64_once(record + SEND_LENGTH) > SHORT:
+        return _build_long_run(flow, record, last, first, limit)
+    if flow.six:  # with no call in them, these loops keep everything in registers
+        return _build_run(flow, record, last, first, limit, True, SHORT)
+    return _build_run(flow, record, last, first, limit, False, SHORT)

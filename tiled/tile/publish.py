@@ -1,14 +1,13 @@
 """Putting datagrams in rings, and telling consumers."""
 
-import socket
 from typing import Final, NamedTuple
 
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of, offset_of
-from tiled.jit.machine import syscall_number
 from tiled.providers.base import Frame
 from tiled.shm.counters import RX_RING_FULL, RX_TOO_LARGE, Counters
+from tiled.shm.doorbell import ring_doorbell
 from tiled.shm.layout import (
     CHUNK_SHIFT,
     HARDWARE_TIME,
@@ -23,8 +22,7 @@ from tiled.tile.state import BUCKET_BITS, BY_FIELD, BY_PORT, Binding, Channel, O
 from tiled.wire import formats as f
 from tiled.wire.addresses import destination_of, flow_hash, is_multicast, pick, source_of
 
-SYS_SENDTO: Final = syscall_number("sendto")
-QUIETLY: Final = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+LONGEST_DEBT_NS: Final = 1_000_000
 _SPREAD: Final = 0x2545F4914F6CDD1D
 SLOT_PLACE: Final = offset_of(Slot, "chunk")  # and the interface, as one word
 SLOT_SHAPE: Final = offset_of(Slot, "length")  # and the four fields after it
@@ -241,17 +239,45 @@ def tap(tile: Tile, channel: Channel, datagram: Datagram) -> None:
     offer(tile, channel.tap, _run_of_one(tile, datagram))
 
 
+@inline
+def _wake(tile: Tile, outlet: Outlet) -> None:
+    ticket = raw.load64_once(outlet.asleep)
+    if ticket != outlet.woken_for:
+        outlet.woken_for = ticket
+        Counters.at(tile.counters).consumer_wakeups += 1
+        ring_doorbell(outlet.doorbell)
+
+
 @routine
-def announce(tile: Tile) -> None:
-    """Make the batch visible, and wake the consumers that have said that they sleep."""
-    books = Counters.at(tile.counters)
+def wake_owed(tile: Tile) -> None:
+    while tile.owed:
+        outlet = Outlet.at(tile.owed)
+        tile.owed, outlet.is_owed = outlet.next_owed, 0
+        _wake(tile, outlet)
+
+
+@inline
+def _owe(tile: Tile, outlet: Outlet) -> None:
+    if not tile.owed:
+        tile.owed_until = tile.now + LONGEST_DEBT_NS
+    if not outlet.is_owed:
+        outlet.is_owed, outlet.next_owed, tile.owed = 1, tile.owed, address_of(outlet)
+
+
+@routine
+def announce(tile: Tile, is_behind: bool) -> None:
+    """Make the batch visible, and wake the consumers that have said that they sleep.
+
+    A tile that never spins is taken to share its core. While more input waits, a consumer that
+    ran after every batch would only hold it up, so it owes the wake-up until it has caught up.
+    """
     address = tile.touched
     while address:
         outlet = Outlet.at(address)
         outlet.announced = outlet.head
         Ring.at(outlet.ring).head.release(outlet.head)
         address = outlet.next_touched
-    books.published += tile.delivered
+    Counters.at(tile.counters).published += tile.delivered
     tile.delivered = 0
 
     # A consumer says that it sleeps, then looks at the head. We did the reverse, so with a
@@ -261,11 +287,11 @@ def announce(tile: Tile) -> None:
         outlet = Outlet.at(tile.touched)
         tile.touched = outlet.next_touched
         if outlet.cursor:
-            ticket = raw.load64_once(outlet.asleep)
-            if ticket != outlet.woken_for:
-                outlet.woken_for = ticket
-                books.consumer_wakeups += 1
-                raw.syscall(SYS_SENDTO, outlet.doorbell, address_of(outlet), 1, QUIETLY, 0, 0)
             # Keeps the account's copy of the cursor close, for the daemon that comes after us.
             if outlet.limit - outlet.head < outlet.mask - (outlet.mask >> 3):
                 read_cursor(outlet)
+            is_roomy = outlet.limit - outlet.head > outlet.mask - (outlet.mask >> 2)
+            if is_behind and is_roomy and tile.spin_ns == 0:
+                _owe(tile, outlet)
+            else:
+                _wake(tile, outlet)

@@ -1,4 +1,4 @@
-"""From the provider's queues and the kernel's sockets to the rings."""
+"""From the provider's queues to the rings."""
 
 import time
 from typing import Final
@@ -8,12 +8,10 @@ from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
 from tiled.providers import base
 from tiled.providers.base import Frame
-from tiled.providers.socket.calls import read_control, receive_messages, sender_of
-from tiled.providers.socket.messages import HEADROOM, Incoming
 from tiled.routing.lookup import tunnel_interface, vlan_interface
 from tiled.shm import counters as c
 from tiled.shm.counters import Counters
-from tiled.shm.layout import HARDWARE_TIME, IPV6, KERNEL_PATH, TO_MANY
+from tiled.shm.layout import HARDWARE_TIME, IPV6, TO_MANY
 from tiled.tile import provider
 from tiled.tile.publish import (
     Datagram,
@@ -25,11 +23,10 @@ from tiled.tile.publish import (
     shape_of,
     shard_of,
 )
-from tiled.tile.state import Binding, Channel, Inlet, Tile
+from tiled.tile.state import Binding, Channel, Tile
 from tiled.wire import formats as f
 from tiled.wire import parsed as verdicts
 from tiled.wire.addresses import destination_of, is_loopback, is_multicast
-from tiled.wire.build import Words, write_headers_before
 from tiled.wire.parse import (
     check_udp,
     length_in_run,
@@ -43,7 +40,7 @@ UNUSABLE: Final = base.FRAME_TOO_LONG | base.FRAME_ERROR
 
 
 @inline
-def _count_batch(books: Counters, count: int) -> None:
+def count_batch(books: Counters, count: int) -> None:
     books.batches[min(64 - raw.leading_zeros(count - 1), c.BATCH_BUCKETS - 1)] += 1
 
 
@@ -204,95 +201,8 @@ def receive_fast(tile: Tile) -> int:
     if count:
         books = Counters.at(tile.counters)
         books.rx_packets[c.BY_FAST] += count
-        _count_batch(books, count)
+        count_batch(books, count)
         _take_frames(tile, count, raw.clock_ns(time.CLOCK_REALTIME))
-        announce(tile)
+        announce(tile, count == tile.batch)
         provider.refill(tile.queues, address_of(tile.frames), count)
     return count
-
-
-@inline
-def deliver_staged(
-    tile: Tile,
-    binding: Binding,
-    staging: Incoming,
-    payload: int,
-    length: int,
-    ends: tuple[Words, Words, Words],
-    flags: int,
-    interface: int,
-    now: int,
-) -> None:
-    """Write headers before a payload and deliver it. `ends` are source, destination and ports.
-
-    The payload is in the chunk of `staging`, which then gets another, or is too large for one.
-    """
-    ip = write_headers_before(payload, length, flags & IPV6 != 0, ends[0], ends[1], ends[2])
-    chunk = payload - HEADROOM if payload == staging.chunk.base else 0
-    datagram = Datagram(chunk, ip - f.ETHERNET, ip, payload, length, flags, interface, now)
-    free = deliver(tile, binding, datagram)
-    if chunk:
-        staging.chunk.base = free + HEADROOM
-        raw.prefetch_for_write(free)  # it has been out of use for a whole lap of its ring
-        raw.prefetch_for_write(free + HEADROOM)
-
-
-@routine
-def _receive_from(tile: Tile, inlet: Inlet) -> int:
-    """Returns how many messages came. One may hold many datagrams, merged by the kernel."""
-    inbox, books, binding = tile.inbox, Counters.at(tile.counters), inlet.binding
-    count = receive_messages(inbox, inlet.fd, inbox.limit)
-    if not count:
-        return 0
-    now, before = raw.clock_ns(time.CLOCK_REALTIME), books.rx_packets[c.BY_KERNEL]
-    for index in range(count):
-        message, incoming = inbox.messages[index], inbox.incoming[index]
-        destination, interface, to_many, segment = read_control(
-            message, (binding.high, binding.low), binding.interface
-        )
-        if to_many and not inlet.takes_broadcast:
-            continue
-        ends = (
-            sender_of(incoming.name, inlet.six != 0),
-            destination,
-            (incoming.name.port, binding.port),
-        )
-        flags = KERNEL_PATH | inlet.six * IPV6 | to_many * TO_MANY
-        left, payload = message.length, incoming.chunk.base
-        books.rx_packets[c.BY_KERNEL] += (left + segment - 1) // segment if segment else 1
-        books.rx_bytes[c.BY_KERNEL] += left
-        rest = incoming.overflow.base - inbox.capacity
-        if segment or left > inbox.capacity:
-            raw.copy(rest, payload, min(left, inbox.capacity))  # now all of it is in one piece
-        length = segment if 0 < segment < left else left
-        while True:
-            if length > inbox.capacity:
-                payload = rest
-            deliver_staged(tile, binding, incoming, payload, length, ends, flags, interface, now)
-            left -= length
-            if not left:
-                break
-            rest, payload, length = rest + length, incoming.chunk.base, min(segment, left)
-            if length <= inbox.capacity:
-                raw.copy(payload, rest, length)
-        if tile.delivered >= tile.batch:
-            announce(tile)
-    if books.rx_packets[c.BY_KERNEL] > before:
-        _count_batch(books, books.rx_packets[c.BY_KERNEL] - before)
-    return count
-
-
-@routine
-def receive_kernel(tile: Tile) -> int:
-    """One batch from each ready socket. Those that filled it stay ready."""
-    total = kept = 0
-    for index in range(tile.ready_count):
-        count = _receive_from(tile, Inlet.at(tile.ready[index]))
-        total += count
-        if count == tile.inbox.limit:
-            tile.ready[kept] = tile.ready[index]
-            kept += 1
-    tile.ready_count = kept
-    if tile.touched:
-        announce(tile)
-    return total

@@ -15,16 +15,16 @@ from tiled.config import InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.jit.layout import Layout, address_of, offset_of
 from tiled.providers.base import Needs, TileMemory, TileQueues
-from tiled.providers.socket.messages import HEADROOM, OVERFLOWS_IN_A_WORKER, prepare_inbox
+from tiled.providers.socket.messages import HEADROOM, prepare_inbox
 from tiled.shm.counters import Counters, settle
 from tiled.shm.layout import COUNTERS, PAGE, POOL
 from tiled.shm.mapping import Mapping, map_segment
 from tiled.tile import state
+from tiled.tile.capabilities import prctl
 from tiled.tile.state import NEVER, Tile
 
 DRAIN_NS: Final = 1_000_000_000
 PR_SET_NAME, PR_SET_TIMERSLACK = 15, 29
-_libc = ctypes.CDLL(None)
 
 
 def load_loop(provider: str) -> jit.Library:
@@ -55,10 +55,10 @@ class Runner:
         self._memory = Mapping(Tile.SIZE)
         self.tile = tile = Tile.at(self._memory.address)
         self.epoll = select.epoll()
-        tile.counters, tile.pool = self._counters.address, self.pool.address
+        tile.counters = self._counters.address
         tile.batch, tile.epoll, tile.epoch = settings.batch, self.epoll.fileno(), 1
         tile.max_frame = needs.max_frame
-        tile.inbox.limit = min(settings.batch, OVERFLOWS_IN_A_WORKER // settings.tiles)
+        self._tiles = settings.tiles
         spins = {"spin": NEVER, "adaptive": 1000 * settings.spin_us, "sleep": 0}
         tile.spin_ns = spins[settings.wait]
         self._mail = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -115,7 +115,9 @@ class Runner:
         staged, wanted = self.tile.batch, self.tile.batch + self.needs.rx_chunks
         if strays or len(free) < wanted:
             raise ResourceError("a pool is damaged. Stop the daemon, and run `tiled clean`.")
-        self._overflow = prepare_inbox(self.tile.inbox, free[:staged], self.needs.stride)
+        self._overflow = prepare_inbox(
+            self.tile.inbox, free[:staged], self.needs.stride, self._tiles
+        )
         self.spare = free[staged:]
         events = address_of(self.books.events)
         return TileMemory(
@@ -140,7 +142,7 @@ class Runner:
             self.commit()
             marks, strays = self._marks(rings)
             card = with_card()
-            staged = [self.tile.inbox.incoming[n].chunk.base for n in range(self.tile.batch)]
+            staged = [self.tile.inbox.landings[n].payload for n in range(self.tile.batch)]
         finally:
             self.tile.paused.store(0)
         counts = {"total": self.chunk_count, "slots": self.chunk_count - marks.count(0)}
@@ -163,8 +165,9 @@ class Runner:
 
         def run() -> None:
             try:
-                _libc.prctl(PR_SET_NAME, name.encode()[:15], 0, 0, 0)
-                _libc.prctl(PR_SET_TIMERSLACK, ctypes.c_ulong(1000), 0, 0, 0)
+                title = ctypes.create_string_buffer(name.encode())
+                prctl(PR_SET_NAME, address_of(title))
+                prctl(PR_SET_TIMERSLACK, 1000)
                 if cpu is not None:
                     os.sched_setaffinity(0, {cpu})
                 prepare()

@@ -15,9 +15,9 @@ from tiled.shm.layout import IPV6, SEND_ALIGN, SENT, AccountTile, Send
 from tiled.tile import provider
 from tiled.tile.flows import expire_flows, find_flow, header_of
 from tiled.tile.frames import SEND_LENGTH, build, build_run, is_plain, record_size
+from tiled.tile.kernel_receive import Envelope, deliver_bare
 from tiled.tile.kernel_send import drop, gather, send_gathered
 from tiled.tile.publish import Datagram, announce, tap
-from tiled.tile.receive import deliver_staged
 from tiled.tile.state import NEVER, Binding, Channel, Flow, Sender, Tile
 from tiled.wire import formats as f
 from tiled.wire.build import write_headers_before
@@ -61,14 +61,14 @@ def _tap(tile: Tile, channel: Channel, frame: int, ip: int, payload: int, length
 
 @routine
 def _send_locally(tile: Tile, channel: Channel, flow: Flow, record: int, length: int) -> None:
-    books, header, staging = Counters.at(tile.counters), header_of(flow), tile.inbox.incoming[0]
+    books, header, landing = Counters.at(tile.counters), header_of(flow), tile.inbox.landings[0]
     books.accepted += 1
     books.tx_packets[c.BY_LOCAL] += 1
     books.tx_bytes[c.BY_LOCAL] += length
     books.rx_packets[c.BY_LOCAL] += 1
     books.rx_bytes[c.BY_LOCAL] += length
     fits = length <= tile.inbox.capacity
-    payload = staging.chunk.base if fits else address_of(tile.scratch) + HEADROOM
+    payload = landing.payload if fits else address_of(tile.scratch) + HEADROOM
     raw.copy(payload, record + Send.SIZE, length)
     source = flow.source_high, flow.source_low
     destination = header.destination_high, header.destination_low
@@ -78,18 +78,10 @@ def _send_locally(tile: Tile, channel: Channel, flow: Flow, record: int, length:
         _tap(tile, channel, ip - f.ETHERNET, ip, payload, length)
     if not tile.delivered:
         tile.local_time = raw.clock_ns(time.CLOCK_REALTIME)
-    binding, ends = Binding.at(flow.binding), (source, destination, ports)
-    deliver_staged(
-        tile,
-        binding,
-        staging,
-        payload,
-        length,
-        ends,
-        flow.six * IPV6,
-        LOOPBACK_INDEX,
-        tile.local_time,
+    envelope = Envelope(
+        source, destination, ports, flow.six * IPV6, LOOPBACK_INDEX, tile.local_time
     )
+    deliver_bare(tile, Binding.at(flow.binding), landing, payload, length, envelope)
 
 
 @inline
@@ -241,7 +233,7 @@ def send(tile: Tile, park_all: bool) -> int:
     if tile.unflushed:
         _flush(tile)
     if tile.touched:
-        announce(tile)
+        announce(tile, False)
     return served
 
 

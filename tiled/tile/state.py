@@ -32,7 +32,7 @@ STORE, PROTECT, RELEASE, ADD_SENDER, REMOVE_SENDER = range(5)
 STOPPED, FAULTED = range(2)
 
 
-class Outlet(Layout, size=128):
+class Outlet(Layout):
     """A ring, as its tile sees it."""
 
     head: I64
@@ -50,6 +50,8 @@ class Outlet(Layout, size=128):
     asleep: I64  # the address of the consumer's `Desk.asleep`
     woken_for: I64
     doorbell: I64
+    is_owed: I64
+    next_owed: I64
 
 
 class Endpoint(Layout):
@@ -103,6 +105,8 @@ class Inlet(Layout):
     fd: I64
     six: I64
     takes_broadcast: I64  # every socket on a port gets a copy, and only one may deliver it
+    parts: I64  # how many merged datagrams to expect, and their size; else 0
+    piece: I64
 
 
 class Sender(Layout):
@@ -157,7 +161,6 @@ class Edit(Layout):
 class Tile(Layout):
     counters: I64
     queues: I64  # the provider's; 0 while the tile has only the kernel path
-    pool: I64
     interface: I64
     max_frame: I64
     batch: I64
@@ -173,6 +176,8 @@ class Tile(Layout):
     stop_at: I64  # 0 while it runs
     touched: I64  # the outlets with something to announce
     delivered: I64  # packets that are published with that announcement
+    owed: I64  # the outlets whose consumers may have yet to be woken
+    owed_until: I64
     local_time: I64  # the timestamp of this batch of local deliveries
     hot: I64
     unflushed: I64

@@ -1,6 +1,5 @@
 """The process that holds one interface's tiles. Its main thread is the control thread."""
 
-import ctypes
 import importlib
 import logging
 import os
@@ -22,6 +21,7 @@ from tiled.providers.base import Card, CardFault, Steering
 from tiled.shm.layout import ACCOUNT, PAGE
 from tiled.shm.mapping import Mapping, map_segment
 from tiled.tile import orders, sandbox, state
+from tiled.tile.capabilities import prctl
 from tiled.tile.runner import Runner, load_loop
 from tiled.tile.wiring import Wiring
 
@@ -212,7 +212,7 @@ class Worker:
 
 def main() -> None:
     """Arguments: the descriptor of the link to the supervisor, the provider, the log level."""
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     configure_logging(int(sys.argv[3]))
     signals, signalled = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(signalled)

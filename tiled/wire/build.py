@@ -5,8 +5,8 @@ from tiled.jit.compiled import inline
 from tiled.wire import formats as f
 from tiled.wire.addresses import unmapped
 from tiled.wire.checksum import fold, sum_plain_ipv4
+from tiled.wire.formats import Words
 
-Words = tuple[int, int]  # an address
 DEFAULT_TTL = 64
 
 

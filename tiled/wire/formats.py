@@ -8,6 +8,8 @@ import socket
 import struct
 from typing import Final
 
+Words = tuple[int, int]  # an address, or two ports
+
 ETHERNET: Final = 14
 ETHERNET_TYPE: Final = 12
 MIN_FRAME: Final = 60

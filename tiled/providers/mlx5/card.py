@@ -45,7 +45,7 @@ class Mlx5Card:
         self._events.register(port.struct.async_fd, select.POLLIN)
         self.capabilities = port.capabilities
         self.mode = "inline-header" if tiles[0].queues.inline_header else "direct"
-        self.tiles = [TileQueues(address_of(t.queues), (t.queues.channel,)) for t in tiles]
+        self.tiles = [TileQueues(address_of(t.queues), (t.queues.wake_fd,)) for t in tiles]
         self.event_fds = (port.struct.async_fd,)
         self._clock = None
         if khz := port.capabilities.clock_khz:

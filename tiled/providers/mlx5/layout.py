@@ -145,7 +145,7 @@ class Queues(Layout):
     receive_ring: I64
     receive_record: I64
     receive_flags: I64  # those of HARDWARE_TIME and CHECKSUM_GOOD that the card can give
-    channel: I64
+    wake_fd: I64  # the descriptor of the completion channel
     wake_ups: I64
     completion_number: I64
     arm_register: I64

@@ -332,7 +332,7 @@ def arm(address: int) -> bool:
 @routine
 def disarm(address: int) -> None:
     queues = Queues.at(address)
-    result = raw.syscall(SYS_READ, queues.channel, event_buffer(), 8)
+    result = raw.syscall(SYS_READ, queues.wake_fd, event_buffer(), 8)
     if result > 0:
         queues.wake_ups += 1
     elif result != -EAGAIN:

@@ -88,8 +88,8 @@ class TileVerbs:
     def _make_receive_queue(self, depth: int, number: int) -> Any:
         verbs, port, queues = pyverbs(), self._port, self.queues
         channel = closing(self._stack, verbs.cq.CompChannel(port.context))
-        queues.channel = struct_of(channel, addresses.IbvChannel, context=port.pointer).fd
-        os.set_blocking(queues.channel, False)
+        queues.wake_fd = struct_of(channel, addresses.IbvChannel, context=port.pointer).fd
+        os.set_blocking(queues.wake_fd, False)
         vector = number % port.context.num_comp_vectors
         cq, struct, found = self._make_completions(queues.received, depth, channel, vector)
         queues.completion_number, queues.arm_register = found.cqn, found.cq_uar + mlx5.CQ_DOORBELL

@@ -4,14 +4,13 @@ import socket
 from typing import Final
 
 from tiled.jit import intrinsics as raw
-from tiled.jit.compiled import inline
+from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
 from tiled.jit.machine import syscall_number
 from tiled.providers.socket import messages as m
-from tiled.providers.socket.messages import Control, Inbox, Message, Name, Outbox, Vector
+from tiled.providers.socket.messages import Control, Inbox, Landing, Message, Name, Outbox, Vector
 from tiled.wire.addresses import is_ipv4, is_multicast, mapped, unmapped
-
-Words = tuple[int, int]
+from tiled.wire.formats import Words
 
 SYS_RECVMMSG: Final = syscall_number("recvmmsg")
 SYS_SENDMMSG: Final = syscall_number("sendmmsg")
@@ -20,8 +19,51 @@ DONTWAIT: Final = int(socket.MSG_DONTWAIT)
 
 
 @inline
-def receive_messages(inbox: Inbox, fd: int, limit: int) -> int:
-    return max(0, raw.syscall(SYS_RECVMMSG, fd, address_of(inbox.messages), limit, DONTWAIT, 0))
+def overflow_of(inbox: Inbox, index: int) -> int:
+    """Where a message would start if it were all in its overflow area."""
+    return inbox.overflows + index * m.OVERFLOW_STRIDE + m.HEADROOM
+
+
+@routine
+def _arrange(inbox: Inbox, parts: int, piece: int) -> None:
+    inbox.parts, inbox.piece = parts, piece
+    inbox.limit = min(inbox.chunks // parts, inbox.overflow_count)
+    for index in range(inbox.limit):
+        message, vectors = inbox.messages[index], address_of(inbox.vectors[index * (parts + 1)])
+        message.vectors, message.vector_count = vectors, parts + 1
+        for part in range(parts):
+            landing, vector = inbox.landings[index * parts + part], Vector.at(vectors, part)
+            vector.base, vector.length, landing.vector = landing.payload, piece, address_of(vector)
+        rest = Vector.at(vectors, parts)
+        rest.base, rest.length = (
+            overflow_of(inbox, index) + parts * piece,
+            m.LARGEST - parts * piece,
+        )
+
+
+@inline
+def receive_messages(inbox: Inbox, fd: int, parts: int, piece: int) -> int:
+    """`piece` is at most the capacity, and `parts` of them fit both the chunks and a message."""
+    if raw.unlikely(parts != inbox.parts or piece != inbox.piece):
+        _arrange(inbox, parts, piece)
+    messages = address_of(inbox.messages)
+    return max(0, raw.syscall(SYS_RECVMMSG, fd, messages, inbox.limit, DONTWAIT, 0))
+
+
+@routine
+def join_pieces(inbox: Inbox, index: int, length: int) -> None:
+    """Make a message whole in its overflow area."""
+    piece, start = inbox.piece, overflow_of(inbox, index)
+    for part in range(min(inbox.parts, (length + piece - 1) // piece)):
+        payload = inbox.landings[index * inbox.parts + part].payload
+        raw.copy(start + part * piece, payload, min(piece, length - part * piece))
+
+
+@inline
+def replace_chunk(landing: Landing, chunk: int) -> None:
+    landing.payload = Vector.at(landing.vector).base = chunk + m.HEADROOM
+    raw.prefetch_for_write(chunk)  # it has been out of use for a whole lap of its ring
+    raw.prefetch_for_write(chunk + m.HEADROOM)
 
 
 @inline

@@ -67,12 +67,15 @@ CONTROL_SIZE: Final = 64  # a PacketInfo6 and a segment size, each after its Con
 
 
 class Incoming(Layout, size=128):
-    """A datagram lands in a chunk. What does not fit there goes on in an overflow area."""
-
-    chunk: Vector
-    overflow: Vector
     name: Name
     control: Array[int] = array(U8, CONTROL_SIZE)
+
+
+class Landing(Layout):
+    """A chunk that waits for a datagram."""
+
+    payload: I64  # HEADROOM into the chunk
+    vector: I64  # the address of the Vector that points there
 
 
 class Outgoing(Layout):
@@ -85,9 +88,21 @@ class Outgoing(Layout):
 
 
 class Inbox(Layout):
+    """Each message lands in `parts` chunks, `piece` bytes in each, and goes on in an overflow area.
+
+    So merged datagrams of that size each get a chunk with no copy of ours.
+    """
+
     messages: Array[Message] = array(Message, MAX_BATCH)
     incoming: Array[Incoming] = array(Incoming, MAX_BATCH)
+    landings: Array[Landing] = array(Landing, MAX_BATCH)
+    vectors: Array[Vector] = array(Vector, 2 * MAX_BATCH)
     capacity: I64  # of a chunk, after its headroom
+    chunks: I64
+    overflows: I64  # the address of the first area
+    overflow_count: I64
+    parts: I64
+    piece: I64
     limit: I64  # messages in one call
 
 
@@ -100,17 +115,15 @@ class Outbox(Layout):
     vectors: Array[Vector] = array(Vector, MAX_BATCH)
 
 
-def prepare_inbox(inbox: Inbox, chunks: Sequence[int], stride: int) -> Mapping:
-    """Point one message at each chunk. Returns the overflow areas, for the caller to keep."""
-    overflow = Mapping(len(chunks) * OVERFLOW_STRIDE)
-    inbox.capacity = stride - HEADROOM
+def prepare_inbox(inbox: Inbox, chunks: Sequence[int], stride: int, tiles: int) -> Mapping:
+    """Returns the overflow areas, for the caller to keep."""
+    inbox.capacity, inbox.chunks = stride - HEADROOM, len(chunks)
+    inbox.overflow_count = min(len(chunks), OVERFLOWS_IN_A_WORKER // tiles)
+    overflow = Mapping(inbox.overflow_count * OVERFLOW_STRIDE)
+    inbox.overflows = overflow.address
     for index, chunk in enumerate(chunks):
         message, incoming = inbox.messages[index], inbox.incoming[index]
-        incoming.chunk.base, incoming.chunk.length = chunk + HEADROOM, inbox.capacity
-        # Room is left in front, so that the chunk's part can be put back before the rest.
-        incoming.overflow.base = overflow.address + index * OVERFLOW_STRIDE + stride
-        incoming.overflow.length = LARGEST - inbox.capacity
+        inbox.landings[index] = Landing(chunk + HEADROOM, address_of(inbox.vectors[index]))
         message.name, message.name_length = address_of(incoming.name), Name.SIZE
-        message.vectors, message.vector_count = address_of(incoming), 2
         message.control, message.control_length = address_of(incoming.control), CONTROL_SIZE
     return overflow

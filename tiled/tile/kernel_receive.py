@@ -1,0 +1,135 @@
+"""From the kernel's sockets to the rings."""
+
+import time
+from typing import Final, NamedTuple
+
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import inline, routine
+from tiled.providers.socket.calls import (
+    join_pieces,
+    overflow_of,
+    read_control,
+    receive_messages,
+    replace_chunk,
+    sender_of,
+)
+from tiled.providers.socket.messages import HEADROOM, LARGEST, Landing
+from tiled.shm import counters as c
+from tiled.shm.counters import Counters
+from tiled.shm.layout import IPV6, KERNEL_PATH, TO_MANY
+from tiled.tile.publish import Datagram, announce, deliver
+from tiled.tile.receive import count_batch
+from tiled.tile.state import Binding, Inlet, Tile
+from tiled.wire import formats as f
+from tiled.wire.build import write_headers_before
+from tiled.wire.formats import Words
+
+SHORTEST_PIECE: Final = 1024  # below this, our copy costs less than the kernel's further vector
+
+
+class Envelope(NamedTuple):
+    """What is known of a datagram that has no headers."""
+
+    source: Words
+    destination: Words
+    ports: Words
+    flags: int
+    interface: int
+    timestamp: int
+
+
+@inline
+def deliver_bare(
+    tile: Tile, binding: Binding, landing: Landing, payload: int, length: int, envelope: Envelope
+) -> None:
+    """Write headers before a payload and deliver it.
+
+    The payload is in the chunk of `landing`, which then gets another, or is too large for one.
+    """
+    source, destination, ports, flags, interface, timestamp = envelope
+    ip = write_headers_before(payload, length, flags & IPV6 != 0, source, destination, ports)
+    chunk = payload - HEADROOM if payload == landing.payload else 0
+    datagram = Datagram(chunk, ip - f.ETHERNET, ip, payload, length, flags, interface, timestamp)
+    free = deliver(tile, binding, datagram)
+    if chunk:
+        replace_chunk(landing, free)
+
+
+@routine
+def _deliver_segments(
+    tile: Tile, binding: Binding, index: int, total: int, segment: int, envelope: Envelope
+) -> int:
+    """A message that did not land in one chunk as one datagram. Returns how many it holds."""
+    inbox, count = tile.inbox, (total + segment - 1) // segment
+    Counters.at(tile.counters).rx_packets[c.BY_KERNEL] += count
+    in_place = inbox.parts
+    if segment != inbox.piece:
+        join_pieces(inbox, index, total)
+        in_place = 1 if segment < inbox.piece else 0
+    for number in range(count):
+        length, at = min(segment, total - number * segment), overflow_of(inbox, index)
+        landing = inbox.landings[index * inbox.parts + (number if number < in_place else 0)]
+        payload = landing.payload if length <= inbox.capacity else at + number * segment
+        if number >= in_place and length <= inbox.capacity:
+            raw.copy(payload, at + number * segment, length)
+        deliver_bare(tile, binding, landing, payload, length, envelope)
+    return count
+
+
+@routine
+def _receive_from(tile: Tile, inlet: Inlet) -> int:
+    """Returns how many messages came. One may hold many datagrams, merged by the kernel."""
+    inbox, books, binding = tile.inbox, Counters.at(tile.counters), inlet.binding
+    count = receive_messages(
+        inbox, inlet.fd, max(inlet.parts, 1), inlet.piece if inlet.piece else inbox.capacity
+    )
+    if not count:
+        return 0
+    now, before = raw.clock_ns(time.CLOCK_REALTIME), books.rx_packets[c.BY_KERNEL]
+    inlet.parts = inlet.piece = 0  # unless merged datagrams come again
+    for index in range(count):
+        message, name = inbox.messages[index], inbox.incoming[index].name
+        destination, interface, to_many, segment = read_control(
+            message, (binding.high, binding.low), binding.interface
+        )
+        if to_many and not inlet.takes_broadcast:
+            continue
+        source, ports = sender_of(name, inlet.six != 0), (name.port, binding.port)
+        flags = KERNEL_PATH | inlet.six * IPV6 | to_many * TO_MANY
+        envelope, total = (
+            Envelope(source, destination, ports, flags, interface, now),
+            message.length,
+        )
+        segment = segment if 0 < segment < total else total
+        books.rx_bytes[c.BY_KERNEL] += total
+        if raw.likely(segment == total and total <= inbox.piece):
+            landing = inbox.landings[index * inbox.parts]
+            books.rx_packets[c.BY_KERNEL] += 1
+            deliver_bare(tile, binding, landing, landing.payload, total, envelope)
+        else:
+            held = _deliver_segments(tile, binding, index, total, segment, envelope)
+            if SHORTEST_PIECE <= segment <= inbox.capacity:  # expect more of the same
+                wanted = max(max(inlet.parts, inbox.parts - 1), held)
+                inlet.parts = min(wanted, min(inbox.chunks, LARGEST // segment))
+                inlet.piece = segment
+        if tile.delivered >= tile.batch:
+            announce(tile, count == inbox.limit or index + 1 < count)
+    if books.rx_packets[c.BY_KERNEL] > before:
+        count_batch(books, books.rx_packets[c.BY_KERNEL] - before)
+    return count
+
+
+@routine
+def receive_kernel(tile: Tile) -> int:
+    """One batch from each ready socket. Those that filled it stay ready."""
+    total = kept = 0
+    for index in range(tile.ready_count):
+        count = _receive_from(tile, Inlet.at(tile.ready[index]))
+        total += count
+        if count == tile.inbox.limit:
+            tile.ready[kept] = tile.ready[index]
+            kept += 1
+    tile.ready_count = kept
+    if tile.touched:
+        announce(tile, kept != 0)
+    return total
