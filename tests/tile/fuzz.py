@@ -21,7 +21,7 @@ from tiled import jit
 from tiled.client.address import HEADER
 from tiled.config import PayloadField
 from tiled.jit.layout import address_of
-from tiled.providers.base import CHUNK_SLACK
+from tiled.providers.base import CHUNK_SLACK, SEND_CHECKSUM
 from tiled.routing.answer import FAST
 from tiled.shm import layout, rings
 from tiled.shm.layout import PAGE, AccountTile, Slot
@@ -83,7 +83,10 @@ def feed_send_rings(code, bare, count, rng):
         flow = tile.flows[0]  # the first that a batch tries: make it one for the fast path
         ctypes.memmove(flow.key, usual[2], HEADER.size)
         flow.channel, flow.epoch, flow.path = sender.channel, tile.epoch, FAST
-        flow.room, flow.ip, flow.header_length, flow.six, flow.outer = LONGEST, 14, 42, 0, 0
+        flow.six, flow.submit_flags = rng.randrange(2), rng.choice([0, SEND_CHECKSUM])
+        flow.room, flow.ip, flow.outer = LONGEST - 20 * flow.six, 14, 0
+        flow.header_length = 42 + 20 * flow.six
+        keys = rng.choice([usual, 9 * usual[2:]])  # many flows, or runs of one
         sender.tail = position = rng.choice(
             [size - 16 * rng.randrange(300), 16 * rng.getrandbits(58)]
         )
@@ -91,7 +94,7 @@ def feed_send_rings(code, bare, count, rng):
             odd = rng.choice([LONGEST + 1, 65535, 65536, -16, 2**63 - 1, rng.getrandbits(63)])
             length = rng.choice([0, LONGEST, rng.randrange(LONGEST), rng.randrange(100)])
             length = odd if rng.random() < 0.05 else length
-            record = rng.choice([*usual, usual[2], rng.randbytes(40)]) + struct.pack("q", length)
+            record = rng.choice([*keys, usual[2], rng.randbytes(40)]) + struct.pack("q", length)
             ctypes.memmove(ring + position % size, record, len(record))
             position += (48 + length % 70_000 + 15) & -16
         head.value = rng.choice(

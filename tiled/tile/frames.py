@@ -80,11 +80,8 @@ def _build_run(
 ) -> tuple[int, int, int]:
     headers = PLAIN_IPV6 if six else PLAIN_IPV4
     shortest = max(f.MIN_FRAME - headers, 0)
-    lengths, key, flags = (
-        max(min(flow.room, longest) + 1 - shortest, 0),
-        flow.key,
-        flow.submit_flags,
-    )
+    lengths = max(min(flow.room, longest) + 1 - shortest, 0)
+    key, flags = address_of(flow.key), flow.submit_flags
     frame, end, payloads = first, address_of(first) + limit * Frame.SIZE, 0
     while address_of(frame) != end:
         length = raw.load64_once(record + SEND_LENGTH)
@@ -96,7 +93,7 @@ def _build_run(
         if raw.unlikely(after > last):
             break
         # Only compared, so it does no harm if the consumer changes them meanwhile.
-        if raw.unlikely(raw.differ(record, address_of(key), SEND_LENGTH)):
+        if raw.unlikely(raw.differ(record, key, SEND_LENGTH)):
             break
         _write(flow, frame.start, headers, six, record + Send.SIZE, length, longest <= SHORT)
         frame.length, frame.flags = headers + length, flags

@@ -80,9 +80,8 @@ def _deliver_segments(
 def _receive_from(tile: Tile, inlet: Inlet) -> int:
     """Returns how many messages came. One may hold many datagrams, merged by the kernel."""
     inbox, books, binding = tile.inbox, Counters.at(tile.counters), inlet.binding
-    count = receive_messages(
-        inbox, inlet.fd, max(inlet.parts, 1), inlet.piece if inlet.piece else inbox.capacity
-    )
+    piece = inlet.piece if inlet.piece else inbox.capacity
+    count = receive_messages(inbox, inlet.fd, max(inlet.parts, 1), piece)
     if not count:
         return 0
     now, before = raw.clock_ns(time.CLOCK_REALTIME), books.rx_packets[c.BY_KERNEL]
@@ -96,13 +95,11 @@ def _receive_from(tile: Tile, inlet: Inlet) -> int:
             continue
         source, ports = sender_of(name, inlet.six != 0), (name.port, binding.port)
         flags = KERNEL_PATH | inlet.six * IPV6 | to_many * TO_MANY
-        envelope, total = (
-            Envelope(source, destination, ports, flags, interface, now),
-            message.length,
-        )
+        envelope = Envelope(source, destination, ports, flags, interface, now)
+        total = message.length
         segment = segment if 0 < segment < total else total
         books.rx_bytes[c.BY_KERNEL] += total
-        if raw.likely(segment == total and total <= inbox.piece):
+        if raw.likely(segment == total and total <= piece):
             landing = inbox.landings[index * inbox.parts]
             books.rx_packets[c.BY_KERNEL] += 1
             deliver_bare(tile, binding, landing, landing.payload, total, envelope)

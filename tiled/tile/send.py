@@ -78,9 +78,8 @@ def _send_locally(tile: Tile, channel: Channel, flow: Flow, record: int, length:
         _tap(tile, channel, ip - f.ETHERNET, ip, payload, length)
     if not tile.delivered:
         tile.local_time = raw.clock_ns(time.CLOCK_REALTIME)
-    envelope = Envelope(
-        source, destination, ports, flow.six * IPV6, LOOPBACK_INDEX, tile.local_time
-    )
+    flags = flow.six * IPV6
+    envelope = Envelope(source, destination, ports, flags, LOOPBACK_INDEX, tile.local_time)
     deliver_bare(tile, Binding.at(flow.binding), landing, payload, length, envelope)
 
 
