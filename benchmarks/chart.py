@@ -7,10 +7,10 @@ import matplotlib.pyplot as plot
 HEADLINES = (
     r"loop in memory, 64 bytes, in cache",
     r"mlx5 (receive to ring|ring to send), 64 bytes",
-    r"xdp .*",
+    r"xdp (receive|send)",
     r"ring between .*",
     r"socket provider, 64 bytes",
-    r"sockets to a Python .*",
+    r"sockets to a Python consumer, 8972 bytes",
     r"round trip on xdp, median",
 )
 

@@ -8,6 +8,7 @@ import signal
 import socket
 import statistics
 from functools import partial
+from typing import NamedTuple
 
 from benchmarks.harness import compare, interleave
 from benchmarks.peers import numbers_from, pin, udp_peer
@@ -35,39 +36,41 @@ def trips(rig, cpu, port, count, into):
     return into[-1][0]
 
 
+class Placement(NamedTuple):
+    client_cpu: int
+    tile_cpu: int
+    consumer_cpu: int
+    waiting: dict  # the tile's
+    spin: float  # the consumer's
+    policy: int = os.SCHED_OTHER  # the consumer's
+
+
 def placements():
-    """The client's, the tile's and the consumer's CPU, how the tile waits, the consumer's spin."""
     cpus = sorted(os.sched_getaffinity(0))
+    spins, sleeps = {"wait": "spin"}, {"wait": "sleep"}
     if len(cpus) >= 3:
-        return {"a core each": (*cpus[:3], "spin", 1.0)}
+        return {"a core each": Placement(*cpus[:3], spins, 1.0)}
     first, last = cpus[0], cpus[-1]
     return {
-        "the tile spins, and the consumer shares the client's core": (
-            first,
-            last,
-            first,
-            "spin",
-            0.0,
+        "the tile spins; the consumer spins on the client's core when that is idle": Placement(
+            first, last, first, spins, 1.0, os.SCHED_IDLE
         ),
-        "the consumer spins, and the tile shares the client's core": (
-            first,
-            first,
-            last,
-            "sleep",
-            1.0,
+        "the consumer spins; the tile shares the client's core, and spins for 3 µs": Placement(
+            first, first, last, {"wait": "adaptive", "spin_us": 3}, 1.0
         ),
-        "all on one core": (first, first, first, "sleep", 0.0),
+        "all on one core": Placement(first, first, first, sleeps, 0.0),
     }
 
 
 def contest(placement, count, rounds):
     """Ours, and C's where it does best: each as a list of (median, 99th percentile)."""
-    client_cpu, tile_cpu, consumer_cpu, wait, spin = placement
+    client_cpu, tile_cpu, consumer_cpu, waiting, spin, policy = placement
     ours, theirs = [], {client_cpu: [], max(os.sched_getaffinity(0)): []}
-    with veth_rig("xdp", wait=wait, cpus=tile_cpu) as rig, running(rig, depth=256) as daemon:
+    with veth_rig("xdp", cpus=tile_cpu, **waiting) as rig, running(rig, depth=256) as daemon:
         with program(daemon, ECHO.format(spin=spin)) as consumer:
             assert consumer.line() == "ready"
             pin(consumer.pid, consumer_cpu)
+            os.sched_setscheduler(consumer.pid, policy, os.sched_param(0))
 
             def c_server(cpu):
                 quiet = daemon.worker_pid(), consumer.pid
