@@ -12,7 +12,7 @@ from tests.daemon.test_echo import warm_up
 from tests.support.daemon import PORT, running
 from tests.support.needs import size
 from tests.support.programs import program
-from tests.support.providers import PROVIDERS, VARIANTS, rig_for
+from tests.support.providers import VARIANTS, rig_for
 from tests.support.rig import HOST
 from tests.support.traffic import LOOPBACK, numbered
 from tests.support.waiting import wait_until
@@ -55,17 +55,6 @@ def test_no_wake_up_is_lost(provider, wait):
         (tile,) = daemon.status()["tiles"]
     assert tile["sleeps"] > count / 100 and tile["consumer_wakeups"] > count / 100
     assert tile["missed_wakeups"] == 0
-
-
-@pytest.mark.parametrize("provider", PROVIDERS)
-def test_a_wake_up_that_was_put_off_for_a_backlog_still_comes(provider):
-    """A full batch looks like a backlog, and here nothing follows it."""
-    with rig_for(provider, wait="sleep", batch=1) as rig, running(rig) as daemon:
-        with program(daemon, ECHO) as echo, rig.peer.socket() as client:
-            assert echo.line() == "ready"
-            for number in range(20):
-                client.sendto(numbered(number), (HOST[socket.AF_INET], PORT))
-                assert client.recv(10) == numbered(number)
 
 
 def test_nobody_is_woken_who_has_not_said_that_it_sleeps(host):

@@ -6,7 +6,7 @@ from tiled.jit.layout import address_of
 from tiled.jit.machine import syscall_number
 from tiled.shm.layout import CHUNK_SHIFT, AccountTile, Ring, Slot
 from tiled.tile import state
-from tiled.tile.publish import read_cursor, wake_owed
+from tiled.tile.publish import read_cursor
 from tiled.tile.send import make_hot, remove_sender
 from tiled.tile.state import NEVER, Edit, Outlet, Sender, Tile
 
@@ -36,7 +36,6 @@ def _protect(outlet: Outlet, account: AccountTile) -> None:
 @export
 def apply_edits(tile: Tile) -> None:
     posted = tile.posted.acquire()
-    wake_owed(tile)  # an outlet or a doorbell may be about to go
     for index in range(tile.edit_count):
         edit = Edit.at(tile.edits, index)
         if edit.action == state.STORE:

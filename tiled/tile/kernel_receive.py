@@ -110,7 +110,7 @@ def _receive_from(tile: Tile, inlet: Inlet) -> int:
                 inlet.parts = min(wanted, min(inbox.chunks, LARGEST // segment))
                 inlet.piece = segment
         if tile.delivered >= tile.batch:
-            announce(tile, count == inbox.limit or index + 1 < count)
+            announce(tile)
     if books.rx_packets[c.BY_KERNEL] > before:
         count_batch(books, books.rx_packets[c.BY_KERNEL] - before)
     return count
@@ -128,5 +128,5 @@ def receive_kernel(tile: Tile) -> int:
             kept += 1
     tile.ready_count = kept
     if tile.touched:
-        announce(tile, kept != 0)
+        announce(tile)
     return total

@@ -14,7 +14,7 @@ from tiled.shm.counters import Counters
 from tiled.tile import provider, state
 from tiled.tile.edits import apply_edits, edits_are_applied, mark_chunks, post_edits
 from tiled.tile.kernel_receive import receive_kernel
-from tiled.tile.publish import bucket_of, wake_owed
+from tiled.tile.publish import bucket_of
 from tiled.tile.receive import receive_fast
 from tiled.tile.send import make_hot, send
 from tiled.tile.state import MAX_READY, NEVER, Sender, Tile
@@ -102,8 +102,6 @@ def turn(tile: Tile) -> int:
         tile.next_poll = tile.now + (BUSY_POLL_NS if work or tile.ready_count else IDLE_POLL_NS)
     if tile.ready_count:
         work += receive_kernel(tile)
-    if tile.owed and (not work or tile.now >= tile.owed_until):
-        wake_owed(tile)
     return work + send(tile, False)
 
 

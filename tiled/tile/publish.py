@@ -22,7 +22,6 @@ from tiled.tile.state import BUCKET_BITS, BY_FIELD, BY_PORT, Binding, Channel, O
 from tiled.wire import formats as f
 from tiled.wire.addresses import destination_of, flow_hash, is_multicast, pick, source_of
 
-LONGEST_DEBT_NS: Final = 1_000_000
 _SPREAD: Final = 0x2545F4914F6CDD1D
 SLOT_PLACE: Final = offset_of(Slot, "chunk")  # and the interface, as one word
 SLOT_SHAPE: Final = offset_of(Slot, "length")  # and the four fields after it
@@ -239,45 +238,17 @@ def tap(tile: Tile, channel: Channel, datagram: Datagram) -> None:
     offer(tile, channel.tap, _run_of_one(tile, datagram))
 
 
-@inline
-def _wake(tile: Tile, outlet: Outlet) -> None:
-    ticket = raw.load64_once(outlet.asleep)
-    if ticket != outlet.woken_for:
-        outlet.woken_for = ticket
-        Counters.at(tile.counters).consumer_wakeups += 1
-        ring_doorbell(outlet.doorbell)
-
-
 @routine
-def wake_owed(tile: Tile) -> None:
-    while tile.owed:
-        outlet = Outlet.at(tile.owed)
-        tile.owed, outlet.is_owed = outlet.next_owed, 0
-        _wake(tile, outlet)
-
-
-@inline
-def _owe(tile: Tile, outlet: Outlet) -> None:
-    if not tile.owed:
-        tile.owed_until = tile.now + LONGEST_DEBT_NS
-    if not outlet.is_owed:
-        outlet.is_owed, outlet.next_owed, tile.owed = 1, tile.owed, address_of(outlet)
-
-
-@routine
-def announce(tile: Tile, is_behind: bool) -> None:
-    """Make the batch visible, and wake the consumers that have said that they sleep.
-
-    A tile that never spins is taken to share its core. While more input waits, a consumer that
-    ran after every batch would only hold it up, so it owes the wake-up until it has caught up.
-    """
+def announce(tile: Tile) -> None:
+    """Make the batch visible, and wake the consumers that have said that they sleep."""
+    books = Counters.at(tile.counters)
     address = tile.touched
     while address:
         outlet = Outlet.at(address)
         outlet.announced = outlet.head
         Ring.at(outlet.ring).head.release(outlet.head)
         address = outlet.next_touched
-    Counters.at(tile.counters).published += tile.delivered
+    books.published += tile.delivered
     tile.delivered = 0
 
     # A consumer says that it sleeps, then looks at the head. We did the reverse, so with a
@@ -287,11 +258,11 @@ def announce(tile: Tile, is_behind: bool) -> None:
         outlet = Outlet.at(tile.touched)
         tile.touched = outlet.next_touched
         if outlet.cursor:
+            ticket = raw.load64_once(outlet.asleep)
+            if ticket != outlet.woken_for:
+                outlet.woken_for = ticket
+                books.consumer_wakeups += 1
+                ring_doorbell(outlet.doorbell)
             # Keeps the account's copy of the cursor close, for the daemon that comes after us.
             if outlet.limit - outlet.head < outlet.mask - (outlet.mask >> 3):
                 read_cursor(outlet)
-            is_roomy = outlet.limit - outlet.head > outlet.mask - (outlet.mask >> 2)
-            if is_behind and is_roomy and tile.spin_ns == 0:
-                _owe(tile, outlet)
-            else:
-                _wake(tile, outlet)

@@ -203,6 +203,6 @@ def receive_fast(tile: Tile) -> int:
         books.rx_packets[c.BY_FAST] += count
         count_batch(books, count)
         _take_frames(tile, count, raw.clock_ns(time.CLOCK_REALTIME))
-        announce(tile, count == tile.batch)
+        announce(tile)
         provider.refill(tile.queues, address_of(tile.frames), count)
     return count

@@ -232,7 +232,7 @@ def send(tile: Tile, park_all: bool) -> int:
     if tile.unflushed:
         _flush(tile)
     if tile.touched:
-        announce(tile, False)
+        announce(tile)
     return served
 
 

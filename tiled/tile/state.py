@@ -32,7 +32,7 @@ STORE, PROTECT, RELEASE, ADD_SENDER, REMOVE_SENDER = range(5)
 STOPPED, FAULTED = range(2)
 
 
-class Outlet(Layout):
+class Outlet(Layout, size=128):
     """A ring, as its tile sees it."""
 
     head: I64
@@ -50,8 +50,6 @@ class Outlet(Layout):
     asleep: I64  # the address of the consumer's `Desk.asleep`
     woken_for: I64
     doorbell: I64
-    is_owed: I64
-    next_owed: I64
 
 
 class Endpoint(Layout):
@@ -176,8 +174,6 @@ class Tile(Layout):
     stop_at: I64  # 0 while it runs
     touched: I64  # the outlets with something to announce
     delivered: I64  # packets that are published with that announcement
-    owed: I64  # the outlets whose consumers may have yet to be woken
-    owed_until: I64
     local_time: I64  # the timestamp of this batch of local deliveries
     hot: I64
     unflushed: I64
