@@ -69,6 +69,14 @@ def starts_a_run(frame: int, six: bool) -> bool:
 
 
 @inline
+def _is_whole_udp(ip: int, six: bool) -> bool:
+    if six:
+        has_checksum = raw.load16(ip + f.IPV6 + f.UDP_CHECKSUM) != 0
+        return raw.load8(ip + f.IPV6_NEXT) == f.PROTOCOL_UDP and has_checksum
+    return raw.load32(ip + f.IPV4_FRAGMENT) & _WHOLE_UDP_MASK == f.PROTOCOL_UDP << 24
+
+
+@inline
 def length_in_run(frame: int, length: int, six: bool, pattern: Pattern, any_source: bool) -> int:
     """The payload's length if the frame is sound, but for its checksums, and like the pattern.
 
@@ -87,16 +95,9 @@ def length_in_run(frame: int, length: int, six: bool, pattern: Pattern, any_sour
         )
         if elsewhere or not any_source or not _is_ordinary_source(ip, six):
             return -1
-    if six:
-        total = raw.load_be16(ip + f.IPV6_LENGTH)
-        is_udp = (
-            raw.load8(ip + f.IPV6_NEXT) == f.PROTOCOL_UDP and raw.load16(udp + f.UDP_CHECKSUM) != 0
-        )
-    else:
-        total = raw.load_be16(ip + f.IPV4_LENGTH) - f.IPV4
-        is_udp = raw.load32(ip + f.IPV4_FRAGMENT) & _WHOLE_UDP_MASK == f.PROTOCOL_UDP << 24
-    if raw.unlikely(not is_udp):
+    if raw.unlikely(not _is_whole_udp(ip, six)):
         return -1
+    total = raw.load_be16(ip + f.IPV6_LENGTH) if six else raw.load_be16(ip + f.IPV4_LENGTH) - f.IPV4
     if raw.unlikely(udp - frame + total > length):
         return -1
     if raw.unlikely(raw.load_be16(udp + f.UDP_LENGTH) != total):
