@@ -29,12 +29,19 @@ def driver():
 
 @contextmanager
 def fed_tile(
-    size, *, depth=SMALL_RING, cached=True, consumers=1, checked_by_card=True, idle_channels=0
+    size,
+    *,
+    depth=SMALL_RING,
+    cached=True,
+    consumers=1,
+    checked_by_card=True,
+    idle_channels=0,
+    batch=BATCH,
 ):
     stride = odd_stride(max(size, 1472) + 42 + CHUNK_SLACK)
     depth = depth if cached else 1 << (LARGE_POOL // stride).bit_length() - 1
     geometry = {"stride": stride, "rx_chunks": RX_DEPTH, "slots": depth + 64 * idle_channels}
-    with bare_tile(driver(), **geometry) as bare:
+    with bare_tile(driver(), batch=batch, **geometry) as bare:
         bare.add_channel(PORT, depth, copies=consumers - 1, max_datagram=max(size, 1472))
         for number in range(idle_channels):
             bare.add_channel(PORT + 1 + number, 64)

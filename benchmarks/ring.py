@@ -1,6 +1,7 @@
 """64-byte frames between two processes, a core each: our ring, beside DPDK's memif.
 
 testpmd's txonly writes each frame and rxonly reads none; ours writes, checks and reads each one.
+Each side counts at the batch size that suits it best.
 """
 
 import ctypes
@@ -16,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import compare, interleave, two_cpus
-from benchmarks.loop import BATCH, fed_tile
+from benchmarks.loop import fed_tile
 from tests.support.waiting import wait_until
 from tiled import jit
 from tiled.client.state import Session, Source
@@ -24,12 +25,12 @@ from tiled.jit.layout import address_of
 from tiled.shm.layout import AccountTile
 
 PRODUCER_CPU, CONSUMER_CPU = two_cpus()
-DEPTH, COUNT = 1024, BATCH * 400_000
+DEPTH, COUNT = 1024, 25_600_000
 
 
-def ours():
+def ours(batch):
     code = jit.load("benchmarks.ring_driver", queues="benchmarks.ring_queues")
-    with fed_tile(64 - 42, depth=DEPTH) as bare, mmap.mmap(-1, 4096) as desk:
+    with fed_tile(64 - 42, depth=DEPTH, batch=batch) as bare, mmap.mmap(-1, 4096) as desk:
         (outlet,), account = bare.wiring.outlets(), AccountTile()
         template = ctypes.create_string_buffer(ctypes.string_at(bare.all_chunks()[0], 64))
         cursor = ctypes.addressof(ctypes.c_char.from_buffer(desk))
@@ -44,8 +45,8 @@ def ours():
         run = partial(code.produce, address_of(bare.tile), address_of(outlet))
         run(1000)  # until the consumer is up
         began = time.perf_counter()
-        run(COUNT // BATCH - 1000)
-        rate = (COUNT - 1000 * BATCH) / (time.perf_counter() - began)
+        run(COUNT // batch - 1000)
+        rate = (COUNT - 1000 * batch) / (time.perf_counter() - began)
         os.sched_setaffinity(0, {PRODUCER_CPU, CONSUMER_CPU})
         assert os.waitpid(child, 0)[1] == 0 and bare.books.published == COUNT, "a packet was lost"
     return rate / 1e6
@@ -79,16 +80,19 @@ def memif(burst):
 
 
 def run(quick):
-    bursts = [64] if quick else [32, 64, 256]
-    sides = {"ours": ours, **{burst: partial(memif, burst) for burst in bursts}}
-    samples = interleave(sides, 2 if quick else 5)
-    best = max(bursts, key=lambda burst: statistics.median(samples[burst]))
+    sizes = [256] if quick else [32, 64, 256]
+    sides = {(side, size): partial(side, size) for size in sizes for side in (ours, memif)}
+    samples = interleave(sides, 2 if quick else 7)
+    batch, burst = (
+        max(sizes, key=lambda size, side=side: statistics.median(samples[side, size]))
+        for side in (ours, memif)
+    )
     yield compare(
         "ring between two processes, 64-byte frames",
         "DPDK memif",
-        samples["ours"],
-        samples[best],
+        samples[ours, batch],
+        samples[memif, burst],
         unit="million packets a second",
         at_least=2,
-        notes={"its burst": str(best)},
+        notes={"our batch": str(batch), "its burst": str(burst)},
     )
