@@ -17,7 +17,8 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of
 from tiled.shm.doorbell import ring_doorbell
-from tiled.shm.layout import SEND_ALIGN, AccountTile, DeskTile, Send
+from tiled.shm.layout import AccountTile, DeskTile, Send
+from tiled.shm.sends import record_size
 from tiled.wire.addresses import flow_hash, pick
 
 RING_EVERY_NS: Final = 100_000_000  # a tile that is killed never says that it has stopped looking
@@ -46,7 +47,7 @@ def reserve(session: Session, header: Send, length: int) -> int:
         return FULL
     index = _tile_for(session, header)
     sink = Sink.at(session.sinks, index)
-    end = sink.head + ((Send.SIZE + SEND_ALIGN - 1 + length) & -SEND_ALIGN)
+    end = sink.head + record_size(length)
     if raw.unlikely(end > sink.limit):
         # Pairs with the tile's release store: it has finished reading those bytes.
         sink.limit = AccountTile.at(sink.account).send_tail.acquire() + sink.size

@@ -6,7 +6,8 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
 from tiled.providers.base import SEND_CHECKSUM, Frame
-from tiled.shm.layout import SEND_ALIGN, Send
+from tiled.shm.layout import Send
+from tiled.shm.sends import record_size
 from tiled.tile.state import Flow
 from tiled.wire import formats as f
 from tiled.wire.build import finish_ipv4
@@ -17,11 +18,6 @@ SHORT: Final = 64  # a payload of at most this is copied with no call
 READ_AHEAD: Final = 512
 PLAIN_IPV4: Final = f.ETHERNET + f.IPV4 + f.UDP
 PLAIN_IPV6: Final = f.ETHERNET + f.IPV6 + f.UDP
-
-
-@inline
-def record_size(length: int) -> int:
-    return (Send.SIZE + SEND_ALIGN - 1 + length) & -SEND_ALIGN
 
 
 @inline

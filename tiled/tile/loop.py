@@ -1,7 +1,6 @@
 """The loop. It is compiled once for each provider, named by the option `queues`."""
 
 import select
-import socket
 import time
 from typing import Final
 
@@ -10,6 +9,7 @@ from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
 from tiled.jit.machine import ARCH, syscall_number
 from tiled.providers.base import QueueState
+from tiled.providers.socket.calls import DONTWAIT
 from tiled.shm.counters import Counters
 from tiled.tile import provider, state
 from tiled.tile.edits import apply_edits, edits_are_applied, mark_chunks, post_edits
@@ -25,7 +25,6 @@ SYS_EPOLL_PWAIT: Final = syscall_number("epoll_pwait")
 SYS_PPOLL: Final = syscall_number("ppoll")
 SYS_READ: Final = syscall_number("read")
 SYS_RECVFROM: Final = syscall_number("recvfrom")
-DONTWAIT: Final = int(socket.MSG_DONTWAIT)
 EVENT_SIZE, EVENT_FD = (12, 4) if ARCH == "x86_64" else (16, 8)  # of struct epoll_event
 
 # How often the kernel's sockets and the doorbells are looked at. The call costs 0.1 to 0.3 µs.

@@ -12,9 +12,10 @@ from tiled.routing.layout import LOOPBACK_INDEX
 from tiled.shm import counters as c
 from tiled.shm.counters import Counters
 from tiled.shm.layout import IPV6, SEND_ALIGN, SENT, AccountTile, Send
+from tiled.shm.sends import record_size
 from tiled.tile import provider
 from tiled.tile.flows import expire_flows, find_flow, header_of
-from tiled.tile.frames import SEND_LENGTH, build, build_run, is_plain, record_size
+from tiled.tile.frames import SEND_LENGTH, build, build_run, is_plain
 from tiled.tile.kernel_receive import Envelope, deliver_bare
 from tiled.tile.kernel_send import drop, gather, send_gathered
 from tiled.tile.publish import Datagram, announce, tap
