@@ -23,6 +23,8 @@ def test_a_stalled_consumer_keeps_the_oldest_packets(provider):
     depth, extra = 256, 10
     with rig_for(provider) as rig, running(rig, depth=depth) as daemon:
         with daemon.attach() as consumer:
+            # Or later packets could pass those that wait in the sender for its ARP answer.
+            rig.peer.run("ping", "-c1", HOST[socket.AF_INET])
             send_numbers(daemon, rig.peer, range(depth + extra), to=HOST[socket.AF_INET])
             assert read_all(consumer) == list(range(depth))
             assert consumer.lost == extra
