@@ -6,35 +6,66 @@ import subprocess
 import sys
 
 from tests.vm import machine
+from tests.vm.cards import CARDS
+from tests.vm.debian import KERNELS, MachineError
+
+CARD_TESTS = "tests/vm/test_cards.py"
+PYTEST = (
+    *(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--color=no"),
+    *("--disable-plugin-autoload", "-p", "timeout"),  # the others take long to load there
+)
+
+
+def parse():
+    parser = argparse.ArgumentParser(
+        prog="scripts/test-vm",
+        description="Runs tests on Debian's kernels, under QEMU's software emulation: those marked "
+        "`vm`, or with --card those of the xdp provider on a real driver and those that all "
+        "providers share. Other arguments go to pytest.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--card", action="append", default=[], choices=CARDS, help="repeatable")
+    parser.add_argument(
+        "--kernel",
+        metavar="VERSION",
+        help=f"{', '.join(KERNELS)}, or a package of this host's suite. Default: the newest of "
+        "these with a card, else linux-image-amd64",
+    )
+    parser.add_argument(
+        "--matrix",
+        action="store_true",
+        help=f"{CARD_TESTS} for every card on every kernel, or for those that are named",
+    )
+    parser.add_argument("--systemd", action="store_true", help="boot with systemd as init")
+    parser.add_argument("--timeout", type=int, default=3600, metavar="SECONDS", help="for one boot")
+    parser.add_argument("--run", nargs=argparse.REMAINDER, help="run this command instead")
+    return parser.parse_known_args()
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        prog="scripts/test-vm",
-        description="Runs the tests marked `vm` on Debian's kernel, under QEMU's software "
-        "emulation. Other arguments go to pytest.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--kernel", default="linux-image-amd64", metavar="PACKAGE")
-    parser.add_argument("--systemd", action="store_true", help="boot with systemd as init")
-    parser.add_argument("--timeout", type=int, default=1100, metavar="SECONDS")
-    parser.add_argument("--run", nargs=argparse.REMAINDER, help="run this command instead")
-    options, for_pytest = parser.parse_known_args()
+    options, for_pytest = parse()
+    cards = options.card or list(CARDS) * options.matrix
+    if options.matrix:
+        kernels, tests = list(KERNELS), ["-o", f"testpaths={CARD_TESTS}"]
+    elif cards:
+        kernels, tests = list(KERNELS)[-1:], ["-o", f"testpaths={CARD_TESTS} tests/daemon"]
+    else:
+        kernels, tests = ["linux-image-amd64"], ["-o", "testpaths=tests/vm", "-m", "vm"]
 
     # Compiling takes twenty times as long in the guest.
     environment = os.environ | machine.COMPILER_ENVIRONMENT
     if subprocess.run([sys.executable, "-m", "tests.warm"], env=environment).returncode:
         return 1
-    pytest = [sys.executable, "-m", "pytest", "-m", "vm", "-p", "no:cacheprovider", "--color=no"]
-    pytest += ["--disable-plugin-autoload", "-p", "timeout"]  # the others take long to load there
-    command = options.run or [*pytest, *(for_pytest or ["tests/vm"])]
-    try:
-        return machine.run(
-            command, kernel=options.kernel, systemd=options.systemd, timeout=options.timeout
-        )
-    except machine.MachineError as error:
-        print(f"test-vm: {error}", file=sys.stderr)
-        return 1
+    command, failed = options.run or [*PYTEST, *tests, *for_pytest], 0
+    for kernel in [options.kernel] if options.kernel else kernels:
+        print(f"test-vm: {', '.join([kernel, *cards])}", flush=True)
+        how = {"cards": cards, "systemd": options.systemd, "timeout": options.timeout}
+        try:
+            failed = machine.run(command, kernel=kernel, **how) or failed
+        except MachineError as error:
+            print(f"test-vm: {error}", file=sys.stderr)
+            failed = 1
+    return failed
 
 
 sys.exit(main())

@@ -1,20 +1,24 @@
 """Boots Debian's kernel under QEMU's software emulation, and runs one command in it as root.
 
 The guest sees this host's files, read-only, under a layer in memory that takes its changes. It has
-no network card.
+no network cards but those of the lab, whose cables end in the guest itself.
 """
 
-import fcntl
+import lzma
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
+from tests.support.netns import Namespace
+from tests.vm.cards import plug_in
+from tests.vm.debian import HOME, MachineError, call, fetch_kernel, fetch_qemu, release_of
+
 ROOT = Path(__file__).parents[2]
-HOME = ROOT / ".tools" / "vm"
 # One CPU, as QEMU and as LLVM name it: what is compiled outside for it is used inside.
 QEMU_CPU, LLVM_CPU = "Nehalem", "nehalem"
 COMPILER_ENVIRONMENT = {"TILED_CPU": LLVM_CPU, "TILED_CACHE_DIR": str(HOME / "cache")}
@@ -77,51 +81,15 @@ TTYPath=/dev/console
 FORGET_HOST = "rm -f /new/.dockerenv /new/etc/fstab"
 
 
-class MachineError(Exception):
-    pass
-
-
-def _run(*command, **options):
-    done = subprocess.run(command, capture_output=True, **options)
-    if done.returncode:
-        raise MachineError(f"{shlex.join(map(str, command))} failed: {done.stderr.decode()}")
-    return done.stdout
-
-
-def fetch_kernel(package):
-    """The folder into which that package, or the image that it stands for, is unpacked."""
-    folder = HOME / package
-    HOME.mkdir(parents=True, exist_ok=True)
-    with open(HOME / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if folder.exists():
-            return folder
-        depends = _run("apt-cache", "depends", package).decode()
-        image = re.search(r"Depends: (linux-image-\d\S+)", depends)
-        print(f"test-vm: fetching {image[1] if image else package}", flush=True)
-        with tempfile.TemporaryDirectory(dir=HOME) as scratch:
-            _run("apt-get", "download", image[1] if image else package, cwd=scratch)
-            unpacked = Path(scratch, "unpacked")
-            _run("dpkg-deb", "--extract", next(Path(scratch).glob("*.deb")), unpacked)
-            if not (unpacked / "lib").exists():
-                (unpacked / "lib").symlink_to("usr/lib")
-            _run("depmod", "--basedir", unpacked, _version(unpacked))
-            unpacked.rename(folder)
-    return folder
-
-
-def _version(kernel):
-    return next((kernel / "lib" / "modules").iterdir()).name
-
-
 def _write_initramfs(kernel, job, systemd):
     tree = job / "initramfs"
     (tree / "modules").mkdir(parents=True)
     shutil.copy(shutil.which("busybox"), tree / "busybox")
-    query = ("modprobe", "-d", kernel, "-S", _version(kernel), "--show-depends", "--all")
-    needed = re.findall(r"^insmod (.+?\.ko\S*)", _run(*query, *BOOT_MODULES).decode(), re.MULTILINE)
+    query = ("modprobe", "-d", kernel, "-S", release_of(kernel), "--show-depends", "--all")
+    needed = re.findall(r"^insmod (.+?\.ko\S*)", call(*query, *BOOT_MODULES).decode(), re.MULTILINE)
     for order, module in enumerate(dict.fromkeys(needed)):
-        shutil.copy(module, tree / "modules" / f"{order:02}-{Path(module).name}")
+        with (lzma.open if module.endswith(".xz") else open)(module, "rb") as file:
+            (tree / "modules" / f"{order:02}.ko").write_bytes(file.read())
     (tree / "init").write_text(
         INIT.format(
             modules=shlex.quote(str((kernel / "lib" / "modules").resolve())),
@@ -131,22 +99,36 @@ def _write_initramfs(kernel, job, systemd):
     )
     (tree / "init").chmod(0o755)
     names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
-    archive = _run("cpio", "--create", "--format=newc", input=names.encode(), cwd=tree)
+    archive = call("cpio", "--create", "--format=newc", input=names.encode(), cwd=tree)
     (job / "initrd").write_bytes(archive)
 
 
-def run(command, *, kernel="linux-image-amd64", systemd=False, timeout=1100, memory=3072):
+def _cards(stack, job, names):
+    """QEMU's arguments. The guest's second serial port is QEMU's monitor, to pull cables with."""
+    room = stack.enter_context(Namespace())
+    room.sysctl("net/ipv6/conf/default/disable_ipv6", 1)
+    stack.enter_context(room.entered())
+    monitor = f"socket,path={str(job / 'monitor').replace(',', ',,')}"
+    return [
+        *("-M", "q35", "-chardev", f"{monitor},id=monitor,server=on,wait=off", "-mon", "monitor"),
+        *("-chardev", f"{monitor},id=lead", "-serial", "chardev:lead"),
+        *(argument for name in names for argument in plug_in(name, room)),
+    ]
+
+
+def run(command, *, kernel, cards=(), systemd=False, timeout=1100, memory=3072):
     """Return the command's exit status. With `systemd`, that is init, and the command a unit."""
     missing = [tool for tool in (*TOOLS, *[SYSTEMD] * systemd) if not shutil.which(tool)]
     if missing:
         raise MachineError(f"missing {', '.join(missing)}. scripts/test installs the packages.")
     if os.uname().machine != "x86_64":
         raise MachineError("the guest runs this host's programs, and only x86-64 is set up.")
-    unpacked = fetch_kernel(kernel)
+    unpacked, emulator = fetch_kernel(kernel), fetch_qemu() if cards else ["qemu-system-x86_64"]
     environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     environment |= COMPILER_ENVIRONMENT | {"HOME": "/root", "LANG": "C.UTF-8"}
     environment |= {"TILED_VM": "1", "CI": "true"}  # so that what is missing fails, and is seen
-    with tempfile.TemporaryDirectory(prefix="tiled-vm-") as scratch:
+    environment |= {"TILED_TEST_CARDS": " ".join(cards)}
+    with tempfile.TemporaryDirectory(prefix="tiled-vm-") as scratch, ExitStack() as stack:
         job = Path(scratch)
         (job / "job.service").write_text(UNIT)
         (job / "job").write_text(
@@ -161,12 +143,13 @@ def run(command, *, kernel="linux-image-amd64", systemd=False, timeout=1100, mem
         options += "".join(f" systemd.mask={unit}" for unit in SLOW_UNITS)
         share = "local,security_model=none,multidevs=remap,mount_tag="
         qemu = [
-            *("qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", QEMU_CPU),
+            *(*emulator, "-accel", "tcg,thread=multi", "-cpu", QEMU_CPU),
             *("-smp", "2", "-m", str(memory), "-nodefaults", "-no-reboot", "-display", "none"),
             *("-serial", "stdio", "-append", options, "-initrd", job / "initrd"),
             *("-kernel", next((unpacked / "boot").glob("vmlinuz-*"))),
             *("-virtfs", f"{share}host,path=/,readonly=on"),
             *("-virtfs", f"{share}job,path={scratch.replace(',', ',,')}"),
+            *(_cards(stack, job, cards) if cards else ()),
         ]
         try:
             subprocess.run(qemu, stdin=subprocess.DEVNULL, timeout=timeout)
