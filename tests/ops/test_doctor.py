@@ -11,10 +11,11 @@ from tests.support.rig import veth_rig
 from tiled.cli.checks import host as host_checks
 from tiled.cli.checks import interfaces
 from tiled.cli.checks.finding import cpus_in, listed
-from tiled.config import Config, InterfaceConfig
+from tiled.config import Config, DaemonConfig, InterfaceConfig
 from tiled.daemon.plan import InterfacePlan, Plan
 from tiled.providers.base import Needs
 from tiled.providers.xdp.device import Device, Queues
+from tiled.providers.xdp.probe import needs_of
 
 CARD = "sys/bus/pci/devices/0000:3b:00.0"
 
@@ -91,8 +92,11 @@ def test_one_interfaces_problem_hides_no_other():
 
 
 def test_queues_and_stripped_tags_get_commands_with_the_name_quoted():
-    card = Device("a;b", 2, True, False, "ice", Queues(16, 16, 64, True), True, 0)
-    assert [each.cure for each in interfaces.queues(card, 2, has_vlans=True)] == [
+    card = Device("a;b", 2, "ice", queues=Queues(4, 4, 64, True), hides_vlans=True)
+    settings = InterfaceConfig("a;b", tiles=2)
+    plan = InterfacePlan(settings, None, "xdp", needs_of([card], settings))
+    found = *interfaces.queues(card, 2), *interfaces.provider(plan, DaemonConfig())
+    assert [each.cure for each in found if each.level == "advice"] == [
         "sudo ethtool -L 'a;b' combined 2",
         "sudo ethtool -K 'a;b' rxvlan off",
     ]

@@ -8,8 +8,7 @@ import pytest
 
 from tests.ops.scripts import output_of, run_python
 from tests.support.needs import need_root, need_tool
-from tiled.daemon import privileges
-from tiled.tile.capabilities import mask
+from tiled.devices.capabilities import command_with, mask
 
 IMPORTS = "import json, subprocess; from tiled.daemon.privileges import become, missing"
 SHOW_CHILD = """
@@ -52,12 +51,13 @@ def test_an_unknown_user_is_named(user):
     assert f"there is no user {user!r}" in run_python(IMPORTS, f"become({user!r}, [])").stderr
 
 
-def test_the_cure_grants_the_capabilities(tmp_path):
+def test_the_cure_grants_the_capabilities(tmp_path, monkeypatch):
     need_root()
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)  # root gets no such command
     need_tool("setpriv")
     (tmp_path / "tiled").write_text("#!/bin/sh\ngrep CapAmb /proc/self/status\n")
     (tmp_path / "tiled").chmod(0o755)
-    command = privileges.cure(["net_raw", "bpf"]).split("`")[1].removeprefix("sudo ")
+    command = command_with(["net_raw", "bpf"]).removeprefix("sudo ")
     path = f"PATH={shlex.quote(str(tmp_path))}:{shlex.quote(os.environ['PATH'])}"
     said = subprocess.check_output(["sh", "-c", f"{path}; {command}"], text=True)
     assert int(said.split()[1], 16) == mask(["net_raw", "bpf"])

@@ -12,7 +12,17 @@ from tests.support.waiting import wait_until
 from tiled import jit
 from tiled.config.schema import InterfaceConfig
 from tiled.jit.layout import address_of, round_up
-from tiled.providers.base import MAX_BATCH, SEND_HASH_SHIFT, Frame, Link, Rule, TileMemory
+from tiled.providers.base import (
+    HARDWARE_TIME,
+    MAX_BATCH,
+    SEND_HASH_SHIFT,
+    Frame,
+    Link,
+    Rule,
+    TileMemory,
+)
+from tiled.providers.xdp import bpf
+from tiled.providers.xdp.assembler import Assembler, Register
 from tiled.providers.xdp.card import open_card
 from tiled.providers.xdp.layout import Events
 from tiled.providers.xdp.probe import probe
@@ -47,6 +57,20 @@ def tap(host, name):
     return made
 
 
+@contextmanager
+def fixed_verdict(rig, verdict, native=True):
+    """Another program on the rig's interface, named "firewall". Yields its id."""
+    code = Assembler()
+    code.do(Register.R0, "=", verdict)
+    code.exit()
+    with open(bpf.load_program(code.finish(), bpf.F_XDP_HAS_FRAGS, "firewall"), "rb", 0) as program:
+        index = link_of(rig.host, rig.interface).index
+        with rig.host.entered():
+            link = bpf.attach(program.fileno(), index, native=native)
+        with open(link, "rb", 0):
+            yield details(rig.host, rig.interface)["xdp"]["prog"]["id"]
+
+
 class Tile:
     """Swaps each received chunk for another, as publishing does."""
 
@@ -62,7 +86,7 @@ class Tile:
         self.memory = TileMemory(base, len(self.pool), given, chunks[0], address_of(self.events))
         self.frames = (Frame * MAX_BATCH)()
         self.code = jit.load("tests.xdp.driver")
-        self.flags = set()
+        self.flags, self.times = set(), []
         self.queues = None
 
     def call(self, name, *arguments):
@@ -74,15 +98,19 @@ class Tile:
         for frame in self.frames[:count]:
             found.append(ctypes.string_at(frame.start, frame.length))
             self.flags.add(frame.flags)
-            self.in_slots.append(frame.chunk)
-            frame.chunk = self.in_slots.popleft()
+            self.times.append(frame.timestamp if frame.flags & HARDWARE_TIME else None)
+            if frame.chunk:
+                self.in_slots.append(frame.chunk)
+                frame.chunk = self.in_slots.popleft()
         if count:
             self.call("refill", address_of(self.frames), count)
         return found
 
-    def collect(self, count):
+    def collect(self, count, limit=64):
         found = []
-        wait_until(lambda: found.extend(self.receive()) or len(found) >= count, what=lambda: found)
+        wait_until(
+            lambda: found.extend(self.receive(limit)) or len(found) >= count, what=lambda: found
+        )
         return found
 
     def submit(self, frame, flow=0):

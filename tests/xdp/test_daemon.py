@@ -1,22 +1,29 @@
 """The whole daemon on AF_XDP, against an ordinary socket with its default offloads."""
 
+import json
 import os
 import signal
+import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from socket import AF_INET, AF_INET6
 
 import pytest
+from scapy.layers.inet import IP, UDP, IPOption_NOP
+from scapy.layers.l2 import Ether
 
+from tests.daemon.test_echo import NOISE, exchange, payloads
 from tests.support.daemon import PORT, TILED, prepared, running
 from tests.support.needs import need_tool, size
 from tests.support.programs import echoing
-from tests.support.rig import HOST, veth_rig
+from tests.support.rig import HOST, PEER, veth_rig
 from tests.support.waiting import wait_until
-from tests.xdp.opened import details
-from tests.xdp.test_refusals import foreign_program
+from tests.xdp.opened import details, fixed_verdict, tap
+from tiled.providers.xdp.program import XDP_PASS
+from tiled.shm.mapping import mib
 
 MODES = ("copy", "generic")
+PACKET_AUXDATA, TP_STATUS_CSUMNOTREADY = (263, 8), 8
 
 
 def echo(peer, payload):
@@ -98,6 +105,120 @@ def test_jumbo_frames_and_fragmented_datagrams_come_back_whole(mode):
         assert not (books.rx_dropped + books.tx_dropped + books.upstream_dropped)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_8_kib_datagrams_take_the_fast_path_both_ways(mode):
+    with veth_rig("xdp", mtu=9000, xdp_mode=mode) as rig, running(rig, depth=256) as daemon:
+        rig.peer.run("ethtool", "-K", "wire0", "tx", "off", "rx", "off")  # real checksums, and
+        rig.host.run("ethtool", "-K", "eth0", "tx", "off")  # the kernel checks ours
+        with echoing(daemon), rig.peer.socket() as peer:
+            wait_for_the_fast_path(rig, daemon)
+            before = daemon.settled_books()
+            exchange(peer, (HOST[AF_INET], PORT), (NOISE[n : n + 8192] for n in range(5000)), 64)
+        after, (tile,) = daemon.settled_books(), daemon.status()["tiles"]
+        assert after.rx_packets - before.rx_packets == {"fast": 5000}
+        assert (after.tx_packets - before.tx_packets)["fast"] > 0.99 * 5000
+        assert tile["unfinished_checksums"] == 0
+
+
+@pytest.mark.parametrize("family", [AF_INET, AF_INET6])
+def test_the_checksums_that_are_left_to_the_card_come_out_right(family):
+    """With its offload off, the kernel finishes them as a card would, and the peer checks them."""
+    with veth_rig("xdp") as rig, running(rig) as daemon, echoing(daemon):
+        assert daemon.status()["interfaces"][0]["offloads"] == ["send checksums"]
+        wait_for_the_fast_path(rig, daemon, family)
+        with tap(rig.peer, "wire0") as wire, rig.peer.socket(family) as peer:
+            wire.setsockopt(*PACKET_AUXDATA, 1)
+            echo(peer, b"offloaded")
+            frames = iter(lambda: wire.recvmsg(2000, 99), None)
+            (about,) = next(about for frame, about, *_ in frames if b"offloaded" in frame)
+            assert int.from_bytes(about[2][:4], "little") & TP_STATUS_CSUMNOTREADY
+            rig.host.run("ethtool", "-K", "eth0", "tx", "off")
+            rig.peer.run("ethtool", "-K", "wire0", "rx", "off")
+            exchange(peer, (HOST[family], PORT), payloads(3000, 1452), 32)
+        assert daemon.settled_books().tx_packets["fast"] > 3000
+
+
+def test_frames_of_queues_with_their_own_buffers_are_copied_into_rings_that_swap():
+    with veth_rig("xdp", queues=16) as rig, running(rig, depth=64) as daemon, echoing(daemon):
+        wait_for_the_fast_path(rig, daemon)
+        assert daemon.consumers()[0]["zero_copy"]
+        for _ in range(100):
+            with rig.peer.socket() as peer:
+                exchange(peer, (HOST[AF_INET], PORT), payloads(100, 1472), 16)
+        assert daemon.settled_books().rx_packets["fast"] > 10_000
+
+
+def test_a_joined_frame_never_overruns_the_chunk_of_a_ring_that_swaps():
+    def frame(payload, options=0, padding=0):
+        head = Ether(dst=details(rig.host, "eth0")["address"])
+        ip = IP(src=PEER[AF_INET], dst=HOST[AF_INET], options=[IPOption_NOP()] * options)
+        return bytes(head / ip / UDP(sport=1, dport=PORT) / payload) + bytes(padding)
+
+    largest = NOISE[: 4096 - 64]
+    with veth_rig("xdp", mtu=9000) as rig, running(rig, max_datagram=len(largest)) as daemon:
+        with daemon.attach() as channel, tap(rig.peer, "wire0") as wire:
+            assert daemon.consumers()[0]["zero_copy"]
+            for each in frame(largest, 40), frame(largest), frame(b"padded", padding=8900):
+                wire.send(each)
+            assert [channel.recvfrom(timeout=20)[0] for _ in range(2)] == [largest, b"padded"]
+        books = daemon.settled_books()
+        assert (books.rx_packets, books.rx_dropped) == ({"fast": 3}, {"too_large": 1})
+
+
+def test_a_slower_way_is_named_with_its_cure_in_check_doctor_status_and_the_log():
+    said, cure = "eth0 has 8 receive queues, and frames from all but the first 4", "ethtool -L eth0"
+    with veth_rig("xdp", queues=8) as rig, prepared(rig) as daemon:
+        outputs = [daemon.command(name, "-c", daemon.file).stdout for name in ("check", "doctor")]
+        report = json.loads(daemon.command("check", "-c", daemon.file, "--json").stdout)
+        daemon.start()
+        for output in *outputs, daemon.command("status").stdout, daemon.log:
+            assert said in " ".join(output.split())
+            assert cure in output
+        assert daemon.status()["interfaces"][0]["advice"] == report["advice"]
+        os.kill(worker := daemon.worker_pid(), signal.SIGKILL)
+        wait_until(lambda: "packets flow again" in daemon.log and daemon.worker_pid() != worker)
+        assert daemon.log.count(said) == 1
+    assert f"for the queues: about {mib(report['memory']['kernel'])}" in outputs[0]
+
+
+@pytest.mark.parametrize("family", [AF_INET, AF_INET6])
+def test_the_self_test_passes_on_a_sound_driver_and_leaves_nothing(family):
+    with veth_rig("xdp", mtu=9000) as rig:
+        said = rig.host.run(*TILED, "selftest", "eth0", "--peer", PEER[family]).stdout
+        assert "xdp" not in details(rig.host, "eth0")
+    lines = [" ".join(line.split()) for line in said.splitlines()]
+    assert {"driver veth", "mode copy", "No check failed."} < set(lines)
+    assert said.count(" ok ") == 5
+    assert said.count("took the fast path, and reached the peer") == 2
+
+
+def test_the_self_test_fails_if_full_size_frames_stop_while_it_is_attached():
+    with veth_rig("xdp") as rig:
+        command = *TILED, "selftest", "eth0", "--peer", PEER[AF_INET], "--json"
+        with rig.host.popen(*command, stdout=subprocess.PIPE) as test:
+            wait_until(lambda: Path(f"/proc/{test.pid}/task/{test.pid}/children").read_text())
+            rig.peer.ip("link set wire0 mtu 1200")
+            report = json.load(test.stdout)
+    results = {each["check"]: (each["result"], each["detail"]) for each in report["checks"]}
+    assert (test.returncode, report["passed"], results["before"][0]) == (1, False, "ok")
+    assert results["attached"] == (
+        "FAILED",
+        "of 5 pings each, 5 small and 0 full-size were answered",
+    )
+
+
+def test_the_self_test_names_a_peer_that_will_not_do():
+    with veth_rig("xdp") as rig:
+        rig.peer.ip("link set wire0 mtu 1200")
+        for words, status, said in (
+            (["--peer", PEER[AF_INET]], 1, "even without tiled, of 5 pings each, 5 small and 0"),
+            (["--peer", "far away"], 2, "the peer 'far away' is not an IP address"),
+            ([], 1, "`tiled selftest INTERFACE --peer ADDRESS`"),
+        ):
+            done = rig.host.run(*TILED, "selftest", "eth0", *words, check=False)
+            assert (done.returncode, said in done.stderr) == (status, True), done.stderr
+
+
 def test_every_start_after_a_kill_comes_up():
     with veth_rig("xdp", queues=4, tiles=2) as rig, prepared(rig, depth=256) as daemon:
         for number in range(size(8, 50)):
@@ -111,7 +232,7 @@ def test_every_start_after_a_kill_comes_up():
 
 
 def test_another_program_is_named_and_left_and_auto_takes_sockets():
-    with veth_rig("xdp") as rig, foreign_program(rig, native=True) as identifier:
+    with veth_rig("xdp") as rig, fixed_verdict(rig, XDP_PASS) as identifier:
         with prepared(rig) as daemon:
             assert f"XDP program 'firewall' (id {identifier})" in refusal(daemon)
             # As under systemd, where the kernel never tells it the name.
@@ -126,7 +247,7 @@ def test_another_program_is_named_and_left_and_auto_takes_sockets():
 @pytest.mark.parametrize(
     ("settings", "prefix", "cure"),
     [
-        ({}, "setpriv --bounding-set=-bpf,-sys_admin", "--ambient-caps=+"),
+        ({}, "setpriv --bounding-set=-bpf,-sys_admin", "has taken away CAP_BPF"),
         ({}, "prlimit --memlock=1048576 setpriv --bounding-set=-ipc_lock", "ulimit -l unlimited"),
         ({"cpus": [1000]}, "", "AllowedCPUs"),
         ({"tiles": 2}, "", "`ethtool -L eth0 rx 2 tx 2`"),

@@ -205,7 +205,7 @@ def test_keys_that_share_a_shortcut_are_all_redirected_until_their_rules_go():
                 assert sort_out(tile, kernel, 3) == dict(enumerate(wanted))
 
 
-def test_a_card_that_strips_tags_leaves_what_it_cannot_tell_apart_to_the_kernel(caplog):
+def test_a_card_that_strips_tags_leaves_what_it_cannot_tell_apart_to_the_kernel():
     group = Datagram(4, "232.1.1.1", "192.0.2.2", PORT, GROUP_MAC, -1, None)
     alone = replace(group, port=PORT + 2)
     rules = tuple(each.rule(from_any=True) for each in (group, replace(group, vlan=100), alone))
@@ -216,17 +216,17 @@ def test_a_card_that_strips_tags_leaves_what_it_cannot_tell_apart_to_the_kernel(
             wire.send(group.frame(0))
             wire.send(alone.frame(1))
             assert sort_out(tile, kernel, 2) == {0: "kernel", 1: "tile"}
-    assert "`ethtool -K eth0 rxvlan off`" in caplog.text
+            assert [each.cure for each in card.advice] == ["ethtool -K eth0 rxvlan off"]
 
 
-def test_rules_beyond_the_maps_stay_with_the_kernel(caplog):
+def test_rules_beyond_the_maps_stay_with_the_kernel():
     capacity = rule_maps.Shape(4, long=True).capacity
     with veth_rig("xdp") as rig:
         link = link_of(rig.host, "eth0")
         too_many = Rule(packed("232.1.1.1"), 1, capacity + 3, link.mac, source=packed("192.0.2.2"))
         with opened(rig.host, link) as (card, [tile]), rig.peer.socket() as peer:
             card.steer(Steering((too_many, *unicast_rules(link))))
-            assert "3 pairs of address and port on eth0 do not fit" in caplog.text
+            assert "3 pairs of address and port on eth0 do not fit" in card.advice[0].text
             peer.sendto(b"served", (HOST[socket.AF_INET], PORT))
             assert tile.collect(1)[0].endswith(b"served")
 

@@ -1,9 +1,11 @@
 """The provider's rings and set-up, on veth."""
 
+import random
 import select
 import socket
 import struct
 from contextlib import ExitStack
+from itertools import islice
 
 import pytest
 
@@ -56,7 +58,7 @@ def test_frames_arrive_in_order_as_the_rings_go_round(rig, mode, family):
     assert "xdp" not in details(rig.host, "eth0")
 
 
-@pytest.mark.parametrize(("queues", "tiles"), [(4, 1), (4, 2), (3, 2)])
+@pytest.mark.parametrize(("queues", "tiles"), [(4, 1), (4, 2), (3, 2), (16, 1), (11, 3)])
 def test_every_queue_is_served_and_a_flow_stays_on_one_tile(queues, tiles):
     with veth_rig("xdp", queues=queues) as rig, ExitStack() as stack:
         link = link_of(rig.host, "eth0")
@@ -214,20 +216,35 @@ def test_members_carry_flows_by_hash_and_only_while_active(rig):
 
 
 @pytest.mark.parametrize("mode", ["copy", "generic"])
-def test_a_jumbo_frame_takes_the_fast_path_if_a_chunk_holds_it(mode):
-    with veth_rig("xdp", mtu=9000) as rig, rig.peer.socket() as peer, rig.host.socket() as kernel:
+@pytest.mark.parametrize("queues", [1, 8])
+def test_jumbo_frames_are_joined_however_the_batches_cut_them(mode, queues):
+    sizes = [0, 3793, 3798, 3799, 7638, 7639, 8192, 8972, 100, *[8000] * 20]
+    sent = [random.Random(number).randbytes(size) for number, size in enumerate(sizes)]
+    with veth_rig("xdp", mtu=9000, queues=queues) as rig, rig.host.socket() as kernel:
         link = link_of(rig.host, "eth0")
         kernel.bind((HOST[V4], PORT))
         with opened(rig.host, link, xdp_mode=mode) as (card, [tile]):
             card.steer(Steering(unicast_rules(link)))
-            stride = tile.chunks[1] - tile.chunks[0]
-            fits = stride - 256 - 18 - 28
-            for size in (fits, fits + 1, 8972, 20000):
-                peer.sendto(bytes(range(256)).ljust(size, b"j"), (HOST[V4], PORT))
-            assert [len(kernel.recv(65535)) for _ in range(3)] == [fits + 1, 8972, 20000]
-            assert [frame[42:] for frame in tile.collect(1)] == [
-                bytes(range(256)).ljust(fits, b"j")
-            ]
+            for limit in [1, 2, 5, 64] * 5:  # round each ring, and on several queues
+                with rig.peer.socket() as peer:
+                    for payload in bytes(20000), *sent:
+                        peer.sendto(payload, (HOST[V4], PORT))
+                assert len(kernel.recv(65535)) == 20000
+                assert [frame[42:] for frame in tile.collect(len(sent), limit)] == sent
+            assert card.upstream() == {"xdp_ring_full": 0}
+
+
+def test_a_frame_sent_in_pieces_arrives_whole_and_frees_its_buffer():
+    sizes = [60, 4079, 4080, 4081, 4096, 4097, 8160, 8161, 9014] * 14
+    frames = [numbered(0) + random.Random(size).randbytes(size - 60) for size in sizes]
+    with veth_rig("xdp", mtu=9000) as rig, tap(rig.peer, "wire0") as wire:
+        with opened(rig.host, link_of(rig.host, "eth0")) as (card, [tile]):
+            for _ in range(3):
+                assert all(map(tile.submit, frames))
+                tile.flush()
+                seen = (frame for frame in iter(lambda: wire.recv(9999), None) if frame[0] == 2)
+                assert list(islice(seen, len(frames))) == frames
+            assert card.tile_sockets[0].record.spare_count == 128
 
 
 @pytest.mark.parametrize(("mode", "segment"), [("copy", 100), ("copy", 1000), ("generic", 200)])

@@ -1,18 +1,14 @@
 """What the provider says when it cannot serve an interface."""
 
-import os
 import sys
-from contextlib import contextmanager
 
 import pytest
 
 from tests.support.needs import need_tool
 from tests.support.rig import veth_rig
-from tests.xdp.opened import details, link_of, opened
+from tests.xdp.opened import details, fixed_verdict, link_of, opened
 from tiled.config.schema import InterfaceConfig
 from tiled.errors import ResourceError
-from tiled.providers.xdp import bpf
-from tiled.providers.xdp.assembler import Assembler, Register
 from tiled.providers.xdp.probe import probe
 from tiled.providers.xdp.program import XDP_PASS
 
@@ -39,22 +35,6 @@ def rig():
         yield made
 
 
-@contextmanager
-def foreign_program(rig, native):
-    code = Assembler()
-    code.do(Register.R0, "=", XDP_PASS)
-    code.exit()
-    program = bpf.load_program(code.finish(), 0, name="firewall")
-    index = link_of(rig.host, "eth0").index
-    with rig.host.entered():
-        attached = bpf.attach(program, index, native=native)
-    try:
-        yield details(rig.host, "eth0")["xdp"]["prog"]["id"]
-    finally:
-        os.close(attached)
-        os.close(program)
-
-
 def refusal(rig, name="eth0", **keys):
     with pytest.raises(ResourceError) as caught, opened(rig.host, link_of(rig.host, name), **keys):
         pass
@@ -71,7 +51,7 @@ def limited(rig, capabilities, locked_bytes=8 << 20):
 
 @pytest.mark.parametrize("native", [True, False])
 def test_another_program_is_named_and_left_in_place(rig, native):
-    with foreign_program(rig, native) as identifier:
+    with fixed_verdict(rig, XDP_PASS, native) as identifier:
         assert f"XDP program 'firewall' (id {identifier})" in refusal(rig)
         assert details(rig.host, "eth0")["xdp"]["prog"]["id"] == identifier
 
@@ -91,10 +71,12 @@ def test_more_tiles_than_queues_gets_a_command_that_cures_it(rig):
 
 
 def test_a_forced_mode_never_falls_back(rig):
-    assert "driver of eth0 refuses zero-copy mode" in refusal(rig, xdp_mode="zero-copy")
+    said = refusal(rig, xdp_mode="zero-copy")
+    assert "driver of eth0 refuses zero-copy mode: veth has no zero copy" in said
     assert "xdp" not in details(rig.host, "eth0")
     rig.host.ip("link add bridge0 type bridge")
-    assert "driver of bridge0 refuses copy mode" in refusal(rig, "bridge0", xdp_mode="copy")
+    said = refusal(rig, "bridge0", xdp_mode="copy")
+    assert "driver of bridge0 refuses copy mode: bridge has no native XDP" in said
 
 
 def test_only_ethernet_is_served(rig):
@@ -108,7 +90,16 @@ def test_the_capabilities_that_it_names_are_enough_and_each_is_needed(rig):
     assert limited(rig, " ".join(named)) == "copy"
     for lacking in named:
         said = limited(rig, " ".join(name for name in named if name != lacking))
-        assert "--ambient-caps=+net_raw,+net_admin,+bpf" in said
+        assert f"has taken away CAP_{lacking.upper()}." in said
+        assert "root" not in said
+
+
+def test_root_of_a_user_namespace_is_told_of_that(rig):
+    inside = 'ip link add eth0 index 9 type veth && exec "$@"'
+    command = need_tool("unshare"), "--user", "--map-root-user", "--net", "sh", "-c", inside, "sh"
+    said = rig.host.run(*command, sys.executable, "-c", OPEN_AND_STEER, "9").stdout
+    assert "tiled runs in a user namespace" in said
+    assert "root" not in said
 
 
 def test_a_low_locked_memory_limit_gets_its_cure(rig):

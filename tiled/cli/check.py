@@ -102,9 +102,14 @@ def main(
     library()
 
     effective, free = _effective(loaded, plan, folder), segment.space()[1] + in_use
+    kernel = sum(each.kernel_memory for each in plan.interfaces)
+    advice = [
+        one for each in plan.interfaces for one in (*each.advice(loaded.daemon), *each.needs.advice)
+    ]
     if json:
         memory = {"now": plan.memory_now, "at_worst": plan.memory_at_worst, "available": free}
-        print_json({"config": effective, "memory": memory})
+        memory["kernel"] = kernel
+        print_json({"config": effective, "memory": memory, "advice": msgspec.to_builtins(advice)})
         return
     for key, value in effective.items():
         for table in value if isinstance(value, list) else [value]:
@@ -117,7 +122,12 @@ def main(
     for each in plan.interfaces:
         for provider, why in each.passed_over.items():
             print(f"# {each.settings.name} will not use {provider}: {' '.join(why.split())}")
+        if each.needs.mode:
+            print(f"# {each.settings.name} should get {each.needs.mode} mode.")
+    for one in advice:
+        print(f"# {' '.join(str(one).split())}")
     print(
         f"# The config is valid. Shared memory: {mib(plan.memory_now)} now, "
         f"{mib(plan.memory_at_worst)} at worst (with every consumer), {mib(free)} available."
+        + (f" The kernel's own, for the queues: about {mib(kernel)}." if kernel else "")
     )

@@ -4,11 +4,14 @@ import logging
 import platform
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Final
 
 import msgspec
 
 from tiled import __version__
 from tiled.cli.options import Json, print_json
+from tiled.cli.selftest_xdp import XdpSelfTest
+from tiled.config.schema import XdpMode
 from tiled.devices import rdma_devices, resolve_interface
 from tiled.devices.links import describe_interface
 from tiled.errors import ResourceError
@@ -17,11 +20,15 @@ from tiled.providers.mlx5.library import find_pyverbs
 from tiled.providers.mlx5.probe import find_port, is_mlx5, link_named
 from tiled.providers.mlx5.selftest.checks import SelfTest
 
+TRY_XDP: Final = "To test AF_XDP, run `tiled selftest INTERFACE --peer ADDRESS`."
+
 
 def _only_card() -> str:
     names = [device.name for device in rdma_devices() if is_mlx5(device)]
     if not names:
-        raise ResourceError("there is no mlx5 card to test. `tiled devices` lists what there is.")
+        raise ResourceError(
+            f"there is no mlx5 card to test. `tiled devices` lists what there is. {TRY_XDP}"
+        )
     if len(names) > 1:
         raise ResourceError(f"there are several cards: {', '.join(names)}. Name one of them.")
     return names[0]
@@ -39,8 +46,6 @@ def _facts(link: Link, test: SelfTest) -> dict[str, str]:
     port, card, queues = find_port(link), test.ours.card, test.ours.queues[0]
     device = next(each for each in rdma_devices() if each.name == port.device)
     return {
-        "tiled": f"{__version__}, Python {platform.python_version()}",
-        "kernel": f"{platform.release()} on {platform.machine()}",
         "libraries": f"{_libraries()}, {find_pyverbs()}",
         "card": f"{device.name}, {device.model}, board {device.board}, firmware {device.firmware}",
         "port": f"{port.number}, {link.name}, {port.rate}, MTU {link.mtu}",
@@ -48,26 +53,54 @@ def _facts(link: Link, test: SelfTest) -> dict[str, str]:
     }
 
 
-def main(interface: str | None = None, /, *, json: Json = False) -> int:
-    """Check an mlx5 card against libmlx5, with frames that it sends to itself.
+def main(
+    interface: str | None = None,
+    /,
+    *,
+    peer: str | None = None,
+    xdp_mode: XdpMode = "auto",
+    json: Json = False,
+) -> int:
+    """Check an mlx5 card against libmlx5, or AF_XDP on any card against a peer.
 
     Parameters
     ----------
     interface
-        An interface, an RDMA device or a PCI address. Default: the only card.
+        An interface, an RDMA device or a PCI address. Default: the only mlx5 card.
+    peer
+        Test AF_XDP, with the address of a host behind that interface that answers pings.
+    xdp_mode
+        The mode to test AF_XDP in.
     """
     logging.basicConfig(format="%(message)s")
+    if interface is None and peer is not None:
+        raise ResourceError(
+            "name the interface that leads to the peer. `tiled devices` lists them."
+        )
     link = link_named(resolve_interface(_only_card() if interface is None else interface))
-    find_port(link)
+    if peer is None:
+        try:
+            find_port(link)
+        except ResourceError as error:
+            raise ResourceError(f"{error} {TRY_XDP}") from None
     if not describe_interface(link.name).has_link:
         raise ResourceError(f"{link.name} has no link. Set it up, and plug in its cable.")
     outcomes = []
     with ExitStack() as stack:
-        test = SelfTest(stack, link)
-        facts = _facts(link, test)
+        if peer is None:
+            test = SelfTest(stack, link)
+            facts, checks = _facts(link, test), test.run()
+        else:
+            xdp_test = XdpSelfTest(stack, link, peer, xdp_mode)
+            facts, checks = xdp_test.facts, xdp_test.run()
+        facts = {
+            "tiled": f"{__version__}, Python {platform.python_version()}",
+            "kernel": f"{platform.release()} on {platform.machine()}",
+            **facts,
+        }
         if not json:
             print(*(f"{label:<11} {value}" for label, value in facts.items()), "", sep="\n")
-        for outcome in test.run():
+        for outcome in checks:
             outcomes.append(outcome)
             if not json:
                 print(f"{outcome.check:<11} {outcome.result:<8} {outcome.detail}", flush=True)

@@ -11,6 +11,7 @@ from rich.text import Text
 from tiled.cli.options import ConfigFile, Flag, Json, RunDir, print_json, run_dir_of
 from tiled.client import control
 from tiled.protocol import Status
+from tiled.providers.base import Advice
 
 Row = dict[str, Any]
 RATE_SECONDS = 0.2
@@ -91,6 +92,8 @@ def main(
     )
     for interface in (each for each in status["interfaces"] if each["trouble"]):
         console.print(f"{interface['name']} has only the kernel path: {interface['trouble']}")
+    for advice in (each for interface in status["interfaces"] for each in interface["advice"]):
+        console.print(str(Advice(**advice)), soft_wrap=True)
     consumers = [_consumer(channel, each) for channel in channels for each in channel["consumers"]]
     chunks = [
         [f"{tile['interface']}/{tile['tile']}", *tile["chunks"].values()]

@@ -21,6 +21,7 @@ def assemble(config: Config, plan: Plan, channels: Channels, host: Host) -> Cons
     memory, sockets = channels.memory, channels.sockets
     consumers = Consumers(channels, Access(config.daemon))
     for each in plan.interfaces:
+        memory.fit_to_older_pools(each)
         tiles = [memory.tile(each, number) for number in range(each.settings.tiles)]
         channels.interfaces.append(Interface(each, tiles, host))
     left = LeftLanes(memory)

@@ -47,9 +47,10 @@ class Consumers:
         return peer in allowed or peer.uid == channel.owner
 
     def may_stay(self, channel: Channel, consumer: Consumer) -> bool:
-        sees_pool = any(lane.shows_a_pool for lane in consumer.lanes)
         peer = consumer.label.peer
-        return self.may_use(channel, peer) and (not sees_pool or peer in self.access.trusted)
+        return self.may_use(channel, peer) and all(
+            self._may_read(lane, peer) for lane in consumer.lanes
+        )
 
     def find(self, name: str, peer: Peer) -> Channel:
         channel = self.channels.by_name.get(name)
@@ -93,6 +94,8 @@ class Consumers:
         return next(found, None) or self._add_lane(channel, kind, shard, peer)
 
     def _may_read(self, lane: Lane, peer: Peer) -> bool:
+        if lane.shows_a_private_pool:
+            return peer.is_admin
         return peer in self.access.trusted or not lane.shows_a_pool
 
     def _lane_to_observe(self, channel: Channel, shard: int, peer: Peer) -> Lane:

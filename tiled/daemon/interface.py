@@ -13,7 +13,7 @@ from tiled.daemon.memory import TileSegments
 from tiled.daemon.plan import InterfacePlan, probe_of
 from tiled.daemon.process import WorkerGone, WorkerProcess
 from tiled.errors import ResourceError
-from tiled.providers.base import Link, Steering
+from tiled.providers.base import Advice, Link, Steering
 from tiled.tile import orders
 
 log = logging.getLogger("tiled")
@@ -64,6 +64,9 @@ class Interface:
         self.worker: WorkerProcess | None = None
         self.mode: str | None = None  # None while no tile runs
         self.trouble: str | None = None  # why it has only the kernel path
+        self.offloads: list[str] = []
+        self.advice: list[Advice] = []  # the running worker's
+        self._logged: set[Advice] = set()
         self.steering = Steering()
         self.is_beating = True
         self._patience = SILENT_TICKS  # that are left, for its tiles to run again
@@ -128,6 +131,7 @@ class Interface:
 
     async def _retire(self) -> None:
         self._serving.clear()
+        self.offloads, self.advice = [], []
         if self.mode:
             self.mode, self._down_since = None, time.monotonic_ns()
         if self.worker:
@@ -137,7 +141,7 @@ class Interface:
 
     async def _replace(self, link: Link | None, *, must_open: bool = False) -> None:
         """The old worker, if it lives, serves until the new one has loaded its code."""
-        plan, new = self.plan, WorkerProcess(self.plan.provider)
+        plan, new = self.plan, WorkerProcess(self.plan.provider, self._take_advice)
         try:
             await _hear_from(new)
             await self._retire()
@@ -161,7 +165,17 @@ class Interface:
             raise
         self._note_start(started)
 
+    def _take_advice(self, advice: list[Advice]) -> None:
+        self.advice = advice
+        self.log_once(advice)
+
+    def log_once(self, advice: Iterable[Advice]) -> None:
+        for each in (each for each in advice if each not in self._logged):
+            self._logged.add(each)
+            log.warning("%s", each)
+
     def _note_start(self, started: orders.Started) -> None:
+        self.offloads = started.offloads
         self.mode = started.mode or ("sockets" if self.plan.provider == "socket" else KERNEL_ONLY)
         self.trouble = (started.trouble or self.trouble) if self.mode == KERNEL_ONLY else None
         self._still_ticks = [0] * len(self.tiles)

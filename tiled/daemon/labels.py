@@ -28,6 +28,8 @@ class PoolLabel(Label, frozen=True):
     tx_chunks: int
     own_chunks: int
     chunks: int
+    # Only root and the daemon's user ever map it. None if made by a daemon that did not say.
+    private: bool | None = None
 
 
 class RingLabel(Label, frozen=True):

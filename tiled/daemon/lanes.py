@@ -13,6 +13,7 @@ from tiled.daemon.labels import LaneKind, RingLabel
 from tiled.daemon.memory import RETIRED, Memory, TileSegments
 from tiled.shm import layout, rings
 from tiled.shm.layout import Ring
+from tiled.shm.mapping import HUGE_PAGE
 from tiled.shm.segment import Segment
 
 _numbers = itertools.count(1)
@@ -32,6 +33,11 @@ class Lane:
     @property
     def shows_a_pool(self) -> bool:
         return any(not ring.stride for ring in self.headers())
+
+    @property
+    def shows_a_private_pool(self) -> bool:
+        pairs = zip(self.rings, self.headers(), strict=True)
+        return any(tile.plan.needs.keeps_pool_private and not ring.stride for tile, ring in pairs)
 
     @property
     def size(self) -> int:
@@ -64,7 +70,10 @@ def make_lane(
                 label, stride = RingLabel(*shape, *tile.key, None), rings.copy_stride(largest)
                 fill = partial(rings.fill_copy_ring, depth=depth, stride=stride)
             size = rings.ring_size(depth, stride)
-            lane.rings[tile] = memory.make(layout.RING, size, label, fill, tile.plan)
+            in_the_pools_place = kind == "first" and size > HUGE_PAGE and bool(stride)
+            lane.rings[tile] = memory.make(
+                layout.RING, size, label, fill, tile.plan, holds_frames=in_the_pools_place
+            )
         undo.pop_all()
     return lane
 

@@ -11,14 +11,18 @@ from typing import Final
 from tiled.config import Config
 from tiled.daemon import privileges, run_dir
 from tiled.daemon.supervisor import Supervisor
+from tiled.devices import capabilities
 from tiled.providers.xdp.bpf import remember_program_names
+from tiled.providers.xdp.permission import setup_capabilities
 from tiled.tile.state import MAX_FDS
 
 ALWAYS_KEPT: Final = ("net_admin", "net_bind_service")  # routes, socket buffers, low ports
-FOR_CARDS: Final = ("net_raw", "bpf", "ipc_lock")
 
 
 def _raise_limits() -> None:
+    if not capabilities.missing(["ipc_lock"]):  # which does not cover BPF maps on Linux 5.10
+        with suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)
     for limit in resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK:
         hard = resource.getrlimit(limit)[1]
         with suppress(ValueError, OSError):
@@ -42,7 +46,8 @@ def run(
     has_cards = any(each.provider != "socket" for each in config.interface)
     if has_cards:
         remember_program_names()
-    privileges.become(user, ALWAYS_KEPT + FOR_CARDS * has_cards)
+    for_cards = ("ipc_lock", *setup_capabilities()) if has_cards else ()
+    privileges.become(user, ALWAYS_KEPT + for_cards)
 
     async def live(folder_fd: int) -> None:
         supervisor, loop = Supervisor(config, path, folder), asyncio.get_running_loop()

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final, TypeVar
 
+from msgspec.structs import replace
+
 from tiled.daemon import labels
 from tiled.daemon.labels import AccountLabel, CountersLabel, Label, PoolLabel, RingLabel
 from tiled.daemon.plan import InterfacePlan
@@ -119,12 +121,31 @@ class Memory:
         label: Label,
         fill: Callable[[int], None] = lambda address: None,
         plan: InterfacePlan | None = None,
+        *,
+        holds_frames: bool = False,
     ) -> Segment:
         node = plan.node if plan else None
-        huge = kind == layout.POOL and plan is not None and plan.settings.huge_pages
+        huge = holds_frames and plan is not None and plan.settings.huge_pages
         with self.store.create(kind, size, label.encode(), node=node, huge=huge) as segment:
             fill(segment.address)
         return segment
+
+    def fit_to_older_pools(self, plan: InterfacePlan) -> None:
+        """Older daemons sized xdp's pools by another rule. So that an upgrade loses nothing, one
+        that a consumer waits for is served as it is, in whichever mode it allows."""
+        settings = plan.settings
+        if not plan.needs.takes_any_pool or settings.xdp_mode == "zero-copy":
+            return
+        for label, _ in self.left(PoolLabel):
+            receiving = label.own_chunks - label.tx_chunks - settings.batch
+            same = (label.interface, label.tx_chunks) == (settings.name, settings.tx_depth)
+            is_xdps = label.stride in (2048, 4096) and receiving % settings.rx_depth == 0
+            if label.private is None and same and is_xdps:
+                plan.chunks += label.own_chunks - plan.own_chunks
+                sizes = {"rx_chunks": receiving, "tx_chunks": label.tx_chunks, "queue_chunks": 0}
+                plan.needs = replace(
+                    plan.needs, stride=label.stride, keeps_pool_private=False, **sizes
+                )
 
     def tile(self, plan: InterfacePlan, number: int) -> TileSegments:
         name, needs = plan.settings.name, plan.needs
@@ -133,9 +154,10 @@ class Memory:
         counters = kept[0] if kept else self.make(layout.COUNTERS, Counters.SIZE, mark)
 
         shape = name, number, needs.stride, needs.tx_chunks, plan.own_chunks
+        wanted = PoolLabel(*shape, plan.chunks, needs.keeps_pool_private)
         first = layout.PAGE + needs.tx_chunks * needs.stride
         for label, pool in self.left(PoolLabel):
-            if label == PoolLabel(*shape, label.chunks):
+            if replace(label, private=bool(label.private)) == replace(wanted, chunks=label.chunks):
                 in_slots: set[int] = set()
                 for ring_label, ring in self.left(RingLabel):
                     if ring_label.pool == pool.path.name:
@@ -147,13 +169,13 @@ class Memory:
                     plan, number, self.take(pool), counters, label.chunks, unused[reserved:]
                 )
 
-        size, wanted = plan.pool_size, PoolLabel(*shape, plan.chunks)
+        size = plan.pool_size
         try:
-            pool = self.make(layout.POOL, size, wanted, plan=plan)
+            pool = self.make(layout.POOL, size, wanted, plan=plan, holds_frames=True)
         except NoSpace:
             if not self.remove_leftovers():
                 raise
-            pool = self.make(layout.POOL, size, wanted, plan=plan)
+            pool = self.make(layout.POOL, size, wanted, plan=plan, holds_frames=True)
         start = layout.PAGE + plan.own_chunks * needs.stride
         fresh = rings.chunk_ids(start, needs.stride, plan.chunks - plan.own_chunks)
         return TileSegments(plan, number, pool, counters, plan.chunks, fresh)

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any, Final
 
 from msgspec.structs import replace
 
-from tiled.config import ChannelConfig, Config, InterfaceConfig
+from tiled.config import ChannelConfig, Config, DaemonConfig, InterfaceConfig
 from tiled.config.consistency import check_channels
 from tiled.config.schema import MAX_DATAGRAM
 from tiled.config.values import Invalid
-from tiled.daemon import privileges
-from tiled.devices import numa_node, resolve_interface
+from tiled.devices import capabilities, numa_node, resolve_interface
 from tiled.errors import ConfigError, ResourceError
 from tiled.jit.layout import round_up
-from tiled.providers.base import CHUNK_SLACK, Link, Needs
+from tiled.providers.base import CHUNK_SLACK, Advice, Link, Needs
 from tiled.providers.socket.messages import HEADROOM
 from tiled.shm import rings, segment
 from tiled.shm.layout import PAGE
@@ -57,6 +56,26 @@ class InterfacePlan:
     @property
     def pool_size(self) -> int:
         return rings.pool_size(self.chunks, self.needs.stride)
+
+    @property
+    def kernel_memory(self) -> int:
+        fixed, per_chunk = self.needs.kernel_memory
+        return fixed + per_chunk * (self.chunks - self.needs.queue_chunks)
+
+    def advice(self, daemon: DaemonConfig) -> list[Advice]:
+        """On the plan's own choices. The provider has its own."""
+        name = self.settings.name
+        if self.provider == "socket" and self.passed_over:
+            reasons = " ".join(f"Not {other}: {why}" for other, why in self.passed_over.items())
+            return [Advice(f"{name} gets only kernel sockets. {reasons}")]
+        if self.needs.keeps_pool_private and daemon.trusted:
+            text = (
+                f"trusted users read {name}'s channels from copy rings, since in zero copy its "
+                "pools hold the host's other traffic too. To let them see that, set xdp_mode = "
+                '"zero-copy".'
+            )
+            return [Advice(text)]
+        return []
 
 
 @dataclass
@@ -104,10 +123,9 @@ def choose_provider(
             continue
         try:
             needs: Needs = probe_of(provider).probe(link, settings)
-            if check_privilege and (lacking := privileges.missing(needs.setup_capabilities)):
-                raise ResourceError(
-                    f"the {provider} provider lacks a capability. {privileges.cure(lacking)}"
-                )
+            if check_privilege and capabilities.missing(needs.setup_capabilities):
+                cure = capabilities.cure(needs.setup_capabilities)
+                raise ResourceError(f"the {provider} provider lacks a capability. {cure}")
             return provider, needs, passed_over
         except ResourceError as error:
             if settings.provider != "auto":
@@ -181,16 +199,17 @@ def pinned_size(interfaces: Sequence[InterfacePlan]) -> int:
 
 def pin_limit() -> float:
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    unlimited = limit == resource.RLIM_INFINITY or not privileges.missing(["ipc_lock"])
+    unlimited = limit == resource.RLIM_INFINITY or not capabilities.missing(["ipc_lock"])
     return float("inf") if unlimited else limit
 
 
 def _fit(interfaces: list[InterfacePlan], channels: list[ChannelConfig], free: int) -> Plan:
+    queues = sum(each.settings.tiles * each.own_chunks * each.needs.stride for each in interfaces)
     for depth in DEFAULT_DEPTHS:
         plan = _measure(interfaces, [replace(each, depth=each.depth or depth) for each in channels])
         roomy = plan.memory_at_worst <= 0.9 * free or depth <= ROOMY_DEPTH
         pinnable = pinned_size(interfaces) <= 0.9 * pin_limit()
-        if roomy and pinnable and plan.memory_now <= min(free // 2, DEFAULT_MEMORY):
+        if roomy and pinnable and plan.memory_now <= min(free // 2, DEFAULT_MEMORY + queues):
             break
     return plan
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Final
 
+from tiled.devices import capabilities
+from tiled.devices.capabilities import Sets, prctl
 from tiled.errors import ResourceError
-from tiled.tile import capabilities
-from tiled.tile.capabilities import Sets, prctl
 
 log = logging.getLogger("tiled")
 
@@ -19,35 +19,11 @@ PR_CAP_AMBIENT_RAISE: Final = 2
 MASK_BITS: Final = 64
 
 
-def missing(wanted: Iterable[str]) -> list[str]:
-    """Those of the capabilities that this process lacks."""
-    held = capabilities.current().effective
-    return [name for name in dict.fromkeys(wanted) if not held & capabilities.mask([name])]
-
-
 def lowest_open_port() -> int:
     """A port below this one needs CAP_NET_BIND_SERVICE."""
     with suppress(OSError), open("/proc/sys/net/ipv4/ip_unprivileged_port_start") as setting:
         return int(setting.read())
     return 1024
-
-
-def command_with(wanted: Iterable[str]) -> str:
-    """The shell command that runs the daemon as this user, with these capabilities."""
-    added = ",".join(f"+{name}" for name in dict.fromkeys(wanted))
-    return (
-        f'sudo setpriv --reuid="$(id -u)" --regid="$(id -g)" --init-groups --inh-caps={added} '
-        f'--ambient-caps={added} "$(command -v tiled)" run'
-    )
-
-
-def cure(wanted: Iterable[str]) -> str:
-    """The sentence that says how to run with these capabilities."""
-    names = list(dict.fromkeys(wanted))
-    return (
-        f"Grant {', '.join(f'CAP_{name.upper()}' for name in names)}: run tiled as root, from its "
-        f"systemd unit (see AmbientCapabilities there), or with `{command_with(names)}`."
-    )
 
 
 def account_of(user: str) -> pwd.struct_passwd:
@@ -64,10 +40,10 @@ def account_of(user: str) -> pwd.struct_passwd:
 
 
 def _switch_to(account: pwd.struct_passwd) -> None:
-    if lacking := missing(["setuid", "setgid"]):
+    if lacking := capabilities.missing(["setuid", "setgid"]):
         raise ResourceError(
             f"cannot become the user {account.pw_name!r} without CAP_{lacking[0].upper()}. "
-            "Start tiled as root or as that user, or remove `user` from [daemon]."
+            "Grant that, start tiled as that user, or remove `user` from [daemon]."
         )
     prctl(PR_SET_KEEPCAPS, 1)
     os.initgroups(account.pw_name, account.pw_gid)

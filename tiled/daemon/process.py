@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Final
 
 from tiled import protocol
@@ -15,6 +16,7 @@ from tiled.daemon.channel import Parcel
 from tiled.daemon.links import drive, ready
 from tiled.errors import ResourceError, TiledError
 from tiled.protocol import Refused
+from tiled.providers.base import Advice
 from tiled.tile import orders
 
 STOP_SECONDS: Final = 5.0
@@ -25,7 +27,8 @@ class WorkerGone(Exception):
 
 
 class WorkerProcess:
-    def __init__(self, provider: str) -> None:
+    def __init__(self, provider: str, advise: Callable[[list[Advice]], None]) -> None:
+        self._advise = advise
         self._link, theirs = socket.socketpair()
         with theirs:
             level = logging.getLogger("tiled").getEffectiveLevel()
@@ -115,6 +118,8 @@ class WorkerProcess:
                     self.error = refusal.exception()
                 case orders.Upstream(losses=losses):
                     self.losses = losses
+                case orders.Advised(advice=advice):
+                    self._advise(advice)
                 case answer:
                     self.answers += 1
                     if not (waiter := self._waiting.popleft()).done():

@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Final
 
+import msgspec
+
+from tiled.config import DaemonConfig
 from tiled.daemon.channel import Channel, Consumer
 from tiled.daemon.channels import Channels
 from tiled.daemon.interface import KERNEL_ONLY, Interface
@@ -64,13 +67,15 @@ def _tile(interface: Interface, tile: TileSegments, in_slots: int) -> dict[str, 
     }
 
 
-def _interface(interface: Interface, socket_drops: int) -> dict[str, Any]:
+def _interface(interface: Interface, socket_drops: int, daemon: DaemonConfig) -> dict[str, Any]:
     losses = interface.upstream_losses() + Counter(socket_full=socket_drops)
     return {
         "name": interface.name,
         "provider": interface.plan.provider,
         "mode": interface.mode or "down",
         "trouble": interface.trouble,
+        "offloads": interface.offloads,
+        "advice": msgspec.to_builtins(interface.plan.advice(daemon) + interface.advice),
         "wait": interface.plan.settings.wait,
         "worker_pid": interface.worker.pid if interface.worker else None,
         "restarts": interface.tiles[0].books.restarts,
@@ -125,7 +130,7 @@ def _channel(channel: Channel) -> dict[str, Any]:
     }
 
 
-def snapshot(channels: Channels) -> dict[str, Any]:
+def snapshot(channels: Channels, daemon: DaemonConfig) -> dict[str, Any]:
     in_slots: Counter[TileSegments] = Counter()
     for lane in (lane for channel in channels.by_name.values() for lane in channel.lanes):
         for tile, segment in lane.rings.items():
@@ -133,7 +138,7 @@ def snapshot(channels: Channels) -> dict[str, Any]:
             in_slots[tile] += 0 if ring.stride else ring.depth
     drops, interfaces = channels.sockets.drops(), channels.interfaces
     return {
-        "interfaces": [_interface(each, drops[each.name]) for each in interfaces],
+        "interfaces": [_interface(each, drops[each.name], daemon) for each in interfaces],
         "tiles": [_tile(each, tile, in_slots[tile]) for each in interfaces for tile in each.tiles],
         "channels": [_channel(each) for each in channels.by_name.values()],
         "routes": channels.mirror.statistics() if channels.mirror else None,

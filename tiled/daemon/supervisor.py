@@ -75,7 +75,7 @@ class Supervisor:
 
     async def status(self, audit: bool = False) -> dict[str, Any]:
         audited = [await each.synced(audit=True) for each in self.channels.interfaces if audit]
-        report = status.snapshot(self.channels)
+        report = status.snapshot(self.channels, self.config.daemon)
         counts = (chunks for answer in audited for chunks in answer.chunks)
         for tile, chunks in zip(report["tiles"], counts, strict=False):
             tile["chunks"] = chunks
@@ -105,6 +105,8 @@ class Supervisor:
         else:
             self.config = new
             self._reloads["applied"] += 1
+            for each in self.channels.interfaces:
+                each.log_once(each.plan.advice(new.daemon))
             await self.channels.synced()
             changes = (
                 f"{how} {', '.join(map(repr, names))}" for how, names in report.items() if names
@@ -189,6 +191,7 @@ class Supervisor:
         for each in self.channels.interfaces:
             for provider, why in each.plan.passed_over.items():
                 log.info("%s: not using %s: %s", each.name, provider, why)
+            each.log_once(each.plan.advice(self.config.daemon))
             tiles = f"{len(each.tiles)} tile{'s' * (len(each.tiles) > 1)}"
             log.info("%s: using %s (%s), with %s", each.name, each.plan.provider, each.mode, tiles)
 

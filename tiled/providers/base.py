@@ -19,14 +19,14 @@ Leaving that context stops the card's use of the memory. A failure raises Resour
     receive(queues, frames, limit) -> int    fill in up to `limit` of the `Frame`s, and prefetch
                                              their headers; how many
     refill(queues, frames, count)            follows every receive that found frames. Each
-                                             `Frame.chunk` now names a chunk for the card, so the
-                                             card always holds the same number.
+                                             `Frame.chunk` but 0 now names a chunk for the card,
+                                             so the card always holds the same number.
     reserve(queues, frames, limit) -> int    set the `start` of up to `limit` of the `Frame`s to
-                                             free buffers of `Needs.max_frame` bytes; how many
+                                             free buffers of `max_frame` bytes; how many
     submit(queues, frames, count)            queue the first `count` of those, at least one, now
                                              with `length` and `flags`. The rest stay free.
     flush(queues)                            hand over what was submitted
-    complete(queues) -> int                  take back sent buffers; how many are still out.
+    complete(queues) -> int                  take back sent buffers; 0 if none is still out.
                                              Called after each flush, and until it returns 0.
     arm(queues) -> bool                      ask for a wake-up on `wait_fds`; False if a frame
                                              came meanwhile
@@ -35,7 +35,7 @@ Leaving that context stops the card's use of the memory. A failure raises Resour
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Final, Protocol
+from typing import Final, Literal, Protocol
 
 from msgspec import Struct
 
@@ -51,6 +51,7 @@ CHECKSUM_GOOD: Final = 1 << 8  # the card verified the outermost IP and UDP chec
 CHECKSUM_MAY_BE_UNFINISHED: Final = 1 << 9  # the driver may leave only the pseudo-header's sum
 FRAME_TOO_LONG: Final = 1 << 10  # it did not fit the chunk; only `chunk` is set
 FRAME_ERROR: Final = 1 << 11  # the card reported an error; only `chunk` is set
+BORROWED: Final = 1 << 12  # `chunk` is 0: the frame lies in the provider's memory until `refill`
 
 # Frame.flags, when sending.
 SEND_CHECKSUM: Final = 1  # the IPv4 and UDP checksum fields are zero, for the card to fill in
@@ -58,8 +59,8 @@ SEND_HASH_SHIFT: Final = 16  # the flow's hash is above this bit, for a bond to 
 
 
 class Frame(Layout, size=32):
-    chunk: I64  # the address of the chunk
-    start: I64  # the address of the Ethernet header, inside the chunk
+    chunk: I64  # the address of the chunk that it owns; 0 if it owns none, and must be copied
+    start: I64  # the address of the Ethernet header
     length: U32
     flags: U32
     timestamp: I64  # nanoseconds since the epoch; read only with HARDWARE_TIME
@@ -84,13 +85,36 @@ class Link(Struct, frozen=True):
     members: tuple[int, ...] = ()  # the indexes of a bond's members
 
 
+class Advice(Struct, frozen=True):
+    """Some traffic takes a slower way than the user would think."""
+
+    text: str  # which, and why; and the cure, unless that is a command
+    cure: str | None = None  # a command for root's shell, while tiled is stopped
+
+    def __str__(self) -> str:
+        return self.text + (f" Run `{self.cure}` while tiled is stopped." if self.cure else "")
+
+
+class Outcome(Struct, frozen=True):
+    """Of one check of a self-test."""
+
+    check: str
+    result: Literal["ok", "FAILED", "skipped"]
+    detail: str
+
+
 class Needs(Struct, frozen=True):
     """What a provider needs of each tile's memory, and of the worker."""
 
     stride: int  # bytes from one chunk to the next: a multiple of 64
-    max_frame: int  # the longest frame that a chunk takes, in either direction
+    max_frame: int  # the longest frame on the fast path, in either direction
     rx_chunks: int
-    tx_chunks: int
+    tx_chunks: int  # for the provider alone
+    queue_chunks: int = 0  # the first of those, for receive queues whose frames are BORROWED
+    keeps_pool_private: bool = False  # the card writes the host's other traffic there too
+    kernel_memory: tuple[int, int] = (0, 0)  # bytes in all, and for each chunk beyond those
+    mode: str | None = None  # the one that the card is likely to have
+    advice: tuple[Advice, ...] = ()  # as far as it can be known without opening the card
     pins_memory: bool = True  # the pool counts against the locked-memory limit
     takes_any_pool: bool = False  # it can serve a changed link from the pools of an earlier probe
     setup_capabilities: tuple[str, ...] = ()  # "net_raw" and the like, for `open_card`
@@ -117,6 +141,7 @@ class TileMemory:
 class TileQueues:
     address: int  # passed to the compiled functions
     wait_fds: Sequence[int]  # one of them turns readable after `arm`, when a frame comes
+    max_frame: int | None = None  # in place of `Needs.max_frame`, which an earlier probe gave
 
 
 class Rule(Struct, frozen=True, order=True):
@@ -145,6 +170,14 @@ class Card(Protocol):
     @property
     def mode(self) -> str:
         """One short word for `status`, such as "zero-copy"."""
+
+    @property
+    def offloads(self) -> Sequence[str]:
+        """What the card or its driver does for the tiles, such as "send checksums"."""
+
+    @property
+    def advice(self) -> Sequence[Advice]:
+        """It may change with `steer`."""
 
     @property
     def tiles(self) -> Sequence[TileQueues]: ...

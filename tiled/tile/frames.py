@@ -64,6 +64,14 @@ def build(flow: Flow, frame: Frame, payload: int, length: int) -> None:
     frame.length, frame.flags = max(headers + length, f.MIN_FRAME), flow.submit_flags
 
 
+@routine
+def finish_for_a_capture(flow: Flow, frame: Frame, length: int) -> None:
+    """A capture shows the checksums that go on the wire, so the card must not be left to it."""
+    if frame.flags & SEND_CHECKSUM:
+        _finish_in_software(flow, frame.start, length)
+        frame.flags ^= SEND_CHECKSUM
+
+
 @inline
 def is_plain(flow: Flow) -> bool:
     """Untagged, in no tunnel, and with checksums that the card fills in."""

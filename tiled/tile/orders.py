@@ -6,7 +6,7 @@ Where descriptors are "for each tile", that is each of this worker's.
 
 from tiled.config import ChannelConfig, InterfaceConfig
 from tiled.protocol import Message, Refused
-from tiled.providers.base import Link, Needs, Steering
+from tiled.providers.base import Advice, Link, Needs, Steering
 from tiled.providers.socket.ports import Place
 
 TAP = -1  # in place of a shard: the lane that takes copies of sent frames
@@ -99,10 +99,15 @@ class Hello(Message):
 class Started(Message):
     mode: str | None  # None: it has only the kernel path
     trouble: str | None  # and why, if it tried for more
+    offloads: list[str]
 
 
 class Synced(Message):
     chunks: list[dict[str, int]]  # after an audit, for each tile, by owner
+
+
+class Advised(Message):
+    advice: list[Advice]  # all that holds now
 
 
 class Upstream(Message):
@@ -124,4 +129,4 @@ Order = (
     | Sync
     | Stop
 )
-News = Hello | Started | Synced | Upstream | Refused
+News = Hello | Started | Synced | Advised | Upstream | Refused

@@ -6,6 +6,7 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of, offset_of
 from tiled.providers.base import Frame
+from tiled.providers.socket.messages import HEADROOM
 from tiled.shm.counters import RX_RING_FULL, RX_TOO_LARGE, Counters
 from tiled.shm.doorbell import ring_doorbell
 from tiled.shm.layout import (
@@ -23,6 +24,7 @@ from tiled.wire import formats as f
 from tiled.wire.addresses import destination_of, flow_hash, is_multicast, pick, source_of
 
 _SPREAD: Final = 0x2545F4914F6CDD1D
+LONG_FRAME: Final = 2048  # above this, the C library's copy is quicker than ours
 SLOT_PLACE: Final = offset_of(Slot, "chunk")  # and the interface, as one word
 SLOT_SHAPE: Final = offset_of(Slot, "length")  # and the four fields after it
 
@@ -38,7 +40,7 @@ class Run(NamedTuple):
 
 
 class Datagram(NamedTuple):
-    chunk: int  # 0 if it lies in no chunk; then no ring of its channel swaps
+    chunk: int  # 0 if it owns no chunk; then every ring copies it
     frame: int
     ip: int
     payload: int
@@ -102,7 +104,9 @@ def shape_of(frame_back: int, ip_back: int, flags: int) -> int:
 @inline
 def _copy_frame(target: int, frame: int, length: int) -> None:
     """Not a byte more, since what follows may be another channel's. A frame has at least 32."""
-    if raw.likely(length >= 64):
+    if raw.unlikely(length > LONG_FRAME):
+        raw.copy(target, frame, length)
+    elif raw.likely(length >= 64):
         raw.copy(target, frame, 64)
         done = 64
         while done < length - 64:
@@ -158,7 +162,8 @@ def _room_after_all(outlet: Outlet, wanted: int) -> int:
 def offer(tile: Tile, first_outlet: int, run: Run) -> int:
     """Publish to each ring what it has room for. Returns how many at least one took.
 
-    A ring that swaps takes the frames' chunks, and leaves others in their place.
+    A ring that swaps takes the frames' chunks, and leaves others in their place. Frames that own
+    no chunk are copied into the slots' chunks.
     """
     address, most = first_outlet, 0
     while address:
@@ -170,7 +175,7 @@ def offer(tile: Tile, first_outlet: int, run: Run) -> int:
                 continue
         if outlet.head == outlet.announced:
             outlet.next_touched, tile.touched = tile.touched, address_of(outlet)
-        if outlet.stride:
+        if outlet.stride or not Frame.at(run.frames).chunk:
             _copy_into(outlet, run, count)
         else:
             _fill_slots(outlet, run, count, True)
@@ -221,7 +226,10 @@ def deliver(tile: Tile, binding: Binding, datagram: Datagram) -> int:
     """Publish one datagram, or count the drop. Returns the chunk that is free."""
     channel, shard, length = Channel.at(binding.channel), 0, datagram.length
     # Behind unusually long headers, a copy ring's chunk holds a little less.
-    room = channel.max_datagram + min(0, HEADER_ROOM - (datagram.payload - datagram.frame))
+    headers = datagram.payload - datagram.frame
+    room = channel.max_datagram + min(0, HEADER_ROOM - headers)
+    if raw.unlikely(not datagram.chunk) and channel.max_datagram <= tile.inbox.capacity:
+        room = min(room, tile.inbox.capacity + HEADROOM - headers)  # and so does one of the pool
     if length > room:
         Counters.at(tile.counters).rx_dropped[RX_TOO_LARGE] += 1
         return datagram.chunk

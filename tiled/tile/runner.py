@@ -12,6 +12,7 @@ from typing import Any, Final
 
 from tiled import jit
 from tiled.config import InterfaceConfig
+from tiled.devices.capabilities import prctl
 from tiled.errors import ResourceError
 from tiled.jit.layout import Layout, address_of, offset_of
 from tiled.providers.base import Needs, TileMemory, TileQueues
@@ -20,7 +21,6 @@ from tiled.shm.counters import Counters, settle
 from tiled.shm.layout import COUNTERS, PAGE, POOL
 from tiled.shm.mapping import Mapping, map_segment
 from tiled.tile import state
-from tiled.tile.capabilities import prctl
 from tiled.tile.state import NEVER, Tile
 
 DRAIN_NS: Final = 1_000_000_000
@@ -57,7 +57,6 @@ class Runner:
         self.epoll = select.epoll()
         tile.counters = self._counters.address
         tile.batch, tile.epoll, tile.epoch = settings.batch, self.epoll.fileno(), 1
-        tile.max_frame = needs.max_frame
         self._tiles = settings.tiles
         spins = {"spin": NEVER, "adaptive": 1000 * settings.spin_us, "sleep": 0}
         tile.spin_ns = spins[settings.wait]
@@ -132,6 +131,7 @@ class Runner:
     def connect(self, queues: TileQueues, interface: int) -> None:
         del self.spare[: self.needs.rx_chunks]
         self.tile.queues, self.tile.interface = queues.address, interface
+        self.tile.max_frame = queues.max_frame or self.needs.max_frame
         for fd in queues.wait_fds:
             self.epoll.register(fd, select.EPOLLIN)
 

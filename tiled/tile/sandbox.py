@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Final
 
+from tiled.devices import capabilities
 from tiled.errors import ResourceError
-from tiled.tile import capabilities
 
 log = logging.getLogger("tiled")
 

@@ -15,7 +15,7 @@ from tiled.shm.layout import IPV6, SEND_ALIGN, SENT, AccountTile, Send
 from tiled.shm.sends import record_size
 from tiled.tile import provider
 from tiled.tile.flows import expire_flows, find_flow, header_of
-from tiled.tile.frames import SEND_LENGTH, build, build_run, is_plain
+from tiled.tile.frames import SEND_LENGTH, build, build_run, finish_for_a_capture, is_plain
 from tiled.tile.kernel_receive import Envelope, deliver_bare
 from tiled.tile.kernel_send import drop, gather, send_gathered
 from tiled.tile.publish import Datagram, announce, tap
@@ -122,6 +122,7 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
             if raw.unlikely(flow.outer != 0):
                 Counters.at(tile.counters).tx_tunnelled += 1
             if raw.unlikely(is_tapped != 0):
+                finish_for_a_capture(flow, frame, length)
                 ip, payload = frame.start + flow.ip, frame.start + flow.header_length
                 _tap(tile, channel, frame.start, ip, payload, length)
             elif address_of(flow) == previous and allowance == NEVER and is_plain(flow):

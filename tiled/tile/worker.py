@@ -14,14 +14,14 @@ from functools import partial
 from typing import Final
 
 from tiled import protocol
+from tiled.devices.capabilities import prctl
 from tiled.errors import ResourceError, TiledError
 from tiled.logs import configure_logging
 from tiled.protocol import Message, Refused
-from tiled.providers.base import Card, CardFault, Steering
+from tiled.providers.base import Advice, Card, CardFault, Steering
 from tiled.shm.layout import ACCOUNT, PAGE
 from tiled.shm.mapping import Mapping, map_segment
 from tiled.tile import orders, sandbox, state
-from tiled.tile.capabilities import prctl
 from tiled.tile.runner import Runner, load_loop
 from tiled.tile.wiring import Wiring
 
@@ -43,6 +43,7 @@ class Worker:
         self._steering = Steering()
         self._card: Card | None = None
         self._losses: dict[str, int] = {}
+        self._advice: list[Advice] = []
         self._tile_ended = os.eventfd(0)
         self._waiter = select.poll()
 
@@ -139,6 +140,12 @@ class Worker:
             raise
         except ResourceError as error:
             logging.warning("some packets will come by the kernel path: %s", error)
+        self._report_advice(card)
+
+    def _report_advice(self, card: Card) -> None:
+        if (advice := list(card.advice)) != self._advice:
+            self._advice = advice
+            self.tell(orders.Advised(advice))
 
     def _set_consumer(self, order: orders.SetConsumer, fds: list[int]) -> None:
         memory = [map_segment(fds[0], ACCOUNT)]
@@ -180,6 +187,7 @@ class Worker:
                 trouble = str(error)
             else:
                 self._card = card
+                self._report_advice(card)
                 for runner, queues in zip(self._runners, card.tiles, strict=True):
                     runner.connect(queues, order.link.index)
                 for fd in card.event_fds:
@@ -194,7 +202,8 @@ class Worker:
             sandbox.close_sandbox(
                 needs.steering_capabilities if self._card else (), needs.system_calls
             )
-        self.tell(orders.Started(self._card.mode if self._card else None, trouble))
+        mode, offloads = (self._card.mode, self._card.offloads) if self._card else (None, ())
+        self.tell(orders.Started(mode, trouble, list(offloads)))
 
     def hand_back_ports(self) -> None:
         """From now on the kernel's sockets queue what comes, and the tiles drain the card."""

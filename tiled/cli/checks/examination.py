@@ -48,9 +48,6 @@ class _Links:
         indexes = tuple(member["index"] for member in members)
         return Link(name, found["index"], found.get_attr("IFLA_MTU"), mac, indexes)
 
-    def has_vlans(self, link: Link) -> bool:
-        return any(_kind(each) == "vlan" for each in self._under(link.index, "IFLA_LINK"))
-
     def candidates(self) -> list[str]:
         """The interfaces that someone would put into a config."""
         usable = {
@@ -63,13 +60,12 @@ class _Links:
         return cards or list(usable)  # a container has only virtual ones
 
 
-def _interface(plan: InterfacePlan, links: _Links, tile_cpus: set[int]) -> Iterator[Finding]:
+def _interface(plan: InterfacePlan, config: Config, tile_cpus: set[int]) -> Iterator[Finding]:
     assert plan.link is not None
-    yield from interfaces.provider(plan)
+    yield from interfaces.provider(plan, config.daemon)
     if plan.provider == "xdp":
         for device in devices_of(plan.link):
-            has_vlans = links.has_vlans(plan.link)
-            yield from interfaces.queues(device, plan.settings.tiles, has_vlans=has_vlans)
+            yield from interfaces.queues(device, plan.settings.tiles)
     yield from interfaces.numa(plan.settings, plan.node)
     for index in plan.link.members or [plan.link.index]:
         yield from interfaces.interrupts(socket.if_indextoname(index), plan.node, tile_cpus)
@@ -113,4 +109,4 @@ def examine(config: Config | None, run_dir: Path) -> Iterator[Finding]:
         tile_cpus = {cpu for each in config.interface for cpu in each.cpus}
         for interface in plan.interfaces:
             if interface.link:
-                yield from _interface(interface, links, tile_cpus)
+                yield from _interface(interface, config, tile_cpus)

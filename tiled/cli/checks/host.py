@@ -15,9 +15,11 @@ from tiled.config import Config
 from tiled.daemon import privileges
 from tiled.daemon.plan import Plan, pin_limit, pinned_size
 from tiled.devices import rdma_devices, sysfs
+from tiled.devices.capabilities import command_with, missing, spelled
 from tiled.errors import ResourceError
 from tiled.providers.mlx5.library import find_pyverbs
 from tiled.providers.socket.ports import RECEIVE_BUFFER, SEND_BUFFER
+from tiled.providers.xdp.permission import setup_capabilities
 from tiled.providers.xdp.probe import check_kernel
 from tiled.shm import segment
 from tiled.shm.mapping import HUGE_PAGE, mib
@@ -34,20 +36,23 @@ def capabilities(config: Config, plan: Plan | None) -> Iterator[Finding]:
     for interface in plan.interfaces if plan else ():
         needed += interface.needs.setup_capabilities
     if any(each.provider != "socket" for each in config.interface) or not config.channel:
-        useful += ["net_raw", "net_admin", "bpf"]
+        useful += setup_capabilities()
     lowest = privileges.lowest_open_port()
     if any(port < lowest for channel in config.channel for port in channel.ports):
         needed.append("net_bind_service")
-    if not (lacking := privileges.missing([*needed, *useful])):
+    if not (lacking := missing([*needed, *useful])):
         yield Finding("capabilities", "ok", "this shell has all that the config needs")
         return
-    is_fatal = bool(privileges.missing(needed))
+    is_fatal = bool(missing(needed))
+    cure = command_with([*needed, *useful])
+    for_root = " Root lacks it only if its container or unit takes it away: allow it there."
     yield Finding(
         "capabilities",
         "problem" if is_fatal else "advice",
-        f"this shell lacks {', '.join(f'CAP_{name.upper()}' for name in lacking)}"
-        f"{'' if is_fatal else ', which the fast path needs'}. {UNIT_NOTE}",
-        privileges.command_with(lacking),
+        f"this shell lacks {spelled(lacking)}"
+        f"{'' if is_fatal else ', which the fast path needs'}. {UNIT_NOTE}"
+        f"{'' if cure else for_root}",
+        cure,
     )
 
 
@@ -133,7 +138,7 @@ def socket_buffers(proc: Path = PROC) -> Iterator[Finding]:
     wanted = {"rmem_max": RECEIVE_BUFFER, "wmem_max": SEND_BUFFER}
     limits = {name: sysfs.read(proc / "sys/net/core" / name) for name in wanted}
     low = {name: int(text) for name, text in limits.items() if text and int(text) < wanted[name]}
-    if not privileges.missing(["net_admin"]):
+    if not missing(["net_admin"]):
         yield Finding("socket buffers", "ok", "CAP_NET_ADMIN lifts their limits")
     elif low:
         now = " and ".join(f"net.core.{name} is {size}" for name, size in low.items())

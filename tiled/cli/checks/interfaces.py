@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tiled.cli.checks.finding import PROC, Finding, cpus_in, listed
-from tiled.config import InterfaceConfig
+from tiled.config import DaemonConfig, InterfaceConfig
 from tiled.daemon.plan import InterfacePlan
 from tiled.devices import sysfs
 from tiled.devices.names import function_of
@@ -13,16 +13,16 @@ from tiled.providers.xdp import bpf
 from tiled.providers.xdp.device import Device, occupied
 
 
-def provider(plan: InterfacePlan) -> Iterator[Finding]:
-    name = plan.settings.name
-    if plan.provider == "socket" and plan.passed_over:
-        reasons = " ".join(f"Not {other}: {why}" for other, why in plan.passed_over.items())
-        yield Finding("provider", "advice", f"{name} gets only kernel sockets. {reasons}")
-    else:
-        yield Finding("provider", "ok", f"{name} gets {plan.provider}")
+def provider(plan: InterfacePlan, daemon: DaemonConfig) -> Iterator[Finding]:
+    if plan.provider != "socket" or not plan.passed_over:
+        mode = f", in {plan.needs.mode} mode" if plan.needs.mode else ""
+        yield Finding("provider", "ok", f"{plan.settings.name} gets {plan.provider}{mode}")
+    for each in *plan.advice(daemon), *plan.needs.advice:
+        cure = each.cure and " && ".join(f"sudo {step}" for step in each.cure.split(" && "))
+        yield Finding("provider", "advice", each.text, cure)
 
 
-def queues(device: Device, tiles: int, *, has_vlans: bool) -> Iterator[Finding]:
+def queues(device: Device, tiles: int) -> Iterator[Finding]:
     """For the xdp provider. The others make queues of their own."""
     count = device.queues.receive
     text = f"{device.name} has {count} for {tiles} tile{'s' * (tiles > 1)}"
@@ -31,9 +31,6 @@ def queues(device: Device, tiles: int, *, has_vlans: bool) -> Iterator[Finding]:
     else:
         why = "each costs memory and polling" if count % tiles == 0 else "they divide unevenly"
         yield Finding("queues", "advice", f"{text}, and {why}", f"sudo {device.with_queues(tiles)}")
-    if has_vlans and device.strips_vlan_tags:
-        text = f"{device.name} strips VLAN tags, so tagged packets take the kernel path"
-        yield Finding("queues", "advice", text, f"sudo ethtool -K {device.quoted} rxvlan off")
     if device.program and bpf.program_name(device.program) is None:
         text = f"unless a tiled daemon runs there now: {occupied(device)}"
         yield Finding("queues", "advice", text)

@@ -11,9 +11,9 @@ from typing import Final
 from tiled.config.schema import InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.jit.layout import address_of
-from tiled.providers.base import CardFault, Link, Needs, Steering, TileMemory, TileQueues
+from tiled.providers.base import Advice, CardFault, Link, Needs, Steering, TileMemory, TileQueues
+from tiled.providers.clock import CardClock, Clock
 from tiled.providers.mlx5 import layout as mlx5
-from tiled.providers.mlx5.clock import CardClock
 from tiled.providers.mlx5.device import OpenPort, open_port
 from tiled.providers.mlx5.library import VerbsError, attempt, pyverbs
 from tiled.providers.mlx5.probe import find_port
@@ -23,7 +23,7 @@ from tiled.providers.mlx5.tile import TileVerbs
 log = logging.getLogger("tiled")
 
 SEND_TIMEOUT: Final = 15.0  # seconds, as in the kernel's driver: pause frames may hold a queue
-NO_CLOCK: Final = mlx5.Clock()
+NO_CLOCK: Final = Clock()
 
 _FAULTS: Final = {
     mlx5.RECEIVE_FAILED: "a receive failed with {syndrome}",
@@ -35,6 +35,8 @@ _FAULTS: Final = {
 
 
 class Mlx5Card:
+    advice: Sequence[Advice] = ()
+
     def __init__(
         self, link: Link, port: OpenPort, tiles: Sequence[TileVerbs], steerer: Steerer
     ) -> None:
@@ -51,6 +53,8 @@ class Mlx5Card:
         if khz := port.capabilities.clock_khz:
             self._clock = CardClock(lambda: int(port.context.query_rt_values_ex()[1]), khz)
         self._set_clock()
+        in_use = {"send checksums": port.capabilities.checksums, "receive timestamps": khz}
+        self.offloads = [name for name, used in in_use.items() if used]
 
     def _set_clock(self) -> None:
         record = self._clock.update() if self._clock else address_of(NO_CLOCK)

@@ -22,7 +22,7 @@ SEND_SIGNALED, SEND_INLINE, SEND_IP_CSUM = 2, 8, 16
 CONTEXT_MASK_TUNNEL_OFFLOADS: Final = 1 << 3
 TUNNELED_OFFLOAD_GRE: Final = 1 << 1
 
-NEEDS_NET_RAW: Final = {errno.EPERM: "That takes CAP_NET_RAW: start as root, or grant it."}
+NEEDS_NET_RAW: Final = {errno.EPERM: "That takes CAP_NET_RAW, outside any user namespace."}
 
 
 class Capabilities(Struct, frozen=True):

@@ -31,9 +31,6 @@ BLOCK: Final = 64  # MLX5_SEND_WQE_BB: the send queue's index counts these
 MAX_INLINE_BLOCKS: Final = 4
 MAX_INLINE_FRAME: Final = MAX_INLINE_BLOCKS * BLOCK - 36  # after two segments and a byte count
 
-CLOCK_SHIFT: Final = 24
-MAX_TIMESTAMP_AGE_NS: Final = 30_000_000_000  # keeps cycles times the scale within 64 bits
-
 LOCAL_LENGTH_ERROR: Final = 0x01
 SYNDROMES: Final = {  # MLX5_CQE_SYNDROME_*
     LOCAL_LENGTH_ERROR: "local_length_error",
@@ -115,15 +112,6 @@ class SendHead(Layout, size=32):
     reserved: BE32
     inline_length: BE16
     inline_start: BE16  # an inline header starts here
-
-
-class Clock(Layout):
-    """Wall time is `nanoseconds + ((timestamp - cycles) * scale >> CLOCK_SHIFT)`."""
-
-    cycles: I64
-    nanoseconds: I64
-    scale: I64
-    reach: I64  # a timestamp more cycles away than this is not from this clock
 
 
 class CompletionQueue(Layout):

@@ -12,11 +12,11 @@ from tiled.jit.layout import address_of, offset_of
 from tiled.jit.machine import syscall_number
 from tiled.providers import base
 from tiled.providers.base import Frame
+from tiled.providers.clock import CLOCK_SHIFT, Clock
 from tiled.providers.mlx5 import layout as mlx5
 from tiled.providers.mlx5.layout import (
     BLOCK,
     SEGMENT,
-    Clock,
     Completion,
     CompletionQueue,
     DataSegment,
@@ -172,7 +172,7 @@ def receive(address: int, frames: int, limit: int) -> int:
         raw.prefetch(frame.start)
         checked &= entry.hds_ip_ext
         frame.length, frame.flags = entry.byte_count, flags
-        frame.timestamp = nanoseconds + ((entry.timestamp - cycles) * scale >> mlx5.CLOCK_SHIFT)
+        frame.timestamp = nanoseconds + ((entry.timestamp - cycles) * scale >> CLOCK_SHIFT)
     if raw.unlikely(checked != CHECKSUMS_OK):
         mark_unverified(queue, frames, count)
     is_plausible = raw.below(last.timestamp - cycles + clock.reach, 2 * clock.reach)

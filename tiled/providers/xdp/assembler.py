@@ -26,6 +26,7 @@ _MEMORY: Final = 0x60
 _TO_BIG_ENDIAN: Final = 0xDC
 _CALL, _EXIT = 0x85, 0x95
 _PSEUDO_MAP_FD, _PSEUDO_MAP_VALUE = 1, 2
+_PSEUDO_KFUNC_CALL: Final = 2
 _SIZES: Final = {4: 0x00, 2: 0x08, 1: 0x10, 8: 0x18}
 _OPERATIONS: Final = {"+=": 0x00, "|=": 0x40, "&=": 0x50, "<<=": 0x60, ">>=": 0x70, "=": 0xB0}
 _CONDITIONS: Final = {"==": 0x10, ">": 0x20, "!=": 0x50, "<=": 0xB0}  # unsigned
@@ -70,10 +71,13 @@ class Assembler:
         self._emit(_LD | _SIZES[8], target, _PSEUDO_MAP_VALUE, value=fd)
         self._emit(0)  # the offset
 
+    def store(self, base: Register, offset: int, word: Register) -> None:
+        self._emit(_STX | _MEMORY | _SIZES[8], base, word, offset)
+
     def push(self, offset: int, word: Operand) -> None:
         """Store eight bytes on the stack."""
         if isinstance(word, Register):
-            self._emit(_STX | _MEMORY | _SIZES[8], Register.FRAME_POINTER, word, offset)
+            self.store(Register.FRAME_POINTER, offset, word)
         else:
             self._emit(_ST | _MEMORY | _SIZES[8], Register.FRAME_POINTER, 0, offset, word)
 
@@ -96,6 +100,10 @@ class Assembler:
     def call(self, helper: int) -> None:
         """Takes R1 to R5 and spoils them; the result is in R0."""
         self._emit(_CALL, value=helper)
+
+    def call_kernel(self, function: int) -> None:
+        """As `call`, for a function that is named by its number among the kernel's types."""
+        self._emit(_CALL, source=_PSEUDO_KFUNC_CALL, value=function)
 
     def exit(self) -> None:
         self._emit(_EXIT)

@@ -25,6 +25,7 @@ ATTACH_XDP: Final = 37
 
 F_NO_PREALLOC: Final = 1
 F_XDP_HAS_FRAGS: Final = 1 << 5
+F_XDP_DEV_BOUND_ONLY: Final = 1 << 6
 XDP_FLAGS_SKB_MODE: Final = 1 << 1
 XDP_FLAGS_DRV_MODE: Final = 1 << 2
 
@@ -76,15 +77,19 @@ class Map:
         _bpf(MAP_DELETE_ELEM, "I4xQ", self.fd, ctypes.addressof(memory))
 
 
-def load_program(code: bytes, flags: int, name: str = NAME) -> int:
-    """Load an XDP program. If the verifier refuses it, the error has its last words."""
-    instructions, licence = _buffer(code), _buffer(b"\0")
+def load_program(code: bytes, flags: int, name: str = NAME, device: int = 0) -> int:
+    """Load an XDP program. If the verifier refuses it, the error has its last words.
+
+    One for a single `device` may call its driver, which the kernel allows only under the GPL.
+    """
+    instructions, licence = _buffer(code), _buffer(b"GPL\0" if device else b"\0")
+    flags |= F_XDP_DEV_BOUND_ONLY if device else 0
 
     def load(log: int = 0) -> int:
         program = PROG_TYPE_XDP, len(code) // 8, *map(ctypes.addressof, (instructions, licence))
         logging = (1, _LOG_BYTES, log) if log else (0, 0, 0)
-        form = "2I2Q 2IQ 4xI16s4xI"
-        return _bpf(PROG_LOAD, form, *program, *logging, flags, name.encode(), ATTACH_XDP)
+        form = "2I2Q 2IQ 4xI16s2I"
+        return _bpf(PROG_LOAD, form, *program, *logging, flags, name.encode(), device, ATTACH_XDP)
 
     try:
         return load()

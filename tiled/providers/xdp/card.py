@@ -7,45 +7,48 @@ import socket
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Final, NamedTuple
+from dataclasses import replace
+from typing import Final
 
 from tiled.config.schema import InterfaceConfig
 from tiled.errors import ResourceError
-from tiled.providers.base import Card, CardFault, Link, Needs, Steering, TileMemory, TileQueues
-from tiled.providers.xdp import bpf, program, sockets
+from tiled.providers.base import (
+    Advice,
+    Card,
+    CardFault,
+    Link,
+    Needs,
+    Steering,
+    TileMemory,
+    TileQueues,
+)
+from tiled.providers.clock import CardClock
+from tiled.providers.xdp import bpf, geometry, modes, program, sockets, timestamps
+from tiled.providers.xdp.advice import advise, on_vlans
 from tiled.providers.xdp.device import KERNEL, Device, describe, devices_of, occupied, read_queues
+from tiled.providers.xdp.modes import Mode
+from tiled.providers.xdp.permission import not_permitted
 from tiled.providers.xdp.probe import check_device
 from tiled.providers.xdp.rules import RuleMaps, without_vlan_twins
-from tiled.providers.xdp.tile import UNFINISHED_CHECKSUM_DRIVERS, TileSockets, once_released
+from tiled.providers.xdp.tile import Setup, TileSockets, once_released
 
 log = logging.getLogger("tiled")
 
 PROGRAMS_FOR_JUMBO_FRAMES: Final = (5, 18)  # the first kernel that has them
-PARAVIRTUAL_DRIVERS: Final = ("vif", "hv_netvsc")
 LINK_RELEASE_SECONDS: Final = 1.0
-KERNEL_CHOOSES: Final = 0  # zero copy if the driver can, and else copy, pinning the pool once
-
-
-class Mode(NamedTuple):
-    native: bool
-    bind_flags: int
-
-
-MODES: Final = {
-    "auto": (Mode(True, KERNEL_CHOOSES), Mode(True, sockets.COPY), Mode(False, sockets.COPY)),
-    "zero-copy": (Mode(True, sockets.ZEROCOPY),),
-    "copy": (Mode(True, sockets.COPY),),
-    "generic": (Mode(False, sockets.COPY),),
-}
+OTHER_POOLS: Final = (
+    "its pools were made for other settings (stop its consumers and tiled, run `tiled clean`, "
+    "and start them again)"
+)
 
 
 def _passes_unfinished(device: Device, mode: Mode, settings: InterfaceConfig) -> bool:
     """Whether a datagram whose checksum may be unfinished is left to the kernel, which knows."""
-    if device.driver not in UNFINISHED_CHECKSUM_DRIVERS:
-        return device.is_virtual or device.driver in PARAVIRTUAL_DRIVERS
+    if not device.known.unfinished_checksums:
+        return device.is_virtual or device.known.paravirtual
     # In generic mode a veth's peer goes on merging datagrams, and XDP cannot tell a train that
     # fits the MTU from one datagram. Only who asks for that mode takes the risk.
-    return device.driver == "veth" and not mode.native and settings.xdp_mode != "generic"
+    return device.driver == "veth" and mode == "generic" and settings.xdp_mode != "generic"
 
 
 class XdpCard:
@@ -55,46 +58,85 @@ class XdpCard:
         self,
         stack: ExitStack,
         link: Link,
-        settings: InterfaceConfig,
-        needs: Needs,
         memories: Sequence[TileMemory],
-        devices: Sequence[Device],
-        mode: Mode,
+        setup: Setup,
+        refused: str,
     ) -> None:
-        self._link, self._devices = link, devices
+        """`refused` says what went wrong with the next better mode, if that was tried."""
+        self._link, self.mode = link, setup.mode
         self._control = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         self._rules = RuleMaps(stack)
         self._socket_maps: dict[int, bpf.Map] = {}
+        self._clocks: dict[int, CardClock] = {}
         self._receiving: set[int] = set()  # the devices whose map holds their sockets
-        self._advised_on_vlans = False
+        self._advice = list(
+            advise(setup.devices, setup.settings, setup.mode, setup.framing, refused)
+        )
+        self._advice_on_rules: list[Advice] = []
         # Closed after the programs are gone, so that the kernel takes over with no gap.
         socket_stack = stack.enter_context(ExitStack())
         # With its maps empty the program passes everything, and some drivers want it there first.
-        for device in devices:
-            pass_unfinished = _passes_unfinished(device, mode, settings)
-            limits = program.Limits(needs.max_frame, link.mtu, pass_unfinished)
-            self._attach(stack, device, limits, mode)
+        self._devices = [self._attach(stack, device, setup) for device in setup.devices]
+        setup = setup._replace(devices=self._devices)
         self.tile_sockets = [
-            TileSockets(socket_stack, number, devices, memory, needs, settings, mode.bind_flags)
+            TileSockets(socket_stack, number, memory, setup)
             for number, memory in enumerate(memories)
         ]
-        if settings.busy_poll and mode.native:
+        if setup.settings.busy_poll and setup.mode != "generic":
+            to_send = all(device.known.sends_when_polled for device in self._devices)
             for xsk in self._sockets():
-                xsk.prefer_busy_polling(settings.batch)
+                xsk.prefer_busy_polling(setup.settings.batch, to_send=to_send)
+        self._update_clocks()
         self.tiles: Sequence[TileQueues] = [tile.queues for tile in self.tile_sockets]
-        zero_copy = all(tile.zero_copy for tile in self.tile_sockets)
-        self.mode = "zero-copy" if zero_copy else "copy" if mode.native else "generic"
+        in_use = {
+            "multi-buffer": setup.framing.multi_buffer,
+            "send checksums": setup.framing.checksums,
+            "receive timestamps": self._clocks,
+        }
+        self.offloads = [name for name, used in in_use.items() if used]
 
-    def _attach(self, stack: ExitStack, device: Device, limits: program.Limits, mode: Mode) -> None:
-        socket_map = bpf.Map(bpf.MAP_TYPE_XSKMAP, 4, device.queues.receive)
-        self._socket_maps[device.index] = stack.enter_context(closing(socket_map))
-        code = program.assemble(self._rules, socket_map.fd, limits)
+    @property
+    def advice(self) -> list[Advice]:
+        return list(dict.fromkeys(self._advice + self._advice_on_rules))
+
+    def _load(self, device: Device, limits: program.Limits) -> int:
+        code = program.assemble(self._rules, self._socket_maps[device.index].fd, limits)
         # At any MTU, or the driver would refuse to raise it later.
         flags = bpf.F_XDP_HAS_FRAGS if KERNEL >= PROGRAMS_FOR_JUMBO_FRAMES else 0
-        loaded = bpf.load_program(code, flags)
+        return bpf.load_program(code, flags, device=device.index * bool(limits.timestamp_function))
+
+    def _load_stamping(
+        self, stack: ExitStack, device: Device, limits: program.Limits
+    ) -> int | None:
+        """The program that passes on the card's timestamps, if there are any to be had."""
+        try:
+            if (clock := timestamps.open_clock(stack, device)) is None:
+                return None
+            loaded = self._load(
+                device, replace(limits, timestamp_function=timestamps.function_id())
+            )
+        except OSError as error:
+            self._advice.append(timestamps.from_the_host(device, f"the kernel says: {error}"))
+            return None
+        self._clocks[device.index] = clock
+        return loaded
+
+    def _attach(self, stack: ExitStack, device: Device, setup: Setup) -> Device:
+        """Returns the device as it is afterwards: a driver may add queues for a program."""
+        is_native, queues = setup.mode != "generic", device.queues
+        socket_map = bpf.Map(bpf.MAP_TYPE_XSKMAP, 4, max(queues.receive, queues.most))
+        self._socket_maps[device.index] = stack.enter_context(closing(socket_map))
+        limits = program.Limits(
+            setup.framing.max_frame,
+            self._link.mtu,
+            _passes_unfinished(device, setup.mode, setup.settings),
+            only_device=device.index if device.known.passes_program_on else 0,
+        )
+        loaded = self._load_stamping(stack, device, limits) if is_native else None
+        loaded = self._load(device, limits) if loaded is None else loaded
         try:
             attached = once_released(
-                lambda: bpf.attach(loaded, device.index, native=mode.native),
+                lambda: bpf.attach(loaded, device.index, native=is_native),
                 errno.EBUSY,
                 errno.EEXIST,
                 seconds=LINK_RELEASE_SECONDS,
@@ -106,6 +148,13 @@ class XdpCard:
         finally:
             os.close(loaded)
         stack.callback(os.close, attached)
+        return replace(device, queues=read_queues(self._control, device.name))
+
+    def _update_clocks(self) -> None:
+        records = {index: clock.update() for index, clock in self._clocks.items()}
+        for tile in self.tile_sockets:
+            for (device, _), xsk in zip(tile.places, tile.sockets, strict=True):
+                xsk.record.clock.store(records.get(device.index, 0))
 
     def _sockets(self) -> Iterator[sockets.XdpSocket]:
         return (xsk for tile in self.tile_sockets for xsk in tile.sockets)
@@ -114,23 +163,16 @@ class XdpCard:
         self._use(set(steering.active_members if self._link.members else self._socket_maps))
         rules = list(steering.rules)
         stripping = [device for device in self._devices if device.strips_vlan_tags]
+        self._advice_on_rules = []
         if stripping and any(rule.vlan >= 0 for rule in rules):
             rules = without_vlan_twins(rules)
-            if not self._advised_on_vlans:
-                self._advised_on_vlans = True
-                log.warning(
-                    "%s strips VLAN tags before XDP sees them, so tagged packets take the kernel "
-                    "path. Run `ethtool -K %s rxvlan off`, then restart tiled.",
-                    stripping[0].name,
-                    stripping[0].quoted,
-                )
+            self._advice_on_rules += map(on_vlans, stripping)
         if left_out := self._rules.replace(rules):
-            log.warning(
-                "%d pairs of address and port on %s do not fit the XDP maps, and take the kernel "
-                "path. Give channels an `address`, or fewer ports.",
-                left_out,
-                self._link.name,
+            text = (
+                f"{left_out} pairs of address and port on {self._link.name} do not fit the XDP "
+                "maps, and take the kernel path. Give channels an `address`, or fewer ports."
             )
+            self._advice_on_rules.append(Advice(text))
 
     def _use(self, active: set[int]) -> None:
         """A bond's idle member passes everything, and the kernel drops what it would have."""
@@ -149,6 +191,8 @@ class XdpCard:
             if xsk.lost_device():
                 raise CardFault(self.explain(0))
             xsk.notice_driver_queue()
+        with suppress(OSError):  # a card that is being reset
+            self._update_clocks()
         for device in self._devices:
             queues = device.queues
             with suppress(OSError):  # renamed, or being reset: its sockets say if it is gone
@@ -168,23 +212,16 @@ class XdpCard:
         return f"{'a member of ' if self._link.members else ''}{self._link.name} was removed"
 
 
-def _refusal(link: Link, settings: InterfaceConfig, needs: Needs, error: OSError) -> ResourceError:
-    if error.errno == errno.EPERM:
-        names = ",".join(f"+{name}" for name in needs.setup_capabilities)
-        return ResourceError(
-            f"AF_XDP on {link.name} is not permitted: it needs CAP_NET_RAW, CAP_NET_ADMIN and "
-            "CAP_BPF, outside any user namespace. Run tiled as root or from its systemd unit, or "
-            f"with `sudo setpriv --reuid=$USER --regid=$(id -g) --init-groups --inh-caps={names} "
-            f"--ambient-caps={names} tiled run`."
-        )
-    if settings.xdp_mode in ("zero-copy", "copy"):
-        return ResourceError(
-            f"the driver of {link.name} refuses {settings.xdp_mode} mode at an MTU of {link.mtu}: "
-            f'{error.strerror}. Set xdp_mode = "auto" to take the best mode that it has.'
-        )
-    return ResourceError(
-        f"cannot use AF_XDP on {link.name}: {error.strerror}. "
-        'Run `tiled doctor`, or set provider = "socket".'
+def _pools_allow_zero_copy(setup: Setup) -> bool:
+    """They outlive changes of the interface, and users may have mapped them."""
+    devices, needs, settings, mode, _ = setup
+    counts = [geometry.queues_once_attached(device, mode) for device in devices]
+    wanted = geometry.chunks_for(devices, counts, mode, settings)
+    return (
+        (needs.keeps_pool_private or settings.xdp_mode == mode)
+        and needs.stride >= geometry.stride_for(devices, mode)
+        and needs.rx_chunks >= wanted.shared
+        and needs.queue_chunks >= wanted.private
     )
 
 
@@ -192,20 +229,25 @@ def _refusal(link: Link, settings: InterfaceConfig, needs: Needs, error: OSError
 def open_card(
     link: Link, settings: InterfaceConfig, needs: Needs, tiles: list[TileMemory]
 ) -> Iterator[Card]:
-    devices = devices_of(link)
+    devices, refused = devices_of(link), ""
     for device in devices:
         check_device(device, len(tiles))
-    for mode in MODES[settings.xdp_mode]:
+    for mode in modes.modes_to_try(devices, settings):
+        framing = geometry.framing_for(devices, mode, needs.stride)
+        setup = Setup(devices, needs, settings, mode, framing)
+        if mode == "zero-copy" and not _pools_allow_zero_copy(setup):
+            refused = OTHER_POOLS
+            continue
         with ExitStack() as stack:
             try:
-                card = XdpCard(stack, link, settings, needs, tiles, devices, mode)
+                card = XdpCard(stack, link, tiles, setup, refused)
             except ResourceError:
                 raise  # no other mode would do better
             except OSError as error:
-                refused = error
+                if isinstance(error, PermissionError):
+                    raise not_permitted(link.name, error) from error
+                refused = f"{error.strerror or error} (`dmesg` may say more)"
                 continue
-            if card.mode == "generic" and settings.xdp_mode == "auto":
-                log.info("%s has no native XDP (%s): generic mode", link.name, refused.strerror)
             if settings.xdp_mode == "generic" and devices[0].driver == "veth":
                 log.warning(
                     "in generic mode on %s, datagrams that a sender merges with UDP_SEGMENT arrive "
@@ -214,4 +256,9 @@ def open_card(
                 )
             yield card
             return
-    raise _refusal(link, settings, needs, refused) from refused
+    if mode != "generic":
+        raise modes.refusal(devices, mode, refused)
+    raise ResourceError(
+        f"cannot use AF_XDP on {link.name}: {refused}. "
+        'Run `tiled doctor`, or set provider = "socket".'
+    )

@@ -11,22 +11,28 @@ import struct
 from dataclasses import dataclass
 from typing import Final
 
-from tiled.devices.links import interface_at
+from tiled.devices import sysfs
+from tiled.devices.links import has_vlans, interface_at
 from tiled.errors import ResourceError
 from tiled.netlink import attributes
 from tiled.providers.base import Link
 from tiled.providers.xdp import bpf
+from tiled.providers.xdp.drivers import DRIVERS, UNKNOWN, Driver, Version
+from tiled.providers.xdp.features import Features, read_features
 
-SIOCETHTOOL: Final = 0x8946
-ETHTOOL_GDRVINFO, ETHTOOL_GFLAGS, ETHTOOL_GCHANNELS = 0x03, 0x25, 0x3C
-ETH_FLAG_RXVLAN: Final = 1 << 8
-_DRVINFO_BYTES: Final = 196
+SIOCETHTOOL, SIOCGHWTSTAMP = 0x8946, 0x89B1
+ETHTOOL_GDRVINFO, ETHTOOL_GRINGPARAM, ETHTOOL_GFLAGS = 0x03, 0x10, 0x25
+ETHTOOL_GCHANNELS, ETHTOOL_GET_TS_INFO = 0x3C, 0x41
+ETH_FLAG_RXVLAN, ETH_FLAG_LRO = 1 << 8, 1 << 15
+HWTSTAMP_FILTER_ALL: Final = 1
+VIRTIO_F_ACCESS_PLATFORM: Final = 33
+_DRVINFO: Final = struct.Struct("=4x32s64x32s64x")  # the driver, and the address on its bus
 
 IFLA_STATS64, IFLA_XDP = 23, 43
 IFLA_XDP_DRV_PROG_ID, IFLA_XDP_SKB_PROG_ID = 5, 6
 _RX_ERRORS, _RX_MISSED_ERRORS = 4, 15  # in struct rtnl_link_stats64
 
-KERNEL: Final = tuple(int(part) for part in re.findall(r"\d+", os.uname().release)[:2])
+KERNEL: Final[Version] = tuple(int(part) for part in re.findall(r"\d+", os.uname().release)[:2])
 
 
 @dataclass(frozen=True)
@@ -41,12 +47,33 @@ class Queues:
 class Device:
     name: str
     index: int
-    is_ethernet: bool
-    is_virtual: bool  # made by software: veth, macvlan, a bridge and the like
     driver: str
-    queues: Queues
-    strips_vlan_tags: bool
-    program: int  # the id of the XDP program on it, or 0
+    mtu: int = 1500
+    queues: Queues = Queues()
+    kernel: Version = KERNEL
+    reported: Features | None = None
+    is_ethernet: bool = True
+    is_virtual: bool = False  # made by software: veth, macvlan, a bridge and the like
+    ring: int = 0  # the buffers in each of the card's own receive rings
+    has_lro: bool = False
+    has_dma_api: bool = True
+    hides_vlans: bool = False  # it has some, and strips their tags before XDP sees them
+    strips_vlan_tags: bool = False
+    clock: int = -1  # the number of its PTP clock
+    stamps_all: bool = False  # the card has been told to put a time on every frame
+    program: int = 0  # the id of the XDP program on it
+
+    @property
+    def known(self) -> Driver:
+        return DRIVERS.get(self.driver, UNKNOWN)
+
+    @property
+    def features(self) -> Features:
+        """The driver's own word where the kernel has it, since distributions backport."""
+        known = self.known
+        versions = known.native, known.multi_buffer, known.zero_copy
+        redirects, multi_buffer, zero_copy = (self.kernel >= each for each in versions)
+        return self.reported or Features(redirects, multi_buffer, zero_copy)
 
     @property
     def quoted(self) -> str:
@@ -59,21 +86,26 @@ class Device:
         return f"ethtool -L {self.quoted} {counts}"
 
 
-def _ethtool(control: socket.socket, name: str, command: int, size: int) -> bytes:
+def _ioctl(control: socket.socket, name: str, request: int, command: int, size: int) -> bytes:
     """The answer, or zeros if the driver has none."""
     answer = ctypes.create_string_buffer(struct.pack("=I", command), size)
-    request = struct.pack("16sP16x", os.fsencode(name), ctypes.addressof(answer))
     try:
-        fcntl.ioctl(control, SIOCETHTOOL, request)
+        fcntl.ioctl(
+            control, request, struct.pack("16sP16x", os.fsencode(name), ctypes.addressof(answer))
+        )
     except OSError as error:
         if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
             raise
     return answer.raw
 
 
+def _ethtool(control: socket.socket, name: str, command: int, words: int) -> tuple[int, ...]:
+    return struct.unpack(f"={words}i", _ioctl(control, name, SIOCETHTOOL, command, 4 * words))
+
+
 def read_queues(control: socket.socket, name: str) -> Queues:
     """`control` is any socket of the device's network namespace."""
-    channels = struct.unpack("=9I", _ethtool(control, name, ETHTOOL_GCHANNELS, 36))
+    channels = _ethtool(control, name, ETHTOOL_GCHANNELS, 9)
     _, most_receive, _, _, most_combined, receive, send, _, combined = channels
     counts = receive + combined, send + combined, most_combined or most_receive
     return Queues(max(counts[0], 1), max(counts[1], 1), max(counts[2], 1), most_combined > 0)
@@ -85,31 +117,53 @@ def read_losses(index: int) -> tuple[int, int]:
     return counters[_RX_MISSED_ERRORS], counters[_RX_ERRORS]
 
 
-def describe(index: int) -> Device:
-    interface = interface_at(index)
+def _offers_access_platform(bus_address: str) -> bool:
+    """A PCI function is the same in every namespace. Its feature bits are one digit each."""
+    files = (sysfs.root() / "bus/pci/devices" / bus_address).glob("virtio*/features")
+    return any(sysfs.read(file)[VIRTIO_F_ACCESS_PLATFORM:].startswith("1") for file in files)
+
+
+def _stamps_all(control: socket.socket, name: str) -> bool:
+    _, _, receive_filter = struct.unpack("=3i", _ioctl(control, name, SIOCGHWTSTAMP, 0, 12))
+    return bool(receive_filter == HWTSTAMP_FILTER_ALL)
+
+
+def describe(index: int, upper: int = 0) -> Device:
+    """`upper` is the bond that it is a member of."""
+    interface, reported = interface_at(index), read_features(index)
     name = interface.name
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as control:
-        driver = _ethtool(control, name, ETHTOOL_GDRVINFO, _DRVINFO_BYTES)[4:36]
-        _, flags = struct.unpack("=2I", _ethtool(control, name, ETHTOOL_GFLAGS, 8))
-        queues = read_queues(control, name)
     xdp = attributes(interface.attributes.get(IFLA_XDP, b""))
-    program = xdp.get(IFLA_XDP_DRV_PROG_ID) or xdp.get(IFLA_XDP_SKB_PROG_ID) or bytes(4)
-    return Device(
-        name=name,
-        index=index,
-        is_ethernet=bool(interface.mac),
-        is_virtual=bool(interface.kind),
-        driver=driver.partition(b"\0")[0].decode(errors="replace"),
-        queues=queues,
-        strips_vlan_tags=bool(flags & ETH_FLAG_RXVLAN),
-        program=struct.unpack("=I", program)[0],
-    )
+    program = xdp.get(IFLA_XDP_DRV_PROG_ID) or xdp.get(IFLA_XDP_SKB_PROG_ID) or b""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+        about = _DRVINFO.unpack(_ioctl(control, name, SIOCETHTOOL, ETHTOOL_GDRVINFO, _DRVINFO.size))
+        driver, bus_address = (os.fsdecode(text.partition(b"\0")[0]) for text in about)
+        flags = _ethtool(control, name, ETHTOOL_GFLAGS, 2)[1]
+        known = DRIVERS.get(driver, UNKNOWN)
+        has_clock = bool(reported and reported.timestamps and known.has_clock)
+        return Device(
+            name=name,
+            index=index,
+            driver=driver,
+            mtu=interface.mtu,
+            queues=read_queues(control, name),
+            reported=reported,
+            is_ethernet=bool(interface.mac),
+            is_virtual=bool(interface.kind),
+            ring=_ethtool(control, name, ETHTOOL_GRINGPARAM, 9)[5],
+            has_lro=bool(flags & ETH_FLAG_LRO),
+            has_dma_api=not known.needs_dma_api or _offers_access_platform(bus_address),
+            hides_vlans=bool(flags & ETH_FLAG_RXVLAN) and has_vlans(upper or index),
+            strips_vlan_tags=bool(flags & ETH_FLAG_RXVLAN),
+            clock=_ethtool(control, name, ETHTOOL_GET_TS_INFO, 11)[2] if has_clock else -1,
+            stamps_all=has_clock and _stamps_all(control, name),
+            program=int.from_bytes(program, "little"),
+        )
 
 
 def devices_of(link: Link) -> list[Device]:
     """The devices that have the queues: a bond's members, or else the interface itself."""
     try:
-        return [describe(index) for index in link.members or (link.index,)]
+        return [describe(index, link.index) for index in link.members or (link.index,)]
     except OSError as error:
         raise ResourceError(f"cannot read the state of {link.name}: {error.strerror}.") from error
 

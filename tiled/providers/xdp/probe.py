@@ -2,22 +2,22 @@
 
 import errno
 import socket
+from collections.abc import Sequence
 from typing import Final
 
 from tiled.config.schema import InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.providers.base import Link, Needs
-from tiled.providers.xdp import bpf
+from tiled.providers.xdp import bpf, geometry
+from tiled.providers.xdp.advice import advise
 from tiled.providers.xdp.device import KERNEL, Device, devices_of, occupied, read_losses
-from tiled.providers.xdp.layout import AF_XDP, EVENTS, HEADROOM
-
-SMALL_CHUNK, LARGE_CHUNK = 2048, 4096  # the only sizes that AF_XDP takes
-FRAMING: Final = 26  # what drivers allow around the MTU: Ethernet, two tags and the CRC
+from tiled.providers.xdp.layout import AF_XDP, EVENTS
+from tiled.providers.xdp.modes import expected_mode
+from tiled.providers.xdp.permission import setup_capabilities
 
 # The first kernels that have:
 XDP_LINKS_AND_SHARED_UMEM: Final = (5, 10)
 MAP_UPDATES_WITHOUT_CAP_BPF: Final = (5, 19)
-REDIRECT_OF_SEVERAL_BUFFERS: Final = (6, 6)
 
 
 def check_kernel() -> None:
@@ -61,18 +61,27 @@ def probe(link: Link, settings: InterfaceConfig) -> Needs:
         # One that may be ours may be a worker's that is about to end: `open_card` waits for that.
         if device.program and bpf.program_name(device.program) not in (bpf.NAME, None):
             raise occupied(device)
-    # An older kernel drops a redirected frame that the driver spread over two buffers, as
-    # drivers do from about 3,000 bytes. With small chunks, such frames are never redirected.
-    large = link.mtu + FRAMING > SMALL_CHUNK - HEADROOM and KERNEL >= REDIRECT_OF_SEVERAL_BUFFERS
-    stride = LARGE_CHUNK if large else SMALL_CHUNK
-    sockets = sum(-(-device.queues.receive // settings.tiles) for device in devices)
+    return needs_of(devices, settings)
+
+
+def needs_of(devices: Sequence[Device], settings: InterfaceConfig) -> Needs:
+    mode = expected_mode(devices, settings)
+    stride = geometry.stride_for(devices, mode)
+    framing = geometry.framing_for(devices, mode, stride)
+    counts = [geometry.queues_once_attached(device, mode) for device in devices]
+    chunks = geometry.chunks_for(devices, counts, mode, settings)
     return Needs(
         stride=stride,
-        max_frame=stride - HEADROOM,
-        rx_chunks=settings.rx_depth * sockets,
-        tx_chunks=settings.tx_depth,
-        takes_any_pool=True,  # the sockets share the chunks, and longer frames go to the kernel
-        setup_capabilities=("net_raw", "net_admin", "bpf"),
+        max_frame=framing.max_frame,
+        rx_chunks=chunks.shared,
+        tx_chunks=chunks.private + settings.tx_depth * framing.send_buffer(stride),
+        queue_chunks=chunks.private,
+        takes_any_pool=True,  # the sockets share out the chunks, and frames may take several
+        keeps_pool_private=mode == "zero-copy" and settings.xdp_mode == "auto",
+        kernel_memory=geometry.kernel_memory(counts, chunks, stride, settings),
+        mode=mode,
+        advice=tuple(advise(devices, settings, mode, framing)),
+        setup_capabilities=setup_capabilities(),
         steering_capabilities=() if KERNEL >= MAP_UPDATES_WITHOUT_CAP_BPF else ("bpf",),
         system_calls=("bpf",),
         events=EVENTS,

@@ -12,6 +12,7 @@ from typing import Final
 
 from tiled.providers.xdp import rules
 from tiled.providers.xdp.assembler import Assembler, Label, Register
+from tiled.providers.xdp.layout import TIMESTAMP
 from tiled.providers.xdp.rules import RuleMaps, Shape
 from tiled.wire.formats import (
     ETHERNET,
@@ -39,8 +40,8 @@ END: Final = Register.R8
 IP: Final = Register.R9  # the IP header in front of the UDP header
 
 XDP_PASS: Final = 2
-MAP_LOOKUP_ELEM, REDIRECT_MAP = 1, 51  # helpers
-DATA, DATA_END, RX_QUEUE_INDEX = 0, 4, 16  # in struct xdp_md
+MAP_LOOKUP_ELEM, REDIRECT_MAP, XDP_ADJUST_META = 1, 51, 54  # helpers
+DATA, DATA_END, DATA_META, INGRESS_IFINDEX, RX_QUEUE_INDEX = range(0, 20, 4)  # in struct xdp_md
 
 GRE_KEY: Final = 4  # its size
 SOURCE_AT: Final = {4: IPV4_SOURCE, 16: IPV6_SOURCE}  # by address size; the destination follows
@@ -55,6 +56,8 @@ class Limits:
     max_frame: int
     mtu: int  # a longer packet is several datagrams, merged by the sender's offload
     pass_unfinished: bool  # leave to the kernel a checksum that is only the pseudo-header's sum
+    only_device: int = 0  # leave to the kernel the frames of any other that runs the program
+    timestamp_function: int = 0  # put what this gives in front of each frame for a tile
 
 
 class _Program(Assembler):
@@ -67,6 +70,8 @@ class _Program(Assembler):
         self.ip(tunnelled=False)
 
         self.place(self.to_tile)
+        if limits.timestamp_function:
+            self.stamp()
         self.load_map(R1, sockets)
         self.load(R2, 4, CONTEXT, RX_QUEUE_INDEX)
         self.do(R3, "=", XDP_PASS)  # the verdict for a queue that has no socket
@@ -84,6 +89,9 @@ class _Program(Assembler):
     def ethernet(self) -> None:
         """Leaves the type of what follows in R2."""
         self.do(CONTEXT, "=", R1)
+        if self.limits.only_device:
+            self.load(R1, 4, CONTEXT, INGRESS_IFINDEX)
+            self.jump_if(R1, "!=", self.limits.only_device, self.to_kernel)
         self.load(HEADER, 4, CONTEXT, DATA)
         self.load(END, 4, CONTEXT, DATA_END)
         self.point(R1, HEADER, self.limits.max_frame + 1)
@@ -225,6 +233,25 @@ class _Program(Assembler):
         self.point(R2, Register.FRAME_POINTER, key)
         self.call(MAP_LOOKUP_ELEM)
         self.jump_if(R0, "!=", 0, self.to_tile)
+
+    def read_time(self) -> None:
+        """Onto the stack, where the key was. The driver leaves the 0 if it has no time."""
+        self.push(SHORT_KEY, 0)
+        self.do(R1, "=", CONTEXT)
+        self.point(R2, Register.FRAME_POINTER, SHORT_KEY)
+        self.call_kernel(self.limits.timestamp_function)
+
+    def stamp(self) -> None:
+        """No frame reaches a tile without the word, since nothing else says that it is there."""
+        self.read_time()
+        self.do(R1, "=", CONTEXT)
+        self.do(R2, "=", -TIMESTAMP)
+        self.call(XDP_ADJUST_META)
+        self.load(HEADER, 4, CONTEXT, DATA_META)
+        self.load(END, 4, CONTEXT, DATA)
+        self.need(TIMESTAMP)
+        self.load(R1, 8, Register.FRAME_POINTER, SHORT_KEY)
+        self.store(HEADER, 0, R1)
 
     def pass_if_unfinished(self, address_bytes: int) -> None:
         self.load(R2, 2, HEADER, 4)

@@ -10,18 +10,18 @@ from contextlib import ExitStack, suppress
 from typing import Final, NamedTuple
 
 from tiled.jit.layout import address_of
-from tiled.providers.xdp.layout import AF_XDP, Descriptor, Ring, Socket
+from tiled.providers.xdp.layout import AF_XDP, OFFSET_SHIFT, Descriptor, Ring, SendMetadata, Socket
 
 SOL_XDP: Final = 283
 MMAP_OFFSETS, RX_RING, TX_RING, UMEM_REG, FILL_RING, COMPLETION_RING = range(1, 7)
-STATISTICS, OPTIONS, MAX_TX_SKB_BUDGET = range(7, 10)
-OPTIONS_ZEROCOPY: Final = 1
-SHARED_UMEM, COPY, ZEROCOPY, USE_NEED_WAKEUP = 1, 2, 4, 8  # flags of bind
+STATISTICS, MAX_TX_SKB_BUDGET = 7, 9
+SHARED_UMEM, COPY, ZEROCOPY, USE_SG = 1, 2, 4, 16  # flags of bind
+UNALIGNED_CHUNKS, TX_METADATA_LEN = 1, 4  # flags of UMEM_REG
 
 SO_SNDBUFFORCE, SO_BUSY_POLL, SO_INCOMING_NAPI_ID = 32, 46, 56
 SO_PREFER_BUSY_POLL, SO_BUSY_POLL_BUDGET = 69, 70
 BUSY_POLL_MICROSECONDS: Final = 20  # any but 0 turns it on: our calls never block
-SEND_BUFFER_PER_FRAME: Final = 4096
+SEND_BUFFER_PER_PIECE: Final = 8192
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -48,45 +48,54 @@ def _bind(xsk: socket.socket, flags: int, interface: int, queue: int, shared: in
 class XdpSocket:
     """`record` is what the compiled half sees of it."""
 
-    def __init__(self, stack: ExitStack, record: Socket, pool: int) -> None:
-        self._stack, self._pool, self.record = stack, pool, record
+    def __init__(self, stack: ExitStack, record: Socket) -> None:
+        self._stack, self.record = stack, record
         self._socket = stack.enter_context(socket.socket(AF_XDP, socket.SOCK_RAW))
-        self._both = [self._socket]  # and its sender, if it gets one
+        self._sender: socket.socket | None = None
         self._wants_busy_poll = False
         record.fd = self._socket.fileno()
 
-    def register_pool(self, size: int, stride: int) -> None:
-        self._socket.setsockopt(SOL_XDP, UMEM_REG, struct.pack("=2QI12x", self._pool, size, stride))
+    def register(self, size: int, stride: int, flags: int) -> None:
+        """Pin the memory from `record.base` on."""
+        metadata = SendMetadata.SIZE if flags & TX_METADATA_LEN else 0
+        request = struct.pack("=2QI4x2I", self.record.base, size, stride, flags, metadata)
+        self._socket.setsockopt(SOL_XDP, UMEM_REG, request)
 
-    def make_rings(self, receive_chunks: Sequence[int], send_chunks: int) -> None:
-        """A queue that does not send must have a completion ring all the same."""
+    def make_rings(self, receive_chunks: Sequence[int], waiting: int, send_chunks: int) -> None:
+        """At most `waiting` chunks can wait for the tile.
+
+        A queue that does not send must have a completion ring all the same.
+        """
         record, receiving = self.record, len(receive_chunks)
-        self._make_ring(self._socket, record.receive, RECEIVE, receiving)
+        self._make_ring(self._socket, record.receive, RECEIVE, waiting)
         self._make_ring(self._socket, record.fill, FILL, receiving)
         self._make_ring(self._socket, record.completion, COMPLETION, max(send_chunks, 1))
         # Before binding, since a zero-copy driver fills its queue as it binds.
-        self._fill_ring()[:receiving] = [chunk - self._pool for chunk in receive_chunks]
+        self._fill_ring()[:receiving] = [chunk - record.base for chunk in receive_chunks]
         record.fill.position = ctypes.c_uint32.from_address(record.fill.producer).value = receiving
 
     def _make_ring(self, xsk: socket.socket, ring: Ring, kind: RingKind, count: int) -> None:
         size = 1 << max(count - 1, 0).bit_length()
         xsk.setsockopt(SOL_XDP, kind.option, size)
         offsets = xsk.getsockopt(SOL_XDP, MMAP_OFFSETS, 128)
-        producer, consumer, entries, flags = struct.unpack_from("=4Q", offsets, 32 * kind.order)
+        producer, consumer, entries = struct.unpack_from("=3Q", offsets, 32 * kind.order)
         length, how = entries + size * kind.entry_size, mmap.MAP_SHARED | mmap.MAP_POPULATE
         memory = self._stack.enter_context(mmap.mmap(xsk.fileno(), length, how, offset=kind.page))
         base = address_of(ctypes.c_char.from_buffer(memory))
-        ring.producer, ring.consumer, ring.flags = base + producer, base + consumer, base + flags
+        ring.producer, ring.consumer = base + producer, base + consumer
         ring.entries, ring.mask = base + entries, size - 1
 
     def _fill_ring(self) -> ctypes.Array[ctypes.c_int64]:
         return (ctypes.c_int64 * (self.record.fill.mask + 1)).from_address(self.record.fill.entries)
 
     def bind(self, interface: int, queue: int, flags: int, owner: "XdpSocket | None") -> None:
-        """`owner` registered the pool, if this socket did not, and then its flags hold."""
-        flags, shared = (SHARED_UMEM, owner.record.fd) if owner else (flags | USE_NEED_WAKEUP, 0)
+        """`owner` registered the memory, if this socket did not, and then its flags hold.
+
+        Never with XDP_USE_NEED_WAKEUP: Intel's drivers would then stop the whole queue, with the
+        host's traffic in it, whenever the receive ring is full.
+        """
+        flags, shared = (SHARED_UMEM, owner.record.fd) if owner else (flags, 0)
         _bind(self._socket, flags, interface, queue, shared)
-        self.record.zero_copy = self._socket.getsockopt(SOL_XDP, OPTIONS) & OPTIONS_ZEROCOPY
 
     def add_sender(self, interface: int, queue: int, send_chunks: int) -> None:
         """A second socket on the queue, which nobody waits on.
@@ -97,17 +106,18 @@ class XdpSocket:
         self._make_ring(sender, self.record.send, SEND, send_chunks)
         _bind(sender, SHARED_UMEM, interface, queue, self.record.fd)
         self.record.send_fd = sender.fileno()
-        self._both.append(sender)
+        self._sender = sender
         size = self.record.send.mask + 1
         with suppress(OSError):  # from Linux 6.17, copy mode can send a whole ring in one call
             sender.setsockopt(SOL_XDP, MAX_TX_SKB_BUDGET, size)
         with suppress(OSError):
-            room = min(size * SEND_BUFFER_PER_FRAME, 1 << 29)
+            room = min(size * SEND_BUFFER_PER_PIECE, 1 << 29)
             sender.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, room)
 
-    def prefer_busy_polling(self, budget: int) -> None:
+    def prefer_busy_polling(self, budget: int, *, to_send: bool) -> None:
+        """A socket that prefers it never wakes the driver, which may then never send."""
         with suppress(OSError):  # from Linux 5.11, with CONFIG_NET_RX_BUSY_POLL
-            for xsk in self._both:
+            for xsk in [self._socket, self._sender] if to_send and self._sender else [self._socket]:
                 xsk.setsockopt(socket.SOL_SOCKET, SO_PREFER_BUSY_POLL, 1)
                 xsk.setsockopt(socket.SOL_SOCKET, SO_BUSY_POLL_BUDGET, budget)
                 xsk.setsockopt(socket.SOL_SOCKET, SO_BUSY_POLL, BUSY_POLL_MICROSECONDS)
@@ -135,9 +145,10 @@ class XdpSocket:
         receive, fill, given = self.record.receive, self.record.fill, self._fill_ring()
         produced = ctypes.c_uint32.from_address(receive.producer).value
         filled = receive.position + (produced - receive.position) % (1 << 32)
+        chunk_bits = (1 << OFFSET_SHIFT) - stride
         offsets = [
-            Descriptor.at(receive.entries, position & receive.mask).offset & -stride
+            Descriptor.at(receive.entries, position & receive.mask).offset & chunk_bits
             for position in range(receive.position, filled)
         ]
         offsets += [given[position & fill.mask] for position in range(filled, fill.position)]
-        return [self._pool + offset for offset in offsets]
+        return [self.record.base + offset for offset in offsets]

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Final, Literal
+from typing import Final
 
-from msgspec import Struct
 from msgspec.structs import replace as replace_rule
 
 from tiled.errors import TiledError
-from tiled.providers.base import CHECKSUM_GOOD, HARDWARE_TIME, SEND_CHECKSUM, Link, Rule
+from tiled.providers.base import CHECKSUM_GOOD, HARDWARE_TIME, SEND_CHECKSUM, Link, Outcome, Rule
 from tiled.providers.mlx5.device import SEND_INLINE, SEND_IP_CSUM
 from tiled.providers.mlx5.layout import INLINE_SEG, MAX_INLINE_FRAME
 from tiled.providers.mlx5.selftest.frames import MORE_FRAGMENTS, Datagram, packed
@@ -35,12 +34,6 @@ class Failed(Exception):
 
 class Skipped(Exception):
     pass
-
-
-class Outcome(Struct, frozen=True):
-    check: str
-    result: Literal["ok", "FAILED", "skipped"]
-    detail: str
 
 
 def expect(fact: object, otherwise: str) -> None:

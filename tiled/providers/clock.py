@@ -1,6 +1,6 @@
-"""Ties the card's free-running counter to wall time.
+"""Ties a card's counter to wall time.
 
-The card's own PTP time is not used: it is wall time only where phc2sys keeps it so.
+The card's own PTP time is not believed: it is wall time only where phc2sys keeps it so.
 """
 
 import threading
@@ -9,14 +9,24 @@ from collections import deque
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
-from tiled.jit.layout import address_of
-from tiled.providers.mlx5.layout import CLOCK_SHIFT, MAX_TIMESTAMP_AGE_NS, Clock
+from tiled.jit.layout import I64, Layout, address_of
 
+CLOCK_SHIFT: Final = 24
+MAX_TIMESTAMP_AGE_NS: Final = 30_000_000_000  # keeps cycles times the scale within 64 bits
 MAX_DRIFT: Final = 600e-6  # a crystal's 100 ppm, and the 500 by which NTP may slew the host's clock
 READINGS: Final = 8
 HISTORY: Final = 16
 MIN_BASELINE_NS: Final = 500_000_000
 PATIENCE_NS: Final = 20_000_000
+
+
+class Clock(Layout):
+    """Wall time is `nanoseconds + ((timestamp - cycles) * scale >> CLOCK_SHIFT)`."""
+
+    cycles: I64
+    nanoseconds: I64
+    scale: I64
+    reach: I64  # a timestamp more cycles away than this is not from this clock
 
 
 class Sample(NamedTuple):

@@ -16,6 +16,8 @@ NAMES: Final = (  # in the order of their numbers, in linux/capability.h
 _VERSION_3: Final = 0x20080522
 _LOW: Final = 0xFFFFFFFF
 
+_STARTED_AS_ROOT: Final = os.geteuid() == 0  # the daemon may have become its `user` since
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
@@ -50,3 +52,42 @@ def change(sets: Sets) -> None:
     """The kernel also takes from the ambient set whatever is no longer inheritable."""
     words = (ctypes.c_uint32 * 6)(*(bits & _LOW for bits in sets), *(bits >> 32 for bits in sets))
     _checked(_libc.capset((ctypes.c_uint32 * 2)(_VERSION_3), words))
+
+
+def missing(wanted: Iterable[str]) -> list[str]:
+    """Those of the capabilities that this process lacks."""
+    held = current().effective
+    return [name for name in dict.fromkeys(wanted) if not held & mask([name])]
+
+
+def spelled(names: Iterable[str]) -> str:
+    return ", ".join(f"CAP_{name.upper()}" for name in dict.fromkeys(names))
+
+
+def command_with(wanted: Iterable[str]) -> str | None:
+    """The shell command that runs the daemon as this user, with these capabilities.
+
+    There is none for root, which lacks one only if whatever started it has taken that away.
+    """
+    if os.geteuid() == 0:
+        return None
+    added = ",".join(f"+{name}" for name in dict.fromkeys(wanted))
+    return (
+        f'sudo setpriv --reuid="$(id -u)" --regid="$(id -g)" --init-groups --inh-caps={added} '
+        f'--ambient-caps={added} "$(command -v tiled)" run'
+    )
+
+
+def cure(wanted: Iterable[str]) -> str:
+    """The sentence that says how to run with all of these capabilities."""
+    wanted = list(wanted)
+    lacking = missing(wanted)
+    if _STARTED_AS_ROOT:
+        return (
+            f"Whatever started tiled has taken away {spelled(lacking)}. Add that to "
+            "CapabilityBoundingSet in the systemd unit, or with --cap-add for a container."
+        )
+    return (
+        f"Grant {spelled(lacking)}: run tiled as root, from its systemd unit (see "
+        f"AmbientCapabilities there), or with `{command_with(wanted)}`."
+    )

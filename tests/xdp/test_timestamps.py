@@ -1,0 +1,37 @@
+"""When the card's timestamps cannot be had. tests/vm/test_xdp.py has the cases where they can."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+
+from tests.support.rig import veth_rig
+from tests.xdp.opened import link_of, opened
+from tiled.providers.clock import CardClock
+from tiled.providers.xdp import timestamps
+from tiled.providers.xdp.device import Device
+
+
+@pytest.fixture
+def monotonic_card(monkeypatch):
+    clock = CardClock(time.monotonic_ns, timestamps.NANOSECOND_KHZ)
+    monkeypatch.setattr(timestamps, "open_clock", lambda stack, device: clock)
+
+
+def test_a_kernel_that_refuses_the_stamping_program_costs_only_the_stamps(
+    monotonic_card, monkeypatch
+):
+    monkeypatch.setattr(timestamps, "function_id", lambda: 1)  # a type, and no function
+    with veth_rig("xdp") as rig, opened(rig.host, link_of(rig.host, "eth0")) as (card, _):
+        assert (card.mode, "receive timestamps" in card.offloads) == ("copy", False)
+        assert "timestamps on eth0 are the host's, since the kernel says" in card.advice[0].text
+
+
+def test_a_card_whose_stamps_cannot_be_used_gets_the_cure():
+    card = Device("eth0", 2, "ice", clock=4000)
+    assert [each.cure for each in timestamps.obstacles(card)] == ["hwstamp_ctl -i eth0 -r 1"]
+    told = replace(card, stamps_all=True)
+    assert [each.cure for each in timestamps.obstacles(told)] == ["chmod a+r /dev/ptp4000"]
+    assert timestamps.open_clock(ExitStack(), told) is None
+    assert not list(timestamps.obstacles(Device("eth0", 2, "igb")))

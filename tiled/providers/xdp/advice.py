@@ -1,0 +1,71 @@
+"""What will take a slower way on these devices than the user would think, with the cure."""
+
+from collections.abc import Iterator, Sequence
+
+from tiled.config.schema import InterfaceConfig
+from tiled.providers.base import Advice
+from tiled.providers.xdp import timestamps
+from tiled.providers.xdp.device import Device
+from tiled.providers.xdp.drivers import dotted
+from tiled.providers.xdp.geometry import (
+    MULTI_BUFFER,
+    SHARING_QUEUES,
+    Framing,
+    queues_once_attached,
+    shares_the_pool,
+)
+from tiled.providers.xdp.modes import Mode, why_not_better
+from tiled.wire.formats import ETHERNET, IPV4, UDP, VLAN_TAG
+
+
+def on_vlans(device: Device) -> Advice:
+    text = f"{device.name} strips VLAN tags before XDP sees them, so tagged packets take the"
+    return Advice(f"{text} kernel path.", f"ethtool -K {device.quoted} rxvlan off")
+
+
+def _on_long_frames(device: Device, framing: Framing) -> Iterator[Advice]:
+    fast_mtu = framing.max_frame - ETHERNET - VLAN_TAG
+    if fast_mtu < device.mtu:
+        cure = (
+            f"Linux {dotted(MULTI_BUFFER)} takes them on the fast path"
+            if device.kernel < MULTI_BUFFER
+            else "Send smaller ones"
+        )
+        yield Advice(
+            f"on {device.name}, datagrams above {fast_mtu - IPV4 - UDP} bytes take the kernel "
+            f"path. {cure}."
+        )
+
+
+def _on_queues(device: Device, mode: Mode, tiles: int) -> Iterator[Advice]:
+    count = queues_once_attached(device, mode)
+    if not shares_the_pool(count - 1, tiles):
+        yield Advice(
+            f"{device.name} has {count} receive queues, and frames from all but the first "
+            f"{max(SHARING_QUEUES, tiles)} are copied into the rings, to save kernel memory.",
+            device.with_queues(tiles),
+        )
+
+
+def advise(
+    devices: Sequence[Device],
+    settings: InterfaceConfig,
+    mode: Mode,
+    framing: Framing,
+    refused: str = "",
+) -> Iterator[Advice]:
+    """`refused` says what went wrong with the next better mode, if that was tried."""
+    for device in devices:
+        if settings.xdp_mode == "auto":
+            yield from why_not_better(device, mode, refused)
+        if device.known.passes_program_on and mode != "generic":
+            yield Advice(
+                f"frames that reach {device.name} through a VF take the kernel path. "
+                'With one, set xdp_mode = "auto".'
+            )
+        yield from _on_long_frames(device, framing)
+        yield from _on_queues(device, mode, settings.tiles)
+        if device.hides_vlans:
+            yield on_vlans(device)
+        if mode != "generic":
+            yield from timestamps.obstacles(device)
