@@ -7,11 +7,11 @@ import sys
 from contextlib import contextmanager
 
 from tiled import jit
+from tiled.devices import capabilities
 from tiled.jit.layout import address_of
 from tiled.providers.mlx5 import card, library
 from tiled.providers.mlx5.layout import DataSegment
 from tiled.providers.mlx5.selftest.ours import open_ours
-from tiled.tile import capabilities
 
 ELSEWHERE = ctypes.create_string_buffer(1 << 20)  # memory that the card knows nothing of
 

@@ -17,7 +17,7 @@ os.setgroups({groups}); os.setresgid({uid}, {uid}, {uid}); os.setresuid({uid}, {
 """
 
 ECHO = """
-with tiled.attach("test") as channel:
+with tiled.attach("test", **{options}) as channel:
     print("ready")
     while True:
         channel.reply(channel.recv_batch())
@@ -57,7 +57,7 @@ def program(daemon, source, *, uid=None, groups=(), imports=""):
 
 
 @contextmanager
-def echoing(daemon):
-    with program(daemon, ECHO) as process:
+def echoing(daemon, **options):
+    with program(daemon, ECHO.format(options=options)) as process:
         assert process.line() == "ready"
         yield process

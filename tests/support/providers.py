@@ -1,14 +1,18 @@
 """Rigs by name, for tests that every provider must pass."""
 
 from tests.support.rig import veth_rig
+from tests.support.rig_card import PLUGGED_IN, card_rig
 from tests.support.rig_mlx5 import USUAL_PROFILE, mlx5_rig
 
-PROVIDERS = ("socket", "xdp", "mlx5")
-FAST = ("xdp", "mlx5")
-VARIANTS = ("socket", "xdp", "xdp-generic", "mlx5", "mlx5-older")
+# In the lab, its cards stand in for the providers.
+PROVIDERS = PLUGGED_IN or ("socket", "xdp", "mlx5")
+FAST = PLUGGED_IN or ("xdp", "mlx5")
+VARIANTS = PLUGGED_IN or ("socket", "xdp", "xdp-generic", "mlx5", "mlx5-older")
 
 
 def rig_for(name, *, queues=None, **settings):
+    if name in PLUGGED_IN:
+        return card_rig(name, **settings)
     provider, _, variant = name.partition("-")
     if provider == "mlx5":
         return mlx5_rig(profile=variant or USUAL_PROFILE, **settings)

@@ -9,7 +9,7 @@ from tests.vm import machine
 from tests.vm.cards import CARDS
 from tests.vm.debian import KERNELS, MachineError
 
-CARD_TESTS = "tests/vm/test_cards.py"
+CARD_TESTS = "tests/vm/test_cards.py tests/vm/test_xdp.py"
 PYTEST = (
     *(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--color=no"),
     *("--disable-plugin-autoload", "-p", "timeout"),  # the others take long to load there
@@ -34,7 +34,7 @@ def parse():
     parser.add_argument(
         "--matrix",
         action="store_true",
-        help=f"{CARD_TESTS} for every card on every kernel, or for those that are named",
+        help="the xdp provider's tests for every card on every kernel, or for those that are named",
     )
     parser.add_argument("--systemd", action="store_true", help="boot with systemd as init")
     parser.add_argument("--timeout", type=int, default=3600, metavar="SECONDS", help="for one boot")

@@ -1,4 +1,4 @@
-"""Packages of other Debian suites, unpacked into .tools/. The system's own apt state is left alone."""
+"""Packages of other Debian suites, unpacked into .tools/. The system's apt is left alone."""
 
 import fcntl
 import re
@@ -90,7 +90,10 @@ def fetch_kernel(name):
             image = _newest_image(options, name)
         else:
             depends = call("apt-cache", "depends", name).decode()
-            options, image = [], next(iter(re.findall(r"Depends: (linux-image-\d\S+)", depends)), name)
+            options, image = (
+                [],
+                next(iter(re.findall(r"Depends: (linux-image-\d\S+)", depends)), name),
+            )
         unpacked = _unpack(scratch, options, [image])
         if not (unpacked / "lib").exists():
             (unpacked / "lib").symlink_to("usr/lib")
