@@ -25,14 +25,13 @@ from typing import Final
 
 import numpy as np
 
+from benchmarks import xdp_jumbo, xdp_memory
 from benchmarks.harness import Result, compare, cpu_seconds, interleave, two_cpus
 from tests.support.daemon import PORT, running
 from tests.support.rig import HOST, PEER, Rig, veth_rig
 from tests.support.waiting import wait_until
-from tests.xdp.opened import details, link_of
+from tests.xdp.opened import details, fixed_verdict, link_of
 from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
-from tiled.providers.xdp import bpf
-from tiled.providers.xdp.assembler import Assembler, Register
 
 TARGET: Final = 0.9
 PAYLOAD: Final = 64 - 42
@@ -70,19 +69,6 @@ def _flooder(rig: Rig) -> Iterator[Callable[[], float]]:
         sender.setsockopt(SOL_UDP, UDP_SEGMENT, PAYLOAD)  # split before the receiver sees it
         sender.connect((HOST[V4], PORT))
         yield flood
-
-
-@contextmanager
-def _dropping(rig: Rig) -> Iterator[None]:
-    code = Assembler()
-    code.do(Register.R0, "=", XDP_DROP)
-    code.exit()
-    with open(bpf.load_program(code.finish(), 0, "drop"), "rb", 0) as program:
-        index = link_of(rig.host, rig.interface).index
-        with rig.host.entered():
-            link = bpf.attach(program.fileno(), index, native=True)
-        with open(link, "rb", 0):
-            yield
 
 
 def _take_turns(
@@ -156,7 +142,7 @@ def _receive(ours: Rig, theirs: Rig, idle: Rig, turns: int) -> dict[str, float]:
     with ExitStack() as stack:
         daemon = stack.enter_context(running(ours, depth=1024))
         pid, finish = stack.enter_context(_testpmd(theirs, "rxonly"))
-        stack.enter_context(_dropping(idle))
+        stack.enter_context(fixed_verdict(idle, XDP_DROP))
         rigs = {"tiled": ours, "testpmd": theirs, "drop": idle}
         floods = {name: stack.enter_context(_flooder(rig)) for name, rig in rigs.items()}
         sender = _take_turns(floods, {"tiled": daemon.worker_pid(), "testpmd": pid}, turns)
@@ -209,3 +195,5 @@ def run(quick: bool) -> Iterator[Result]:
     yield compare("xdp receive, outside the kernel", "dpdk-testpmd rxonly", *own, **how)
     sending = [[each[name] for each in sent] for name in names]
     yield compare("xdp send", "dpdk-testpmd txonly", *sending, **how)
+    yield from xdp_jumbo.run(quick)
+    yield from xdp_memory.run(quick)
