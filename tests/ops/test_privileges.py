@@ -10,7 +10,11 @@ from tests.ops.scripts import output_of, run_python
 from tests.support.needs import need_root, need_tool
 from tiled.devices.capabilities import command_with, mask
 
-IMPORTS = "import json, subprocess; from tiled.daemon.privileges import become, missing"
+IMPORTS = """
+import json, subprocess
+from tiled.daemon.privileges import become
+from tiled.devices.capabilities import missing
+"""
 SHOW_CHILD = """
 child = subprocess.run(["cat", "/proc/self/status"], capture_output=True, text=True)
 print(json.dumps(status(child.stdout)))
