@@ -1,0 +1,23 @@
+import pytest
+
+from tests.compat.versions import Version, check_out_release
+from tests.support.daemon import running
+from tests.support.netns import Namespace
+from tests.support.programs import ROOT
+
+
+@pytest.fixture(scope="session")
+def release():
+    return check_out_release()
+
+
+@pytest.fixture(scope="session")
+def today():
+    return Version(ROOT)
+
+
+@pytest.fixture(scope="package")
+def daemon():
+    """Today's, on a host with only loopback."""
+    with Namespace() as host, running(host, depth=2048) as started:
+        yield started
