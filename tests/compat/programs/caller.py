@@ -18,6 +18,7 @@ with tiled.rpc.Client(channel, address, peer_timeout=60) as client:
 
 with tiled.segments.Importer(channel, address, peer_timeout=60) as importer:
     assert [(each.id, each.size) for each in importer.segments()] == [(7, 1 << 20)]
+    assert importer.connect(7, b"sixteen bytes...").get(0, 8) == bytes(8)
     try:
         importer.connect(7, b"not the right key")
         sys.exit("a wrong key was taken")

@@ -11,7 +11,7 @@ with tiled.rpc.Server(channel) as server, tiled.segments.Exporter(server) as exp
     server.handler(1)(lambda request: request[::-1])
     server.handler(2)(lambda _: 1 // 0)
     memory = np.zeros(1 << 17, np.int64)
-    segment = exporter.create(memory).publish(7, {"127.0.0.1": "rw"})
+    segment = exporter.create(memory).publish(7, {"127.0.0.1": "rw"}, key=b"sixteen bytes...")
     segment.on_signal(lambda note, _: print(note.decode(), memory.sum()), ["127.0.0.1"])
     server.start()
     print(channel.ports[0], segment.descriptor("127.0.0.1"))
