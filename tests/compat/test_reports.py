@@ -83,7 +83,9 @@ def reports_of(version, host):
 def test_status_keys_and_metric_series_are_all_there(release, today, host):
     old, new = reports_of(release, host), reports_of(today, host)
     assert "/channels/0/consumers/0/lost/ring_full: number" in old["status"]
-    documented = re.findall(r"`(?:tiled_)?(\w+_total)`", (release.root / "docs/metrics.md").read_text())
+    documented = re.findall(
+        r"`(?:tiled_)?(\w+_total)`", (release.root / "docs/metrics.md").read_text()
+    )
     unseen = {name for name in documented if not any(name in each for each in old["metrics"])}
     assert unseen == {"provider_events_total"}  # the socket provider has none
     missing = {report: sorted(old[report] - new[report]) for report in old}
