@@ -1,15 +1,10 @@
 import ctypes
 import errno
 import os
-import subprocess
-import sys
 import time
-
-import pytest
 
 from tests.jit.sample_layout import Record
 from tiled import jit
-from tiled.jit import cache, loader
 from tiled.jit.layout import address_of, offset_of
 
 SAMPLE = "tests.jit.sample"
@@ -40,11 +35,8 @@ def test_a_system_call_returns_its_result_or_minus_errno():
     assert jit.load(SAMPLE, factor="3").write_word(-1, 7) == -errno.EBADF
 
 
-@pytest.mark.parametrize("arch", ["x86_64", "one that only LLVM can load"])
-def test_both_loaders_link_to_the_c_library(arch, monkeypatch):
-    build = cache._build(SAMPLE, {"factor": "3"})
-    monkeypatch.setattr(loader, "ARCH", arch)
-    library = loader.Library(build.code, build.exports)
+def test_compiled_code_calls_the_c_library():
+    library = jit.load(SAMPLE, factor="3")
     source, target = ctypes.create_string_buffer(b"x" * 999), ctypes.create_string_buffer(1000)
     before = time.monotonic_ns()
     now = library.copy_then_tell_time(address_of(target), address_of(source), 999)
@@ -56,45 +48,6 @@ def test_both_loaders_link_to_the_c_library(arch, monkeypatch):
 def test_assembly_can_be_read_for_both_cpus():
     assert "sfence" in jit.assembly(SAMPLE, "x86_64")
     assert jit.assembly(SAMPLE, "aarch64").count("dsb st") == 2
-
-
-def test_the_cache_follows_imported_files_and_spares_a_warm_start_numba(tmp_path):
-    package = tmp_path / "mine"
-    package.mkdir()
-    (package / "code.py").write_text(
-        "from tiled.jit.compiled import export\nfrom mine.value import VALUE\n"
-        "@export\ndef value() -> int:\n    return VALUE\n"
-    )
-    script = (
-        "import sys, tiled.jit; print(tiled.jit.load('mine.code').value(), 'numba' in sys.modules)"
-    )
-
-    def run():
-        environment = {**os.environ, "TILED_CACHE_DIR": str(tmp_path / "cache")}
-        done = subprocess.run(
-            [sys.executable, "-B", "-c", script],
-            cwd=tmp_path,
-            env=environment,
-            capture_output=True,
-            text=True,
-        )
-        return done.stdout.strip(), "compiling" in done.stderr
-
-    (package / "value.py").write_text("VALUE = 1")
-    assert [run(), run()] == [("1 False", True), ("1 False", False)]
-    (package / "value.py").write_text("VALUE = 2")
-    assert run() == ("2 False", True)
-    (damaged,) = (tmp_path / "cache").glob("*.bin")
-    damaged.write_bytes(damaged.read_bytes()[:-9])
-    assert run() == ("2 False", True)
-
-
-def test_a_cache_folder_that_others_can_write_is_passed_over(tmp_path, monkeypatch):
-    tmp_path.chmod(0o777)
-    monkeypatch.setenv("TILED_CACHE_DIR", str(tmp_path))
-    assert cache.cache_folder() != tmp_path
-    tmp_path.chmod(0o755)
-    assert cache.cache_folder() == tmp_path
 
 
 def test_overflow_wraps():

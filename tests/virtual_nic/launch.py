@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.virtual_nic.profiles import PROFILES
 from tiled.errors import ResourceError
-from tiled.jit.cache import cache_folder
+from tiled.jit.folder import cache_folder
 
 HERE = Path(__file__).parent
 

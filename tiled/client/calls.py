@@ -1,7 +1,6 @@
 """Makes Python built-ins of the functions in `tiled.client.builtins`."""
 
 import ctypes
-import functools
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -27,7 +26,7 @@ def library() -> jit.Library:
     return jit.load("tiled.client.builtins")
 
 
-@functools.cache
+@jit.once
 def _definition(name: str) -> int:
     """A built-in reads its definition until it dies, so this one is never freed."""
     text = ctypes.create_string_buffer(name.encode())

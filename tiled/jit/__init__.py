@@ -30,6 +30,7 @@ cannot allocate, raise or use arrays.
 """
 
 from tiled.jit.cache import assembly, load, warm
+from tiled.jit.lazy import once
 from tiled.jit.loader import Library
 
-__all__ = ["Library", "assembly", "load", "warm"]
+__all__ = ["Library", "assembly", "load", "once", "warm"]

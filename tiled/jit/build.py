@@ -1,18 +1,25 @@
 """The child process that turns one compiled module into an object file.
 
-numba only translates here. LLVM then optimises the module as a whole, once.
+numba only translates here. LLVM then optimises the module as a whole, once. The request comes on
+standard input, and the build leaves on standard output.
 """
+
+# ruff: noqa: E402
 
 import gc
 import importlib
 import inspect
 import json
+import os
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
 from llvmlite import binding
+
+# numba's import fails where executable memory is denied. This process runs no compiled code.
+binding.check_jit_execution = lambda: None
+
 from numba import types
 from numba.core import codegen
 
@@ -116,7 +123,8 @@ def _sources(module_name: str) -> dict[str, str]:
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
+    request, output = json.load(sys.stdin), os.dup(1)
+    os.dup2(2, 1)  # what a module prints must not mix with the build
     sys.path[:] = request["path"]
     gc.disable()  # a sixth of the time, and this process is about to end
     compiled.building = True
@@ -150,7 +158,8 @@ def main() -> None:
     )
     if arch != ARCH:
         code = _as_instructions(code.decode(), arch).encode()
-    Path(request["output"]).write_bytes(Build(sources, exports, code).to_bytes())
+    with open(output, "wb") as file:
+        file.write(Build(sources, exports, code).to_bytes())
 
 
 def _as_calls(text: str, arch: str) -> str:

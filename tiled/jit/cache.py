@@ -1,20 +1,22 @@
 """Finds machine code in the cache, or has it built."""
 
 import fcntl
-import functools
 import hashlib
+import importlib.util
 import json
 import logging
 import os
-import stat
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Final, NamedTuple
 
 from tiled.children import command_for
 from tiled.errors import ResourceError
+from tiled.jit.folder import cache_folder
+from tiled.jit.lazy import once
 from tiled.jit.loader import Library
 from tiled.jit.machine import ARCH, ARCHES
 
@@ -40,6 +42,12 @@ class Build(NamedTuple):
         return hashlib.sha256(body).digest() + body
 
     @classmethod
+    def from_bytes(cls, content: bytes) -> "Build":
+        header, _, code = content[32:].partition(b"\n")
+        sources, exports = json.loads(header)
+        return cls(sources, exports, code)
+
+    @classmethod
     def read(cls, path: Path) -> "Build | None":
         """The build in `path`, unless it is missing, damaged or older than its source."""
         try:
@@ -48,40 +56,27 @@ class Build(NamedTuple):
             return None
         if hashlib.sha256(content[32:]).digest() != content[:32]:
             return None
-        header, _, code = content[32:].partition(b"\n")
-        sources, exports = json.loads(header)
-        fresh = all(digest_of(file) == digest for file, digest in sources.items())
-        return cls(sources, exports, code) if fresh else None
+        build = cls.from_bytes(content)
+        is_fresh = all(digest_of(file) == digest for file, digest in build.sources.items())
+        return build if is_fresh else None
 
 
-def _candidates() -> Iterator[Path]:
-    for variable in ("TILED_CACHE_DIR", "CACHE_DIRECTORY"):
-        if os.environ.get(variable):
-            yield Path(os.environ[variable])
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    if home.is_absolute() and home.parent.is_dir() and home.parent.stat().st_uid == os.geteuid():
-        yield home / "tiled"
-    yield Path(os.environ.get("TMPDIR") or "/tmp") / f"tiled-cache-{os.geteuid()}"
+@once
+def _compilers() -> list[str]:
+    """Stands for the versions of Python, numba and llvmlite, and imports none of them.
+
+    `importlib.metadata` would add 25 ms to the start of every consumer.
+    """
+    versions = [sys.implementation.cache_tag]
+    for name in "numba", "llvmlite":
+        spec = importlib.util.find_spec(name)
+        if not spec or not spec.origin:
+            raise ResourceError(f"tiled needs {name}, which is not installed. Install tiled again.")
+        versions.append(digest_of(str(Path(spec.origin).with_name("_version.py"))))
+    return versions
 
 
-def cache_folder() -> Path:
-    """The first folder that we can write and nobody else can: its files get executed."""
-    for folder in _candidates():
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            owners = {folder.lstat().st_uid, folder.stat().st_uid}
-            shared = folder.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-        except OSError:
-            continue
-        if owners <= {os.geteuid(), 0} and not shared and os.access(folder, os.W_OK):
-            return folder
-    raise ResourceError(
-        "there is no private folder for compiled code. "
-        "Set TILED_CACHE_DIR to a folder that only this user can write."
-    )
-
-
-@functools.cache
+@once
 def _cpu() -> tuple[str, str]:
     """The LLVM name of the CPU to compile for (empty for this one), and its key in the cache."""
     if named := os.environ.get("TILED_CPU"):
@@ -93,10 +88,9 @@ def _cpu() -> tuple[str, str]:
         return GENERIC_CPU, GENERIC_CPU
 
 
-def _compile(module: str, options: dict[str, str], arch: str, path: Path) -> None:
+def _compile(module: str, options: dict[str, str], arch: str) -> bytes:
     import subprocess  # slow to import, and a warm start does not need it
 
-    log.warning("compiling %s for this CPU; later starts use the cache in %s", module, path.parent)
     began = time.monotonic()
     request = {
         "module": module,
@@ -104,33 +98,68 @@ def _compile(module: str, options: dict[str, str], arch: str, path: Path) -> Non
         "assembly": arch,
         "cpu": _cpu()[0],
         "path": [str(Path(__file__).parents[2]), *sys.path],
-        "output": str(path.with_suffix(".new")),
     }
     environment = {name: value for name, value in os.environ.items() if "NUMBA_" not in name}
     done = subprocess.run(
         command_for("tiled.jit.build"),
-        input=json.dumps(request),
+        input=json.dumps(request).encode(),
         env={**environment, "NUMBA_OPT": "0", "OPENBLAS_NUM_THREADS": "1"},
         capture_output=True,
-        text=True,
     )
     if done.returncode:
-        raise ResourceError(f"cannot compile {module} into {path.parent}:\n{done.stderr[-6000:]}")
-    path.with_suffix(".new").replace(path)
+        said = done.stderr[-6000:].decode(errors="replace")
+        raise ResourceError(f"cannot compile {module}:\n{said}")
     log.info("compiled %s in %.1f s", module, time.monotonic() - began)
+    return done.stdout
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Keeps out other threads and other processes."""
+    with open(path, "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # a fork's copy of the descriptor would keep it
+
+
+def _store(path: Path, content: bytes) -> None:
+    new = path.with_suffix(".new")
+    try:
+        new.write_bytes(content)
+        new.replace(path)
+    except FileNotFoundError:
+        log.warning("%s was removed meanwhile, so the next start compiles again", path.parent)
+    except OSError as error:
+        raise ResourceError(
+            f"cannot store compiled code in {path.parent}: {error.strerror}. "
+            "Make room there, or set TILED_CACHE_DIR to another folder."
+        ) from error
 
 
 def _build(module: str, options: dict[str, str], arch: str = "") -> Build:
     if ARCH not in ARCHES:
         raise ResourceError(f"tiled runs on {' and '.join(ARCHES)}, and this machine is {ARCH}.")
-    key = json.dumps([__file__, options, arch, ARCH, _cpu()[1]], sort_keys=True)
-    path = cache_folder() / f"{module}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.bin"
-    while (build := Build.read(path)) is None:
-        with open(path.with_suffix(".lock"), "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # another process may be compiling the same
-            if Build.read(path) is None:
-                _compile(module, options, arch, path)
-    return build
+    key = json.dumps([__file__, options, arch, ARCH, _cpu()[1], _compilers()], sort_keys=True)
+    name = f"{module}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.bin"
+    while True:
+        path = cache_folder() / name
+        if build := Build.read(path):
+            return build
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(_locked(path.with_suffix(".lock")))
+            except FileNotFoundError:  # the folder has just been removed
+                continue
+            if build := Build.read(path):  # whoever held the lock has compiled it
+                return build
+            log.warning(
+                "compiling %s for this CPU; later starts use the cache in %s", module, path.parent
+            )
+            content = _compile(module, options, arch)
+            _store(cache_folder() / name, content)
+            return Build.from_bytes(content)
 
 
 def warm(module: str, **options: str) -> None:
@@ -138,7 +167,7 @@ def warm(module: str, **options: str) -> None:
     _build(module, options)
 
 
-@functools.cache
+@once
 def load(module: str, **options: str) -> Library:
     """The exports of a compiled module. It reads `options` from `tiled.jit.compiled.options`."""
     build = _build(module, options)

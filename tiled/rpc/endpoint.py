@@ -34,7 +34,6 @@ IPV6_EXTRA: Final = 20  # its header is this much longer, and max_datagram allow
 _MAP_NORESERVE: Final = 0x4000
 
 _endpoints: "weakref.WeakValueDictionary[int, Endpoint]" = weakref.WeakValueDictionary()
-_making = threading.Lock()
 
 
 class _Exports:
@@ -86,7 +85,6 @@ class Endpoint:
                 f"calls need datagrams of {wire.SMALLEST_PACKET} bytes, and {channel.name!r} "
                 f"takes {channel.max_datagram}. Raise its max_datagram."
             )
-        jit.load("tiled.rpc.engine")
         self.engine = engine = Engine(next_due=layout.NEVER, bytes_type=id(bytes))
         self.address = address_of(engine)
         engine.channel = address_of(self.connection.session)
@@ -120,7 +118,8 @@ class Endpoint:
         if not isinstance(channel, Channel):
             raise TypeError(f"give a channel from tiled.attach or tiled.bind, not {channel!r:.60}")
         channel._connection.check_open()
-        with _making:
+        jit.load("tiled.rpc.engine")  # it may compile, so not under the lock
+        with channel._connection.lock:
             if (endpoint := _endpoints.get(id(channel))) is None:
                 endpoint = _endpoints[id(channel)] = Endpoint(channel)
             return endpoint

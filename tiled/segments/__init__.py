@@ -1,5 +1,7 @@
 """Another host's memory, over tiled.rpc. See docs/segments.md. Traffic is not encrypted."""
 
+# First, and whole: two threads deadlock if one imports a package and the other one of its modules.
+import tiled.rpc  # noqa: F401
 from tiled.segments.errors import (
     Disconnected,
     NotMappable,
