@@ -33,6 +33,10 @@ class InUse(TiledError, OSError):
     """The name or port is taken, or a limit on channels, consumers or memory is reached."""
 
 
+class BadKeys(InUse, ConfigError):
+    """A mistake in the keys of `bind` that the daemon reports as InUse. Never on the wire."""
+
+
 class VersionMismatch(TiledError, OSError):
     """The daemon's layout or protocol is one that this client does not know."""
 

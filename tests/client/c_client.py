@@ -20,8 +20,8 @@ def build(output, source, *flags, compiler="cc"):
     return output
 
 
-def load(folder):
-    source = "#define TILED_API\n#include <tiled.h>\n"
+def load(folder, header=INCLUDE / "tiled.h"):
+    source = f'#define TILED_API\n#include "{header}"\n'
     library = ctypes.CDLL(build(folder / "libtiled.so", source, "-O2", "-shared", "-fPIC"))
     library.tiled_lost.restype = library.tiled_send_drops.restype = c_int64
     library.tiled_source.restype, library.tiled_defaults.restype = Address, Options

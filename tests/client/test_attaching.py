@@ -111,6 +111,22 @@ def test_a_bound_channel_goes_when_it_is_closed(shared, talk):
             shared.bind(**keys)
 
 
+def test_a_mistake_in_the_keys_of_bind_is_a_config_error_and_a_clash_is_not(host):
+    host.ip("link add one type veth peer name two", "link set one up", "link set two up")
+    interfaces = [{"name": name, "provider": "socket"} for name in ("one", "two")]
+    groups = [f"239.1.1.{number}" for number in range(50)]
+    with running(host, interfaces=interfaces, depth=64) as daemon:
+        for cause, port, keys, is_mistake in [
+            ("Add 'interface'", 9100, {"groups": groups[:1]}, True),
+            ("4096 ports", "9100-9199", {"groups": groups, "interface": "one"}, True),
+            ("port 9000", 9000, {}, False),
+            ("named 'test'", 9100, {"name": "test"}, False),
+        ]:
+            with pytest.raises(tiled.InUse, match=cause) as raised:
+                daemon.bind(port, **keys)
+            assert isinstance(raised.value, tiled.ConfigError) == is_mistake, cause
+
+
 def test_a_bound_channel_keeps_its_port_and_a_removed_one_closes(host):
     with running(host) as daemon, Talk(daemon) as talk:
         with daemon.bind() as bound, daemon.attach() as removed:

@@ -7,16 +7,15 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Self
 
-import msgspec
-
 from tiled.client.address import Address, Headers
 from tiled.client.batch import Batch
 from tiled.client.connection import Connection, deadline_after
 from tiled.client.control import RunDir
+from tiled.client.keys import are_wrong_alone, plain_keys
 from tiled.client.readiness import Readiness
 from tiled.client.sending import Payloads, headers_of, payloads_of, too_large
 from tiled.client.state import TOO_LARGE
-from tiled.errors import ConfigError, Timeout
+from tiled.errors import BadKeys, ConfigError, InUse, Timeout
 from tiled.protocol import Attach, Bind, Role
 
 Buffer = Any  # whatever has contiguous bytes; Python 3.11 has no name for that
@@ -311,10 +310,10 @@ def bind(
 
     `keys` are those of a `[[channel]]`.
     """
+    given = plain_keys(port, keys)
     try:
-        ports = list(port) if isinstance(port, Iterable) and not isinstance(port, str) else port
-        plain = msgspec.to_builtins({"ports": ports, **keys}, enc_hook=operator.index)
-    except TypeError as error:
-        raise ConfigError(f"bind: keys take numbers, text, lists and dicts: {error}") from None
-    given = {key: value for key, value in plain.items() if value is not None}
-    return Channel(Connection(run_dir, Bind(given), timeout, reconnect))
+        return Channel(Connection(run_dir, Bind(given), timeout, reconnect))
+    except InUse as error:
+        if are_wrong_alone(given, run_dir):
+            raise BadKeys(*error.args) from None
+        raise

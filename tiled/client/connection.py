@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from tiled.client import control
 from tiled.client.address import received_address
-from tiled.client.asking import Asking
 from tiled.client.calls import Calls
+from tiled.client.request import RETRY_SECONDS, SLOW_SECONDS, Request, first_view
 from tiled.client.view import View
 from tiled.errors import (
     AccessDenied,
@@ -34,11 +34,10 @@ from tiled.protocol import Attach, Bind
 
 log = logging.getLogger("tiled")
 
-RETRY_SECONDS: Final = 0.02
 LONGEST_WAIT: Final = 1.0  # a backstop only: every event has its wake-up
 SHORTEST_POLL, LONGEST_POLL = 20e-6, 0.005  # for what no tile tells us of
 STALLED_SECONDS: Final = 10.0
-PROMPT_SECONDS, SLOW_SECONDS = 0.05, 1.0  # for a daemon's answer
+PROMPT_SECONDS: Final = 0.05  # for a daemon's answer
 
 _live: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
@@ -75,21 +74,12 @@ class Connection:
         self.retired: View | None = None  # an earlier one, which a compiled batch may look into
         self._retired_at = 0  # that batch's generation
         self._request = request
-        self._asking: Asking | None = None  # a request to come back, not yet answered
+        self._asking: Request | None = None  # a request to come back, not yet answered
         self._reconnect = math.inf if reconnect is None else reconnect
         self._lost, self._send_drops = 0, Counter[str]()
         self._next_try, self._last_refusal = 0.0, ""
-        deadline, _ = deadline_after(timeout), deadline_after(reconnect)
-        patience = min(max(timeout or math.inf, SLOW_SECONDS), control.ANSWER_SECONDS)
-        while True:
-            try:
-                asking = Asking(run_dir, request, patience=patience)
-                self.view, self._run_dir = asking.view(), asking.run_dir
-                break
-            except NoDaemon:
-                if time.monotonic() >= deadline:
-                    raise
-                time.sleep(RETRY_SECONDS)
+        deadline_after(timeout), deadline_after(reconnect)
+        self.view, self._run_dir = first_view(run_dir, request, timeout)
         if isinstance(request, Bind):  # after an outage it must be the same channel
             same = {"name": self.view.reply.channel, "ports": self.view.reply.ports}
             self._request = Bind(request.keys | same)
@@ -154,17 +144,23 @@ class Connection:
                     return
                 if self._asking is None:
                     request = replace(self._request, resume=self.view.reply.account)
-                    self._asking = Asking(self._run_dir, request, [self.view.desk.fileno()])
+                    self._asking = Request(self._run_dir, request, [self.view.desk.fileno()])
                     patience = max(patience, PROMPT_SECONDS)
                 asking = self._asking
-            if not asking.is_answered(patience):
-                self._last_refusal = "it does not answer yet"
-                return
-            with self.lock:
-                if self.ended:
+            until = time.monotonic() + patience
+            while True:
+                with self.lock:
+                    if self.ended:
+                        return
+                    self._asking = None
+                    if view := asking.poll():
+                        self._move_to(view)
+                        return
+                    self._asking = asking
+                if time.monotonic() >= until:
+                    self._last_refusal = "it does not answer yet"
                     return
-                self._asking = None
-                self._move_to(asking.view())
+                asking.wait(until - time.monotonic())
         except (NoDaemon, Timeout, InUse, ResourceError, ChannelClosed) as error:
             self._next_try, self._last_refusal = time.monotonic() + RETRY_SECONDS, str(error)
         except TiledError as error:

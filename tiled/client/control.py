@@ -3,6 +3,7 @@
 import os
 import select
 import socket
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, Final
 
 from tiled import protocol
 from tiled.errors import AccessDenied, ConfigError, NoDaemon, ProtocolError, ResourceError, Timeout
-from tiled.protocol import Message, Refused, Report
+from tiled.protocol import Message, Refused, Report, Steps
 
 RunDir = str | os.PathLike[str] | None
 ANSWER_SECONDS: Final = 30.0
@@ -22,16 +23,15 @@ def _candidates(run_dir: RunDir) -> list[Path]:
     return list(dict.fromkeys([protocol.own_run_dir(), protocol.SYSTEM_RUN_DIR]))
 
 
-def _connect_in(folder: Path, patience: float) -> socket.socket:
+def _connect_in(folder: Path) -> socket.socket:
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     link = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     try:
         if folder == protocol.private_run_dir() and os.fstat(descriptor).st_uid != os.geteuid():
             raise FileNotFoundError  # anyone can make a folder of that name
         plain = os.fsencode(folder / protocol.SOCKET_NAME)
-        link.settimeout(patience)
+        link.setblocking(False)  # a Unix socket connects at once, or fails
         link.connect(plain if len(plain) < 108 else protocol.socket_path(descriptor))
-        link.setblocking(False)
     except BaseException:
         link.close()
         raise
@@ -40,11 +40,11 @@ def _connect_in(folder: Path, patience: float) -> socket.socket:
     return link
 
 
-def connect(run_dir: RunDir, patience: float = ANSWER_SECONDS) -> tuple[socket.socket, Path]:
+def connect(run_dir: RunDir) -> tuple[socket.socket, Path]:
     folders = _candidates(run_dir)
     for folder in folders:
         try:
-            return _connect_in(folder, patience), folder
+            return _connect_in(folder), folder
         except PermissionError:
             raise AccessDenied(
                 f"user {os.geteuid()} may not enter {folder}. Let that user search the folder and "
@@ -63,24 +63,20 @@ def connect(run_dir: RunDir, patience: float = ANSWER_SECONDS) -> tuple[socket.s
     )
 
 
-def send(
-    link: socket.socket, request: Message, fds: Sequence[int] = (), patience: float = ANSWER_SECONDS
-) -> None:
+def sending(link: socket.socket, request: Message, fds: Sequence[int]) -> Steps[None]:
     try:
         with suppress(ConnectionError):  # it may have said why before it hung up
-            protocol.block_on(protocol.sending(link, request, fds), link, select.POLLOUT, patience)
+            yield from protocol.sending(link, request, fds)
     except UnicodeError as error:
         raise ConfigError(f"a name is not valid text: {error}") from None
 
 
-def answer(link: socket.socket, patience: float = ANSWER_SECONDS) -> tuple[Message, list[int]]:
+def receiving(link: socket.socket) -> Steps[tuple[Message, list[int]]]:
     """The reply, and its descriptors for the caller to close. A refusal is raised."""
     try:
-        body, received = protocol.block_on(protocol.receiving(link), link, select.POLLIN, patience)
+        body, received = yield from protocol.receiving(link)
     except ConnectionError:
         raise NoDaemon("the daemon hung up: it is stopping. Try again when it is back.") from None
-    except Timeout:
-        raise Timeout(f"the daemon gave no answer within {patience:g} s. See its log.") from None
     try:
         reply: Message = protocol.decode(body, protocol.Reply)
         if isinstance(reply, Refused):
@@ -91,11 +87,21 @@ def answer(link: socket.socket, patience: float = ANSWER_SECONDS) -> tuple[Messa
     return reply, received
 
 
+def no_answer(patience: float) -> Timeout:
+    return Timeout(f"the daemon gave no answer within {patience:g} s. See its log.")
+
+
 def ask(
     link: socket.socket, request: Message, fds: Sequence[int] = (), patience: float = ANSWER_SECONDS
 ) -> tuple[Message, list[int]]:
-    send(link, request, fds, patience)
-    return answer(link, patience)
+    deadline = time.monotonic() + patience
+    try:
+        protocol.block_on(sending(link, request, fds), link, select.POLLOUT, patience)
+        return protocol.block_on(receiving(link), link, select.POLLIN, patience)
+    except Timeout:
+        if time.monotonic() < deadline:  # the daemon's own refusal
+            raise
+        raise no_answer(patience) from None
 
 
 def report(run_dir: RunDir, request: Message, patience: float = ANSWER_SECONDS) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from tiled import protocol
 from tiled.children import command_for
 from tiled.client import control
 from tiled.client.channel import Channel, attach, bind
-from tiled.config.reader import from_dict, read_toml
+from tiled.config import from_dict
+from tiled.config.reader import read_toml
 from tiled.config.schema import MetricsConfig
 from tiled.errors import ResourceError
 from tiled.protocol import Refused

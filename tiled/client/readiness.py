@@ -9,7 +9,8 @@ from contextlib import suppress
 from io import FileIO
 from typing import Final
 
-from tiled.client.connection import LONGEST_POLL, RETRY_SECONDS, Connection
+from tiled.client.connection import LONGEST_POLL, Connection
+from tiled.client.request import RETRY_SECONDS
 from tiled.client.view import View
 from tiled.errors import TiledError
 

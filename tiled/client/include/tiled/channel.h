@@ -280,7 +280,7 @@ static inline char *tiled_request(const char *name, const tiled_options *options
 TILED_API int tiled_attach(tiled_channel *channel, const char *name, const tiled_options *options) {
     tiled_options given = options ? *options : tiled_defaults();
     const char *folder = given.run_dir ? given.run_dir : getenv("TILED_RUN_DIR");
-    int64_t deadline = tiled_after(tiled_now(), given.timeout_ms);
+    int64_t deadline = tiled_after(tiled_now(), given.timeout_ms), overtaken = 0;
     struct tiled_state *state;
     char here[TILED_MAX_PATH];
     int result = 0;
@@ -302,7 +302,14 @@ TILED_API int tiled_attach(tiled_channel *channel, const char *name, const tiled
         result = tiled_fail(channel, ENOMEM, "out of memory");
     while (!result) {
         result = tiled_view_open(channel, state->run_dir, state->request, NULL, &state->view);
-        if (result != -ECONNREFUSED || tiled_now() >= deadline) break;
+        if (result == -EAGAIN) { /* a reload changed the channel while the daemon was answering */
+            if (!overtaken) overtaken = tiled_now();
+            if (tiled_now() >= deadline &&
+                tiled_now() >= tiled_after(overtaken, 1000 * TILED_ANSWER_SECONDS))
+                break;
+        } else if ((result != -ECONNREFUSED && result != -ETIMEDOUT) || tiled_now() >= deadline) {
+            break;
+        }
         result = tiled_pause(channel, 0, deadline);
     }
     if (result) tiled_state_free(channel);
