@@ -1,6 +1,6 @@
 """The two ends of the ring benchmark: the loop's own receive, and the client's own take."""
 
-from tiled.client.reading import take
+from tiled.client.native.reading import take
 from tiled.client.state import Packet, Session
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export

@@ -8,11 +8,11 @@ from tiled.jit import warm
 from tiled.tile.runner import warm_loop
 
 MODULES = (
-    "tiled.rpc.engine",
+    "tiled.rpc.native.engine",
     "tiled.routing.editing",
     "tiled.routing.lookup",
-    "tiled.client.builtins",
-    "tiled.segments.access",
+    "tiled.client.native.builtins",
+    "tiled.segments.native.access",
     "tests.virtual_nic.engine",
 )
 

@@ -1,4 +1,4 @@
-"""Makes Python built-ins of the functions in `tiled.client.builtins`."""
+"""Makes Python built-ins of the functions in `tiled.client.native.builtins`."""
 
 import ctypes
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class _Definition(Layout):  # PyMethodDef
 
 
 def library() -> jit.Library:
-    return jit.load("tiled.client.builtins")
+    return jit.load("tiled.client.native.builtins")
 
 
 @jit.once

@@ -103,7 +103,7 @@ class Session(Layout):
     unheard: I64  # a doorbell has nobody at its other end
     has_interfaces: I64  # more than one
 
-    is_shared: I64  # with a user's compiled code; see `tiled.client.locking`
+    is_shared: I64  # with a user's compiled code; see `tiled.client.native.locking`
     tickets: Atomic
     serving: Atomic
 
@@ -117,7 +117,7 @@ class Visit(Layout):
     """One thread's use of a session from a user's compiled code."""
 
     session: I64
-    receive: I64  # functions of `tiled.client.native`: with no address in it, numba can cache code
+    receive: I64  # addresses in `native.numba_calls`, kept here so that numba can cache its callers
     send: I64
     ask_python: I64
 

@@ -1,4 +1,4 @@
-"""The Python half of `tiled.client.native`: one thread's use of a channel from compiled code."""
+"""The Python half of `native.numba_calls`: one thread's use of a channel from compiled code."""
 
 import threading
 import weakref

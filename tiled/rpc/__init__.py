@@ -1,7 +1,7 @@
 """Calls over a channel: each runs at most once, whatever the network does. See docs/rpc.md.
 
 `client` and `server` are the Python half, which `endpoint` joins to the compiled half. Start
-reading that at `engine`.
+reading that at `native.engine`.
 """
 
 from tiled.rpc.client import Client

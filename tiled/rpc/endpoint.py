@@ -38,7 +38,7 @@ _endpoints: "weakref.WeakValueDictionary[int, Endpoint]" = weakref.WeakValueDict
 
 class _Exports:
     def __getattr__(self, name: str) -> Callable[..., int]:
-        function = jit.load("tiled.rpc.engine").holding_lock(name)
+        function = jit.load("tiled.rpc.native.engine").holding_lock(name)
         setattr(self, name, function)
         return function
 
@@ -118,7 +118,7 @@ class Endpoint:
         if not isinstance(channel, Channel):
             raise TypeError(f"give a channel from tiled.attach or tiled.bind, not {channel!r:.60}")
         channel._connection.check_open()
-        jit.load("tiled.rpc.engine")  # it may compile, so not under the lock
+        jit.load("tiled.rpc.native.engine")  # it may compile, so not under the lock
         with channel._connection.lock:
             if (endpoint := _endpoints.get(id(channel))) is None:
                 endpoint = _endpoints[id(channel)] = Endpoint(channel)

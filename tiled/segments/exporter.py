@@ -42,7 +42,7 @@ class Exporter:
     """Serves segments: on a channel, in a thread of its own, or as part of a `Server` of yours."""
 
     def __init__(self, where: Channel | Server, /) -> None:
-        library = jit.load("tiled.segments.access")
+        library = jit.load("tiled.segments.native.access")
         self._owns_server = not isinstance(where, Server)
         self.server = server = where if isinstance(where, Server) else Server(where)
         self._lock = server._endpoint.mail_lock  # which is held when a session ends

@@ -1,7 +1,7 @@
-"""The built-ins that send. See `tiled.client.builtins`."""
+"""The built-ins that send. See `tiled.client.native.builtins`."""
 
-from tiled.client import cpython as py
-from tiled.client.cpython import (
+from tiled.client.native import cpython as py
+from tiled.client.native.cpython import (
     RAISED,
     Buffer,
     PyBUF_SIMPLE,
@@ -10,9 +10,9 @@ from tiled.client.cpython import (
     get_buffer,
     integer,
 )
-from tiled.client.locking import lock, unlock
+from tiled.client.native.locking import lock, unlock
+from tiled.client.native.writing import announce, put, put_nth
 from tiled.client.state import HEADER_BYTES, TOO_LARGE, Packet, Session
-from tiled.client.writing import announce, put, put_nth
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.shm.layout import Send

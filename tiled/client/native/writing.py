@@ -3,7 +3,7 @@
 import errno
 from typing import Final
 
-from tiled.client.reading import peer_slot
+from tiled.client.native.reading import peer_slot
 from tiled.client.state import (
     ANNOUNCE_EVERY,
     CLOCK_COARSE,

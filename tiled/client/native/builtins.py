@@ -7,10 +7,10 @@ a container, asking for a buffer) comes before or after its use of the session.
 
 from typing import Final
 
-from tiled.client import cpython as py
-from tiled.client import reading
-from tiled.client.builtins_send import longest, send_items, send_one, send_packets, send_rows
-from tiled.client.cpython import (
+from tiled.client.native import cpython as py
+from tiled.client.native import reading
+from tiled.client.native.builtins_send import longest, send_items, send_one, send_packets, send_rows
+from tiled.client.native.cpython import (
     RAISED,
     Buffer,
     PyBUF_WRITABLE,
@@ -19,9 +19,10 @@ from tiled.client.cpython import (
     get_buffer,
     integer,
 )
-from tiled.client.locking import lock, unlock
-from tiled.client.native import ask_python, receive, send
-from tiled.client.reading import ask_to_be_woken, pending, take
+from tiled.client.native.locking import lock, unlock
+from tiled.client.native.numba_calls import ask_python, receive, send
+from tiled.client.native.reading import ask_to_be_woken, pending, take
+from tiled.client.native.writing import announce
 from tiled.client.state import (
     CACHED_ADDRESSES,
     HEADER_BYTES,
@@ -30,7 +31,6 @@ from tiled.client.state import (
     Packet,
     Session,
 )
-from tiled.client.writing import announce
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.shm.layout import IPV6, TO_MANY, Send

@@ -1,12 +1,11 @@
-"""The client's end of a session. Compiled."""
+"""The client's end of a session."""
 
 from typing import Final
 
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
-from tiled.rpc import foreign as c
-from tiled.rpc import layout, links, pulling, wire
+from tiled.rpc import layout, wire
 from tiled.rpc.layout import (
     ASKING,
     CONNECTING,
@@ -20,8 +19,17 @@ from tiled.rpc.layout import (
     Link,
     Slot,
 )
-from tiled.rpc.packets import Arrival, clock, flush, is_small, send_message, send_step
-from tiled.rpc.session import connect, end_job, fail, note_failure, release, take_session_step
+from tiled.rpc.native import foreign as c
+from tiled.rpc.native import links, pulling
+from tiled.rpc.native.packets import Arrival, clock, flush, is_small, send_message, send_step
+from tiled.rpc.native.session import (
+    connect,
+    end_job,
+    fail,
+    note_failure,
+    release,
+    take_session_step,
+)
 
 TARGET_SIZE: Final = 16  # an entry of `Job.into`
 

@@ -1,14 +1,14 @@
-"""The body of a large message: its receiver asks for pieces as its credits allow. Compiled."""
+"""The body of a large message: its receiver asks for pieces as its credits allow."""
 
 from typing import Final
 
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.rpc import wire
-from tiled.rpc.foreign import calloc, free
 from tiled.rpc.layout import NEVER, NONE, PULLING, Engine, Link, Slot
-from tiled.rpc.links import back_off, note_answer, slot_number, start_timer
-from tiled.rpc.packets import Arrival, flush, is_small, send_about, step_word
+from tiled.rpc.native.foreign import calloc, free
+from tiled.rpc.native.links import back_off, note_answer, slot_number, start_timer
+from tiled.rpc.native.packets import Arrival, flush, is_small, send_about, step_word
 from tiled.rpc.wire import PULL_WIDTH
 
 FEWEST_CREDITS: Final = 16  # neither loss nor other sessions take these

@@ -5,19 +5,19 @@ Every export is called with the interpreter lock held, which makes it atomic.
 
 from typing import Final
 
-from tiled.client.reading import take_inline, write_reply_header
+from tiled.client.native.reading import take_inline, write_reply_header
 from tiled.client.records import TO_MANY, Ring
 from tiled.client.state import Packet, Session, Source
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
-from tiled.rpc import foreign as c
 from tiled.rpc import wire
-from tiled.rpc.calling import cancel, longest_request, submit, take_response
-from tiled.rpc.dispatch import answer_failure, recall_loans, run_handlers
 from tiled.rpc.layout import BATCH, CONNECTING, MILLISECOND, NEVER, SERVING, UP, Engine, Link
-from tiled.rpc.packets import Arrival, clock, flush, parse
-from tiled.rpc.serving import accept, stop_serving, take_request, tend_server
-from tiled.rpc.session import close_client, tend_client
+from tiled.rpc.native import foreign as c
+from tiled.rpc.native.calling import cancel, longest_request, submit, take_response
+from tiled.rpc.native.dispatch import answer_failure, recall_loans, run_handlers
+from tiled.rpc.native.packets import Arrival, clock, flush, parse
+from tiled.rpc.native.serving import accept, stop_serving, take_request, tend_server
+from tiled.rpc.native.session import close_client, tend_client
 
 __all__ = [  # exports of other modules
     "accept",

@@ -1,4 +1,4 @@
-"""Running handlers. Compiled.
+"""Running handlers.
 
 Other threads may use the engine while a handler runs, so no slot is remembered across one.
 """
@@ -8,8 +8,7 @@ from typing import Final
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of
-from tiled.rpc import foreign as c
-from tiled.rpc import links, wire
+from tiled.rpc import wire
 from tiled.rpc.layout import (
     ANSWERED,
     FREE,
@@ -24,8 +23,17 @@ from tiled.rpc.layout import (
     Slot,
     Waiting,
 )
-from tiled.rpc.packets import clock, flush, is_small
-from tiled.rpc.serving import OFFER_AGAIN, empty, hold, is_over_budget, send_answer, take_inbox
+from tiled.rpc.native import foreign as c
+from tiled.rpc.native import links
+from tiled.rpc.native.packets import clock, flush, is_small
+from tiled.rpc.native.serving import (
+    OFFER_AGAIN,
+    empty,
+    hold,
+    is_over_budget,
+    send_answer,
+    take_inbox,
+)
 
 SLICE: Final = MILLISECOND
 QUICK: Final = 50_000  # responses are not kept waiting behind a handler that takes longer

@@ -1,17 +1,17 @@
-"""Writing packets into the channel's send rings, and reading their headers. Compiled."""
+"""Writing packets into the channel's send rings, and reading their headers."""
 
 import time
 from typing import Final
 
+from tiled.client.native.writing import announce, reserve
 from tiled.client.records import Send
 from tiled.client.state import FULL, Session
-from tiled.client.writing import announce, reserve
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import I64, Layout
 from tiled.rpc import wire
-from tiled.rpc.foreign import usleep
 from tiled.rpc.layout import MILLISECOND, SERVING, Engine, Link, Slot
+from tiled.rpc.native.foreign import usleep
 
 ROOM_WAIT: Final = 2 * MILLISECOND
 ROOM_PAUSE_US: Final = 20

@@ -7,9 +7,10 @@ While packets flow these stay in compiled code. Sleeping, reconnecting and raisi
 import time
 from typing import Final
 
-from tiled.client import cpython as py
-from tiled.client import reading, state, writing
-from tiled.client.locking import lock, unlock
+from tiled.client import state
+from tiled.client.native import cpython as py
+from tiled.client.native import reading, writing
+from tiled.client.native.locking import lock, unlock
 from tiled.client.state import (
     CLOCK_COARSE,
     FAILED,

@@ -1,4 +1,4 @@
-"""The server's end of a session: it takes requests in, and remembers their responses. Compiled."""
+"""The server's end of a session: it takes requests in, and remembers their responses."""
 
 from typing import Final
 
@@ -6,8 +6,7 @@ from tiled.client.state import HEADER_BYTES
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
-from tiled.rpc import foreign as c
-from tiled.rpc import links, pulling, wire
+from tiled.rpc import wire
 from tiled.rpc.layout import (
     ANSWERED,
     FINISHED,
@@ -24,7 +23,9 @@ from tiled.rpc.layout import (
     Slot,
     Waiting,
 )
-from tiled.rpc.packets import (
+from tiled.rpc.native import foreign as c
+from tiled.rpc.native import links, pulling
+from tiled.rpc.native.packets import (
     Arrival,
     clock,
     flush,

@@ -1,4 +1,4 @@
-"""The handlers of GET, PUT and CHECK. Compiled. Each checks all of a request before it copies."""
+"""The handlers of GET, PUT and CHECK. Each checks all of a request before it copies."""
 
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine

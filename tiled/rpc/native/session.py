@@ -1,11 +1,10 @@
-"""A client's session: its handshake, its timers and its end. Compiled."""
+"""A client's session: its handshake, its timers and its end."""
 
 from typing import Final
 
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
-from tiled.rpc import foreign as c
-from tiled.rpc import layout, links, pulling, wire
+from tiled.rpc import layout, wire
 from tiled.rpc.layout import (
     CONNECTING,
     DOWN,
@@ -20,7 +19,9 @@ from tiled.rpc.layout import (
     Link,
     Slot,
 )
-from tiled.rpc.packets import Arrival, flush, send_message, send_step, step_word
+from tiled.rpc.native import foreign as c
+from tiled.rpc.native import links, pulling
+from tiled.rpc.native.packets import Arrival, flush, send_message, send_step, step_word
 
 SETTLE_AFTER: Final = 100 * MILLISECOND  # without a call; then both ends free the session's slots
 PINGS_PER_LEASE: Final = 4

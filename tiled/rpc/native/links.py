@@ -1,11 +1,10 @@
-"""What both ends of a session have: a table of slots, and timers. Compiled."""
+"""What both ends of a session have: a table of slots, and timers."""
 
 from typing import Final
 
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.rpc import wire
-from tiled.rpc.foreign import free, realloc
 from tiled.rpc.layout import (
     FIRST_TIMEOUT,
     MAX_LINKS,
@@ -16,7 +15,8 @@ from tiled.rpc.layout import (
     Link,
     Slot,
 )
-from tiled.rpc.packets import Arrival
+from tiled.rpc.native.foreign import free, realloc
+from tiled.rpc.native.packets import Arrival
 
 MOST_BYTES_ASKED: Final = 2 << 20  # large datagrams fill a socket's buffer with fewer credits
 PIECE_ALIGN: Final = 8  # so that no item of up to 64 bits lies in two pieces

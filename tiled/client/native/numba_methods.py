@@ -1,0 +1,294 @@
+"""The methods that a channel and a batch have in a user's `@njit` function."""
+
+# mypy: allow-untyped-decorators
+
+from collections.abc import Callable
+from typing import Any, Final
+
+import numpy as np
+from numba import njit, types
+from numba.core.errors import TypingError
+from numba.extending import overload, overload_attribute, overload_method
+
+from tiled.client import state
+from tiled.client.batch import HARDWARE_TIME, KERNEL_PATH
+from tiled.client.native import numba_intrinsics as kinds
+from tiled.client.native import reading
+from tiled.client.native.numba_intrinsics import bytes_at, memory_of
+from tiled.client.numba_types import BatchType, ChannelType
+from tiled.client.peer import Peer
+from tiled.client.state import FAILED, Packet, Parcel, Session, Visit
+from tiled.client.visits import SetAside
+from tiled.errors import ShortPacket
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import Function
+from tiled.jit.layout import address_of
+from tiled.shm.layout import TO_MANY, Send
+
+_FOR_EVER_NS: Final = 1 << 62
+_NO_WRAPPERS: Final = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_INLINED: Final = {"forceinline": True, **_NO_WRAPPERS}
+_inline: Callable[[Function], Function] = njit(forceinline=True, **_NO_WRAPPERS)
+_parcel, _header = raw.stack(Parcel.SIZE), raw.stack(Send.SIZE)
+
+
+@_inline
+def _checked(result: int) -> int:
+    if result == FAILED:
+        raise SetAside
+    return result
+
+
+@_inline
+def _ask(visit: int, request: int) -> int:
+    return _checked(raw.call_pointer(Visit.at(visit).ask_python, visit, request))
+
+
+@_inline
+def _nanoseconds(seconds: float | None) -> int:
+    if seconds is None:
+        return _FOR_EVER_NS
+    if not seconds >= 0:
+        raise ValueError("timeout and spin must be at least 0")
+    return int(min(seconds * 1e9, _FOR_EVER_NS))
+
+
+@overload_method(ChannelType, "recv_batch", jit_options=_INLINED, strict=False)
+def _recv_batch(channel: Any, limit: Any = 1024, timeout: Any = None, spin: Any = 0.0) -> Any:
+    def recv_batch(channel: Any, limit: int = 1024, timeout: Any = None, spin: Any = 0.0) -> Any:
+        if limit < 1:
+            raise ValueError("limit must be at least 1")
+        at, visit = channel._visit, Visit.at(channel._visit)
+        times = _nanoseconds(timeout), _nanoseconds(spin)
+        count = _checked(raw.call_pointer(visit.receive, at, limit, times[0], times[1]))
+        words = at, visit.session, visit.packets, count, visit.origin, visit.generation
+        return kinds.make_batch(words)
+
+    return recv_batch
+
+
+@overload_attribute(ChannelType, "lost", strict=False)
+def _lost(channel: Any) -> Any:
+    return lambda channel: _ask(channel._visit, state.COUNT_LOST)
+
+
+@overload_attribute(ChannelType, "outages", strict=False)
+def _outages(channel: Any) -> Any:
+    return lambda channel: _ask(channel._visit, state.COUNT_OUTAGES)
+
+
+@overload_attribute(ChannelType, "max_datagram", strict=False)
+def _max_datagram(channel: Any) -> Any:
+    return lambda channel: Session.at(Visit.at(channel._visit).session).max_datagram
+
+
+@overload(len, jit_options=_INLINED, strict=False)
+def _len(batch: Any) -> Any:
+    return (lambda batch: batch._count) if isinstance(batch, BatchType) else None
+
+
+@_inline
+def _check_fresh(batch: Any) -> None:
+    if raw.unlikely(Session.at(batch._session).generation != batch._generation):
+        _ask(batch._visit, state.STALE)
+        raise SetAside  # never reached; a loop that cannot go on here compiles better
+
+
+@_inline
+def _packet(batch: Any, index: int) -> Packet:
+    _check_fresh(batch)
+    if raw.unlikely(not raw.below(index, batch._count)):
+        raise IndexError("the batch has no packet with that index")
+    return Packet.at(batch._packets, index)
+
+
+def _of_a_packet(function: Any) -> Any:
+    """Make a method of a batch from a function of it and an index."""
+    method = overload_method(BatchType, function.__name__[1:], jit_options=_INLINED, strict=False)
+    return method(lambda batch, index: function)
+
+
+@_of_a_packet
+def _length(batch: Any, index: int) -> int:
+    return _packet(batch, index).length
+
+
+@_of_a_packet
+def _timestamp(batch: Any, index: int) -> int:
+    return _packet(batch, index).timestamp
+
+
+@_of_a_packet
+def _flags(batch: Any, index: int) -> int:
+    return _packet(batch, index).flags & (HARDWARE_TIME | KERNEL_PATH)
+
+
+@_of_a_packet
+def _payload(batch: Any, index: int) -> Any:
+    """Python's `view`. numba keeps that name for arrays."""
+    packet = _packet(batch, index)
+    return bytes_at(batch._origin + packet.offset, packet.length)
+
+
+@_of_a_packet
+def _frame(batch: Any, index: int) -> Any:
+    packet = _packet(batch, index)
+    start = batch._origin + packet.offset - packet.frame_back
+    return bytes_at(start, packet.frame_back + packet.length)
+
+
+@_of_a_packet
+def _source(batch: Any, index: int) -> Peer:
+    packet = _packet(batch, index)
+    high, low, local_high, local_low, ports = reading.reply_words(batch._origin, packet)
+    if packet.flags & TO_MANY:  # a group cannot be the source of an answer
+        local_high = local_low = 0
+    return Peer(high, low, local_high, local_low, ports & 0xFFFF, ports >> 16 & 0xFFFF, ports >> 32)
+
+
+def _reader(name: str, number_at: Any) -> None:
+    @overload_method(BatchType, name, jit_options=_INLINED, strict=False)
+    def typed(batch: Any, index: Any, kind: Any, offset: Any = 0) -> Any:
+        number = getattr(kind, "instance_type", None)
+        if not isinstance(number, types.Integer | types.Float):
+            raise TypingError(f"{name} takes a type of number, such as np.uint32 or np.float64")
+        size = number.bitwidth // 8
+
+        def read(batch: Any, index: int, kind: Any, offset: int = 0) -> Any:
+            packet, start = _packet(batch, index), int(np.int64(offset))
+            if raw.unlikely(start < 0 or start > packet.length - size):
+                raise ShortPacket("the packet ends before that number does. Look at its length.")
+            return number_at(batch._origin + packet.offset + start, kind)
+
+        return read
+
+
+_reader("read", kinds.little_endian_at)
+_reader("read_be", kinds.big_endian_at)
+
+
+def _require(is_so: bool, message: str) -> None:
+    if not is_so:
+        raise TypingError(message)
+
+
+def _is_contiguous(buffer: Any) -> bool:
+    return isinstance(buffer, types.Buffer) and buffer.layout == "C"
+
+
+def _check_rows(rows: Any, lengths: Any) -> None:
+    _require(
+        _is_contiguous(rows) and (rows.ndim > 1 or isinstance(rows.dtype, types.Record)),
+        "payloads must be a contiguous 2-D array, or an array of records",
+    )
+    _require(
+        _is_absent(lengths)
+        or (_is_contiguous(lengths) and (lengths.ndim, lengths.dtype) == (1, types.int64)),
+        "lengths must be a contiguous array of int64",
+    )
+
+
+def _check_peer(to: Any) -> None:
+    is_peer = getattr(to, "instance_class", None) is Peer
+    _require(is_peer, "give an address from batch.source(i) or tiled.compiled.peer(...)")
+
+
+def _is_absent(argument: Any) -> bool:
+    return argument is None or isinstance(argument, types.NoneType | types.Omitted)
+
+
+@_inline
+def _new_parcel(at: int) -> Parcel:
+    raw.fill(at, 0, Parcel.SIZE)
+    return Parcel.at(at)
+
+
+@_inline
+def _put_rows(parcel: Parcel, rows: Any, lengths: Any) -> None:
+    parcel.count = len(rows)
+    parcel.rows, size = memory_of(rows)
+    parcel.width = size // max(parcel.count, 1)
+    if lengths is not None:
+        if len(lengths) != parcel.count:
+            raise ValueError("lengths must have one number for each row")
+        parcel.lengths = memory_of(lengths)[0]
+
+
+@_inline
+def _put_peer(parcel: Parcel, at: int, to: Peer) -> None:
+    parcel.header, header = at, Send.at(at)
+    header.destination_high, header.destination_low = to.high, to.low
+    header.source_high, header.source_low = to.local_high, to.local_low
+    header.destination_port, header.source_port, header.interface = to.port, to.local_port, to.scope
+
+
+@_inline
+def _send(channel: Any, parcel: Parcel, timeout: float | None, kept: Any) -> int:
+    send, timeout_ns = Visit.at(channel._visit).send, _nanoseconds(timeout)
+    sent = raw.call_pointer(send, channel._visit, address_of(parcel), timeout_ns)
+    kinds.keep_until_here(kept)
+    return _checked(sent)
+
+
+@overload_method(ChannelType, "sendto", strict=False)
+def _sendto(channel: Any, data: Any, address: Any, timeout: Any = None) -> Any:
+    _check_peer(address)
+    if isinstance(data, types.Array) and data.layout != "C":
+        return lambda channel, data, address, timeout=None: channel.sendto(
+            np.ascontiguousarray(data), address, timeout
+        )
+    _require(_is_contiguous(data), "data must be an array, or bytes")
+
+    def sendto(channel: Any, data: Any, address: Peer, timeout: Any = None) -> bool:
+        parcel = _new_parcel(_parcel())
+        parcel.count = 1
+        parcel.rows, parcel.width = memory_of(data)
+        _put_peer(parcel, _header(), address)
+        return _send(channel, parcel, timeout, data) == 1
+
+    return sendto
+
+
+@overload_method(ChannelType, "send_batch", strict=False)
+def _send_batch(
+    channel: Any, payloads: Any, address: Any, timeout: Any = None, lengths: Any = None
+) -> Any:
+    _check_rows(payloads, lengths)
+    _check_peer(address)
+
+    def send(
+        channel: Any, payloads: Any, address: Peer, timeout: Any = None, lengths: Any = None
+    ) -> int:
+        parcel = _new_parcel(_parcel())
+        _put_rows(parcel, payloads, lengths)
+        _put_peer(parcel, _header(), address)
+        return _send(channel, parcel, timeout, (payloads, lengths))
+
+    return send
+
+
+@overload_method(ChannelType, "reply", strict=False)
+def _reply(
+    channel: Any, batch: Any, payloads: Any = None, timeout: Any = None, lengths: Any = None
+) -> Any:
+    _require(isinstance(batch, BatchType), "reply takes a batch from recv_batch")
+    if not (_is_absent(payloads) and _is_absent(lengths)):
+        _check_rows(payloads, lengths)
+
+    def reply(
+        channel: Any, batch: Any, payloads: Any = None, timeout: Any = None, lengths: Any = None
+    ) -> int:
+        if batch._session != Visit.at(channel._visit).session:
+            raise TypeError("reply takes a batch from this channel. For others, use sendto.")
+        if batch._count:
+            _check_fresh(batch)
+        parcel = _new_parcel(_parcel())
+        parcel.packets, parcel.origin, parcel.count = batch._packets, batch._origin, batch._count
+        parcel.echoes = payloads is None
+        if payloads is not None:
+            if len(payloads) != batch._count:
+                raise ValueError("there must be one row for each packet of the batch")
+            _put_rows(parcel, payloads, lengths)
+        return _send(channel, parcel, timeout, (payloads, lengths))
+
+    return reply

@@ -1,0 +1,1 @@
+"""The compiled half of tiled.rpc. `engine` is the module that is loaded."""
