@@ -6,6 +6,8 @@ module's path. It cannot be read if they move.
 
 # mypy: allow-untyped-decorators
 
+import hashlib
+from pathlib import Path
 from typing import Any, Final
 
 from numba import types
@@ -24,16 +26,25 @@ from tiled.jit.lowering import POINTER
 BATCH_FIELDS: Final = ("visit", "session", "packets", "count", "origin", "generation")
 
 
+def _revision() -> str:
+    """In the types' names, so that numba's cache misses once the code that it inlined changes."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:12]
+
+
+_REVISION: Final = _revision()
+
+
 class ChannelType(types.Type):  # type: ignore[misc]
     def __init__(self) -> None:
-        super().__init__("tiled.Channel")
+        super().__init__(f"tiled.Channel({_REVISION})")
 
 
 class BatchType(types.Type):  # type: ignore[misc]
     """Plain words, so that reading a packet counts no references."""
 
     def __init__(self) -> None:
-        super().__init__("tiled.compiled.Batch")
+        super().__init__(f"tiled.compiled.Batch({_REVISION})")
 
 
 CHANNEL, BATCH = ChannelType(), BatchType()
