@@ -20,7 +20,8 @@ from benchmarks.harness import compare, interleave, two_cpus
 from benchmarks.loop import fed_tile
 from tests.support.waiting import wait_until
 from tiled import jit
-from tiled.client.state import Session, Source
+from tiled.client.state import RxRing as Source
+from tiled.client.state import Session
 from tiled.jit.layout import address_of
 from tiled.shm.layout import AccountTile
 

@@ -111,22 +111,22 @@ class _Transport(asyncio.DatagramTransport):
             header = headers.get(addr)
             result = FULL if self._backlog else self._calls.send_one(data, header)
             if result < 0:
-                self._keep(bytes(data), header)
+                self._buffer(bytes(data), header)
         except TiledError as error:
             self._protocol.error_received(error)
         if self._timer is None:
-            self._tend_in(_LATER)
+            self._drain_in(_LATER)
 
-    def _keep(self, data: bytes, header: bytes) -> None:
+    def _buffer(self, data: bytes, header: bytes) -> None:
         if not self._connection.view.sinks:
             raise AccessDenied("an observer cannot send. Attach without observe=True.")
         if len(data) > self._channel.max_datagram:
             self._channel._refuse(len(data))
         if not self._backlog:
-            self._tend_in(_SOON)
+            self._drain_in(_SOON)
         self._backlog.append((data, header))
         self._backlog_bytes += len(data) + _ENTRY_BYTES
-        self._mind_the_limits()
+        self._update_flow_control()
 
     def get_write_buffer_size(self) -> int:
         return self._backlog_bytes
@@ -141,15 +141,15 @@ class _Transport(asyncio.DatagramTransport):
         if not high >= low >= 0:
             raise ValueError(f"high ({high!r}) must be >= low ({low!r}) must be >= 0")
         self._low, self._high = low, high
-        self._mind_the_limits()
+        self._update_flow_control()
 
-    def _mind_the_limits(self) -> None:
+    def _update_flow_control(self) -> None:
         is_paused = self._backlog_bytes > (self._low if self._is_writing_paused else self._high)
         if is_paused != self._is_writing_paused and not self._has_ended:
             self._is_writing_paused = is_paused
-            self._tell("pause_writing" if is_paused else "resume_writing")
+            self._call_protocol("pause_writing" if is_paused else "resume_writing")
 
-    def _tell(self, method: str, *arguments: Any) -> None:
+    def _call_protocol(self, method: str, *arguments: Any) -> None:
         """A protocol that raises must not stop what is left from being sent."""
         try:
             getattr(self._protocol, method)(*arguments)
@@ -157,12 +157,12 @@ class _Transport(asyncio.DatagramTransport):
             facts = {"exception": error, "transport": self, "protocol": self._protocol}
             self._loop.call_exception_handler({"message": f"protocol.{method}() failed", **facts})
 
-    def _tend_in(self, seconds: float) -> None:
+    def _drain_in(self, seconds: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = None if self._has_ended else self._loop.call_later(seconds, self._tend)
+        self._timer = None if self._has_ended else self._loop.call_later(seconds, self._drain)
 
-    def _tend(self) -> None:
+    def _drain(self) -> None:
         """Runs for as long as anything that was accepted has not left."""
         self._timer = None
         if self._has_failed():
@@ -174,8 +174,8 @@ class _Transport(asyncio.DatagramTransport):
             self._end(None)
         elif unsent:
             is_urgent = (self._backlog or self._is_closing) and not self._connection.down_since
-            self._tend_in(_SOON if is_urgent else _LATER)
-        self._mind_the_limits()
+            self._drain_in(_SOON if is_urgent else _LATER)
+        self._update_flow_control()
 
     def _send_backlog(self) -> None:
         while self._backlog and (result := self._calls.send_one(*self._backlog[0])) != FULL:
@@ -189,7 +189,7 @@ class _Transport(asyncio.DatagramTransport):
         for reason, count in (self._drops - before).items():
             message = f"{count} datagrams were not sent: {reason}. `tiled route` may say why."
             error = ResourceError(_ERRNO_OF_DROP.get(reason, errno.EIO), message)
-            self._tell("error_received", error)
+            self._call_protocol("error_received", error)
 
     def _is_getting_on(self, unsent: int) -> bool:
         now = time.monotonic()
@@ -205,7 +205,7 @@ class _Transport(asyncio.DatagramTransport):
         if not self._is_closing:
             self.pause_reading()
             self._is_closing = True
-            self._tend_in(0)
+            self._drain_in(0)
 
     def abort(self) -> None:
         self._end(None)
@@ -215,7 +215,7 @@ class _Transport(asyncio.DatagramTransport):
             return
         self.pause_reading()
         self._is_closing = self._has_ended = True
-        self._tend_in(0)
+        self._drain_in(0)
         self._backlog.clear()
         self._backlog_bytes = 0
         for file in self._files:

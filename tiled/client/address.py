@@ -36,7 +36,7 @@ def _host(packed: bytes, scope: int) -> str:
 class Address(tuple[str, int]):
     """Where a packet came from, as `(host, port)`. Sending to it answers from `local`."""
 
-    _key = b""  # one that was not received has none, and is a plain pair
+    _key = b""  # the header of a reply to it; empty if it was not received
 
     @property
     def local(self) -> tuple[str, int]:
@@ -110,7 +110,7 @@ class Headers:
         return header
 
     def normalise(self, address: Any) -> tuple[str, int]:
-        """As a packet from there would show it."""
+        """The address in the form that a packet from it would have."""
         host, _, port, _, scope = HEADER.unpack(self.get(address))
         return _host(host, scope), port
 
@@ -130,7 +130,7 @@ class Headers:
         local, local_port = NOWHERE, 0
         if type(address) is Address and address._key:
             host, came_to, port, came_to_port, scope = HEADER.unpack_from(address._key)
-            if came_to_port in self._ports:  # else it is another channel's, and only a place
+            if came_to_port in self._ports:  # else another channel received it: no local end
                 local_port = came_to_port
                 if not address._key[HEADER_BYTES] & TO_MANY and self._is_ours(came_to):
                     local = came_to

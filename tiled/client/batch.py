@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tiled.client.address import Address
-from tiled.client.calls import Calls
-from tiled.client.state import Endpoint, Packet
+from tiled.client.calls import Builtins
+from tiled.client.state import AddressRecord, Packet
 from tiled.client.view import View
 from tiled.errors import ShortPacket, StaleBatch
 from tiled.jit.layout import offset_of
@@ -19,12 +19,12 @@ KERNEL_PATH: Final = layout.KERNEL_PATH
 
 PACKET: Final = np.dtype(Packet)
 _PACKET_SIZE: Final = Packet.SIZE
-ENDPOINT: Final = np.dtype(
+ADDRESS_RECORD: Final = np.dtype(
     {
         "names": ["ip", "ipv4", "scope", "port"],
         "formats": ["16u1", "u4", "u4", "u2"],
-        "offsets": [offset_of(Endpoint, field) for field in ("high", "ipv4", "scope", "port")],
-        "itemsize": Endpoint.SIZE,
+        "offsets": [offset_of(AddressRecord, field) for field in ("high", "ipv4", "scope", "port")],
+        "itemsize": AddressRecord.SIZE,
     }
 )
 
@@ -53,7 +53,7 @@ class Batch:
 
     __slots__ = ("_calls", "_generation", "_packets", "_view")
 
-    def __init__(self, packets: bytes, view: View, calls: Calls, generation: int) -> None:
+    def __init__(self, packets: bytes, view: View, calls: Builtins, generation: int) -> None:
         self._packets, self._view, self._calls, self._generation = packets, view, calls, generation
 
     def __len__(self) -> int:
@@ -113,12 +113,16 @@ class Batch:
     @property
     def sources(self) -> NDArray[np.void]:
         """The senders, as records of `ip` (16 bytes), `ipv4` (a number, or 0), `scope`, `port`."""
-        return np.frombuffer(bytearray(self._calls.endpoints(*self._place(), 0)), ENDPOINT)
+        return np.frombuffer(
+            bytearray(self._calls.address_records(*self._place(), 0)), ADDRESS_RECORD
+        )
 
     @property
     def destinations(self) -> NDArray[np.void]:
         """Where the packets came to, in the form of `sources`."""
-        return np.frombuffer(bytearray(self._calls.endpoints(*self._place(), 1)), ENDPOINT)
+        return np.frombuffer(
+            bytearray(self._calls.address_records(*self._place(), 1)), ADDRESS_RECORD
+        )
 
     def payloads(self) -> list[bytes]:
         found: list[bytes] = self._calls.payloads(*self._place())

@@ -35,7 +35,7 @@ def _definition(name: str) -> int:
     return ctypes.addressof(definition)
 
 
-class Calls:
+class Builtins:
     """A session, and the built-ins that work on it. Whoever keeps one of those keeps this too."""
 
     def __init__(self, make_address: Callable[[bytes], object]) -> None:

@@ -33,7 +33,7 @@ class Channel:
         self._send_one = self._calls.send_one
         self._readiness: Readiness | None = None
         self._daemon: object = None  # an embedded one
-        self._visitors = threading.local()
+        self._threads = threading.local()
         self._reply = connection.view.reply
         self._headers = Headers(self._reply.ports, self._reply.address)
 
@@ -174,7 +174,7 @@ class Channel:
         source: Place | str | None = None,
     ) -> int:
         """Send one datagram, and return its length. Waits while the send ring is full."""
-        if self._session.unheard or self._connection.view.reply is not self._reply:
+        if self._session.doorbell_failed or self._connection.view.reply is not self._reply:
             self._prepare_to_send()
         header = self._headers.get(address, source)
         result: int = self._send_one(data, header)
@@ -185,7 +185,7 @@ class Channel:
                     self._refuse(memoryview(data).nbytes)
                 if not self._connection.wait_for_room(deadline, since):
                     raise Timeout(f"the send ring of {self.name!r} stayed full for {timeout:g} s")
-        if self._session.unheard:
+        if self._session.doorbell_failed:
             self._connection.mind_the_doorbell()
         return result
 
@@ -205,7 +205,7 @@ class Channel:
                 )
                 error.sent = sent
                 raise error
-        if self._session.unheard:
+        if self._session.doorbell_failed:
             self._connection.mind_the_doorbell()
         return sent
 
@@ -223,7 +223,7 @@ class Channel:
         `lengths` says how many bytes of each row. Returns how many were sent; after a
         TimeoutError, that is its `sent`.
         """
-        if self._session.unheard or self._connection.view.reply is not self._reply:
+        if self._session.doorbell_failed or self._connection.view.reply is not self._reply:
             self._prepare_to_send()
         many = payloads_of(self._calls, payloads, lengths)
         return self._send_all(many, headers_of(self._headers, address, source, many.count), timeout)
@@ -241,7 +241,7 @@ class Channel:
         self._connection.check_open()
         if not isinstance(batch, Batch) or batch._calls is not calls:
             raise TypeError("reply takes a batch from this channel. For others, use send_batch.")
-        if self._session.unheard:
+        if self._session.doorbell_failed:
             self._prepare_to_send()
         if payloads is None and lengths is not None:
             raise TypeError("lengths goes with an array of payloads")

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from tiled.client import control
 from tiled.client.address import received_address
-from tiled.client.calls import Calls
+from tiled.client.calls import Builtins
 from tiled.client.request import RETRY_SECONDS, SLOW_SECONDS, Request, first_view
 from tiled.client.view import View
 from tiled.errors import (
@@ -63,7 +63,7 @@ class Connection:
         timeout: float | None,
         reconnect: float | None,
     ) -> None:
-        self.calls = Calls(received_address)
+        self.calls = Builtins(received_address)
         self.session = self.calls.session
         self.outages = 0
         self.down_since: float | None = None

@@ -20,10 +20,10 @@ from numba.extending import (
     unbox,
 )
 
-from tiled.client import visits
+from tiled.client import numba_context
 from tiled.jit.lowering import POINTER
 
-BATCH_FIELDS: Final = ("visit", "session", "packets", "count", "origin", "generation")
+BATCH_FIELDS: Final = ("context", "session", "packets", "count", "origin", "generation")
 
 
 def _revision() -> str:
@@ -53,7 +53,7 @@ CHANNEL, BATCH = ChannelType(), BatchType()
 @register_model(ChannelType)
 class _ChannelModel(models.StructModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: Any) -> None:
-        members = [("meminfo", types.MemInfoPointer(types.voidptr)), ("visit", types.int64)]
+        members = [("meminfo", types.MemInfoPointer(types.voidptr)), ("context", types.int64)]
         super().__init__(manager, kind, members)
 
 
@@ -63,7 +63,7 @@ class _BatchModel(models.StructModel):  # type: ignore[misc]
         super().__init__(manager, kind, [(name, types.int64) for name in BATCH_FIELDS])
 
 
-make_attribute_wrapper(ChannelType, "visit", "_visit")
+make_attribute_wrapper(ChannelType, "context", "_context")
 for _name in BATCH_FIELDS:
     make_attribute_wrapper(BatchType, _name, f"_{_name}")
 
@@ -71,12 +71,12 @@ for _name in BATCH_FIELDS:
 @unbox(ChannelType)
 def _unbox_channel(kind: Any, channel: Any, c: Any) -> Any:
     native = cgutils.create_struct_proxy(kind)(c.context, c.builder)
-    enter = c.pyapi.unserialize(c.pyapi.serialize_object(visits.enter))
+    enter = c.pyapi.unserialize(c.pyapi.serialize_object(numba_context.enter))
     pair = c.pyapi.call_function_objargs(enter, [channel])
     c.pyapi.decref(enter)
     failed = cgutils.is_null(c.builder, pair)
     with c.builder.if_then(c.builder.not_(failed)):
-        native.visit = c.pyapi.long_as_longlong(c.pyapi.tuple_getitem(pair, 0))
+        native.context = c.pyapi.long_as_longlong(c.pyapi.tuple_getitem(pair, 0))
         kept = c.pyapi.tuple_getitem(pair, 1)
         native.meminfo = c.pyapi.nrt_meminfo_new_from_pyobject(POINTER(None), kept)
         c.pyapi.decref(pair)

@@ -9,8 +9,8 @@ from typing import Any, Final
 import numpy as np
 
 from tiled.client.address import Headers
-from tiled.client.batch import ENDPOINT
-from tiled.client.calls import Calls
+from tiled.client.batch import ADDRESS_RECORD
+from tiled.client.calls import Builtins
 from tiled.errors import BadAddress, PayloadTooLarge
 from tiled.wire.formats import V4_PREFIX
 
@@ -32,7 +32,7 @@ class Payloads:
     send: Callable[[bytes, int], int]  # takes headers and the first to send; returns the next
 
 
-def _rows(calls: Calls, array: np.ndarray[Any, Any], lengths: Any) -> Payloads:
+def _rows(calls: Builtins, array: np.ndarray[Any, Any], lengths: Any) -> Payloads:
     if array.dtype.hasobject:
         raise TypeError("an array of objects has no bytes to send. Pass a list of buffers.")
     rows = np.ascontiguousarray(array)
@@ -54,7 +54,7 @@ def _rows(calls: Calls, array: np.ndarray[Any, Any], lengths: Any) -> Payloads:
     return Payloads(count, int(sizes.max(initial=0)), send)
 
 
-def payloads_of(calls: Calls, payloads: Iterable[Any], lengths: Any) -> Payloads:
+def payloads_of(calls: Builtins, payloads: Iterable[Any], lengths: Any) -> Payloads:
     if isinstance(payloads, np.ndarray) and (payloads.ndim > 1 or payloads.dtype.kind == "V"):
         return _rows(calls, payloads, lengths)
     if isinstance(payloads, bytes | bytearray | memoryview | str | np.ndarray):
@@ -71,7 +71,7 @@ def payloads_of(calls: Calls, payloads: Iterable[Any], lengths: Any) -> Payloads
 
 def headers_of(headers: Headers, address: Any, source: Any, count: int) -> bytes:
     """One header, or `count` of them."""
-    if isinstance(address, np.ndarray) and address.dtype == ENDPOINT and address.ndim == 1:
+    if isinstance(address, np.ndarray) and address.dtype == ADDRESS_RECORD and address.ndim == 1:
         is_four = (address["ip"][:, :12] == np.frombuffer(V4_PREFIX, np.uint8)).all(axis=1)
         has_host = address["ip"][:, 12:].any(axis=1) | (~is_four & address["ip"].any(axis=1))
         if not (address["port"].all() and has_host.all()):

@@ -32,8 +32,8 @@ FULL, TOO_LARGE = -1, -2
 FAILED: Final = -1
 
 
-class Source(Layout):
-    """A ring."""
+class RxRing(Layout):
+    """Our end of a ring that a tile publishes into."""
 
     cursor: I64  # the next sequence number to read
     head: I64  # the ring's, when we last looked
@@ -44,8 +44,8 @@ class Source(Layout):
     first_sibling: I64
 
 
-class Sink(Layout):
-    """A send ring."""
+class TxRing(Layout):
+    """Our end of a send ring."""
 
     head: I64
     limit: I64  # there is room below this position
@@ -54,13 +54,13 @@ class Sink(Layout):
     desk: I64  # its DeskTile
     account: I64  # its AccountTile
     doorbell: I64
-    rang_for: I64
-    ring_by: I64  # on the coarse clock
+    rang_for: I64  # the tile's `parked` when we last rang its doorbell
+    ring_by: I64  # when to ring again even if that has not changed, on the coarse clock
     siblings: I64
 
 
 class Packet(Layout, size=32):
-    """One of a batch. Its fields lie where a `Slot` has them."""
+    """One packet of a batch. Its fields lie where a `Slot` has them."""
 
     offset: I64  # of the payload, from `Session.origin`
     timestamp: I64
@@ -73,7 +73,7 @@ class Packet(Layout, size=32):
     flags: U8
 
 
-class Endpoint(Layout, size=28, packed=True):
+class AddressRecord(Layout, size=28, packed=True):
     """An item of `Batch.sources` and `Batch.destinations`."""
 
     high: I64
@@ -100,8 +100,8 @@ class Session(Layout):
     sinks: I64
     unannounced: I64  # a bit for each sink whose head is ahead of the desk's
     max_datagram: I64
-    unheard: I64  # a doorbell has nobody at its other end
-    has_interfaces: I64  # more than one
+    doorbell_failed: I64  # a write to a doorbell failed, so the daemon may be gone
+    has_interfaces: I64  # the tiles belong to more than one interface
 
     is_shared: I64  # with a user's compiled code; see `tiled.client.native.locking`
     tickets: Atomic
@@ -113,7 +113,7 @@ class Session(Layout):
     heard: Array[int] = array(U8, HEARD_PEERS)  # the first tile of the interface, by peer
 
 
-class Visit(Layout):
+class ThreadContext(Layout):
     """One thread's use of a session from a user's compiled code."""
 
     session: I64
@@ -127,8 +127,8 @@ class Visit(Layout):
 
     is_main_thread: I64
     has_fileno: I64
-    next_turn: I64
-    next_look: I64
+    next_turn: I64  # when to let signal handlers and other threads run
+    next_look: I64  # when a receive that spins next checks for an outage
 
     since: I64  # the arguments of a request to Python
     deadline: I64
@@ -138,7 +138,7 @@ class Visit(Layout):
     error_name: I64
 
 
-class Parcel(Layout):
+class TxRequest(Layout):
     """Datagrams that a user's compiled code sends."""
 
     count: I64

@@ -17,8 +17,8 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from tiled.client.calls import Calls
-from tiled.client.state import HEADER_BYTES, OBSERVER_ROOM, Sink, Source
+from tiled.client.calls import Builtins
+from tiled.client.state import HEADER_BYTES, OBSERVER_ROOM, RxRing, TxRing
 from tiled.errors import ProtocolError
 from tiled.jit.layout import address_of, round_up
 from tiled.protocol import Attached
@@ -67,7 +67,7 @@ class View:
             raise ProtocolError("the daemon sent fewer descriptors than it has rings") from None
         self._lock, self.desk = (open(os.dup(fd), "rb", buffering=0) for fd in fds[:2])  # noqa: SIM115
         self.doorbells = [socket.socket(fileno=os.dup(fd)) for fd in fds[2 : 2 + account.tiles]]
-        self.sinks = (Sink * account.tiles)(*map(self._sink, range(account.tiles)))
+        self.sinks = (TxRing * account.tiles)(*map(self._sink, range(account.tiles)))
         self.waiter = select.poll()
         for each in link, *self.doorbells:
             self.waiter.register(each, select.POLLIN)
@@ -94,7 +94,7 @@ class View:
             self.memory.place(at, OBSERVER_ROOM, writable=True)
         self.pool: NDArray[np.uint8] = np.asarray(_ReadOnly(self.memory))
 
-        self.sources, self.dropped_before = (Source * len(rings))(), []
+        self.sources, self.dropped_before = (RxRing * len(rings))(), []
         for index, (source, pair) in enumerate(zip(self.sources, rings, strict=True)):
             source.ring, base = (places[facts[fd].st_dev, facts[fd].st_ino] for fd in pair)
             ring = Ring.at(source.ring)
@@ -108,16 +108,16 @@ class View:
             source.head = source.cursor
             self.dropped_before.append(dropped)
 
-    def _sink(self, index: int) -> Sink:
+    def _sink(self, index: int) -> TxRing:
         mine, desk = self._account_tile(index), self._desk_tile(index)
-        sink = Sink(head=desk.send_head.load(), size=self.account.send_ring_size, rang_for=-1)
+        sink = TxRing(head=desk.send_head.load(), size=self.account.send_ring_size, rang_for=-1)
         sink.desk, sink.ring = address_of(desk), address_of(desk) + DeskTile.SIZE
         sink.account, sink.siblings = address_of(mine), mine.siblings
         sink.doorbell = self.doorbells[index].fileno()
         return sink
 
     def carry_on_from(self, earlier: "View") -> None:
-        """It has the same rings and desk. Call this while the session is out of use."""
+        """Take over the positions of a view of the same rings and desk, once it is uninstalled."""
         for source, old in zip(self.sources, earlier.sources, strict=True):
             source.cursor = source.head = old.cursor
         for sink, old_sink in zip(self.sinks, earlier.sinks, strict=True):
@@ -125,21 +125,21 @@ class View:
         self.dropped_before = earlier.dropped_before
 
     def keep_range(self) -> None:
-        """Arrays from compiled code own nothing. So in the end they read zeros, and never fault."""
+        """Map zeros in place of unmapping: arrays from compiled code hold no reference to it."""
         memory = self.memory
         memory.close.detach()
         blank = copy.copy(memory).place  # a finalizer must not refer to its object
         memory.close = weakref.finalize(memory, blank, memory.address, memory.size)
         memory.close.atexit = False
 
-    def install(self, calls: Calls) -> None:
+    def install(self, calls: Builtins) -> None:
         """The counts come last: another thread may call in between any two of these lines."""
         session, asleep, unreleased = calls.session, 0, 0
         if session.is_shared:
             self.keep_range()
         session.origin, session.scratch, session.next_source = self.origin, self.scratch, 0
         session.sources, session.sinks = address_of(self.sources), address_of(self.sinks)
-        session.max_datagram, session.unheard = self.account.max_datagram, 0
+        session.max_datagram, session.doorbell_failed = self.account.max_datagram, 0
         session.has_interfaces = any(sink.siblings < len(self.sinks) for sink in self.sinks)
         if not self.reply.resumed:
             ctypes.memset(address_of(session.heard), 0, len(session.heard))
@@ -150,7 +150,7 @@ class View:
         calls.use_rings(len(self.sources), len(self.sinks), unreleased, asleep)
 
     @staticmethod
-    def uninstall(calls: Calls) -> None:
+    def uninstall(calls: Builtins) -> None:
         calls.use_rings(0, 0, 0, 0)
 
     def lost(self) -> int:
@@ -184,7 +184,7 @@ class View:
                 position += round_up(Send.SIZE + length, layout.SEND_ALIGN)
 
     def is_cut_off(self) -> bool:
-        """The daemon says nothing after its reply, so anything at all is the end."""
+        """The daemon sends nothing after its reply, so a readable link means that it has gone."""
         try:
             self.link.recv(1, socket.MSG_PEEK)
         except BlockingIOError:

@@ -17,7 +17,7 @@ PROBES_BEFORE_DEATH: Final = 8  # at the least, so the time-out stops growing at
 def _retire(endpoint: Endpoint, session: int) -> None:
     compiled.close_client(endpoint.address, session)
     endpoint.free_link(session)
-    endpoint.spread_news()
+    endpoint.notify()
 
 
 class Client:
@@ -64,12 +64,12 @@ class Client:
         self._endpoint.jobs.add(calls)
         compiled.submit(self._endpoint.address, self._session, calls.address)
         if not calls.job.pending:
-            self._endpoint.spread_news()
+            self._endpoint.notify()
 
     def _withdraw(self, calls: Calls) -> None:
         if calls.job.pending and calls in self._endpoint.jobs:
             compiled.cancel(self._endpoint.address, self._session, calls.address)
-            self._endpoint.spread_news()
+            self._endpoint.notify()
         self._endpoint.jobs.discard(calls)
 
     def _late(self, timeout: float | None) -> Timeout:
@@ -98,7 +98,7 @@ class Client:
         try:
             calls.when_over(lambda: driver.resolve(future))
             self._submit(calls)
-            driver.mind_the_timers()
+            driver.set_timer()
             async with asyncio.timeout(timeout):
                 await future
         except TimeoutError:

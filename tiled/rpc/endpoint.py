@@ -1,7 +1,7 @@
 """What the server and the clients of one channel share: the engine, and the wait for it.
 
-Any thread may turn the engine. One of those that wait sleeps on the channel, the others follow
-it, and whoever makes news wakes it.
+Any thread may run a turn of the engine. Of the threads that wait, one sleeps on the channel and the
+others on a condition. A thread that ends a job or queues a request wakes the first, by an eventfd.
 """
 
 import ctypes
@@ -66,9 +66,9 @@ def nanoseconds(name: str, seconds: float, lowest: float, highest: float) -> int
     return round(seconds * 1e9)
 
 
-class Doorman(Protocol):
-    def greet(self, route: bytes, packet: bytes) -> None: ...
-    def see_out(self, session: int) -> None: ...
+class SessionListener(Protocol):
+    def on_hello(self, route: bytes, packet: bytes) -> None: ...
+    def on_close(self, session: int) -> None: ...
 
 
 class Endpoint:
@@ -98,8 +98,8 @@ class Endpoint:
         self._finished: list[Callable[[], None]] = []
         engine.hellos, engine.ended = id(self._hellos), id(self._ended)
         engine.finished = id(self._finished)
-        self.doorman: Doorman | None = None
-        self.mail_lock = threading.RLock()
+        self.listener: SessionListener | None = None
+        self.event_lock = threading.RLock()
 
         self.jobs: set[object] = set()  # all that the engine may point to
         self.drivers: dict[object, Any] = {}  # by event loop
@@ -109,7 +109,7 @@ class Endpoint:
         self._bell = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "rb", buffering=0)  # noqa: SIM115
         weakref.finalize(self, _close_bell, self.connection, self._bell).atexit = False
         self._has_rung = False
-        keeper = threading.Thread(target=_keep, args=[weakref.ref(self)], name="tiled-rpc")
+        keeper = threading.Thread(target=_keep_alive, args=[weakref.ref(self)], name="tiled-rpc")
         keeper.daemon = True
         keeper.start()
 
@@ -132,7 +132,7 @@ class Endpoint:
         return Link.at(self.engine.links, session % MAX_LINKS)
 
     def new_link(self, route: bytes, credits: int) -> Link:
-        """The engine passes it by until it is given a state."""
+        """The engine ignores the link until its `state` is set."""
         try:
             number = self._free_numbers.pop()
         except IndexError:
@@ -156,27 +156,27 @@ class Endpoint:
 
     def turn(self) -> None:
         if compiled.turn(self.address) or self._hellos or self._ended:
-            self.spread_news()
-        if self.connection.session.unheard:
+            self.notify()
+        if self.connection.session.doorbell_failed:
             self.connection.mind_the_doorbell()
         if readiness := self.channel._readiness:
             readiness.settle()
             if self._sleeper and self.connection.calls.has_unread():  # we took its wake-up
                 self._ring()
 
-    def spread_news(self) -> None:
-        """After anything that may have ended a job or a session."""
+    def notify(self) -> None:
+        """Wake the waiting threads, and run the callbacks of ended jobs and sessions."""
         if self._sleeper:
             self._ring()
         if self._hellos or self._ended or self._finished:
-            with self.mail_lock:
+            with self.event_lock:
                 for session in _drain(self._ended):
-                    if self.doorman:
-                        self.doorman.see_out(session)
+                    if self.listener:
+                        self.listener.on_close(session)
                     self.free_link(session)
                 for hello in _drain(self._hellos):
-                    if self.doorman:
-                        self.doorman.greet(hello[:HEADER_BYTES], hello[HEADER_BYTES:])
+                    if self.listener:
+                        self.listener.on_hello(hello[:HEADER_BYTES], hello[HEADER_BYTES:])
                 for callback in _drain(self._finished):
                     callback()
 
@@ -232,7 +232,7 @@ def _drain(items: list[Any]) -> Iterator[Any]:
         yield items.pop(0)
 
 
-def _keep(reference: "weakref.ref[Endpoint]") -> None:
+def _keep_alive(reference: "weakref.ref[Endpoint]") -> None:
     """Keeps sessions alive while the program is busy elsewhere, or in a slow handler."""
     while (endpoint := reference()) and not endpoint.connection.ended:
         with suppress(TiledError):  # the next call raises it

@@ -18,7 +18,7 @@ INDEX_BITS: Final = 61  # the other half of the 62 is room to count in
 
 
 class Handshakes:
-    """Called under the endpoint's mail lock."""
+    """Called under the endpoint's event lock."""
 
     def __init__(
         self, endpoint: Endpoint, max_sessions: int, window: int, credits: int, lease: int
@@ -36,7 +36,7 @@ class Handshakes:
         digest = hashlib.blake2s(b"%d %b" % (period, who), key=self._secret, digest_size=8)
         return int.from_bytes(digest.digest(), "little")
 
-    def greet(self, route: bytes, packet: bytes) -> None:
+    def on_hello(self, route: bytes, packet: bytes) -> None:
         if answer := self._answer(route, packet):
             self._endpoint.connection.calls.send_one(answer, route)
         else:
@@ -77,7 +77,7 @@ class Handshakes:
         compiled.accept(self._endpoint.address, address_of(link), first_index)
         return welcome
 
-    def see_out(self, session: int) -> None:
+    def on_close(self, session: int) -> None:
         del self._welcomes[self.sessions.pop(session)]
         for callback in self.on_end:
             callback(session)

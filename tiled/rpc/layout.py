@@ -174,7 +174,7 @@ class Engine(Layout):
 
     channel: I64  # its Session
     now: I64
-    news: I64  # changes when a job ends or a request is ready for its handler
+    events: I64  # changes when a job ends or a request is ready for its handler
     is_choked: I64  # the send ring stayed full, so this turn waits for it no more
     no_spin_until: I64
     packets: I64

@@ -11,7 +11,7 @@ from typing import Final
 from tiled.errors import TiledError
 from tiled.rpc.endpoint import Endpoint
 
-LONGEST_PAUSE: Final = 0.05  # a channel that is closed under us says nothing
+LONGEST_PAUSE: Final = 0.05  # no event tells the loop that another thread closed the channel
 
 
 class Driver:
@@ -53,7 +53,7 @@ class Driver:
             self._loop.remove_reader(self._fd)
             os.close(self._fd)
 
-    def mind_the_timers(self) -> None:
+    def set_timer(self) -> None:
         now = time.monotonic()
         due = min(self._endpoint.engine.next_due / 1e9, now + LONGEST_PAUSE)
         if due < self._timer_due:
@@ -72,4 +72,4 @@ class Driver:
             for future in self._waiting:
                 if not future.done():
                     future.set_exception(error)
-        self.mind_the_timers()
+        self.set_timer()

@@ -55,12 +55,12 @@ def _describe(error: BaseException) -> bytes:
 
 
 def _retire(endpoint: Endpoint, *kept_until_now: object) -> None:
-    with endpoint.mail_lock:
+    with endpoint.event_lock:
         compiled.stop_serving(endpoint.address)
-        endpoint.spread_news()
+        endpoint.notify()
         for request_type in range(wire.REQUEST_TYPES):
             endpoint.engine.handlers[request_type] = Handler()
-        endpoint.doorman = None
+        endpoint.listener = None
 
 
 class Server:
@@ -93,10 +93,10 @@ class Server:
         self._must_stop = False
         queue, scratch = Memory(QUEUE_DEPTH * Waiting.SIZE), Memory(wire.MAX_MESSAGE + 1)
         self._memory = queue, scratch
-        with endpoint.mail_lock:
-            if endpoint.doorman:
+        with endpoint.event_lock:
+            if endpoint.listener:
                 raise InUse(f"{channel.name!r} already has a server. Add handlers to that one.")
-            engine, endpoint.doorman = endpoint.engine, self._handshakes
+            engine, endpoint.listener = endpoint.engine, self._handshakes
             engine.queue, engine.scratch, engine.budget = queue.address, scratch.address, budget
             engine.to_response = id(_to_response)
         self._retire = weakref.finalize(self, _retire, endpoint, self._memory)
@@ -117,7 +117,7 @@ class Server:
             raise InUse(f"request type {request_type} already has a handler. Use another type.")
 
     def _install(self, request_type: int, handler: Handler, keep: object) -> None:
-        with self._endpoint.mail_lock:
+        with self._endpoint.event_lock:
             self._check_free(request_type)
             self._handlers[request_type] = keep
             self._endpoint.engine.handlers[request_type] = handler
@@ -222,7 +222,7 @@ class Server:
             return
         while not self._serving.acquire(timeout=0.01 if self._must_stop else 0):
             self._must_stop = True
-            self._endpoint.spread_news()
+            self._endpoint.notify()
         self._must_stop = False
         self._serving.release()
 

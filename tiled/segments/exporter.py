@@ -28,7 +28,7 @@ CONNECTIONS_PER_SESSION: Final = 4096
 
 
 @dataclass(eq=False)
-class Connection:
+class PeerConnection:
     ticket: bytes
     session: int
     address: Address
@@ -45,11 +45,11 @@ class Exporter:
         library = jit.load("tiled.segments.native.access")
         self._owns_server = not isinstance(where, Server)
         self.server = server = where if isinstance(where, Server) else Server(where)
-        self._lock = server._endpoint.mail_lock  # which is held when a session ends
+        self._lock = server._endpoint.event_lock  # which is held when a session ends
         self._is_closed = False
         self._segments: set[Segment] = set()
         self._published: dict[int, Segment] = {}
-        self._by_session: dict[int, dict[bytes, Connection]] = {}
+        self._by_session: dict[int, dict[bytes, PeerConnection]] = {}
         self._grants, self._free_numbers = Memory(MAX_CONNECTIONS * Grant.SIZE), list[int]()
         self._numbers_used = 0
         self._exports = Exports(self._grants.address)
@@ -115,11 +115,11 @@ class Exporter:
     def _recall_loans(self) -> None:
         compiled.recall_loans(self.server._endpoint.address)
 
-    def _connections_of(self, segment: Segment) -> list[Connection]:
+    def _connections_of(self, segment: Segment) -> list[PeerConnection]:
         sessions = self._by_session.values()
         return [each for some in sessions for each in some.values() if each.segment is segment]
 
-    def _drop(self, connection: Connection) -> None:
+    def _drop(self, connection: PeerConnection) -> None:
         connection.grant.session = 0
         self._by_session[connection.session].pop(connection.ticket)
         self._free_numbers.append(wire.TICKET.unpack(connection.ticket)[0])
@@ -145,7 +145,7 @@ class Exporter:
         if len(request) >= 4 and int.from_bytes(request[:4], "little") != wire.VERSION:
             raise Refusal(wire.OTHER_VERSION)
 
-    def _find(self, ticket: bytes) -> Connection:
+    def _find(self, ticket: bytes) -> PeerConnection:
         session = self.server._endpoint.engine.invocation.session
         if connection := self._by_session.get(session, {}).get(ticket):
             return connection
@@ -153,7 +153,7 @@ class Exporter:
         raise Refusal(wire.NOT_CONNECTED)
 
     @staticmethod
-    def _refuse(connection: Connection, status: int) -> Refusal:
+    def _refuse(connection: PeerConnection, status: int) -> Refusal:
         connection.grant.traffic.refused += 1
         connection.segment._record.traffic.refused += 1
         return Refusal(status)
@@ -193,7 +193,7 @@ class Exporter:
             connection = self._admit(session, caller, segment, limit)
             return wire.CONNECTED.pack(connection.ticket, connection.grant.rights, segment.size)
 
-    def _admit(self, session: int, caller: Address, segment: Segment, limit: int) -> Connection:
+    def _admit(self, session: int, caller: Address, segment: Segment, limit: int) -> PeerConnection:
         number = self._free_numbers.pop() if self._free_numbers else self._numbers_used
         self._numbers_used = max(self._numbers_used, number + 1)
         ticket = number.to_bytes(4, "little") + secrets.token_bytes(wire.TICKET.size - 4)
@@ -201,7 +201,7 @@ class Exporter:
         _, grant.secret_low, grant.secret_high = wire.TICKET.unpack(ticket)
         grant.rights, grant.record = segment._rights_of(caller, limit), address_of(segment._record)
         grant.traffic, grant.session = Traffic(), session
-        connection = Connection(ticket, session, caller, segment, limit, grant)
+        connection = PeerConnection(ticket, session, caller, segment, limit, grant)
         self._by_session.setdefault(session, {})[ticket] = connection
         return connection
 

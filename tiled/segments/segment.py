@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 SignalHandler = Callable[[bytes, Address], object]
 
 
-class Peer(NamedTuple):
+class PeerInfo(NamedTuple):
     address: tuple[str, int]
     rights: str
     stats: dict[str, int]
@@ -199,11 +199,13 @@ class Segment:
     def _rights_of(self, address: Address, limit: int) -> int:
         return self._access.rights_of(address[0]) & limit
 
-    def peers(self) -> list[Peer]:
+    def peers(self) -> list[PeerInfo]:
         """Those that are connected."""
         with self._lock:
             return [
-                Peer(each.address, wire.RIGHTS[each.grant.rights], counts_of(each.grant.traffic))
+                PeerInfo(
+                    each.address, wire.RIGHTS[each.grant.rights], counts_of(each.grant.traffic)
+                )
                 for each in self._exporter._connections_of(self)
             ]
 

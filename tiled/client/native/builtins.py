@@ -27,7 +27,7 @@ from tiled.client.state import (
     CACHED_ADDRESSES,
     HEADER_BYTES,
     KEY_WORDS,
-    Endpoint,
+    AddressRecord,
     Packet,
     Session,
 )
@@ -222,19 +222,22 @@ def records(self: int, arguments: int, count: int) -> int:
 
 
 @export
-def endpoints(self: int, arguments: int, count: int) -> int:
-    """(packets, origin, local) -> the bytes of an `Endpoint` for each."""
+def address_records(self: int, arguments: int, count: int) -> int:
+    """(packets, origin, local) -> the bytes of an `AddressRecord` for each."""
     packets, count, origin = batch_arguments(arguments)
-    local, found = integer(arguments, 2), py.PyBytes_FromStringAndSize(0, count * Endpoint.SIZE)
+    local, found = (
+        integer(arguments, 2),
+        py.PyBytes_FromStringAndSize(0, count * AddressRecord.SIZE),
+    )
     start = py.PyBytes_AsString(found) if found else 0
     for index in range(count if found else 0):
-        packet, endpoint = Packet.at(packets, index), Endpoint.at(start, index)
+        packet, record = Packet.at(packets, index), AddressRecord.at(start, index)
         words = reading.reply_words(origin, packet)
-        raw.fill(start + index * Endpoint.SIZE, 0, Endpoint.SIZE)
-        endpoint.high, endpoint.low = words[2 * local], words[2 * local + 1]
-        endpoint.ipv4 = 0 if packet.flags & IPV6 else raw.swap32(unmapped(endpoint.low))
-        endpoint.scope = packet.interface if is_link_local(endpoint.high) else 0
-        endpoint.port = words[4] >> 16 * local
+        raw.fill(start + index * AddressRecord.SIZE, 0, AddressRecord.SIZE)
+        record.high, record.low = words[2 * local], words[2 * local + 1]
+        record.ipv4 = 0 if packet.flags & IPV6 else raw.swap32(unmapped(record.low))
+        record.scope = packet.interface if is_link_local(record.high) else 0
+        record.port = words[4] >> 16 * local
     return found
 
 

@@ -1,7 +1,7 @@
 """What a user's compiled function calls, with or without the interpreter lock.
 
 While packets flow these stay in compiled code. Sleeping, reconnecting and raising are left to
-`tiled.client.visits`, in Python.
+`tiled.client.numba_context`, in Python.
 """
 
 import time
@@ -17,9 +17,9 @@ from tiled.client.state import (
     MAX_COMPILED_BATCH,
     TOO_LARGE,
     Packet,
-    Parcel,
     Session,
-    Visit,
+    ThreadContext,
+    TxRequest,
 )
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
@@ -32,7 +32,7 @@ _header, _error = raw.stack(Send.SIZE), raw.stack(24)
 
 
 @inline
-def _set_error_aside(visit: Visit) -> None:
+def _set_error_aside(context: ThreadContext) -> None:
     """Compiled code may catch it and go on, so it must not stay set in the interpreter."""
     kind = _error()
     py.PyErr_Fetch(kind, kind + 8, kind + 16)
@@ -40,21 +40,21 @@ def _set_error_aside(visit: Visit) -> None:
     error, traceback = raw.load64(kind + 8), raw.load64(kind + 16)
     if traceback:
         py.PyException_SetTraceback(error, traceback)
-    py.PyObject_SetAttr(visit.errors, visit.error_name, error)
+    py.PyObject_SetAttr(context.errors, context.error_name, error)
     for index in range(3):
         py.Py_DecRef(raw.load64(kind + 8 * index))
 
 
 @export
-def ask_python(visit: Visit, request: int) -> int:
+def ask_python(context: ThreadContext, request: int) -> int:
     """The answer, or FAILED."""
     held = py.PyGILState_Ensure()
     number = py.PyLong_FromLongLong(request)  # a small one, which takes no memory
-    answer, result = py.PyObject_CallOneArg(visit.serve, number), FAILED
+    answer, result = py.PyObject_CallOneArg(context.serve, number), FAILED
     if answer:
         result = py.PyLong_AsLongLong(answer)
     else:
-        _set_error_aside(visit)
+        _set_error_aside(context)
     py.Py_DecRef(answer)
     py.Py_DecRef(number)
     py.PyGILState_Release(held)
@@ -62,50 +62,55 @@ def ask_python(visit: Visit, request: int) -> int:
 
 
 @routine
-def _give_a_turn(visit: Visit, now: int) -> int:
+def _yield_to_python(context: ThreadContext, now: int) -> int:
     """Signal handlers run only in Python, and other threads only when we let go of the lock."""
     holds_lock = py.PyGILState_Check() & 0xFFFFFFFF != 0
-    visit.next_turn = now + (TURN_NS if holds_lock else LOOK_NS)
-    return ask_python(visit, state.TURN) if holds_lock or visit.is_main_thread else 0
+    context.next_turn = now + (TURN_NS if holds_lock else LOOK_NS)
+    return ask_python(context, state.TURN) if holds_lock or context.is_main_thread else 0
 
 
 @inline
-def _is_interrupted(visit: Visit) -> bool:
+def _is_interrupted(context: ThreadContext) -> bool:
     now = raw.clock_ns(CLOCK_COARSE)
-    return raw.unlikely(now >= visit.next_turn) and _give_a_turn(visit, now) == FAILED
+    return raw.unlikely(now >= context.next_turn) and _yield_to_python(context, now) == FAILED
 
 
 @routine
-def _take(visit: Visit, limit: int) -> int:
-    session = Session.at(visit.session)
+def _take(context: ThreadContext, limit: int) -> int:
+    session = Session.at(context.session)
     lock(session)
-    count = reading.take_inline(session, visit.packets, limit)
-    visit.origin, visit.generation = session.origin, session.generation
+    count = reading.take_inline(session, context.packets, limit)
+    context.origin, context.generation = session.origin, session.generation
     unlock(session)
     return count
 
 
 @export
-def receive(visit: Visit, limit: int, timeout_ns: int, spin_ns: int) -> int:
-    """Returns how many packets are in `visit.packets`, or FAILED."""
-    if _is_interrupted(visit):
+def receive(context: ThreadContext, limit: int, timeout_ns: int, spin_ns: int) -> int:
+    """Returns how many packets are in `context.packets`, or FAILED."""
+    if _is_interrupted(context):
         return FAILED
     limit = min(limit, MAX_COMPILED_BATCH)
-    count = _take(visit, limit)
+    count = _take(context, limit)
     if count:
         return count
-    now = visit.since = raw.clock_ns(time.CLOCK_MONOTONIC)
+    now = context.since = raw.clock_ns(time.CLOCK_MONOTONIC)
     deadline, spin_until = now + timeout_ns, now + min(spin_ns, timeout_ns)
     while True:
         sleeps = spin_until <= now < deadline
-        has_ended = Session.at(visit.session).source_count == 0
-        if sleeps or has_ended or now >= visit.next_look or (visit.has_fileno and now >= deadline):
-            visit.next_look, visit.deadline = now + LOOK_NS, deadline if sleeps else 0
-            if ask_python(visit, state.WAIT_FOR_PACKETS) == FAILED:
+        has_ended = Session.at(context.session).source_count == 0
+        if (
+            sleeps
+            or has_ended
+            or now >= context.next_look
+            or (context.has_fileno and now >= deadline)
+        ):
+            context.next_look, context.deadline = now + LOOK_NS, deadline if sleeps else 0
+            if ask_python(context, state.WAIT_FOR_PACKETS) == FAILED:
                 return FAILED
-        elif _is_interrupted(visit):
+        elif _is_interrupted(context):
             return FAILED
-        count = _take(visit, limit)
+        count = _take(context, limit)
         if count or now >= deadline:
             return count
         raw.pause()
@@ -113,25 +118,25 @@ def receive(visit: Visit, limit: int, timeout_ns: int, spin_ns: int) -> int:
 
 
 @inline
-def _length(parcel: Parcel, index: int) -> int:
-    if parcel.echoes:
-        return Packet.at(parcel.packets, index).length
-    return raw.load64(parcel.lengths + 8 * index) if parcel.lengths else parcel.width
+def _length(request: TxRequest, index: int) -> int:
+    if request.echoes:
+        return Packet.at(request.packets, index).length
+    return raw.load64(request.lengths + 8 * index) if request.lengths else request.width
 
 
 @routine
-def _put(session: Session, parcel: Parcel, index: int) -> int:
+def _put(session: Session, request: TxRequest, index: int) -> int:
     """From `index` on. Returns the first that found no room, or TOO_LARGE."""
-    header, result = Send.at(parcel.header if parcel.header else _header()), 0
-    while index < parcel.count:
-        packet = Packet.at(parcel.packets, index)
-        if not parcel.header:
-            reading.write_reply_header(header, parcel.origin, packet)
-        if not parcel.echoes:  # another thread may have changed `lengths` since it was checked
-            payload = parcel.rows + index * parcel.width
-            length = min(_length(parcel, index), parcel.width)
+    header, result = Send.at(request.header if request.header else _header()), 0
+    while index < request.count:
+        packet = Packet.at(request.packets, index)
+        if not request.header:
+            reading.write_reply_header(header, request.origin, packet)
+        if not request.echoes:  # another thread may have changed `lengths` since it was checked
+            payload = request.rows + index * request.width
+            length = min(_length(request, index), request.width)
         else:
-            payload, length = parcel.origin + packet.offset, packet.length
+            payload, length = request.origin + packet.offset, packet.length
         result = writing.put_nth(session, index, header, payload, length)
         if result < 0:
             break
@@ -141,35 +146,35 @@ def _put(session: Session, parcel: Parcel, index: int) -> int:
 
 
 @export
-def send(visit: Visit, parcel: Parcel, timeout_ns: int) -> int:
+def send(context: ThreadContext, request: TxRequest, timeout_ns: int) -> int:
     """Returns how many were accepted in time, or FAILED."""
-    session, sent, deadline = Session.at(visit.session), 0, -1
-    if _is_interrupted(visit):
+    session, sent, deadline = Session.at(context.session), 0, -1
+    if _is_interrupted(context):
         return FAILED
-    visit.longest = 0
-    for index in range(parcel.count):
-        length = _length(parcel, index)
-        if raw.unlikely(not parcel.echoes and not raw.below(length, parcel.width + 1)):
-            return ask_python(visit, state.BAD_LENGTHS)
-        visit.longest = max(visit.longest, length)
-    if visit.longest > session.max_datagram:
-        return ask_python(visit, state.REFUSE)
-    if session.unheard and ask_python(visit, state.BEFORE_SENDING) == FAILED:
+    context.longest = 0
+    for index in range(request.count):
+        length = _length(request, index)
+        if raw.unlikely(not request.echoes and not raw.below(length, request.width + 1)):
+            return ask_python(context, state.BAD_LENGTHS)
+        context.longest = max(context.longest, length)
+    if context.longest > session.max_datagram:
+        return ask_python(context, state.REFUSE)
+    if session.doorbell_failed and ask_python(context, state.BEFORE_SENDING) == FAILED:
         return FAILED
     while True:
         lock(session)
-        before, sent = sent, _put(session, parcel, sent)
+        before, sent = sent, _put(session, request, sent)
         unlock(session)
-        if raw.likely(sent == parcel.count):
+        if raw.likely(sent == request.count):
             break
         if sent == TOO_LARGE:
-            return ask_python(visit, state.REFUSE)
+            return ask_python(context, state.REFUSE)
         if deadline < 0 or sent > before:
-            visit.since = raw.clock_ns(time.CLOCK_MONOTONIC)
-            visit.deadline = deadline = visit.since + timeout_ns if deadline < 0 else deadline
-        answer = ask_python(visit, state.WAIT_FOR_ROOM)
+            context.since = raw.clock_ns(time.CLOCK_MONOTONIC)
+            context.deadline = deadline = context.since + timeout_ns if deadline < 0 else deadline
+        answer = ask_python(context, state.WAIT_FOR_ROOM)
         if answer <= 0:
             return FAILED if answer == FAILED else sent
-    if session.unheard and ask_python(visit, state.AFTER_SENDING) == FAILED:
+    if session.doorbell_failed and ask_python(context, state.AFTER_SENDING) == FAILED:
         return FAILED
     return sent

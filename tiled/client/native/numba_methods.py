@@ -15,10 +15,10 @@ from tiled.client.batch import HARDWARE_TIME, KERNEL_PATH
 from tiled.client.native import numba_intrinsics as kinds
 from tiled.client.native import reading
 from tiled.client.native.numba_intrinsics import bytes_at, memory_of
+from tiled.client.numba_context import SetAside
 from tiled.client.numba_types import BatchType, ChannelType
 from tiled.client.peer import Peer
-from tiled.client.state import FAILED, Packet, Parcel, Session, Visit
-from tiled.client.visits import SetAside
+from tiled.client.state import FAILED, Packet, Session, ThreadContext, TxRequest
 from tiled.errors import ShortPacket
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import Function
@@ -29,7 +29,7 @@ _FOR_EVER_NS: Final = 1 << 62
 _NO_WRAPPERS: Final = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _INLINED: Final = {"forceinline": True, **_NO_WRAPPERS}
 _inline: Callable[[Function], Function] = njit(forceinline=True, **_NO_WRAPPERS)
-_parcel, _header = raw.stack(Parcel.SIZE), raw.stack(Send.SIZE)
+_request, _header = raw.stack(TxRequest.SIZE), raw.stack(Send.SIZE)
 
 
 @_inline
@@ -40,8 +40,8 @@ def _checked(result: int) -> int:
 
 
 @_inline
-def _ask(visit: int, request: int) -> int:
-    return _checked(raw.call_pointer(Visit.at(visit).ask_python, visit, request))
+def _ask(context: int, request: int) -> int:
+    return _checked(raw.call_pointer(ThreadContext.at(context).ask_python, context, request))
 
 
 @_inline
@@ -58,10 +58,10 @@ def _recv_batch(channel: Any, limit: Any = 1024, timeout: Any = None, spin: Any 
     def recv_batch(channel: Any, limit: int = 1024, timeout: Any = None, spin: Any = 0.0) -> Any:
         if limit < 1:
             raise ValueError("limit must be at least 1")
-        at, visit = channel._visit, Visit.at(channel._visit)
+        at, context = channel._context, ThreadContext.at(channel._context)
         times = _nanoseconds(timeout), _nanoseconds(spin)
-        count = _checked(raw.call_pointer(visit.receive, at, limit, times[0], times[1]))
-        words = at, visit.session, visit.packets, count, visit.origin, visit.generation
+        count = _checked(raw.call_pointer(context.receive, at, limit, times[0], times[1]))
+        words = at, context.session, context.packets, count, context.origin, context.generation
         return kinds.make_batch(words)
 
     return recv_batch
@@ -69,17 +69,17 @@ def _recv_batch(channel: Any, limit: Any = 1024, timeout: Any = None, spin: Any 
 
 @overload_attribute(ChannelType, "lost", strict=False)
 def _lost(channel: Any) -> Any:
-    return lambda channel: _ask(channel._visit, state.COUNT_LOST)
+    return lambda channel: _ask(channel._context, state.COUNT_LOST)
 
 
 @overload_attribute(ChannelType, "outages", strict=False)
 def _outages(channel: Any) -> Any:
-    return lambda channel: _ask(channel._visit, state.COUNT_OUTAGES)
+    return lambda channel: _ask(channel._context, state.COUNT_OUTAGES)
 
 
 @overload_attribute(ChannelType, "max_datagram", strict=False)
 def _max_datagram(channel: Any) -> Any:
-    return lambda channel: Session.at(Visit.at(channel._visit).session).max_datagram
+    return lambda channel: Session.at(ThreadContext.at(channel._context).session).max_datagram
 
 
 @overload(len, jit_options=_INLINED, strict=False)
@@ -90,7 +90,7 @@ def _len(batch: Any) -> Any:
 @_inline
 def _check_fresh(batch: Any) -> None:
     if raw.unlikely(Session.at(batch._session).generation != batch._generation):
-        _ask(batch._visit, state.STALE)
+        _ask(batch._context, state.STALE)
         raise SetAside  # never reached; a loop that cannot go on here compiles better
 
 
@@ -198,34 +198,34 @@ def _is_absent(argument: Any) -> bool:
 
 
 @_inline
-def _new_parcel(at: int) -> Parcel:
-    raw.fill(at, 0, Parcel.SIZE)
-    return Parcel.at(at)
+def _new_request(at: int) -> TxRequest:
+    raw.fill(at, 0, TxRequest.SIZE)
+    return TxRequest.at(at)
 
 
 @_inline
-def _put_rows(parcel: Parcel, rows: Any, lengths: Any) -> None:
-    parcel.count = len(rows)
-    parcel.rows, size = memory_of(rows)
-    parcel.width = size // max(parcel.count, 1)
+def _put_rows(request: TxRequest, rows: Any, lengths: Any) -> None:
+    request.count = len(rows)
+    request.rows, size = memory_of(rows)
+    request.width = size // max(request.count, 1)
     if lengths is not None:
-        if len(lengths) != parcel.count:
+        if len(lengths) != request.count:
             raise ValueError("lengths must have one number for each row")
-        parcel.lengths = memory_of(lengths)[0]
+        request.lengths = memory_of(lengths)[0]
 
 
 @_inline
-def _put_peer(parcel: Parcel, at: int, to: Peer) -> None:
-    parcel.header, header = at, Send.at(at)
+def _put_peer(request: TxRequest, at: int, to: Peer) -> None:
+    request.header, header = at, Send.at(at)
     header.destination_high, header.destination_low = to.high, to.low
     header.source_high, header.source_low = to.local_high, to.local_low
     header.destination_port, header.source_port, header.interface = to.port, to.local_port, to.scope
 
 
 @_inline
-def _send(channel: Any, parcel: Parcel, timeout: float | None, kept: Any) -> int:
-    send, timeout_ns = Visit.at(channel._visit).send, _nanoseconds(timeout)
-    sent = raw.call_pointer(send, channel._visit, address_of(parcel), timeout_ns)
+def _send(channel: Any, request: TxRequest, timeout: float | None, kept: Any) -> int:
+    send, timeout_ns = ThreadContext.at(channel._context).send, _nanoseconds(timeout)
+    sent = raw.call_pointer(send, channel._context, address_of(request), timeout_ns)
     kinds.keep_until_here(kept)
     return _checked(sent)
 
@@ -240,11 +240,11 @@ def _sendto(channel: Any, data: Any, address: Any, timeout: Any = None) -> Any:
     _require(_is_contiguous(data), "data must be an array, or bytes")
 
     def sendto(channel: Any, data: Any, address: Peer, timeout: Any = None) -> bool:
-        parcel = _new_parcel(_parcel())
-        parcel.count = 1
-        parcel.rows, parcel.width = memory_of(data)
-        _put_peer(parcel, _header(), address)
-        return _send(channel, parcel, timeout, data) == 1
+        request = _new_request(_request())
+        request.count = 1
+        request.rows, request.width = memory_of(data)
+        _put_peer(request, _header(), address)
+        return _send(channel, request, timeout, data) == 1
 
     return sendto
 
@@ -259,10 +259,10 @@ def _send_batch(
     def send(
         channel: Any, payloads: Any, address: Peer, timeout: Any = None, lengths: Any = None
     ) -> int:
-        parcel = _new_parcel(_parcel())
-        _put_rows(parcel, payloads, lengths)
-        _put_peer(parcel, _header(), address)
-        return _send(channel, parcel, timeout, (payloads, lengths))
+        request = _new_request(_request())
+        _put_rows(request, payloads, lengths)
+        _put_peer(request, _header(), address)
+        return _send(channel, request, timeout, (payloads, lengths))
 
     return send
 
@@ -278,17 +278,17 @@ def _reply(
     def reply(
         channel: Any, batch: Any, payloads: Any = None, timeout: Any = None, lengths: Any = None
     ) -> int:
-        if batch._session != Visit.at(channel._visit).session:
+        if batch._session != ThreadContext.at(channel._context).session:
             raise TypeError("reply takes a batch from this channel. For others, use sendto.")
         if batch._count:
             _check_fresh(batch)
-        parcel = _new_parcel(_parcel())
-        parcel.packets, parcel.origin, parcel.count = batch._packets, batch._origin, batch._count
-        parcel.echoes = payloads is None
+        request = _new_request(_request())
+        request.packets, request.origin, request.count = batch._packets, batch._origin, batch._count
+        request.echoes = payloads is None
         if payloads is not None:
             if len(payloads) != batch._count:
                 raise ValueError("there must be one row for each packet of the batch")
-            _put_rows(parcel, payloads, lengths)
-        return _send(channel, parcel, timeout, (payloads, lengths))
+            _put_rows(request, payloads, lengths)
+        return _send(channel, request, timeout, (payloads, lengths))
 
     return reply

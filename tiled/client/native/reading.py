@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from tiled.client.state import HEARD_PEERS, OBSERVER_ROOM, Packet, Session, Source
+from tiled.client.state import HEARD_PEERS, OBSERVER_ROOM, Packet, RxRing, Session
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
@@ -20,13 +20,13 @@ def release(session: Session) -> None:
     """Let the tiles have back all that we were given so far."""
     session.generation += 1
     while session.unreleased:
-        source = Source.at(session.sources, raw.trailing_zeros(session.unreleased))
+        source = RxRing.at(session.sources, raw.trailing_zeros(session.unreleased))
         session.unreleased &= session.unreleased - 1
         raw.store64_release(source.release, source.cursor)  # after our reads of those chunks
 
 
 @inline
-def _unread(source: Source, wanted: int) -> int:
+def _unread(source: RxRing, wanted: int) -> int:
     if source.head - source.cursor < wanted:
         # Pairs with the tile's release store: the slots below it, and their chunks, are whole.
         source.head = Ring.at(source.ring).head.acquire()
@@ -38,7 +38,7 @@ def pending(session: Session, enough: int) -> int:
     """How many packets wait, up to `enough`."""
     total = 0
     for index in range(session.source_count):
-        total += _unread(Source.at(session.sources, index), enough)
+        total += _unread(RxRing.at(session.sources, index), enough)
     return min(total, enough)
 
 
@@ -48,7 +48,7 @@ def peer_slot(high: int, low: int) -> int:
 
 
 @routine
-def _note_interface(session: Session, source: Source, packets: int, count: int) -> None:
+def _note_interface(session: Session, source: RxRing, packets: int, count: int) -> None:
     for index in range(count):
         packet = Packet.at(packets, index)
         ip = session.origin + packet.offset - packet.ip_back
@@ -57,7 +57,7 @@ def _note_interface(session: Session, source: Source, packets: int, count: int) 
 
 
 @inline
-def _take_in_place(origin: int, source: Source, packets: int, count: int) -> None:
+def _take_in_place(origin: int, source: RxRing, packets: int, count: int) -> None:
     """Slots and payloads were last in the tile's cache, so many are asked for at once."""
     newest = source.head - 1  # the tile may be writing the slots beyond
     slots, mask, base, cursor = source.ring + Ring.SIZE, source.mask, source.base, source.cursor
@@ -74,7 +74,7 @@ def _take_in_place(origin: int, source: Source, packets: int, count: int) -> Non
 
 @routine
 def _take_copies(
-    session: Session, source: Source, packets: int, limit: int, used: int
+    session: Session, source: RxRing, packets: int, limit: int, used: int
 ) -> tuple[int, int]:
     """For an observer, whom no tile waits for. Returns the count, and the scratch now used."""
     count = 0
@@ -110,7 +110,7 @@ def take_inline(session: Session, packets: int, limit: int) -> int:
     count = used = 0
     for _ in range(session.source_count):
         index = session.next_source
-        source, into = Source.at(session.sources, index), packets + count * Packet.SIZE
+        source, into = RxRing.at(session.sources, index), packets + count * Packet.SIZE
         taken = min(_unread(source, limit - count), limit - count)
         if taken and session.scratch:
             taken, used = _take_copies(session, source, into, taken, used)

@@ -11,7 +11,7 @@ from tiled.client.state import (
     HEADER_BYTES,
     TOO_LARGE,
     Session,
-    Sink,
+    TxRing,
 )
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
@@ -31,7 +31,7 @@ def _tile_for(session: Session, header: Send) -> int:
         return 0
     high, low = header.destination_high, header.destination_low
     first = session.heard[peer_slot(high, low)] if session.has_interfaces else 0
-    siblings = Sink.at(session.sinks, first).siblings
+    siblings = TxRing.at(session.sinks, first).siblings
     return first + pick(flow_hash(high, low, header.destination_port), siblings)
 
 
@@ -46,7 +46,7 @@ def reserve(session: Session, header: Send, length: int) -> int:
     if raw.unlikely(session.sink_count == 0):
         return FULL
     index = _tile_for(session, header)
-    sink = Sink.at(session.sinks, index)
+    sink = TxRing.at(session.sinks, index)
     end = sink.head + record_size(length)
     if raw.unlikely(end > sink.limit):
         # Pairs with the tile's release store: it has finished reading those bytes.
@@ -76,20 +76,20 @@ def announce(session: Session) -> None:
     """Show the tiles what was written, and ring for those that have stopped looking."""
     written = session.unannounced
     while written:
-        sink = Sink.at(session.sinks, raw.trailing_zeros(written))
+        sink = TxRing.at(session.sinks, raw.trailing_zeros(written))
         written &= written - 1
         DeskTile.at(sink.desk).send_head.release(sink.head)
     raw.fence_full()  # pairs with the fence between the tile's `parked` and its look at the head
     now = raw.clock_ns(CLOCK_COARSE)
     while session.unannounced:
-        sink = Sink.at(session.sinks, raw.trailing_zeros(session.unannounced))
+        sink = TxRing.at(session.sinks, raw.trailing_zeros(session.unannounced))
         session.unannounced &= session.unannounced - 1
         ticket = AccountTile.at(sink.account).parked.load()
         if ticket != sink.rang_for or now >= sink.ring_by:
             sink.rang_for, sink.ring_by = ticket, now + RING_EVERY_NS
             result = ring_doorbell(sink.doorbell)
             if result < 0 and result != -errno.EAGAIN:
-                session.unheard = 1
+                session.doorbell_failed = 1
 
 
 @inline

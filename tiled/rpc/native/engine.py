@@ -7,7 +7,7 @@ from typing import Final
 
 from tiled.client.native.reading import take_inline, write_reply_header
 from tiled.client.records import TO_MANY, Ring
-from tiled.client.state import Packet, Session, Source
+from tiled.client.state import Packet, RxRing, Session
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.rpc import wire
@@ -60,7 +60,7 @@ def _take_batch(engine: Engine, origin: int, count: int) -> None:
 
 
 @routine
-def _tend(engine: Engine) -> None:
+def _run_timers(engine: Engine) -> None:
     soonest = NEVER
     for number in range(engine.link_count):
         place = engine.dues + 8 * number
@@ -78,8 +78,8 @@ def _tend(engine: Engine) -> None:
 
 @export
 def turn(engine: Engine) -> bool:
-    """Take what has come, and then do what is due. True if there is news for a thread."""
-    channel, news = Session.at(engine.channel), engine.news
+    """Receive, and then run the timers. True if a job ended or a request is ready."""
+    channel, before = Session.at(engine.channel), engine.events
     began = engine.now = clock()
     engine.is_choked = 0
     while True:
@@ -93,15 +93,15 @@ def turn(engine: Engine) -> bool:
             break
     # What waits in the ring may be the answer, but a flood must not stop the timers.
     if engine.now >= engine.next_due + (10 * SLICE if count else 0):
-        _tend(engine)
+        _run_timers(engine)
         flush(engine)
-    return engine.news != news
+    return engine.events != before
 
 
 @inline
 def _has_packets(sources: int, count: int) -> bool:
     for number in range(count):
-        source = Source.at(sources, number)
+        source = RxRing.at(sources, number)
         if Ring.at(source.ring).head.load() != source.cursor:
             return True
     return False

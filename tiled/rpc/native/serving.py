@@ -114,7 +114,7 @@ def _enqueue(engine: Engine, link: Link, slot: Slot) -> None:
     waiting = Waiting.at(engine.queue, engine.queue_head & (QUEUE_DEPTH - 1))
     waiting.session, waiting.index = link.session, slot.index
     engine.queue_head += 1
-    engine.news += 1
+    engine.events += 1
     slot.state = QUEUED
 
 

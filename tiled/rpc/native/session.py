@@ -46,7 +46,7 @@ def end_job(engine: Engine, job: Job, error: int) -> None:
         note_failure(job)
     if job.token:
         c.append(engine.finished, job.token)
-    engine.news += 1
+    engine.events += 1
 
 
 @inline

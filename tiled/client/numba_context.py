@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Final
 from tiled.client import state
 from tiled.client.batch import stale_batch
 from tiled.client.calls import library
-from tiled.client.state import MAX_COMPILED_BATCH, Packet, Visit
+from tiled.client.state import MAX_COMPILED_BATCH, Packet, ThreadContext
 from tiled.errors import TiledError
 from tiled.jit.layout import address_of
 
@@ -26,31 +26,31 @@ class SetAside(Exception):
         raise error or TiledError("a channel failed in a thread that numba started")
 
 
-class Visitor:
+class Callbacks:
     def __init__(self, channel: "Channel") -> None:
         self._channel = weakref.ref(channel)  # which keeps this, and is kept by compiled code
         self._packets = (Packet * MAX_COMPILED_BATCH)()
-        self.visit = visit = Visit(session=address_of(channel._session))
-        self.address = address_of(visit)
-        visit.packets, visit.serve = address_of(self._packets), id(self)
-        visit.errors, visit.error_name = id(_errors), id(_ERROR)
-        visit.is_main_thread = threading.current_thread() is threading.main_thread()
+        self.context = context = ThreadContext(session=address_of(channel._session))
+        self.address = address_of(context)
+        context.packets, context.serve = address_of(self._packets), id(self)
+        context.errors, context.error_name = id(_errors), id(_ERROR)
+        context.is_main_thread = threading.current_thread() is threading.main_thread()
         for name in "receive", "send", "ask_python":
-            setattr(visit, name, library().address(name))
+            setattr(context, name, library().address(name))
         channel._connection.share()
 
     def __call__(self, request: int) -> int:
-        channel, visit = self._channel(), self.visit
+        channel, context = self._channel(), self.context
         assert channel is not None
         connection = channel._connection
         match request:
             case state.WAIT_FOR_PACKETS:
                 connection.retired = None  # no batch looks into it any more
-                connection.wait_for_packets(visit.deadline / 1e9, visit.since / 1e9)
+                connection.wait_for_packets(context.deadline / 1e9, context.since / 1e9)
                 if channel._readiness:
                     channel._readiness.settle()
             case state.WAIT_FOR_ROOM:
-                return int(connection.wait_for_room(visit.deadline / 1e9, visit.since / 1e9))
+                return int(connection.wait_for_room(context.deadline / 1e9, context.since / 1e9))
             case state.BEFORE_SENDING:
                 channel._prepare_to_send()
             case state.AFTER_SENDING:
@@ -60,7 +60,7 @@ class Visitor:
             case state.COUNT_OUTAGES:
                 return connection.outages
             case state.REFUSE:
-                channel._refuse(visit.longest)
+                channel._refuse(context.longest)
             case state.BAD_LENGTHS:
                 raise ValueError("lengths must be from 0 to the bytes in a row")
             case state.STALE:
@@ -71,9 +71,9 @@ class Visitor:
 
 
 def enter(channel: "Channel") -> tuple[int, object]:
-    """The address of this thread's `Visit`, and what must live for as long as that is used."""
-    visitor = getattr(channel._visitors, "visitor", None)
-    if visitor is None:
-        visitor = channel._visitors.visitor = Visitor(channel)
-    visitor.visit.has_fileno = channel._readiness is not None
-    return visitor.address, (channel, visitor)
+    """The address of this thread's `ThreadContext`, and what must outlive its use."""
+    callbacks = getattr(channel._threads, "callbacks", None)
+    if callbacks is None:
+        callbacks = channel._threads.callbacks = Callbacks(channel)
+    callbacks.context.has_fileno = channel._readiness is not None
+    return callbacks.address, (channel, callbacks)
