@@ -4,11 +4,11 @@ import time
 
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export
-from tiled.tile.edits import apply_edits, edits_are_applied, mark_chunks, post_edits
+from tiled.tile.delivery import bucket_of
 from tiled.tile.loop import turn
-from tiled.tile.publish import bucket_of
+from tiled.tile.mailbox import apply_edits, edits_are_applied, mark_chunks, post_edits
 from tiled.tile.receive import receive_fast
-from tiled.tile.state import Tile
+from tiled.worker.layout import Tile
 
 __all__ = ["apply_edits", "bucket_of", "edits_are_applied", "mark_chunks", "post_edits"]
 

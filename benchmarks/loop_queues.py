@@ -4,7 +4,7 @@ from benchmarks.loop_layout import MemoryQueue
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline
 from tiled.providers.base import Frame
-from tiled.providers.socket.queues import arm, complete, disarm, flush, reserve, submit
+from tiled.providers.socket.native.queues import arm, complete, disarm, flush, reserve, submit
 
 __all__ = ["arm", "complete", "disarm", "flush", "receive", "refill", "reserve", "submit"]
 

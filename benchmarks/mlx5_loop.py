@@ -9,7 +9,7 @@ from tiled.providers.base import SEND_CHECKSUM
 from tiled.tile import provider
 from tiled.tile.receive import receive_fast
 from tiled.tile.send import send
-from tiled.tile.state import Tile
+from tiled.worker.layout import Tile
 
 
 @export

@@ -8,6 +8,8 @@ import statistics
 from contextlib import ExitStack, contextmanager
 
 from tiled import jit
+from tiled.abi.counters import Counters
+from tiled.abi.layout import CHUNK_SHIFT, PAGE, SEND_ALIGN, AccountTile, Ring, Send, Slot
 from tiled.config import InterfaceConfig
 from tiled.jit.layout import address_of, round_up
 from tiled.providers.base import SEND_CHECKSUM, Rule, Steering, TileMemory
@@ -17,10 +19,8 @@ from tiled.providers.mlx5.probe import probe
 from tiled.providers.mlx5.selftest.frames import Datagram, packed
 from tiled.providers.mlx5.selftest.ours import open_ours
 from tiled.routing.answer import FAST
-from tiled.shm.counters import Counters
-from tiled.shm.layout import CHUNK_SHIFT, PAGE, SEND_ALIGN, AccountTile, Ring, Send, Slot
 from tiled.shm.mapping import Mapping
-from tiled.tile.state import NEVER, Binding, Channel, Outlet, Sender, Tile
+from tiled.worker.layout import NEVER, Binding, Channel, Outlet, Sender, Tile
 
 DEPTH, BATCH, HEADERS, LAPS = 1024, 64, 42, 31
 SENDS = DEPTH // 2  # in one round: frames sent inline take more than one place in the queue
@@ -43,7 +43,7 @@ class OurSide:
     def __init__(self, stack, library, link, template, records):
         settings = InterfaceConfig(link.name, rx_depth=DEPTH, tx_depth=DEPTH)
         self.needs = needs = probe(link, settings)
-        self.code = jit.load("benchmarks.mlx5_loop", queues="tiled.providers.mlx5.queues")
+        self.code = jit.load("benchmarks.mlx5_loop", queues="tiled.providers.mlx5.native.queues")
         size = round_up(PAGE + (3 * DEPTH + 1) * needs.stride, PAGE)
         self.memory = state, ring = Mapping(Tile.SIZE), Mapping(1 << 20)
         library.huge_pages.restype = ctypes.c_void_p

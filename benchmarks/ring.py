@@ -20,10 +20,10 @@ from benchmarks.harness import compare, interleave, two_cpus
 from benchmarks.loop import fed_tile
 from tests.support.waiting import wait_until
 from tiled import jit
-from tiled.client.state import RxRing as Source
-from tiled.client.state import Session
+from tiled.abi.layout import AccountTile
+from tiled.abi.session import RxRing as Source
+from tiled.abi.session import Session
 from tiled.jit.layout import address_of
-from tiled.shm.layout import AccountTile
 
 PRODUCER_CPU, CONSUMER_CPU = two_cpus()
 DEPTH, COUNT = 1024, 25_600_000

@@ -1,13 +1,14 @@
 """The two ends of the ring benchmark: the loop's own receive, and the client's own take."""
 
-from tiled.client.native.reading import take
-from tiled.client.state import Packet, Session
+from tiled.abi.session import Packet, Session
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export
-from tiled.tile.edits import apply_edits, edits_are_applied, mark_chunks, post_edits
-from tiled.tile.publish import bucket_of, read_cursor
+from tiled.ring.publishing import read_cursor
+from tiled.ring.reading import take
+from tiled.tile.delivery import bucket_of
+from tiled.tile.mailbox import apply_edits, edits_are_applied, mark_chunks, post_edits
 from tiled.tile.receive import receive_fast
-from tiled.tile.state import Outlet, Tile
+from tiled.worker.layout import Outlet, Tile
 
 __all__ = ["apply_edits", "bucket_of", "edits_are_applied", "mark_chunks", "post_edits"]
 

@@ -2,7 +2,7 @@
 
 from tiled.jit.compiled import export
 from tiled.routing.answer import FAST, Query, Route
-from tiled.routing.lookup import resolve
+from tiled.routing.native.lookup import resolve
 
 
 @export

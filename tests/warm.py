@@ -5,12 +5,12 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from tiled.jit import warm
-from tiled.tile.runner import warm_loop
+from tiled.worker.runner import warm_loop
 
 MODULES = (
     "tiled.rpc.native.engine",
-    "tiled.routing.editing",
-    "tiled.routing.lookup",
+    "tiled.routing.native.editing",
+    "tiled.routing.native.lookup",
     "tiled.client.native.builtins",
     "tiled.segments.native.access",
     "tests.virtual_nic.engine",

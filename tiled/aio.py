@@ -7,9 +7,9 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
+from tiled.abi.session import FULL, TOO_LARGE
 from tiled.client.channel import Buffer, Channel, Place, attach
 from tiled.client.connection import STALLED_SECONDS, log
-from tiled.client.state import FULL, TOO_LARGE
 from tiled.errors import AccessDenied, ResourceError, TiledError
 
 __all__ = ["create_datagram_endpoint"]

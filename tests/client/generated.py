@@ -1,18 +1,17 @@
-"""What is written from tiled/shm/layout.py. To renew it: python -m tests.client.generated"""
+"""What is written from tiled/abi/layout.py. To renew it: python -m tests.client.generated"""
 
 import ctypes
 import inspect
 import re
 
 from tests.support.programs import ROOT
-from tiled import protocol
+from tiled.abi import layout, protocol
 from tiled.config.schema import MAX_TILES
 from tiled.jit.layout import Atomic, Layout
-from tiled.shm import layout
 
 HEADER = ROOT / "tiled/client/include/tiled/layout.h"
 MANUAL = ROOT / "docs/protocol.md"
-BEGIN, END = "<!-- from tiled/shm/layout.py -->\n", "<!-- end -->\n"
+BEGIN, END = "<!-- from tiled/abi/layout.py -->\n", "<!-- end -->\n"
 
 RECORDS = [each for each in vars(layout).values() if each in Layout.__subclasses__()]
 _SHOWN = """MAGIC LAYOUT_VERSION POOL RING ACCOUNT DESK CHUNK_SHIFT SLOT_BUSY HARDWARE_TIME
@@ -45,7 +44,7 @@ def _number(value):
 
 
 def header():
-    lines = ["/* A part of tiled.h, written from tiled/shm/layout.py. See docs/protocol.md. */", ""]
+    lines = ["/* A part of tiled.h, written from tiled/abi/layout.py. See docs/protocol.md. */", ""]
     lines += [f"#define TILED_{name} ({_number(value)})" for name, value in CONSTANTS.items()]
     for record in RECORDS:
         lines += ["", f"struct {c_name(record)} {{"]

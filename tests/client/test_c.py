@@ -22,7 +22,7 @@ from tests.support.programs import ROOT
 from tests.support.providers import rig_for
 from tests.support.rig import HOST
 from tests.support.waiting import wait_until
-from tiled.daemon.run_dir import clean
+from tiled.supervisor.resources.run_dir import clean
 
 EXAMPLE = (ROOT / "examples/consumer.c").read_text()
 

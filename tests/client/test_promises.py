@@ -13,9 +13,8 @@ from tests.client import generated
 from tests.client.c_client import INCLUDE, build
 from tests.support.needs import need_tool
 from tests.support.programs import ROOT
-from tiled import protocol
+from tiled.abi import layout, protocol
 from tiled.jit.layout import offset_of
-from tiled.shm import layout
 
 # Each field's offset and size; then the record's size.
 LAYOUT_1 = {

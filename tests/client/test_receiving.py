@@ -14,7 +14,7 @@ import tiled
 from tests.client.talk import Talk, is_readable, numbered
 from tests.support.daemon import running
 from tests.support.waiting import wait_until
-from tiled.daemon.run_dir import clean
+from tiled.supervisor.resources.run_dir import clean
 
 
 def test_an_address_is_a_tuple_that_knows_where_the_packet_came_to(channel, talk, talk6):

@@ -11,7 +11,7 @@ import pytest
 import tiled
 from tests.client import c_client
 from tests.support.daemon import running
-from tiled import protocol
+from tiled.abi import protocol
 from tiled.client import control
 
 

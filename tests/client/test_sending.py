@@ -13,7 +13,7 @@ from tests.client.talk import Talk, numbered
 from tests.support.daemon import PORT, running
 from tests.support.providers import PROVIDERS, rig_for
 from tests.support.waiting import wait_until
-from tiled.daemon.run_dir import clean
+from tiled.supervisor.resources.run_dir import clean
 
 ROWS = np.arange(12, dtype="u1").reshape(3, 4)
 BYTES = [bytes(row) for row in ROWS]

@@ -16,11 +16,11 @@ from tests.support.providers import PROVIDERS, rig_for
 from tests.support.rig import HOST, PEER
 from tests.support.traffic import LOOPBACK, numbered, read_numbers, send_numbers
 from tests.support.waiting import wait_until
-from tiled import protocol
+from tiled.abi import protocol
+from tiled.abi.formats import pack_address
+from tiled.abi.layout import DeskTile
 from tiled.client import control
 from tiled.client.address import HEADER
-from tiled.shm.layout import DeskTile
-from tiled.wire.formats import pack_address
 
 ALLOWED, TRUSTED, STRANGER, GROUP = 61001, 61002, 61003, 61100
 CHANNELS = [
@@ -51,7 +51,7 @@ def test_only_those_allowed_may_attach(host):
         assert outcomes(daemon, *both, uid=STRANGER, groups=[GROUP]) == ["ok", "AccessDenied"]
         assert outcomes(daemon, *both, uid=ALLOWED) == ["ok", "AccessDenied"]
         assert outcomes(daemon, *both, uid=TRUSTED) == ["ok", "ok"]
-        reload = "tiled.client.control.report(None, tiled.protocol.Reload())"
+        reload = "tiled.client.control.report(None, tiled.abi.protocol.Reload())"
         assert outcomes(daemon, reload, "tiled.bind()", uid=TRUSTED) == ["AccessDenied"] * 2
 
 
@@ -77,7 +77,7 @@ def test_a_user_can_write_only_its_desk(host):
     source = """
         from tiled.client import control
         link, _ = control.connect(None)
-        _, fds = control.ask(link, tiled.protocol.Attach("test"))
+        _, fds = control.ask(link, tiled.abi.protocol.Attach("test"))
 
         def works(action):
             try:

@@ -15,7 +15,7 @@ from tests.support.rig import HOST, veth_rig
 from tests.support.traffic import LOOPBACK
 from tests.support.waiting import wait_until
 
-IS_WORKER = "'tiled.tile.worker' in ''.join(sys.orig_argv)"
+IS_WORKER = "'tiled.worker.main' in ''.join(sys.orig_argv)"
 
 
 def on_start(daemon, source):
@@ -88,8 +88,8 @@ def test_the_watchdog_is_fed_while_a_worker_is_slow_to_start_and_not_once_it_fai
 def test_a_worker_that_hangs_before_its_first_word_is_replaced(host):
     source = f"""
         if not {IS_WORKER}:
-            import tiled.daemon.interface
-            tiled.daemon.interface.SILENT_TICKS = 10
+            import tiled.supervisor.workers.interface
+            tiled.supervisor.workers.interface.SILENT_TICKS = 10
         elif flag.exists():
             flag.unlink()
             time.sleep(60)

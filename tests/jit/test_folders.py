@@ -1,4 +1,4 @@
-"""import-linter keeps compiled code out of plain folders. This keeps plain code out of native/."""
+"""import-linter keeps compiled code out of plain folders. This keeps plain code out of the rest."""
 
 import ast
 
@@ -7,13 +7,14 @@ from tests.support.programs import ROOT
 COMPILING = {"export", "inline", "routine", "_inline", "intrinsic", "overload", "overload_method"}
 
 
-def is_compiled(path):
+def is_plain(path):
+    """It has functions, and none of them is compiled."""
     functions = [node for node in ast.walk(ast.parse(path.read_text())) if hasattr(node, "returns")]
     decorators = (getattr(each, "func", each) for node in functions for each in node.decorator_list)
-    return any(getattr(each, "id", None) in COMPILING for each in decorators)
+    return functions and not any(getattr(each, "id", None) in COMPILING for each in decorators)
 
 
-def test_each_module_in_a_consumers_native_folder_is_compiled():
-    for package in "client", "rpc", "segments":
-        modules = set((ROOT / "tiled" / package / "native").glob("[!_]*.py"))
-        assert modules and [path for path in modules if not is_compiled(path)] == []
+def test_each_module_in_a_compiled_folder_is_compiled():
+    for folder in "ring", "tile", "wire", "**/native":
+        modules = list((ROOT / "tiled").glob(f"{folder}/*.py"))
+        assert modules and [path for path in modules if is_plain(path)] == []

@@ -7,7 +7,7 @@ import sys
 from contextlib import contextmanager
 
 from tiled import jit
-from tiled.devices import capabilities
+from tiled.host import capabilities
 from tiled.jit.layout import address_of
 from tiled.providers.mlx5 import card, library
 from tiled.providers.mlx5.layout import DataSegment
@@ -88,7 +88,7 @@ def open_without(link, name, memory_limit=None):
 
 def open_with_pyverbs_from(link, folders):
     """As in an environment that has no pyverbs of its own."""
-    jit.warm("tiled.providers.mlx5.selftest.compiled")  # the compiler needs the whole path
+    jit.warm("tiled.providers.mlx5.native.selftest")  # the compiler needs the whole path
     sys.path[:] = [entry for entry in sys.path if not os.path.exists(f"{entry}/pyverbs")]
     if folders is not None:
         library.SYSTEM_FOLDERS = folders

@@ -9,7 +9,8 @@ import pytest
 from tests.support.netns import Namespace
 from tests.virtual_nic.describe import link, write_tree
 from tiled.config.schema import InterfaceConfig
-from tiled.devices import (
+from tiled.errors import ResourceError
+from tiled.host import (
     links,
     numa_node,
     port_of,
@@ -18,8 +19,7 @@ from tiled.devices import (
     resolve_interface,
     sysfs,
 )
-from tiled.errors import ResourceError
-from tiled.netlink import Netlink
+from tiled.host.netlink import Netlink
 from tiled.providers.base import Link
 from tiled.providers.mlx5.probe import probe
 

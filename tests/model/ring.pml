@@ -1,5 +1,6 @@
 /* A receive ring with its tile, its consumer and an observer, and the consumer's sleep.
- * It follows tiled/tile/publish.py and tiled/client/reading.py. Each -DNO_... removes one step. */
+ * It follows tiled/ring/publishing.py and tiled/ring/reading.py.
+ * Each -DNO_... removes one step. */
 
 #define DEPTH 2
 #define PACKETS 4

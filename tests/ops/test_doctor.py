@@ -12,10 +12,10 @@ from tiled.cli.checks import host as host_checks
 from tiled.cli.checks import interfaces
 from tiled.cli.checks.finding import cpus_in, listed
 from tiled.config import Config, DaemonConfig, InterfaceConfig
-from tiled.daemon.plan import InterfacePlan, Plan
 from tiled.providers.base import Needs
 from tiled.providers.xdp.device import Device, Queues
 from tiled.providers.xdp.probe import needs_of
+from tiled.supervisor.state.plan import InterfacePlan, Plan
 
 CARD = "sys/bus/pci/devices/0000:3b:00.0"
 

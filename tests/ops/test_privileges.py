@@ -8,12 +8,12 @@ import pytest
 
 from tests.ops.scripts import output_of, run_python
 from tests.support.needs import need_root, need_tool
-from tiled.devices.capabilities import command_with, mask
+from tiled.host.capabilities import command_with, mask
 
 IMPORTS = """
 import json, subprocess
-from tiled.daemon.privileges import become
-from tiled.devices.capabilities import missing
+from tiled.supervisor.resources.privileges import become
+from tiled.host.capabilities import missing
 """
 SHOW_CHILD = """
 child = subprocess.run(["cat", "/proc/self/status"], capture_output=True, text=True)

@@ -2,12 +2,12 @@ import pytest
 
 from tests.ops.scripts import output_of, run_python
 from tests.support.needs import need_root
-from tiled.tile.sandbox import VIOLATION_STATUS
+from tiled.worker.sandbox import VIOLATION_STATUS
 
 WORKER = """
 import ctypes, mmap, os, queue, select, signal, socket, threading, traceback
 from tiled.logs import configure_logging
-from tiled.tile.sandbox import close_sandbox, drop_thread_capabilities
+from tiled.worker.sandbox import close_sandbox, drop_thread_capabilities
 configure_logging("info")
 jobs, results = queue.Queue(), queue.Queue()
 def tile():

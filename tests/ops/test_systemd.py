@@ -10,7 +10,7 @@ import pytest
 
 from tests.ops.scripts import output_of, run_python
 from tiled import logs
-from tiled.daemon import systemd
+from tiled.supervisor.resources import systemd
 
 LOGGING = """
 import logging, os
@@ -55,7 +55,7 @@ def test_a_stored_descriptor_comes_back_under_its_name(manager, tmp_path):
     said = output_of(
         f"""
         import os
-        from tiled.daemon.systemd import stored_descriptors
+        from tiled.supervisor.resources.systemd import stored_descriptors
         os.dup2({fd}, 3)
         os.environ.update(LISTEN_PID=str(os.getpid()))
         fd = stored_descriptors()[{name!r}]

@@ -15,9 +15,9 @@ from pyroute2.netlink.rtnl import RTM_GETROUTE
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
 from tests.routing.mirrored import words
+from tiled.host.netlink import Netlink
 from tiled.jit import load
 from tiled.jit.layout import address_of
-from tiled.netlink import Netlink
 from tiled.routing import layout
 from tiled.routing.answer import PATHS, REASONS, Query, Route
 from tiled.routing.messages import encode
@@ -61,7 +61,7 @@ def start_again(tables):
 
 def main(seed, count):
     rng, tables, outcomes = random.Random(seed), Tables(route_bytes=1 << 20), Counter()
-    resolve, route = load("tiled.routing.lookup").resolve, Route()
+    resolve, route = load("tiled.routing.native.lookup").resolve, Route()
     with Netlink() as netlink:
         requests = (encode(rtmsg, family=family) for family in (socket.AF_INET, socket.AF_INET6))
         samples = [each for request in requests for each in netlink.dump(RTM_GETROUTE, request)]

@@ -48,7 +48,7 @@ class Answer(NamedTuple):
 class Mirrored:
     def __init__(self, host, loop, **options):
         self.host, self._loop, self.host_changes = host, loop, 0
-        self.code = load("tiled.routing.lookup")
+        self.code = load("tiled.routing.native.lookup")
         self.mirror = Mirror(self._map, self._count_change, **options)
 
     def _map(self, fd):

@@ -13,8 +13,8 @@ from scapy.layers.l2 import Ether
 from tests.routing.mirrored import mirrored, show, words
 from tests.support.needs import size
 from tests.support.waiting import wait_until
-from tiled import netlink
 from tiled.errors import BadAddress
+from tiled.host import netlink
 from tiled.routing import unannounced
 from tiled.routing.host import number, packed
 

@@ -1,7 +1,7 @@
 from pyroute2.netlink.rtnl import RTM_GETRULE
 from pyroute2.netlink.rtnl.fibmsg import fibmsg
 
-from tiled.netlink import Netlink
+from tiled.host.netlink import Netlink
 from tiled.routing.messages import encode
 
 

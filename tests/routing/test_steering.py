@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from tiled.config.schema import ChannelConfig, Group
-from tiled.daemon.steering import steering_for
 from tiled.providers.base import Rule, Steering
 from tiled.routing.host import IFA_F_TENTATIVE, Address, Host, LinkInfo, Tunnel, packed
 from tiled.routing.ipsec import Policy
+from tiled.supervisor.state.steering import steering_for
 
 MAC = bytes.fromhex("020000000001")
 

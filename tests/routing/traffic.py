@@ -15,9 +15,9 @@ from pyroute2.netlink.rtnl.rtmsg import rtmsg
 from tests.routing.mirrored import show
 from tests.support.daemon import PORT
 from tests.support.waiting import wait_until
+from tiled.abi.protocol import Route
 from tiled.client import control
-from tiled.netlink import Netlink
-from tiled.protocol import Route
+from tiled.host.netlink import Netlink
 from tiled.routing.layout import RT_TABLE_MAIN, RTN_UNICAST
 from tiled.routing.messages import encode
 from tiled.routing.neighbours import NUD_PERMANENT

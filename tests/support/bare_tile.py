@@ -6,14 +6,15 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
+from tiled.abi import layout
+from tiled.abi.counters import Counters
 from tiled.config import ChannelConfig, InterfaceConfig
 from tiled.providers.base import Needs, TileQueues
-from tiled.shm import layout, rings
-from tiled.shm.counters import Counters
+from tiled.shm import rings
 from tiled.shm.segment import Store
-from tiled.tile import orders
-from tiled.tile.runner import Runner
-from tiled.tile.wiring import Wiring
+from tiled.worker import commands
+from tiled.worker.runner import Runner
+from tiled.worker.wiring import Wiring
 
 
 class BareTile:
@@ -62,11 +63,11 @@ class BareTile:
                 self._add_lane(
                     number, shard, size, lambda at, own=own: rings.fill_copy_ring(at, depth, own)
                 )
-        self.wiring.set_channel(orders.SetChannel(number, config, 0, [[]], [[]]), 0, [], None)
+        self.wiring.set_channel(commands.SetChannel(number, config, 0, [[]], [[]]), 0, [], None)
         return number
 
     def _add_lane(self, channel, shard, size, fill):
-        order = orders.AddLane(next(self._numbers), channel, shard)
+        order = commands.AddLane(next(self._numbers), channel, shard)
         self.wiring.add_lane(order, self._segment(layout.RING, size, fill))
 
     def deal_chunks(self):

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import tiled
 from tests.support.waiting import wait_until
+from tiled.abi.protocol import Status
 from tiled.client import control
-from tiled.daemon.run_dir import clean
-from tiled.protocol import Status
 from tiled.shm.segment import Store
+from tiled.supervisor.resources.run_dir import clean
 
 PORT = 9000
 TILED = (sys.executable, "-m", "tiled")

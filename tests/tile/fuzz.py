@@ -18,16 +18,17 @@ from scapy.layers.l2 import GRE, Dot1Q, Ether
 from tests.support.bare_tile import bare_tile
 from tests.tile.fuzz_layout import SEED_SIZE, Fuzzer
 from tiled import jit
+from tiled.abi import layout
+from tiled.abi.formats import pack_address
+from tiled.abi.layout import PAGE, AccountTile, Slot
 from tiled.client.address import HEADER
 from tiled.config import PayloadField
 from tiled.jit.layout import address_of
 from tiled.providers.base import CHUNK_SLACK, SEND_CHECKSUM
 from tiled.routing.answer import FAST
-from tiled.shm import layout, rings
-from tiled.shm.layout import PAGE, AccountTile, Slot
+from tiled.shm import rings
 from tiled.shm.mapping import Mapping
-from tiled.tile.state import NEVER, Channel, Endpoint, Sender
-from tiled.wire.formats import pack_address
+from tiled.worker.layout import NEVER, Channel, Endpoint, Sender
 
 PORT, DEPTH, LONGEST = 9000, 64, 1472
 libc = ctypes.CDLL(None)

@@ -11,8 +11,8 @@ from tests.routing.test_differential import check_set_up
 from tests.support.needs import size
 from tests.support.waiting import wait_until
 from tiled.config.schema import ChannelConfig
-from tiled.daemon.steering import steering_for
 from tiled.routing.host import packed
+from tiled.supervisor.state.steering import steering_for
 
 pytestmark = pytest.mark.vm
 CHANNELS = [ChannelConfig("a", (9000,))]

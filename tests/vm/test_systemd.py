@@ -16,8 +16,8 @@ import pytest
 import tiled
 from tests.support.netns import Namespace
 from tests.support.waiting import wait_until
+from tiled.abi.protocol import Status
 from tiled.client import control
-from tiled.protocol import Status
 
 pytestmark = [
     pytest.mark.vm,

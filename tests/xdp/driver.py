@@ -1,7 +1,7 @@
 """A compiled module that lets Python call each of the provider's functions."""
 
 from tiled.jit.compiled import export
-from tiled.providers.xdp import queues as provider
+from tiled.providers.xdp.native import queues as provider
 
 
 @export

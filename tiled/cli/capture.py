@@ -13,15 +13,15 @@ from typing import Annotated, BinaryIO, Final, NamedTuple
 import numpy as np
 from cyclopts import Parameter
 
+from tiled.abi import formats as f
+from tiled.abi.layout import IPV6, KERNEL_PATH, SENT
+from tiled.abi.protocol import Attach
 from tiled.cli.options import Count, RunDir, Seconds
 from tiled.client import pcapng
 from tiled.client.batch import PACKET, Batch
 from tiled.client.channel import Channel
 from tiled.client.connection import Connection
 from tiled.errors import ConfigError
-from tiled.protocol import Attach
-from tiled.shm.layout import IPV6, KERNEL_PATH, SENT
-from tiled.wire import formats as f
 
 BATCH: Final = 8192
 PAUSE_SECONDS: Final = 0.05

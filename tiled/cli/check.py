@@ -14,13 +14,13 @@ from cyclopts import Parameter
 from tiled.cli.options import Json, print_json
 from tiled.client.calls import library
 from tiled.config import Config, Rate, load
-from tiled.daemon import privileges, run_dir
-from tiled.daemon.access import Access, allowed_on
-from tiled.daemon.plan import Plan, make_plan
 from tiled.errors import ConfigError
 from tiled.shm import segment
 from tiled.shm.mapping import mib
-from tiled.tile.runner import warm_loop
+from tiled.supervisor.resources import privileges, run_dir
+from tiled.supervisor.state.access import Access, allowed_on
+from tiled.supervisor.state.plan import Plan, make_plan
+from tiled.worker.runner import warm_loop
 
 
 async def _plan(config: Config, reclaimable: int) -> Plan:

@@ -1,8 +1,8 @@
 """tiled clean"""
 
 from tiled.cli.options import ConfigFile, RunDir, run_dir_of
-from tiled.daemon.run_dir import choose, clean
 from tiled.shm.mapping import mib
+from tiled.supervisor.resources.run_dir import choose, clean
 
 
 def main(*, run_dir: RunDir = None, config: ConfigFile = None) -> None:

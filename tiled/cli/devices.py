@@ -9,11 +9,11 @@ import msgspec
 
 from tiled.cli.options import Json, print_json
 from tiled.config import InterfaceConfig
-from tiled.daemon.plan import choose_provider
-from tiled.devices import Device, numa_node, rdma_devices
 from tiled.errors import ResourceError
+from tiled.host import Device, numa_node, rdma_devices
 from tiled.providers.mlx5.device import open_port
 from tiled.providers.mlx5.probe import is_mlx5, link_named
+from tiled.supervisor.state.plan import choose_provider
 
 Row = dict[str, Any]
 

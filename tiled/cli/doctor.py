@@ -11,8 +11,8 @@ from tiled.cli.checks.examination import examine
 from tiled.cli.checks.finding import Finding
 from tiled.cli.options import ConfigFile, Json, print_json
 from tiled.config import load
-from tiled.daemon import run_dir
 from tiled.logs import printable
+from tiled.supervisor.resources import run_dir
 
 INDENT: Final = " " * 9
 COLOURS: Final = {"ok": 32, "advice": 33, "problem": 31}

@@ -1,8 +1,8 @@
 """tiled reload"""
 
+from tiled.abi.protocol import Reload
 from tiled.cli.options import ConfigFile, RunDir, run_dir_of
 from tiled.client import control
-from tiled.protocol import Reload
 
 
 def main(*, run_dir: RunDir = None, config: ConfigFile = None) -> None:

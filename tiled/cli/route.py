@@ -4,9 +4,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from tiled.abi.protocol import Route
 from tiled.cli.options import ConfigFile, Json, RunDir, print_json, run_dir_of
 from tiled.client import control
-from tiled.protocol import Route
 
 
 def main(

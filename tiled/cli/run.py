@@ -4,8 +4,8 @@ from typing import Literal
 
 from tiled.cli.options import ConfigFile, RunDir
 from tiled.config import Config, load
-from tiled.daemon.main import run
 from tiled.logs import configure_logging
+from tiled.supervisor.main import run
 
 
 def main(

@@ -12,9 +12,9 @@ from tiled import __version__
 from tiled.cli.options import Json, print_json
 from tiled.cli.selftest_xdp import XdpSelfTest
 from tiled.config.schema import XdpMode
-from tiled.devices import rdma_devices, resolve_interface
-from tiled.devices.links import describe_interface
 from tiled.errors import ResourceError
+from tiled.host import rdma_devices, resolve_interface
+from tiled.host.links import describe_interface
 from tiled.providers.base import Link
 from tiled.providers.mlx5.library import find_pyverbs
 from tiled.providers.mlx5.probe import find_port, is_mlx5, link_named

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Final
 
+from tiled.abi import formats as f
 from tiled.client.embedded import embedded
 from tiled.config.schema import XdpMode
 from tiled.errors import BadAddress, ResourceError
 from tiled.providers.base import Advice, Link, Outcome
 from tiled.providers.xdp.device import devices_of
-from tiled.wire import formats as f
 
 PINGS: Final = 5
 ANSWER_SECONDS: Final = 1.0

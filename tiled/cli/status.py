@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tiled.abi.protocol import Status
 from tiled.cli.options import ConfigFile, Flag, Json, RunDir, print_json, run_dir_of
 from tiled.client import control
-from tiled.protocol import Status
 from tiled.providers.base import Advice
 
 Row = dict[str, Any]

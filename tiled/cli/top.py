@@ -15,11 +15,11 @@ from cyclopts import Parameter, validators
 from rich.console import Console
 from rich.live import Live
 
+from tiled.abi.protocol import Status
 from tiled.cli.options import ConfigFile, Flag, RunDir, run_dir_of
 from tiled.cli.top_screen import Screen
 from tiled.client import control
 from tiled.errors import TiledError
-from tiled.protocol import Status
 
 QUIT_KEYS: Final = b"qQ\x04"
 FIRST_SECONDS: Final = 0.25  # between the two reports behind the first screen

@@ -7,10 +7,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, Final
 
-from tiled.client.state import HEADER_BYTES
+from tiled.abi.formats import V4_PREFIX, pack_address
+from tiled.abi.layout import TO_MANY
+from tiled.abi.session import HEADER_BYTES
 from tiled.errors import BadAddress
-from tiled.shm.layout import TO_MANY
-from tiled.wire.formats import V4_PREFIX, pack_address
 
 HEADER: Final = struct.Struct("=16s16sHHI")
 NOWHERE: Final = bytes(16)

@@ -6,13 +6,13 @@ from typing import Any, Final, Literal, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tiled.abi import layout
+from tiled.abi.session import AddressRecord, Packet
 from tiled.client.address import Address
 from tiled.client.calls import Builtins
-from tiled.client.state import AddressRecord, Packet
 from tiled.client.view import View
 from tiled.errors import ShortPacket, StaleBatch
 from tiled.jit.layout import offset_of
-from tiled.shm import layout
 
 HARDWARE_TIME: Final = layout.HARDWARE_TIME
 KERNEL_PATH: Final = layout.KERNEL_PATH

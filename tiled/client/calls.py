@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from tiled import jit
-from tiled.client.state import CACHED_ADDRESSES, Session
+from tiled.abi.session import CACHED_ADDRESSES, Session
 from tiled.jit.layout import I64, Layout
 from tiled.shm.mapping import Mapping
 

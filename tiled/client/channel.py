@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Self
 
+from tiled.abi.protocol import Attach, Bind, Role
+from tiled.abi.session import TOO_LARGE
 from tiled.client.address import Address, Headers
 from tiled.client.batch import Batch
 from tiled.client.connection import Connection, deadline_after
@@ -14,9 +16,7 @@ from tiled.client.control import RunDir
 from tiled.client.keys import are_wrong_alone, plain_keys
 from tiled.client.readiness import Readiness
 from tiled.client.sending import Payloads, headers_of, payloads_of, too_large
-from tiled.client.state import TOO_LARGE
 from tiled.errors import BadKeys, ConfigError, InUse, Timeout
-from tiled.protocol import Attach, Bind, Role
 
 Buffer = Any  # whatever has contiguous bytes; Python 3.11 has no name for that
 Place = tuple[Any, ...]  # (host, port)

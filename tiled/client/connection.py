@@ -14,6 +14,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from tiled.abi.protocol import Attach, Bind
 from tiled.client import control
 from tiled.client.address import received_address
 from tiled.client.calls import Builtins
@@ -30,7 +31,6 @@ from tiled.errors import (
     Timeout,
     UnknownChannel,
 )
-from tiled.protocol import Attach, Bind
 
 log = logging.getLogger("tiled")
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 
-from tiled import protocol
+from tiled.abi import protocol
+from tiled.abi.protocol import Message, Refused, Report, Steps
 from tiled.errors import AccessDenied, ConfigError, NoDaemon, ProtocolError, ResourceError, Timeout
-from tiled.protocol import Message, Refused, Report, Steps
 
 RunDir = str | os.PathLike[str] | None
 ANSWER_SECONDS: Final = 30.0

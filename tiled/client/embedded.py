@@ -12,7 +12,8 @@ from typing import Any, Final, Self
 import msgspec
 from msgspec.structs import replace
 
-from tiled import protocol
+from tiled.abi import protocol
+from tiled.abi.protocol import Refused
 from tiled.children import command_for
 from tiled.client import control
 from tiled.client.channel import Channel, attach, bind
@@ -20,7 +21,6 @@ from tiled.config import from_dict
 from tiled.config.reader import read_toml
 from tiled.config.schema import MetricsConfig
 from tiled.errors import ResourceError
-from tiled.protocol import Refused
 
 STOP_SECONDS: Final = 20.0
 _SYSTEMDS: Final = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "LISTEN_FDS")  # meant for its parent
@@ -53,7 +53,7 @@ class Embedded:
 
         self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
         self._process = process = subprocess.Popen(
-            command_for("tiled.daemon.private"),
+            command_for("tiled.supervisor.private"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={key: value for key, value in os.environ.items() if key not in _SYSTEMDS},

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
+from tiled.abi.protocol import Status
 from tiled.client import control
 from tiled.errors import ConfigError, TiledError
-from tiled.protocol import Status
 
 
 def plain_keys(port: int | str | Iterable[int | str], keys: dict[str, Any]) -> dict[str, Any]:

@@ -4,10 +4,10 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Final
 
-from tiled.client import state
+from tiled.abi import session as state
+from tiled.abi.session import MAX_COMPILED_BATCH, Packet, ThreadContext
 from tiled.client.batch import stale_batch
 from tiled.client.calls import library
-from tiled.client.state import MAX_COMPILED_BATCH, Packet, ThreadContext
 from tiled.errors import TiledError
 from tiled.jit.layout import address_of
 

@@ -8,11 +8,11 @@ from collections.abc import Generator, Sequence
 from contextlib import suppress
 from typing import Final
 
-from tiled import protocol
+from tiled.abi import protocol
+from tiled.abi.protocol import Attach, Attached, Bind
 from tiled.client import control
 from tiled.client.view import View
 from tiled.errors import ChannelClosed, NoDaemon, ProtocolError, ResourceError, TiledError, Timeout
-from tiled.protocol import Attach, Attached, Bind
 
 RETRY_SECONDS: Final = 0.02
 SLOW_SECONDS: Final = 1.0  # a daemon always gets this long to answer

@@ -8,11 +8,11 @@ from typing import Any, Final
 
 import numpy as np
 
+from tiled.abi.formats import V4_PREFIX
 from tiled.client.address import Headers
 from tiled.client.batch import ADDRESS_RECORD
 from tiled.client.calls import Builtins
 from tiled.errors import BadAddress, PayloadTooLarge
-from tiled.wire.formats import V4_PREFIX
 
 _HEADER: Final = np.dtype(
     [("ip", "16u1"), ("source", "16u1"), ("port", "u2"), ("source_port", "u2"), ("scope", "u4")]

@@ -17,13 +17,13 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
+from tiled.abi import layout
+from tiled.abi.layout import Account, AccountTile, Desk, DeskTile, Ring, Send
+from tiled.abi.protocol import Attached
+from tiled.abi.session import HEADER_BYTES, OBSERVER_ROOM, RxRing, TxRing
 from tiled.client.calls import Builtins
-from tiled.client.state import HEADER_BYTES, OBSERVER_ROOM, RxRing, TxRing
 from tiled.errors import ProtocolError
 from tiled.jit.layout import address_of, round_up
-from tiled.protocol import Attached
-from tiled.shm import layout
-from tiled.shm.layout import Account, AccountTile, Desk, DeskTile, Ring, Send
 from tiled.shm.mapping import HUGE_PAGE, Mapping, map_segment, read_header
 
 

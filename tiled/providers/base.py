@@ -13,7 +13,7 @@ A provider `NAME` has three modules. (`socket` has no card, and so only the last
 
 Leaving that context stops the card's use of the memory. A failure raises ResourceError.
 
-`tiled.providers.NAME.queues` is a compiled module whose functions the loop calls. `queues` is
+`tiled.providers.NAME.native.queues` is compiled, and the loop calls its functions. `queues` is
 `TileQueues.address`: the provider's own record, whose first field is a `QueueState`.
 
     receive(queues, frames, limit) -> int    fill in up to `limit` of the `Frame`s, and prefetch

@@ -1,4 +1,4 @@
-"""What the loop asks of `tiled.routing.lookup`, and what it is told.
+"""What the loop asks of `tiled.routing.native.lookup`, and what it is told.
 
 An address is 16 bytes in network order, held as two words. An IPv4 one is `::ffff:a.b.c.d`.
 """

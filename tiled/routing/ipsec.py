@@ -8,7 +8,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from tiled.netlink import HEADER, Netlink, attributes
+from tiled.host.netlink import HEADER, Netlink, attributes
 from tiled.routing.host import number
 
 NETLINK_XFRM: Final = 6

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from pyroute2.netlink import nlmsg
 
-from tiled.netlink import HEADER
+from tiled.host.netlink import HEADER
 
 FAMILIES: Final = (socket.AF_INET, socket.AF_INET6)  # in the order of IPV4 and IPV6
 

@@ -14,8 +14,8 @@ from concurrent.futures import Future
 from typing import Any, Final
 
 from tiled.errors import BadAddress, ResourceError
+from tiled.host.netlink import Netlink
 from tiled.jit.layout import address_of
-from tiled.netlink import Netlink
 from tiled.routing import layout
 from tiled.routing.answer import FAST, MIRROR_BEHIND, PATHS, REASONS, Query, Route
 from tiled.routing.follower import BOTH, CAUSES, GROUPS, NEWER_GROUPS, Follower

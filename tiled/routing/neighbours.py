@@ -8,7 +8,7 @@ from pyroute2.netlink import NLM_F_CREATE
 from pyroute2.netlink.rtnl import RTM_DELNEIGH, RTM_GETNEIGH, RTM_NEWNEIGH
 from pyroute2.netlink.rtnl.ndmsg import ndmsg
 
-from tiled.netlink import Netlink, kind_of
+from tiled.host.netlink import Netlink, kind_of
 from tiled.routing.host import mac_bytes, number, packed
 from tiled.routing.layout import MAPPED, NEIGHBOUR
 from tiled.routing.messages import FAMILIES, decode, encode, family_of

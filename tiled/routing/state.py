@@ -7,9 +7,8 @@ from pyroute2.netlink.rtnl.fibmsg import fibmsg
 from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 
-from tiled.netlink import Netlink
+from tiled.host.netlink import Netlink
 from tiled.routing import layout
-from tiled.routing.facts import host_facts, policy_facts, word
 from tiled.routing.host import (
     IFA_F_HOMEADDRESS,
     IFA_F_OPTIMISTIC,
@@ -29,6 +28,7 @@ from tiled.routing.policy import (
     parse_nexthops,
     parse_rules,
 )
+from tiled.routing.records import host_facts, policy_facts, word
 from tiled.routing.tables import Tables
 from tiled.routing.unannounced import Unannounced
 

@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterator
 from typing import Final
 
+from tiled.host.netlink import HEADER
 from tiled.jit import load
 from tiled.jit.layout import address_of
-from tiled.netlink import HEADER
 from tiled.routing.answer import MIRROR_BEHIND
 from tiled.routing.host import WORD
 from tiled.routing.layout import (
@@ -29,7 +29,7 @@ from tiled.routing.layout import (
     Root,
 )
 
-MODULE: Final = "tiled.routing.editing"
+MODULE: Final = "tiled.routing.native.editing"
 
 Facts = dict[tuple[int, int], bytes]  # content, by number and address
 

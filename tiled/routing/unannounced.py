@@ -17,7 +17,7 @@ from typing import Final, NamedTuple
 from pyroute2.netlink.rtnl import RTM_GETROUTE
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
-from tiled.netlink import Interrupted, Netlink
+from tiled.host.netlink import Interrupted, Netlink
 from tiled.routing.host import Host, LinkInfo, number, packed
 from tiled.routing.messages import FAMILIES, decode, encode
 from tiled.routing.policy import ifaddrlblmsg, parse_label

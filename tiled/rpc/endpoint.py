@@ -19,9 +19,9 @@ from contextlib import suppress
 from typing import IO, Any, Final, Protocol
 
 from tiled import jit
+from tiled.abi.session import HEADER_BYTES, Packet
 from tiled.client.channel import Channel
 from tiled.client.connection import Connection
-from tiled.client.state import HEADER_BYTES, Packet
 from tiled.errors import AccessDenied, ConfigError, InUse, TiledError
 from tiled.jit.layout import address_of
 from tiled.rpc import layout, wire

@@ -6,8 +6,8 @@ import os
 import weakref
 from typing import Final
 
+from tiled.abi.layout import KINDS, LAYOUT_VERSION, MAGIC, Header
 from tiled.errors import ResourceError, VersionMismatch
-from tiled.shm.layout import KINDS, LAYOUT_VERSION, MAGIC, Header
 
 MAP_FIXED: Final = 0x10
 MAP_NORESERVE: Final = 0x4000

@@ -6,9 +6,9 @@ import os
 from array import array
 from collections.abc import Sequence
 
+from tiled.abi import layout
+from tiled.abi.layout import CHUNK_SHIFT, PAGE, Desk, DeskTile, Ring, Slot
 from tiled.jit.layout import CACHE_LINE, offset_of, round_up
-from tiled.shm import layout
-from tiled.shm.layout import CHUNK_SHIFT, PAGE, Desk, DeskTile, Ring, Slot
 from tiled.shm.mapping import Mapping
 from tiled.shm.segment import write_header
 

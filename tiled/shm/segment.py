@@ -14,10 +14,10 @@ from typing import Final
 
 import posix_ipc
 
+from tiled.abi.layout import KINDS, LAYOUT_VERSION, MAGIC, PAGE, Header
 from tiled.errors import ResourceError, VersionMismatch
 from tiled.jit.layout import round_up
 from tiled.jit.machine import syscall_number
-from tiled.shm.layout import KINDS, LAYOUT_VERSION, MAGIC, PAGE, Header
 from tiled.shm.mapping import HUGE_PAGE, Mapping, mib, read_header
 
 SHM: Final = Path("/dev/shm")

@@ -1,1 +1,1 @@
-"""A tile's compiled loop (start at `loop`), and the worker process around it (`worker`)."""
+"""Compiled: a tile's loop. Start at `loop`; its records are in `tiled.worker.layout`."""

@@ -2,6 +2,9 @@
 
 from typing import Final
 
+from tiled.abi import formats as f
+from tiled.abi.counters import TX_BAD_SOURCE, TX_MALFORMED, TX_NO_ROUTE
+from tiled.abi.layout import Send
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
@@ -19,15 +22,12 @@ from tiled.routing.answer import (
     Route,
 )
 from tiled.routing.layout import LOOPBACK_INDEX
-from tiled.routing.lookup import generation, is_local, resolve
-from tiled.shm.counters import TX_BAD_SOURCE, TX_MALFORMED, TX_NO_ROUTE
-from tiled.shm.layout import Send
-from tiled.tile.publish import find_binding
-from tiled.tile.state import FLOWS, Channel, Endpoint, Flow, Tile
-from tiled.wire import formats as f
+from tiled.routing.native.lookup import generation, is_local, resolve
+from tiled.tile.delivery import find_binding
 from tiled.wire.addresses import flow_hash, is_ipv4, is_loopback, is_multicast, mapped
 from tiled.wire.build import write_ip, write_ipv4, write_udp
 from tiled.wire.checksum import sum_addresses, sum_plain_ipv4
+from tiled.worker.layout import FLOWS, Channel, Endpoint, Flow, Tile
 
 EPOCH_NS: Final = 1_000_000_000  # asking again tells the mirror that a neighbour is in use
 LOOPBACK_IPV4: Final = 0x0100007F

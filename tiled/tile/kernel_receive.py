@@ -3,9 +3,15 @@
 import time
 from typing import Final, NamedTuple
 
+from tiled.abi import counters as c
+from tiled.abi import formats as f
+from tiled.abi.counters import Counters
+from tiled.abi.formats import Words
+from tiled.abi.layout import IPV6, KERNEL_PATH, TO_MANY
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
-from tiled.providers.socket.calls import (
+from tiled.providers.socket.messages import HEADROOM, LARGEST, Landing
+from tiled.providers.socket.native.calls import (
     join_pieces,
     overflow_of,
     read_control,
@@ -13,16 +19,11 @@ from tiled.providers.socket.calls import (
     replace_chunk,
     sender_of,
 )
-from tiled.providers.socket.messages import HEADROOM, LARGEST, Landing
-from tiled.shm import counters as c
-from tiled.shm.counters import Counters
-from tiled.shm.layout import IPV6, KERNEL_PATH, TO_MANY
-from tiled.tile.publish import Datagram, announce, deliver
+from tiled.ring.publishing import announce
+from tiled.tile.delivery import Datagram, deliver
 from tiled.tile.receive import count_batch
-from tiled.tile.state import Binding, Inlet, Tile
-from tiled.wire import formats as f
 from tiled.wire.build import write_headers_before
-from tiled.wire.formats import Words
+from tiled.worker.layout import Binding, Inlet, Tile
 
 SHORTEST_PIECE: Final = 1024  # below this, our copy costs less than the kernel's further vector
 

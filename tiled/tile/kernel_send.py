@@ -4,20 +4,20 @@ import errno
 import time
 from typing import Final
 
+from tiled.abi import counters as c
+from tiled.abi import formats as f
+from tiled.abi.counters import Counters
+from tiled.abi.layout import IPV6, KERNEL_PATH, SENT, AccountTile
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
-from tiled.providers.socket.calls import add_message, merge_into_last, send_messages
 from tiled.providers.socket.messages import HEADROOM, LARGEST, Vector
-from tiled.shm import counters as c
-from tiled.shm.counters import Counters
-from tiled.shm.layout import IPV6, KERNEL_PATH, SENT, AccountTile
+from tiled.providers.socket.native.calls import add_message, merge_into_last, send_messages
+from tiled.tile.delivery import Datagram, tap
 from tiled.tile.flows import header_of
-from tiled.tile.publish import Datagram, tap
-from tiled.tile.state import Channel, Flow, Sender, Tile
-from tiled.wire import formats as f
 from tiled.wire.addresses import is_ipv4
 from tiled.wire.build import write_headers_before
+from tiled.worker.layout import Channel, Flow, Sender, Tile
 
 RETRY_NS: Final = 200_000  # after the socket's buffer was full
 MERGE_RETRY_NS: Final = 10_000_000_000

@@ -4,20 +4,21 @@ import select
 import time
 from typing import Final
 
+from tiled.abi.counters import Counters
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
 from tiled.jit.machine import ARCH, syscall_number
 from tiled.providers.base import QueueState
-from tiled.providers.socket.calls import DONTWAIT
-from tiled.shm.counters import Counters
-from tiled.tile import provider, state
-from tiled.tile.edits import apply_edits, edits_are_applied, mark_chunks, post_edits
+from tiled.providers.socket.native.calls import DONTWAIT
+from tiled.tile import provider
+from tiled.tile.delivery import bucket_of
 from tiled.tile.kernel_receive import receive_kernel
-from tiled.tile.publish import bucket_of
+from tiled.tile.mailbox import apply_edits, edits_are_applied, mark_chunks, post_edits
 from tiled.tile.receive import receive_fast
 from tiled.tile.send import make_hot, send
-from tiled.tile.state import MAX_READY, NEVER, Sender, Tile
+from tiled.worker import layout
+from tiled.worker.layout import MAX_READY, NEVER, Sender, Tile
 
 __all__ = ["apply_edits", "bucket_of", "edits_are_applied", "mark_chunks", "post_edits", "run"]
 
@@ -45,16 +46,16 @@ def _poll(tile: Tile, timeout_ms: int) -> int:
     for index in range(count):
         fd = raw.load32(events + index * EVENT_SIZE + EVENT_FD)
         kind, record = (
-            tile.watchers[fd] & state.WATCHER_KIND,
-            tile.watchers[fd] & ~state.WATCHER_KIND,
+            tile.watchers[fd] & layout.WATCHER_KIND,
+            tile.watchers[fd] & ~layout.WATCHER_KIND,
         )
-        if kind == state.INLET and not tile.stop_at:
+        if kind == layout.INLET and not tile.stop_at:
             tile.ready[tile.ready_count] = record
             tile.ready_count += 1
-        elif kind == state.SENDER:
+        elif kind == layout.SENDER:
             raw.syscall(SYS_RECVFROM, fd, _scratch(), 256, DONTWAIT, 0, 0)
             make_hot(tile, Sender.at(record))
-        elif kind == state.MAIL:
+        elif kind == layout.MAIL:
             raw.syscall(SYS_READ, fd, _scratch(), 8)
     return count
 
@@ -118,7 +119,7 @@ def run(tile: Tile) -> int:
         if raw.unlikely(tile.posted.load() != tile.applied.load()):
             apply_edits(tile)
         if tile.queues and raw.unlikely(QueueState.at(tile.queues).fault.load() != 0):
-            return state.FAULTED
+            return layout.FAULTED
 
         work = turn(tile)
 
@@ -126,7 +127,7 @@ def run(tile: Tile) -> int:
             _poll(tile, 0)
             work += send(tile, False)
             if now > tile.stop_at or not (work or tile.outstanding or tile.wake_at != NEVER):
-                return state.STOPPED
+                return layout.STOPPED
         elif not work:
             if now - tile.last_work < tile.spin_ns:
                 raw.pause()

@@ -3,29 +3,20 @@
 import time
 from typing import Final
 
+from tiled.abi import counters as c
+from tiled.abi import formats as f
+from tiled.abi import parsed as verdicts
+from tiled.abi.counters import Counters
+from tiled.abi.layout import HARDWARE_TIME, IPV6, TO_MANY
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
 from tiled.providers import base
 from tiled.providers.base import Frame
-from tiled.routing.lookup import tunnel_interface, vlan_interface
-from tiled.shm import counters as c
-from tiled.shm.counters import Counters
-from tiled.shm.layout import HARDWARE_TIME, IPV6, TO_MANY
+from tiled.ring.publishing import Run, announce, publish, shape_of
+from tiled.routing.native.lookup import tunnel_interface, vlan_interface
 from tiled.tile import provider
-from tiled.tile.publish import (
-    Datagram,
-    Run,
-    announce,
-    deliver,
-    find_binding,
-    publish,
-    shape_of,
-    shard_of,
-)
-from tiled.tile.state import Binding, Channel, Tile
-from tiled.wire import formats as f
-from tiled.wire import parsed as verdicts
+from tiled.tile.delivery import Datagram, deliver, find_binding, shard_of
 from tiled.wire.addresses import destination_of, is_loopback, is_multicast
 from tiled.wire.parse import (
     check_udp,
@@ -35,6 +26,7 @@ from tiled.wire.parse import (
     plain_ipv4_header_is_intact,
     starts_a_run,
 )
+from tiled.worker.layout import Binding, Channel, Tile
 
 UNUSABLE: Final = base.FRAME_TOO_LONG | base.FRAME_ERROR
 

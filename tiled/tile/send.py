@@ -3,25 +3,26 @@
 import time
 from typing import Final
 
+from tiled.abi import counters as c
+from tiled.abi import formats as f
+from tiled.abi.counters import Counters
+from tiled.abi.layout import IPV6, SEND_ALIGN, SENT, AccountTile, Send
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
 from tiled.providers.socket.messages import HEADROOM
+from tiled.ring.publishing import announce
+from tiled.ring.sends import record_size
 from tiled.routing.answer import DROP, FAST, LOCAL
 from tiled.routing.layout import LOOPBACK_INDEX
-from tiled.shm import counters as c
-from tiled.shm.counters import Counters
-from tiled.shm.layout import IPV6, SEND_ALIGN, SENT, AccountTile, Send
-from tiled.shm.sends import record_size
 from tiled.tile import provider
+from tiled.tile.delivery import Datagram, tap
 from tiled.tile.flows import expire_flows, find_flow, header_of
 from tiled.tile.frames import SEND_LENGTH, build, build_run, finish_for_a_capture, is_plain
 from tiled.tile.kernel_receive import Envelope, deliver_bare
 from tiled.tile.kernel_send import drop, gather, send_gathered
-from tiled.tile.publish import Datagram, announce, tap
-from tiled.tile.state import NEVER, Binding, Channel, Flow, Sender, Tile
-from tiled.wire import formats as f
 from tiled.wire.build import write_headers_before
+from tiled.worker.layout import NEVER, Binding, Channel, Flow, Sender, Tile
 
 PACING_BURST_NS: Final = 1_000_000  # how far a paced channel may catch up after a pause
 PACED_HEADERS: Final = f.ETHERNET + f.IPV4 + f.UDP

@@ -2,9 +2,9 @@
 
 from typing import Final
 
+from tiled.abi import formats as f
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline
-from tiled.wire import formats as f
 
 _MIX_A: Final = 0x9E3779B97F4A7C15 - (1 << 64)
 _MIX_B: Final = 0x2545F4914F6CDD1D

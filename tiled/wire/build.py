@@ -1,11 +1,11 @@
 """Writes headers. Lengths and checksums are set apart, so that the rest can be a template."""
 
+from tiled.abi import formats as f
+from tiled.abi.formats import Words
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline
-from tiled.wire import formats as f
 from tiled.wire.addresses import unmapped
 from tiled.wire.checksum import fold, sum_plain_ipv4
-from tiled.wire.formats import Words
 
 DEFAULT_TTL = 64
 

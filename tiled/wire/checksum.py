@@ -1,8 +1,8 @@
 """The Internet checksum. Sums are of native words: the byte order cancels out (RFC 1071)."""
 
+from tiled.abi import formats as f
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
-from tiled.wire import formats as f
 
 _INVERSE = pow(0xFFFF, -1, 1 << 64) - (1 << 64)
 _MULTIPLES = (1 << 64) // 0xFFFF + 1

@@ -6,9 +6,9 @@ routes, as hosts do by default.
 
 from typing import Final
 
+from tiled.abi import formats as f
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
-from tiled.wire import formats as f
 
 IPOPT_END, IPOPT_NOOP, IPOPT_RR, IPOPT_TIMESTAMP = 0, 1, 7, 68
 IPOPT_LSRR, IPOPT_CIPSO, IPOPT_SSRR, IPOPT_RA = 131, 134, 137, 148

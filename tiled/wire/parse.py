@@ -5,13 +5,8 @@ Nothing here reads more than 64 bytes past the end of a frame.
 
 from typing import Final, NamedTuple
 
-from tiled.jit import intrinsics as raw
-from tiled.jit.compiled import inline, routine
-from tiled.wire import formats as f
-from tiled.wire.addresses import is_ipv4, is_loopback, is_multicast, source_of
-from tiled.wire.checksum import is_intact, sum_addresses, sum_bytes, sum_plain_ipv4
-from tiled.wire.options import A_FRAGMENT, find_udp_in_ipv6, ipv4_options_are_sound
-from tiled.wire.parsed import (
+from tiled.abi import formats as f
+from tiled.abi.parsed import (
     BAD_CHECKSUM,
     BAD_SOURCE,
     BAD_TUNNEL,
@@ -21,6 +16,11 @@ from tiled.wire.parsed import (
     UNFINISHED,
     Parsed,
 )
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import inline, routine
+from tiled.wire.addresses import is_ipv4, is_loopback, is_multicast, source_of
+from tiled.wire.checksum import is_intact, sum_addresses, sum_bytes, sum_plain_ipv4
+from tiled.wire.options import A_FRAGMENT, find_udp_in_ipv6, ipv4_options_are_sound
 
 MAX_IP_HEADERS: Final = 240  # so that a slot can say in one byte where they start
 _PLAIN_IPV4: Final = f.IPV4_PLAIN << 16 | 0x0008  # the Ethernet type and the byte after it

@@ -12,12 +12,12 @@ from pyroute2 import IPRoute
 from tiled.cli.checks import host, interfaces
 from tiled.cli.checks.finding import Finding
 from tiled.config import Config, InterfaceConfig
-from tiled.daemon.plan import InterfacePlan, Plan, make_plan
-from tiled.devices.links import ARPHRD_ETHER
 from tiled.errors import ResourceError
+from tiled.host.links import ARPHRD_ETHER
 from tiled.providers.base import Link
 from tiled.providers.xdp.device import devices_of
 from tiled.shm.segment import Store
+from tiled.supervisor.state.plan import InterfacePlan, Plan, make_plan
 
 IFF_UP = 1
 ALL_THE_MEMORY = 1 << 60

@@ -12,17 +12,17 @@ from typing import Final
 
 from tiled.cli.checks.finding import PROC, Finding
 from tiled.config import Config
-from tiled.daemon import privileges
-from tiled.daemon.plan import Plan, pin_limit, pinned_size
-from tiled.devices import rdma_devices, sysfs
-from tiled.devices.capabilities import command_with, missing, spelled
 from tiled.errors import ResourceError
+from tiled.host import rdma_devices, sysfs
+from tiled.host.capabilities import command_with, missing, spelled
 from tiled.providers.mlx5.library import find_pyverbs
 from tiled.providers.socket.ports import RECEIVE_BUFFER, SEND_BUFFER
 from tiled.providers.xdp.permission import setup_capabilities
 from tiled.providers.xdp.probe import check_kernel
 from tiled.shm import segment
 from tiled.shm.mapping import HUGE_PAGE, mib
+from tiled.supervisor.resources import privileges
+from tiled.supervisor.state.plan import Plan, pin_limit, pinned_size
 
 HUGE_MOUNT: Final = "/dev/hugepages-tiled"  # under /dev, which the unit leaves writable
 SPARE_DESCRIPTORS: Final = 256

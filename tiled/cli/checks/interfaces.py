@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tiled.cli.checks.finding import PROC, Finding, cpus_in, listed
 from tiled.config import DaemonConfig, InterfaceConfig
-from tiled.daemon.plan import InterfacePlan
-from tiled.devices import sysfs
-from tiled.devices.names import function_of
+from tiled.host import sysfs
+from tiled.host.names import function_of
 from tiled.providers.xdp import bpf
 from tiled.providers.xdp.device import Device, occupied
+from tiled.supervisor.state.plan import InterfacePlan
 
 
 def provider(plan: InterfacePlan, daemon: DaemonConfig) -> Iterator[Finding]:

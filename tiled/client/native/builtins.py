@@ -7,8 +7,16 @@ a container, asking for a buffer) comes before or after its use of the session.
 
 from typing import Final
 
+from tiled.abi.layout import IPV6, TO_MANY, Send
+from tiled.abi.session import (
+    CACHED_ADDRESSES,
+    HEADER_BYTES,
+    KEY_WORDS,
+    AddressRecord,
+    Packet,
+    Session,
+)
 from tiled.client.native import cpython as py
-from tiled.client.native import reading
 from tiled.client.native.builtins_send import longest, send_items, send_one, send_packets, send_rows
 from tiled.client.native.cpython import (
     RAISED,
@@ -21,19 +29,11 @@ from tiled.client.native.cpython import (
 )
 from tiled.client.native.locking import lock, unlock
 from tiled.client.native.numba_calls import ask_python, receive, send
-from tiled.client.native.reading import ask_to_be_woken, pending, take
-from tiled.client.native.writing import announce
-from tiled.client.state import (
-    CACHED_ADDRESSES,
-    HEADER_BYTES,
-    KEY_WORDS,
-    AddressRecord,
-    Packet,
-    Session,
-)
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
-from tiled.shm.layout import IPV6, TO_MANY, Send
+from tiled.ring import reading
+from tiled.ring.reading import ask_to_be_woken, pending, take
+from tiled.ring.writing import announce
 from tiled.wire.addresses import flow_hash, is_link_local, unmapped
 
 __all__ = [  # exports of other modules

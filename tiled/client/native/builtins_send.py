@@ -1,5 +1,7 @@
 """The built-ins that send. See `tiled.client.native.builtins`."""
 
+from tiled.abi.layout import Send
+from tiled.abi.session import HEADER_BYTES, TOO_LARGE, Packet, Session
 from tiled.client.native import cpython as py
 from tiled.client.native.cpython import (
     RAISED,
@@ -11,11 +13,9 @@ from tiled.client.native.cpython import (
     integer,
 )
 from tiled.client.native.locking import lock, unlock
-from tiled.client.native.writing import announce, put, put_nth
-from tiled.client.state import HEADER_BYTES, TOO_LARGE, Packet, Session
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
-from tiled.shm.layout import Send
+from tiled.ring.writing import announce, put, put_nth
 
 _buffer = raw.stack(Buffer.SIZE)
 

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from tiled.client.state import Packet
+from tiled.abi.session import Packet
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline
 from tiled.jit.intrinsics import external

@@ -6,7 +6,7 @@ not wait for the interpreter's.
 
 from typing import Final
 
-from tiled.client.state import Session
+from tiled.abi.session import Session
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of

@@ -7,11 +7,9 @@ While packets flow these stay in compiled code. Sleeping, reconnecting and raisi
 import time
 from typing import Final
 
-from tiled.client import state
-from tiled.client.native import cpython as py
-from tiled.client.native import reading, writing
-from tiled.client.native.locking import lock, unlock
-from tiled.client.state import (
+from tiled.abi import session as state
+from tiled.abi.layout import Send
+from tiled.abi.session import (
     CLOCK_COARSE,
     FAILED,
     MAX_COMPILED_BATCH,
@@ -21,9 +19,11 @@ from tiled.client.state import (
     ThreadContext,
     TxRequest,
 )
+from tiled.client.native import cpython as py
+from tiled.client.native.locking import lock, unlock
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
-from tiled.shm.layout import Send
+from tiled.ring import reading, writing
 
 TURN_NS: Final = 5_000_000  # Python's own switch interval
 LOOK_NS: Final = 50_000_000  # between looks for Ctrl-C and for an outage

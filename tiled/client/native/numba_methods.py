@@ -10,20 +10,20 @@ from numba import njit, types
 from numba.core.errors import TypingError
 from numba.extending import overload, overload_attribute, overload_method
 
-from tiled.client import state
+from tiled.abi import session as state
+from tiled.abi.layout import TO_MANY, Send
+from tiled.abi.session import FAILED, Packet, Session, ThreadContext, TxRequest
 from tiled.client.batch import HARDWARE_TIME, KERNEL_PATH
 from tiled.client.native import numba_intrinsics as kinds
-from tiled.client.native import reading
 from tiled.client.native.numba_intrinsics import bytes_at, memory_of
 from tiled.client.numba_context import SetAside
 from tiled.client.numba_types import BatchType, ChannelType
 from tiled.client.peer import Peer
-from tiled.client.state import FAILED, Packet, Session, ThreadContext, TxRequest
 from tiled.errors import ShortPacket
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import Function
 from tiled.jit.layout import address_of
-from tiled.shm.layout import TO_MANY, Send
+from tiled.ring import reading
 
 _FOR_EVER_NS: Final = 1 << 62
 _NO_WRAPPERS: Final = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from tiled.devices import Port
+from tiled.host import Port
 from tiled.jit.layout import address_of
 from tiled.providers.mlx5.addresses import IbvContext, struct_of
 from tiled.providers.mlx5.library import attempt, pyverbs

@@ -3,15 +3,15 @@
 import socket
 from typing import Final
 
+from tiled.abi.formats import ETHERNET, VLAN_TAG
 from tiled.config.schema import InterfaceConfig
-from tiled.devices import Device, Port, port_of, sysfs
-from tiled.devices.links import describe_interface
 from tiled.errors import ResourceError
+from tiled.host import Device, Port, port_of, sysfs
+from tiled.host.links import describe_interface
 from tiled.providers.base import CHUNK_SLACK, Link, Needs
 from tiled.providers.mlx5.layout import EVENTS
 from tiled.providers.mlx5.library import find_pyverbs
 from tiled.shm.rings import odd_stride
-from tiled.wire.formats import ETHERNET, VLAN_TAG
 
 TAGGED_HEADER: Final = ETHERNET + VLAN_TAG
 

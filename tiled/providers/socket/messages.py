@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Final
 
+from tiled.abi.layout import PAGE
 from tiled.jit.layout import BE16, I32, I64, U8, U16, U32, Array, Layout, address_of, array
 from tiled.providers.base import MAX_BATCH
-from tiled.shm.layout import PAGE
 from tiled.shm.mapping import Mapping
 
 HEADROOM: Final = 64  # in front of a payload, for the headers that the tile writes

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from tiled.abi.formats import ETHERNET, IPV4, UDP, VLAN_TAG
 from tiled.config.schema import InterfaceConfig
 from tiled.providers.base import Advice
 from tiled.providers.xdp import timestamps
@@ -15,7 +16,6 @@ from tiled.providers.xdp.geometry import (
     shares_the_pool,
 )
 from tiled.providers.xdp.modes import Mode, why_not_better
-from tiled.wire.formats import ETHERNET, IPV4, UDP, VLAN_TAG
 
 
 def on_vlans(device: Device) -> Advice:

@@ -11,10 +11,10 @@ import struct
 from dataclasses import dataclass
 from typing import Final
 
-from tiled.devices import sysfs
-from tiled.devices.links import has_vlans, interface_at
 from tiled.errors import ResourceError
-from tiled.netlink import attributes
+from tiled.host import sysfs
+from tiled.host.links import has_vlans, interface_at
+from tiled.host.netlink import attributes
 from tiled.providers.base import Link
 from tiled.providers.xdp import bpf
 from tiled.providers.xdp.drivers import DRIVERS, UNKNOWN, Driver, Version

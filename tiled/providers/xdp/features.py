@@ -3,7 +3,7 @@
 import struct
 from typing import Final, NamedTuple
 
-from tiled.netlink import HEADER, Netlink, attribute, attributes
+from tiled.host.netlink import HEADER, Netlink, attribute, attributes
 
 # From linux/genetlink.h and linux/netdev.h.
 NETLINK_GENERIC: Final = 16

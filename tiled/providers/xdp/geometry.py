@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
+from tiled.abi.formats import ETHERNET, VLAN_TAG
 from tiled.config.schema import InterfaceConfig
 from tiled.providers.base import CHUNK_SLACK, MAX_BATCH
 from tiled.providers.xdp.device import Device
@@ -19,7 +20,6 @@ from tiled.providers.xdp.layout import (
     Descriptor,
 )
 from tiled.providers.xdp.modes import Mode, zero_copy_mtu
-from tiled.wire.formats import ETHERNET, VLAN_TAG
 
 # The first kernels that have:
 MULTI_BUFFER: Final = (6, 6)

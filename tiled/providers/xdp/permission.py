@@ -7,8 +7,8 @@ import resource
 from pathlib import Path
 from typing import Final
 
-from tiled.devices import capabilities
 from tiled.errors import ResourceError
+from tiled.host import capabilities
 from tiled.providers.xdp import bpf
 from tiled.providers.xdp.assembler import Assembler, Register
 from tiled.providers.xdp.device import KERNEL

@@ -10,11 +10,7 @@ import socket
 from dataclasses import dataclass
 from typing import Final
 
-from tiled.providers.xdp import rules
-from tiled.providers.xdp.assembler import Assembler, Label, Register
-from tiled.providers.xdp.layout import TIMESTAMP
-from tiled.providers.xdp.rules import RuleMaps, Shape
-from tiled.wire.formats import (
+from tiled.abi.formats import (
     ETHERNET,
     GRE,
     GRE_HAS_KEY,
@@ -30,6 +26,10 @@ from tiled.wire.formats import (
     UDP,
     VLAN_TAG,
 )
+from tiled.providers.xdp import rules
+from tiled.providers.xdp.assembler import Assembler, Label, Register
+from tiled.providers.xdp.layout import TIMESTAMP
+from tiled.providers.xdp.rules import RuleMaps, Shape
 
 R0, R1, R2, R3 = Register.R0, Register.R1, Register.R2, Register.R3
 MAC: Final = Register.R4  # this and VLAN last until the first call

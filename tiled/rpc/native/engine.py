@@ -5,11 +5,11 @@ Every export is called with the interpreter lock held, which makes it atomic.
 
 from typing import Final
 
-from tiled.client.native.reading import take_inline, write_reply_header
+from tiled.abi.session import Packet, RxRing, Session
 from tiled.client.records import TO_MANY, Ring
-from tiled.client.state import Packet, RxRing, Session
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
+from tiled.ring.reading import take_inline, write_reply_header
 from tiled.rpc import wire
 from tiled.rpc.layout import BATCH, CONNECTING, MILLISECOND, NEVER, SERVING, UP, Engine, Link
 from tiled.rpc.native import foreign as c

@@ -3,12 +3,12 @@
 import time
 from typing import Final
 
-from tiled.client.native.writing import announce, reserve
+from tiled.abi.session import FULL, Session
 from tiled.client.records import Send
-from tiled.client.state import FULL, Session
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import I64, Layout
+from tiled.ring.writing import announce, reserve
 from tiled.rpc import wire
 from tiled.rpc.layout import MILLISECOND, SERVING, Engine, Link, Slot
 from tiled.rpc.native.foreign import usleep

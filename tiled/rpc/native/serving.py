@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from tiled.client.state import HEADER_BYTES
+from tiled.abi.session import HEADER_BYTES
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of

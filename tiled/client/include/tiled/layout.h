@@ -1,4 +1,4 @@
-/* A part of tiled.h, written from tiled/shm/layout.py. See docs/protocol.md. */
+/* A part of tiled.h, written from tiled/abi/layout.py. See docs/protocol.md. */
 
 #define TILED_MAGIC (0x64656c6974)
 #define TILED_LAYOUT_VERSION (1)

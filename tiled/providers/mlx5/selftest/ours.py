@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Final, NamedTuple
 
 from tiled import jit
+from tiled.abi.layout import PAGE
 from tiled.config.schema import InterfaceConfig
 from tiled.jit.layout import address_of
 from tiled.providers import base
@@ -16,7 +17,6 @@ from tiled.providers.base import CardFault, Frame, Link, Needs, Rule, Steering, 
 from tiled.providers.mlx5.card import Mlx5Card, open_card
 from tiled.providers.mlx5.layout import BLOCK, EVENTS, MAX_INLINE_BLOCKS, SEGMENT, Queues
 from tiled.providers.mlx5.probe import probe
-from tiled.shm.layout import PAGE
 from tiled.shm.rings import pool_size
 
 NAP: Final = 0.0002
@@ -53,7 +53,7 @@ class OurQueues:
     def __init__(self, card: Mlx5Card, pools: Sequence[Pool]) -> None:
         self.card, self.pools = card, pools
         self.queues = [Queues.at(tile.address) for tile in card.tiles]
-        self._code = jit.load("tiled.providers.mlx5.selftest.compiled")
+        self._code = jit.load("tiled.providers.mlx5.native.selftest")
         self._frames = ctypes.create_string_buffer(Frame.SIZE * base.MAX_BATCH)
         self._addresses = [tile.address for tile in card.tiles]
 

@@ -1,0 +1,72 @@
+"""A tile's books. The tile alone writes them, and they outlive it."""
+
+from typing import Final
+
+from tiled.abi.layout import MAX_DROPS, RX_DROPS, TX_DROPS, Header
+from tiled.jit.layout import I64, Array, Atomic, Layout, array, new_line
+
+PATHS: Final = ("fast", "kernel", "local")
+BY_FAST, BY_KERNEL, BY_LOCAL = range(len(PATHS))
+BATCH_BUCKETS: Final = 10  # up to 1, 2, 4, ... 256 packets, and more
+
+(
+    RX_RING_FULL,
+    RX_TOO_LARGE,
+    RX_NO_CHANNEL,
+    RX_MALFORMED,
+    RX_CHECKSUM,
+    RX_FRAGMENT,
+    RX_BAD_SOURCE,
+    RX_BAD_TUNNEL,
+    RX_CARD_ERROR,
+    RX_RESTART,
+) = range(len(RX_DROPS))
+(
+    TX_NO_ROUTE,
+    TX_TOO_LARGE,
+    TX_BAD_SOURCE,
+    TX_MALFORMED,
+    TX_KERNEL_REFUSED,
+    TX_CONSUMER_GONE,
+    TX_RESTART,
+) = range(len(TX_DROPS))
+
+
+class Counters(Layout):
+    """Packets are counted on the way in before they are counted on the way out.
+
+    So a killed tile leaves a difference, which `settle` books. Bytes are those of UDP payloads.
+    """
+
+    header: Header
+    worker_pid: I64  # these three are the supervisor's
+    restarts: I64
+    outage_ns: I64
+    heartbeat: Atomic = new_line()  # the monotonic clock at the loop's last turn
+    busy_ns: I64
+    published: I64
+    accepted: I64
+    in_hand: I64  # taken from a send ring, and not yet counted as accepted
+    rx_packets: Array[int] = array(I64, len(PATHS))
+    rx_bytes: Array[int] = array(I64, len(PATHS))
+    tx_packets: Array[int] = array(I64, len(PATHS))
+    tx_bytes: Array[int] = array(I64, len(PATHS))
+    batches: Array[int] = array(I64, BATCH_BUCKETS)
+    sleeps: I64
+    missed_wakeups: I64  # frames were there when a sleep timed out
+    consumer_wakeups: I64
+    unfinished_checksums: I64
+    rx_tunnelled: I64
+    tx_tunnelled: I64
+    rx_dropped: Array[int] = array(I64, MAX_DROPS)
+    tx_dropped: Array[int] = array(I64, MAX_DROPS)
+    kernel_reasons: Array[int] = array(I64, 32)  # by tiled.routing.answer.REASONS
+    events: Array[int] = array(I64, 64)  # the provider's own
+
+
+def settle(books: Counters) -> None:
+    """Book what the previous tile had in its hands when it died."""
+    missing = sum(books.rx_packets) - books.published - sum(books.rx_dropped)
+    books.rx_dropped[RX_RESTART] += missing
+    books.accepted, books.in_hand = books.accepted + books.in_hand, 0
+    books.tx_dropped[TX_RESTART] += books.accepted - sum(books.tx_packets) - sum(books.tx_dropped)

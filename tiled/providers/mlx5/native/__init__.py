@@ -1,0 +1,1 @@
+"""Compiled: the queues, as `tiled.providers.base` describes them."""

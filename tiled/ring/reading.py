@@ -1,0 +1,163 @@
+"""Reading rings, in compiled code that needs no interpreter."""
+
+from typing import Final
+
+from tiled.abi import formats as f
+from tiled.abi.layout import CHUNK_SHIFT, IPV6, TO_MANY, Ring, Send, Slot
+from tiled.abi.session import HEARD_PEERS, OBSERVER_ROOM, Packet, RxRing, Session
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import export, inline, routine
+from tiled.jit.layout import address_of
+from tiled.wire.addresses import destination_of, flow_hash, is_link_local, source_of
+
+LONGEST_FRAME: Final = (1 << 16) + 512
+SLOTS_AHEAD, PAYLOADS_AHEAD = 64, 1024
+LAP_MARGIN_SHIFT: Final = 3  # a lapped observer skips an eighth of the ring, to get ahead
+
+
+@inline
+def release(session: Session) -> None:
+    """Let the tiles have back all that we were given so far."""
+    session.generation += 1
+    while session.unreleased:
+        source = RxRing.at(session.sources, raw.trailing_zeros(session.unreleased))
+        session.unreleased &= session.unreleased - 1
+        raw.store64_release(source.release, source.cursor)  # after our reads of those chunks
+
+
+@inline
+def _unread(source: RxRing, wanted: int) -> int:
+    if source.head - source.cursor < wanted:
+        # Pairs with the tile's release store: the slots below it, and their chunks, are whole.
+        source.head = Ring.at(source.ring).head.acquire()
+    return source.head - source.cursor
+
+
+@export
+def pending(session: Session, enough: int) -> int:
+    """How many packets wait, up to `enough`."""
+    total = 0
+    for index in range(session.source_count):
+        total += _unread(RxRing.at(session.sources, index), enough)
+    return min(total, enough)
+
+
+@inline
+def peer_slot(high: int, low: int) -> int:
+    return flow_hash(high, low, 0) & (HEARD_PEERS - 1)
+
+
+@routine
+def _note_interface(session: Session, source: RxRing, packets: int, count: int) -> None:
+    for index in range(count):
+        packet = Packet.at(packets, index)
+        ip = session.origin + packet.offset - packet.ip_back
+        high, low = source_of(ip, packet.flags & IPV6 != 0)
+        session.heard[peer_slot(high, low)] = source.first_sibling
+
+
+@inline
+def _take_in_place(origin: int, source: RxRing, packets: int, count: int) -> None:
+    """Slots and payloads were last in the tile's cache, so many are asked for at once."""
+    newest = source.head - 1  # the tile may be writing the slots beyond
+    slots, mask, base, cursor = source.ring + Ring.SIZE, source.mask, source.base, source.cursor
+    for index in range(count):
+        slot, packet = Slot.at(slots, (cursor + index) & mask), Packet.at(packets, index)
+        offset = base + (slot.chunk << CHUNK_SHIFT) + slot.payload
+        raw.prefetch(slots + (min(cursor + index + SLOTS_AHEAD, newest) & mask) * Slot.SIZE)
+        if index < PAYLOADS_AHEAD:
+            raw.prefetch(origin + offset)
+        raw.copy(address_of(packet), address_of(slot), Packet.SIZE)
+        packet.offset = offset
+    source.cursor = cursor + count
+
+
+@routine
+def _take_copies(
+    session: Session, source: RxRing, packets: int, limit: int, used: int
+) -> tuple[int, int]:
+    """For an observer, whom no tile waits for. Returns the count, and the scratch now used."""
+    count = 0
+    while count < limit and source.cursor < source.head and used + LONGEST_FRAME <= OBSERVER_ROOM:
+        slot = Slot.at(source.ring + Ring.SIZE, source.cursor & source.mask)
+        packet = Packet.at(packets, count)
+        # The fields are checked before they are used as an address, and again with the bytes.
+        raw.copy(address_of(packet), address_of(slot), Packet.SIZE)
+        raw.fence_acquire()
+        if slot.sequence.load() == source.cursor:
+            payload = source.base + (packet.chunk << CHUNK_SHIFT) + packet.payload
+            length, target = packet.frame_back + packet.length, session.scratch + used
+            raw.copy(session.origin + target, session.origin + payload - packet.frame_back, length)
+            raw.fence_acquire()  # pairs with the fence after the tile's SLOT_BUSY
+            if slot.sequence.load() == source.cursor:
+                packet.offset = target + packet.frame_back
+                used += (length + 63) & ~63
+                count += 1
+                source.cursor += 1
+                continue
+        source.head = Ring.at(source.ring).head.acquire()
+        oldest = source.head - source.mask - 1
+        margin = source.mask >> LAP_MARGIN_SHIFT if count or source.cursor >= oldest else 0
+        skipped = max(1, oldest + margin - source.cursor)
+        session.overwritten += skipped
+        source.cursor += skipped
+    return count, used
+
+
+@inline
+def take_inline(session: Session, packets: int, limit: int) -> int:
+    release(session)
+    count = used = 0
+    for _ in range(session.source_count):
+        index = session.next_source
+        source, into = RxRing.at(session.sources, index), packets + count * Packet.SIZE
+        taken = min(_unread(source, limit - count), limit - count)
+        if taken and session.scratch:
+            taken, used = _take_copies(session, source, into, taken, used)
+        elif taken:
+            _take_in_place(session.origin, source, into, taken)
+            session.unreleased |= 1 << index
+            if session.has_interfaces:
+                _note_interface(session, source, into, taken)
+        count += taken
+        # The rings take turns. One that is read packet by packet keeps its turn for a while.
+        if limit > 1 or not taken or source.cursor & 63 == 0:
+            session.next_source = index + 1 if index + 1 < session.source_count else 0
+        if count == limit:
+            break
+    return count
+
+
+@export
+def take(session: Session, packets: int, limit: int) -> int:
+    """Release the last batch, and describe up to `limit` more packets. Returns how many."""
+    return take_inline(session, packets, limit)
+
+
+@export
+def ask_to_be_woken(session: Session) -> bool:
+    """False if a packet has come meanwhile, and so there may be no wake-up."""
+    if session.asleep:
+        raw.store64_once(session.asleep, raw.load64_once(session.asleep) + 1)
+        raw.fence_full()  # pairs with the fence between the tile's head and its look at this
+    return pending(session, 1) == 0
+
+
+@inline
+def reply_words(origin: int, packet: Packet) -> tuple[int, int, int, int, int]:
+    """The first five words of the `Send` that would go back, from where the packet came to."""
+    payload, six = origin + packet.offset, packet.flags & IPV6 != 0
+    high, low = source_of(payload - packet.ip_back, six)
+    local_high, local_low = destination_of(payload - packet.ip_back, six)
+    ports = raw.load_be32(payload - f.UDP)
+    scope = packet.interface if is_link_local(high) | is_link_local(local_high) else 0
+    return high, low, local_high, local_low, ports >> 16 | (ports & 0xFFFF) << 16 | scope << 32
+
+
+@inline
+def write_reply_header(header: Send, origin: int, packet: Packet) -> None:
+    high, low, local_high, local_low, ports = reply_words(origin, packet)
+    mask = -1 if packet.flags & TO_MANY == 0 else 0
+    header.destination_high, header.destination_low = high, low
+    header.source_high, header.source_low = local_high & mask, local_low & mask
+    raw.store64(address_of(header) + 32, ports)

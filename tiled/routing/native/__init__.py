@@ -1,0 +1,1 @@
+"""Compiled: changes to the tables, and look-ups in them."""

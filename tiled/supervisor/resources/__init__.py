@@ -1,0 +1,1 @@
+"""What the supervisor holds: memory, sockets, descriptors and its run directory."""

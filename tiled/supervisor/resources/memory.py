@@ -1,0 +1,188 @@
+"""The daemon's shared memory: adopted from an earlier daemon where it fits, else made."""
+
+import fcntl
+import os
+import select
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Final, TypeVar
+
+from msgspec.structs import replace
+
+from tiled.abi import layout
+from tiled.abi.counters import Counters
+from tiled.shm import rings
+from tiled.shm.segment import NoSpace, Segment, Store
+from tiled.supervisor.resources import labels
+from tiled.supervisor.resources.labels import (
+    AccountLabel,
+    CountersLabel,
+    Label,
+    PoolLabel,
+    RingLabel,
+)
+from tiled.supervisor.state.plan import InterfacePlan
+
+Kind = TypeVar("Kind", bound=Label)
+RETIRED: Final = ".retired"  # ends the name of a ring that no channel may adopt
+
+
+@dataclass(eq=False)
+class TileSegments:
+    """A tile, from the supervisor's side: the shared memory that outlives its workers."""
+
+    plan: InterfacePlan
+    number: int  # within its interface
+    pool: Segment
+    counters: Segment
+    chunks: int
+    unused: Sequence[int]  # chunks that a ring may still be given
+    retired: list[Segment] = field(default_factory=list)  # see orders.SetRetired
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.plan.settings.name, self.number
+
+    @property
+    def books(self) -> Counters:
+        return Counters.at(self.counters.address)
+
+
+def is_held(segment: Segment) -> bool:
+    """Whether a consumer has it. A descriptor is locked when it is handed out, and that lock lasts
+    as long as any mapping of it, with or without a daemon."""
+    with suppress(OSError), open(segment.open(), "rb", buffering=0) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def _outlive(pid: int) -> None:
+    """Wait until a worker is gone, and with it the card's use of its pool and its sockets.
+
+    The wait is bounded, since the id may be another process's by now.
+    """
+    with suppress(OSError), open(os.pidfd_open(pid), "rb", buffering=0) as process:
+        waiter = select.poll()
+        waiter.register(process, select.POLLIN)
+        waiter.poll(2000)
+
+
+class Memory:
+    def __init__(self, run_dir: Path) -> None:
+        self.store = Store(run_dir)
+        self._left: dict[Path, tuple[Label | None, Segment]] = {
+            segment.path: (labels.decode(segment.label), segment) for segment in self.store.adopt()
+        }
+        self._taken: dict[Path, tuple[Label | None, Segment]] = {}
+        for pid in {Counters.at(each.address).worker_pid for _, each in self.left(CountersLabel)}:
+            if pid not in (0, os.getpid()):
+                _outlive(pid)
+        for label, account in self.left(AccountLabel):
+            if not (label.name or is_held(account)):
+                self._left.pop(account.path)[1].remove()
+        if not self.left(AccountLabel):  # nobody is waiting for any of it
+            self.remove_leftovers()
+
+    def left(self, kind: type[Kind]) -> list[tuple[Kind, Segment]]:
+        return [(label, each) for label, each in self._left.values() if isinstance(label, kind)]
+
+    def left_size(self) -> int:
+        return sum(segment.memory.size for _, segment in self._left.values())
+
+    def take(self, segment: Segment) -> Segment:
+        self._taken[segment.path] = self._left.pop(segment.path)
+        return segment
+
+    def remove_leftovers(self) -> int:
+        removed = len(self._left)
+        while self._left:
+            self._left.popitem()[1][1].remove()
+        return removed
+
+    def started(self) -> int:
+        """What was not adopted by now never will be. Returns how many segments that is."""
+        self._taken.clear()
+        return self.remove_leftovers()
+
+    def abandon_start(self) -> None:
+        """Remove what this start made, and leave what it adopted for the next."""
+        self._left |= self._taken
+        self._taken.clear()
+        self.keep_only(self._left)
+
+    def keep_only(self, kept: Container[Path]) -> None:
+        for path in self.store.paths():
+            if path not in kept:
+                with suppress(OSError):
+                    path.unlink()
+
+    def make(
+        self,
+        kind: int,
+        size: int,
+        label: Label,
+        fill: Callable[[int], None] = lambda address: None,
+        plan: InterfacePlan | None = None,
+        *,
+        holds_frames: bool = False,
+    ) -> Segment:
+        node = plan.node if plan else None
+        huge = holds_frames and plan is not None and plan.settings.huge_pages
+        with self.store.create(kind, size, label.encode(), node=node, huge=huge) as segment:
+            fill(segment.address)
+        return segment
+
+    def fit_to_older_pools(self, plan: InterfacePlan) -> None:
+        """Older daemons sized xdp's pools by another rule. So that an upgrade loses nothing, one
+        that a consumer waits for is served as it is, in whichever mode it allows."""
+        settings = plan.settings
+        if not plan.needs.takes_any_pool or settings.xdp_mode == "zero-copy":
+            return
+        for label, _ in self.left(PoolLabel):
+            receiving = label.own_chunks - label.tx_chunks - settings.batch
+            same = (label.interface, label.tx_chunks) == (settings.name, settings.tx_depth)
+            is_xdps = label.stride in (2048, 4096) and receiving % settings.rx_depth == 0
+            if label.private is None and same and is_xdps:
+                plan.chunks += label.own_chunks - plan.own_chunks
+                sizes = {"rx_chunks": receiving, "tx_chunks": label.tx_chunks, "queue_chunks": 0}
+                plan.needs = replace(
+                    plan.needs, stride=label.stride, keeps_pool_private=False, **sizes
+                )
+
+    def tile(self, plan: InterfacePlan, number: int) -> TileSegments:
+        name, needs = plan.settings.name, plan.needs
+        mark = CountersLabel(name, number)
+        kept = [self.take(each) for label, each in self.left(CountersLabel) if label == mark]
+        counters = kept[0] if kept else self.make(layout.COUNTERS, Counters.SIZE, mark)
+
+        shape = name, number, needs.stride, needs.tx_chunks, plan.own_chunks
+        wanted = PoolLabel(*shape, plan.chunks, needs.keeps_pool_private)
+        first = layout.PAGE + needs.tx_chunks * needs.stride
+        for label, pool in self.left(PoolLabel):
+            if replace(label, private=bool(label.private)) == replace(wanted, chunks=label.chunks):
+                in_slots: set[int] = set()
+                for ring_label, ring in self.left(RingLabel):
+                    if ring_label.pool == pool.path.name:
+                        in_slots.update(rings.slot_chunks(ring.address))
+                chunks = rings.chunk_ids(first, needs.stride, label.chunks - needs.tx_chunks)
+                unused = [chunk for chunk in chunks if chunk not in in_slots]
+                reserved = plan.own_chunks - needs.tx_chunks
+                return TileSegments(
+                    plan, number, self.take(pool), counters, label.chunks, unused[reserved:]
+                )
+
+        size = plan.pool_size
+        try:
+            pool = self.make(layout.POOL, size, wanted, plan=plan, holds_frames=True)
+        except NoSpace:
+            if not self.remove_leftovers():
+                raise
+            pool = self.make(layout.POOL, size, wanted, plan=plan, holds_frames=True)
+        start = layout.PAGE + plan.own_chunks * needs.stride
+        fresh = rings.chunk_ids(start, needs.stride, plan.chunks - plan.own_chunks)
+        return TileSegments(plan, number, pool, counters, plan.chunks, fresh)

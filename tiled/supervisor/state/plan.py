@@ -1,0 +1,267 @@
+"""From a config and this host to a provider for each interface and a size for each ring."""
+
+import importlib
+import os
+import resource
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Final
+
+from msgspec.structs import replace
+
+from tiled.abi.layout import PAGE
+from tiled.config import ChannelConfig, Config, DaemonConfig, InterfaceConfig
+from tiled.config.consistency import check_channels
+from tiled.config.schema import MAX_DATAGRAM
+from tiled.config.values import Invalid
+from tiled.errors import ConfigError, ResourceError
+from tiled.host import capabilities, numa_node, resolve_interface
+from tiled.jit.layout import round_up
+from tiled.providers.base import CHUNK_SLACK, Advice, Link, Needs
+from tiled.providers.socket.messages import HEADROOM
+from tiled.shm import rings, segment
+from tiled.shm.mapping import mib
+
+if TYPE_CHECKING:
+    from tiled.routing.mirror import Mirror
+
+NO_INTERFACE: Final = InterfaceConfig("any", provider="socket")
+FAST_PROVIDERS: Final = ("mlx5", "xdp")
+ETHERNET_MTU: Final = 1500
+IP_AND_UDP: Final = 28
+LARGEST_SOCKET_CHUNK: Final = 9216  # a channel with larger datagrams gets copy rings
+DEFAULT_DEPTHS: Final = tuple(1 << bits for bits in range(14, 5, -1))
+ROOMY_DEPTH: Final = 1024  # below this, a default depth no longer leaves room for every consumer
+DEFAULT_MEMORY: Final = 1 << 30
+
+
+@dataclass
+class InterfacePlan:
+    settings: InterfaceConfig
+    link: Link | None
+    provider: str
+    needs: Needs
+    passed_over: dict[str, str] = field(default_factory=dict)  # by `auto`, and why
+    node: int | None = None
+    chunks: int = 0  # in each tile's pool
+
+    def swaps(self, channel: ChannelConfig) -> bool:
+        return (channel.max_datagram or 0) <= self.needs.stride - HEADROOM
+
+    @property
+    def own_chunks(self) -> int:
+        """Those that no ring has."""
+        return self.needs.tx_chunks + self.needs.rx_chunks + self.settings.batch
+
+    @property
+    def pool_size(self) -> int:
+        return rings.pool_size(self.chunks, self.needs.stride)
+
+    @property
+    def kernel_memory(self) -> int:
+        fixed, per_chunk = self.needs.kernel_memory
+        return fixed + per_chunk * (self.chunks - self.needs.queue_chunks)
+
+    def advice(self, daemon: DaemonConfig) -> list[Advice]:
+        """On the plan's own choices. The provider has its own."""
+        name = self.settings.name
+        if self.provider == "socket" and self.passed_over:
+            reasons = " ".join(f"Not {other}: {why}" for other, why in self.passed_over.items())
+            return [Advice(f"{name} gets only kernel sockets. {reasons}")]
+        if self.needs.keeps_pool_private and daemon.trusted:
+            text = (
+                f"trusted users read {name}'s channels from copy rings, since in zero copy its "
+                "pools hold the host's other traffic too. To let them see that, set xdp_mode = "
+                '"zero-copy".'
+            )
+            return [Advice(text)]
+        return []
+
+
+@dataclass
+class Plan:
+    interfaces: list[InterfacePlan]
+    channels: list[ChannelConfig]  # with interface, depth and max_datagram settled
+    memory_now: int
+    memory_at_worst: int  # with every consumer that the config allows
+
+
+def probe_of(provider: str) -> Any:
+    return importlib.import_module(f"tiled.providers.{provider}.probe")
+
+
+def link_of(mirror: "Mirror | None", name: str) -> Link | None:
+    found = mirror.link(name) if mirror else None
+    return Link(found.name, found.index, found.mtu, found.mac, found.members) if found else None
+
+
+def serving(interfaces: Sequence[InterfacePlan], channel: ChannelConfig) -> list[InterfacePlan]:
+    """The interfaces whose tiles have rings for the channel."""
+    own = [each for each in interfaces if each.link and each.link.name == channel.interface]
+    return own or list(interfaces)
+
+
+def _find_link(mirror: "Mirror | None", name: str) -> Link:
+    if link := link_of(mirror, resolve_interface(name)):
+        return link
+    raise ResourceError(f"the interface {name!r} has gone. `tiled devices` lists the others.")
+
+
+def _socket_needs(channels: Sequence[ChannelConfig]) -> Needs:
+    sizes = [channel.max_datagram or 0 for channel in channels]
+    fitting = [size for size in sizes if size <= LARGEST_SOCKET_CHUNK]
+    largest = max(fitting, default=ETHERNET_MTU - IP_AND_UDP)
+    return Needs(rings.odd_stride(largest + CHUNK_SLACK), 0, 0, 0, pins_memory=False)
+
+
+def choose_provider(
+    settings: InterfaceConfig, link: Link, failed: Mapping[str, str], check_privilege: bool
+) -> tuple[str, Needs | None, dict[str, str]]:
+    passed_over = dict(failed)
+    for provider in FAST_PROVIDERS:
+        if settings.provider not in ("auto", provider) or provider in failed:
+            continue
+        try:
+            needs: Needs = probe_of(provider).probe(link, settings)
+            if check_privilege and capabilities.missing(needs.setup_capabilities):
+                cure = capabilities.cure(needs.setup_capabilities)
+                raise ResourceError(f"the {provider} provider lacks a capability. {cure}")
+            return provider, needs, passed_over
+        except ResourceError as error:
+            if settings.provider != "auto":
+                raise ResourceError(f"cannot use {provider} on {link.name}: {error}") from error
+            passed_over[provider] = str(error)
+    return "socket", None, passed_over
+
+
+def _check_cpus(settings: InterfaceConfig) -> None:
+    allowed = sorted(os.sched_getaffinity(0))
+    if outside := [cpu for cpu in settings.cpus if cpu not in allowed]:
+        # An isolated CPU is outside the default affinity, and yet may be used.
+        for cpu in outside:
+            try:
+                os.sched_setaffinity(0, {cpu})
+            except OSError:
+                raise ResourceError(
+                    f"{settings.name}: CPU {cpu} is not among those allowed to this process "
+                    f"({', '.join(map(str, allowed))}). Change 'cpus', or allow it: "
+                    f"`systemctl set-property tiled AllowedCPUs={cpu}` beside the others, or "
+                    "--cpuset-cpus for a container. `lscpu -e` lists the host's CPUs."
+                ) from None
+            finally:
+                os.sched_setaffinity(0, allowed)
+
+
+def settle_channel(
+    channel: ChannelConfig, links: Sequence[Link], mirror: "Mirror | None"
+) -> ChannelConfig:
+    """Fill in the interface's real name and the largest datagram."""
+    if channel.interface:
+        links = [_find_link(mirror, channel.interface)]
+    if channel.interface or (len(links) == 1 and not channel.takes_unicast):
+        channel = replace(channel, interface=links[0].name)
+    mtu = max((link.mtu for link in links), default=ETHERNET_MTU)
+    return replace(
+        channel, max_datagram=channel.max_datagram or min(mtu - IP_AND_UDP, MAX_DATAGRAM)
+    )
+
+
+def copy_lane_size(interfaces: Sequence[InterfacePlan], channel: ChannelConfig) -> int:
+    tiles = sum(each.settings.tiles for each in serving(interfaces, channel))
+    size = rings.ring_size(channel.depth or 0, rings.copy_stride(channel.max_datagram or 0))
+    return tiles * round_up(size + PAGE // 8, PAGE)
+
+
+def _measure(interfaces: list[InterfacePlan], channels: list[ChannelConfig]) -> Plan:
+    now = later = 0
+    for interface in interfaces:
+        interface.chunks = interface.own_chunks
+    for channel in channels:
+        depth = channel.depth or 0
+        for interface in serving(interfaces, channel):
+            swaps = interface.swaps(channel)
+            interface.chunks += swaps * channel.shards * depth
+            stride = 0 if swaps else rings.copy_stride(channel.max_datagram or 0)
+            size = round_up(rings.ring_size(depth, stride) + PAGE // 8, PAGE)
+            now += interface.settings.tiles * channel.shards * size
+        # Users who are not trusted get only copies: one each, and one for their observers.
+        copies = channel.max_consumers + (1 if channel.allow else -1)
+        later += copies * channel.shards * copy_lane_size(interfaces, channel)
+    now += sum(each.settings.tiles * (each.pool_size + 2 * PAGE) for each in interfaces)
+    return Plan(interfaces, channels, now, now + later)
+
+
+def pinned_size(interfaces: Sequence[InterfacePlan]) -> int:
+    return sum(
+        each.settings.tiles * each.pool_size for each in interfaces if each.needs.pins_memory
+    )
+
+
+def pin_limit() -> float:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    unlimited = limit == resource.RLIM_INFINITY or not capabilities.missing(["ipc_lock"])
+    return float("inf") if unlimited else limit
+
+
+def _fit(interfaces: list[InterfacePlan], channels: list[ChannelConfig], free: int) -> Plan:
+    queues = sum(each.settings.tiles * each.own_chunks * each.needs.stride for each in interfaces)
+    for depth in DEFAULT_DEPTHS:
+        plan = _measure(interfaces, [replace(each, depth=each.depth or depth) for each in channels])
+        roomy = plan.memory_at_worst <= 0.9 * free or depth <= ROOMY_DEPTH
+        pinnable = pinned_size(interfaces) <= 0.9 * pin_limit()
+        if roomy and pinnable and plan.memory_now <= min(free // 2, DEFAULT_MEMORY + queues):
+            break
+    return plan
+
+
+def make_plan(
+    config: Config,
+    mirror: "Mirror | None",
+    *,
+    failed: Mapping[str, Mapping[str, str]] | None = None,
+    reclaimable: int = 0,
+    to_run: bool = True,
+) -> Plan:
+    """`failed` names, for each interface, the providers that `auto` has tried in vain.
+
+    `reclaimable` is shared memory that an earlier daemon left. Unless `to_run`, the plan is for
+    someone else to run, and this process's privileges and limits are not held against it.
+    """
+    links = [_find_link(mirror, each.name) for each in config.interface]
+    channels = [settle_channel(each, links, mirror) for each in config.channel]
+    try:
+        if len({link.name for link in links}) < len(links):
+            raise Invalid("two [[interface]]s name the same one. Keep one of them.")
+        check_channels(channels, len(links))
+    except Invalid as error:
+        raise ConfigError(str(error)) from None
+
+    interfaces = []
+    for written, link in zip(config.interface, links, strict=True):
+        settings = replace(written, name=link.name)
+        _check_cpus(settings)
+        strict = to_run or settings.provider == "auto"
+        provider, needs, why = choose_provider(
+            settings, link, (failed or {}).get(link.name, {}), strict
+        )
+        needs = needs or _socket_needs(channels)
+        interfaces.append(InterfacePlan(settings, link, provider, needs, why, numa_node(link.name)))
+    interfaces = interfaces or [
+        InterfacePlan(NO_INTERFACE, None, "socket", _socket_needs(channels))
+    ]
+
+    free = segment.space()[1] + reclaimable
+    plan = _fit(interfaces, channels, free)
+    if plan.memory_now > free and not segment.huge_page_folders():
+        raise segment.no_space("this config", plan.memory_now)
+    return plan
+
+
+def check_pinning(interface: InterfacePlan) -> None:
+    needed = pinned_size([interface])
+    if needed > pin_limit():
+        raise ResourceError(
+            f"cannot pin the pools of {interface.settings.name}: they need {mib(needed)}, but the "
+            f"locked-memory limit is {mib(int(pin_limit()))}. Raise LimitMEMLOCK in the systemd "
+            "unit (`ulimit -l unlimited` in root's shell), or lower a channel's depth or rx_depth."
+        )

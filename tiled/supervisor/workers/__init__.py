@@ -1,0 +1,1 @@
+"""Keeps each interface's worker running, and up to date with the state."""

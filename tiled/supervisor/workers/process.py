@@ -1,0 +1,150 @@
+"""One worker process, from the supervisor's side. Nothing here waits for it unless awaited."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import subprocess
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Final
+
+from tiled.abi import protocol
+from tiled.abi.protocol import Refused
+from tiled.children import command_for
+from tiled.errors import ResourceError, TiledError
+from tiled.providers.base import Advice
+from tiled.supervisor.links import drive, ready
+from tiled.supervisor.state.channel import Parcel
+from tiled.worker import commands
+
+STOP_SECONDS: Final = 5.0
+
+
+class WorkerGone(Exception):
+    """It ended before it answered."""
+
+
+class WorkerProcess:
+    def __init__(self, provider: str, advise: Callable[[list[Advice]], None]) -> None:
+        self._advise = advise
+        self._link, theirs = socket.socketpair()
+        with theirs:
+            level = logging.getLogger("tiled").getEffectiveLevel()
+            arguments = str(theirs.fileno()), provider, str(level)
+            self._process = subprocess.Popen(
+                command_for("tiled.worker.main", *arguments),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the supervisor, which stops it in order
+            )
+        self.pid = self._process.pid
+        self.error: TiledError | None = None  # its last words
+        self.losses: dict[str, int] = {}
+        self.answers = 0
+        self._queue: asyncio.Queue[Parcel] = asyncio.Queue()
+        self._waiting: deque[asyncio.Future[Any]] = deque()
+        self.ended = asyncio.create_task(self._live(os.pidfd_open(self.pid)))
+        self.hello = self._expect()
+
+    def _expect(self) -> "asyncio.Future[Any]":
+        """The worker answers in order. The result is None if it ends first."""
+        answer = asyncio.get_running_loop().create_future()
+        if self.ended.done():
+            answer.set_result(None)
+        else:
+            self._waiting.append(answer)
+        return answer
+
+    @property
+    def owes_answer(self) -> bool:
+        return bool(self._waiting)
+
+    def send(self, parcel: Parcel) -> None:
+        if self.ended.done():
+            protocol.close_all(parcel[1])
+        else:
+            self._queue.put_nowait(parcel)
+
+    async def ask(self, order: commands.Start | commands.Sync) -> Any:
+        self.send((order, []))
+        if (answer := await self._expect()) is None:
+            raise WorkerGone
+        return answer
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def stop(self) -> None:
+        self.send((commands.Stop(), []))
+        if not (await asyncio.wait([self.ended], timeout=STOP_SECONDS))[0]:
+            self.kill()
+            await asyncio.wait([self.ended])
+
+    @property
+    def was_killed(self) -> bool:
+        return self._process.returncode == -signal.SIGKILL
+
+    def cause_of_death(self) -> str:
+        status = self._process.returncode
+        if self.error:
+            return str(self.error)
+        return (
+            f"it got {signal.Signals(-status).name}"
+            if -32 < status < 0
+            else f"its status was {status}"
+        )
+
+    async def _write(self) -> None:
+        while True:
+            order, fds = await self._queue.get()
+            try:
+                await drive(protocol.sending(self._link, order, fds), self._link, to_write=True)
+            except ConnectionError:
+                return
+            except OSError as error:  # with an order missing, it would be wrong from now on
+                self.error = ResourceError(f"cannot send it an order: {error}")
+                self.kill()
+            finally:
+                protocol.close_all(fds)
+
+    async def _read(self) -> None:
+        while True:
+            body, _ = await drive(protocol.receiving(self._link), self._link)
+            match protocol.decode(body, commands.News):
+                case Refused() as refusal:
+                    self.error = refusal.exception()
+                case commands.Upstream(losses=losses):
+                    self.losses = losses
+                case commands.Advised(advice=advice):
+                    self._advise(advice)
+                case answer:
+                    self.answers += 1
+                    if not (waiter := self._waiting.popleft()).done():
+                        waiter.set_result(answer)
+
+    async def _live(self, process: int) -> None:
+        writer = asyncio.create_task(self._write())
+        try:
+            try:
+                await self._read()
+            except TiledError as error:
+                self.error = error
+                self.kill()
+            except ConnectionError:
+                pass
+            await ready(process)  # by then its queues are destroyed, and the card has let go
+        finally:
+            self.kill()
+            self._process.wait()
+            os.close(process)
+            writer.cancel()
+            await asyncio.wait([writer])
+            self._link.close()
+            while not self._queue.empty():
+                protocol.close_all(self._queue.get_nowait()[1])
+            while self._waiting:
+                if not (waiter := self._waiting.popleft()).done():
+                    waiter.set_result(None)

@@ -1,0 +1,119 @@
+"""Which channel and shard a datagram belongs to, and the delivery of a single one."""
+
+from typing import Final, NamedTuple
+
+from tiled.abi import formats as f
+from tiled.abi.counters import RX_TOO_LARGE, Counters
+from tiled.abi.layout import (
+    HEADER_ROOM,
+    IPV6,
+)
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import export, inline, routine
+from tiled.jit.layout import address_of
+from tiled.providers.socket.messages import HEADROOM
+from tiled.ring.publishing import Run, offer, publish, shape_of
+from tiled.wire.addresses import destination_of, flow_hash, is_multicast, pick, source_of
+from tiled.worker.layout import BUCKET_BITS, BY_FIELD, BY_PORT, Binding, Channel, Tile
+
+_SPREAD: Final = 0x2545F4914F6CDD1D
+
+
+class Datagram(NamedTuple):
+    chunk: int  # 0 if it owns no chunk; then every ring copies it
+    frame: int
+    ip: int
+    payload: int
+    length: int
+    flags: int
+    interface: int
+    timestamp: int
+
+
+@inline
+def _bucket(high: int, low: int, port: int) -> int:
+    return raw.shift_right(
+        (high + low + raw.shift_right(low, 32) + port) * _SPREAD, 64 - BUCKET_BITS
+    )
+
+
+@export
+def bucket_of(high: int, low: int, port: int) -> int:
+    return _bucket(high, low, port)
+
+
+@inline
+def find_binding(tile: Tile, ip: int, six: bool, port: int, interface: int) -> int:
+    """A binding to the datagram's own destination if there is one, else one to any address."""
+    high, low = destination_of(ip, six)
+    address = tile.exact[_bucket(high, low, port)] if tile.has_exact else 0
+    while address:
+        binding = Binding.at(address)
+        same = (binding.low ^ low) | (binding.high ^ high) | (binding.port ^ port) == 0
+        if raw.likely(same and (binding.interface == 0 or binding.interface == interface)):
+            wanted = binding.source_high, binding.source_low
+            if not wanted[0] | wanted[1] or wanted == source_of(ip, six):
+                return address
+        address = binding.next
+    address = 0 if is_multicast(high, low) else tile.wildcards[2 * port + six]
+    while address:
+        binding = Binding.at(address)
+        if raw.likely(binding.interface == 0 or binding.interface == interface):
+            break
+        address = binding.next
+    return address
+
+
+@inline
+def shard_of(channel: Channel, position: int, ip: int, six: bool, payload: int, length: int) -> int:
+    if channel.shard_by == BY_PORT:
+        return position % channel.shards
+    if channel.shard_by == BY_FIELD:
+        if length < channel.field_offset + channel.field_bytes:
+            return 0
+        word = raw.load64(payload + channel.field_offset)
+        unused = 64 - 8 * channel.field_bytes
+        word = raw.swap64(word) if channel.field_is_big else word << unused
+        value = raw.shift_right(word, unused + channel.field_shift)
+        if channel.shards & (channel.shards - 1) == 0:
+            return value & (channel.shards - 1)
+        # The field is unsigned, and `%` is not.
+        return (raw.shift_right(value, 1) % channel.shards * 2 + (value & 1)) % channel.shards
+    high, low = source_of(ip, six)
+    return pick(flow_hash(high, low, raw.load32(payload - f.UDP)), channel.shards)
+
+
+@inline
+def _run_of_one(tile: Tile, datagram: Datagram) -> Run:
+    frame = tile.single
+    frame.chunk, frame.start = datagram.chunk, datagram.frame
+    frame.length, frame.timestamp = datagram.length, datagram.timestamp
+    shape = shape_of(
+        datagram.payload - datagram.frame, datagram.payload - datagram.ip, datagram.flags
+    )
+    return Run(address_of(frame), 1, shape, datagram.interface, datagram.timestamp)
+
+
+@routine
+def deliver(tile: Tile, binding: Binding, datagram: Datagram) -> int:
+    """Publish one datagram, or count the drop. Returns the chunk that is free."""
+    channel, shard, length = Channel.at(binding.channel), 0, datagram.length
+    # Behind unusually long headers, a copy ring's chunk holds a little less.
+    headers = datagram.payload - datagram.frame
+    room = channel.max_datagram + min(0, HEADER_ROOM - headers)
+    if raw.unlikely(not datagram.chunk) and channel.max_datagram <= tile.inbox.capacity:
+        room = min(room, tile.inbox.capacity + HEADROOM - headers)  # and so does one of the pool
+    if length > room:
+        Counters.at(tile.counters).rx_dropped[RX_TOO_LARGE] += 1
+        return datagram.chunk
+    if channel.shards > 1:
+        six = datagram.flags & IPV6 != 0
+        shard = shard_of(channel, binding.position, datagram.ip, six, datagram.payload, length)
+    publish(tile, channel.outlets[shard], _run_of_one(tile, datagram))
+    return tile.single.chunk
+
+
+@routine
+def tap(tile: Tile, channel: Channel, datagram: Datagram) -> None:
+    """Copy a sent frame for a capture."""
+    offer(tile, channel.tap, _run_of_one(tile, datagram))

@@ -1,0 +1,84 @@
+"""The tile's side of the mailbox through which its control thread changes it."""
+
+from tiled.abi.layout import CHUNK_SHIFT, AccountTile, Ring, Slot
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import export, inline
+from tiled.jit.layout import address_of
+from tiled.jit.machine import syscall_number
+from tiled.ring.publishing import read_cursor
+from tiled.tile.send import make_hot, remove_sender
+from tiled.worker import layout
+from tiled.worker.layout import NEVER, Edit, Outlet, Sender, Tile
+
+SYS_SCHED_YIELD = syscall_number("sched_yield")
+
+
+@inline
+def _protect(outlet: Outlet, account: AccountTile) -> None:
+    """Stop overwriting what this consumer has not released. A new one has a cursor below 0."""
+    cursor = account.cursor.load()
+    if not account.placed.load():
+        wanted = cursor if cursor >= 0 else outlet.head
+        cursor = min(max(wanted, outlet.head - outlet.mask - 1), outlet.head)
+        # A tile that was killed may have overwritten a few more than it announced.
+        while cursor < outlet.head:
+            if Slot.at(outlet.slots, cursor & outlet.mask).sequence.load() == cursor:
+                break
+            cursor += 1
+        account.overwritten = max(0, cursor - wanted)
+        account.dropped_before = Ring.at(outlet.ring).dropped.load()
+        account.cursor.store(cursor)
+        account.placed.release(1)
+    outlet.account, outlet.limit = address_of(account), cursor + outlet.mask + 1
+    read_cursor(outlet)
+
+
+@export
+def apply_edits(tile: Tile) -> None:
+    posted = tile.posted.acquire()
+    for index in range(tile.edit_count):
+        edit = Edit.at(tile.edits, index)
+        if edit.action == layout.STORE:
+            raw.store64(edit.target, edit.value)
+        elif edit.action == layout.PROTECT:
+            _protect(Outlet.at(edit.target), AccountTile.at(edit.value))
+        elif edit.action == layout.RELEASE:
+            outlet = Outlet.at(edit.target)
+            read_cursor(outlet)
+            outlet.limit, outlet.account, outlet.cursor = NEVER, 0, 0
+        elif edit.action == layout.ADD_SENDER:
+            make_hot(tile, Sender.at(edit.target))
+        elif edit.action == layout.REMOVE_SENDER:
+            remove_sender(tile, Sender.at(edit.target))
+    tile.ready_count = 0  # an inlet may be gone
+    tile.epoch += 1
+    tile.applied.release(posted)
+    while tile.paused.acquire():
+        raw.syscall(SYS_SCHED_YIELD)
+
+
+@export
+def mark_chunks(ring: Ring, stride: int, first: int, marks: int, count: int) -> int:
+    """Add one to the byte in `marks` of each chunk that a swapping ring's slots name.
+
+    `first` is the offset of the pool's first chunk. Returns how many name no chunk at all.
+    """
+    strays = 0
+    for index in range(ring.depth):
+        offset = (Slot.at(address_of(ring) + Ring.SIZE, index).chunk << CHUNK_SHIFT) - first
+        if offset % stride or not raw.below(offset // stride, count):
+            strays += 1
+        else:
+            raw.store8(marks + offset // stride, raw.load8(marks + offset // stride) + 1)
+    return strays
+
+
+@export
+def post_edits(tile: Tile) -> None:
+    """For the control thread, since Python has no barriers."""
+    tile.posted.release(tile.posted.load() + 1)
+
+
+@export
+def edits_are_applied(tile: Tile) -> bool:
+    return tile.applied.acquire() == tile.posted.load()

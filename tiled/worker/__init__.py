@@ -1,0 +1,1 @@
+"""The process that holds one interface's tiles. Start at `main`."""

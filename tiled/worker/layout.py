@@ -1,0 +1,207 @@
+"""What a tile knows, in the worker's private memory.
+
+Once the loop runs, the control thread changes none of this itself: it posts `Edit`s, which the
+tile applies between batches.
+"""
+
+from typing import Final
+
+from tiled.abi.parsed import Parsed
+from tiled.config.schema import MAX_SHARDS
+from tiled.jit.layout import I64, U8, Array, Atomic, Layout, array, new_line
+from tiled.providers.base import MAX_BATCH, Frame
+from tiled.providers.socket.messages import Inbox, Outbox
+from tiled.routing.answer import Query, Route
+
+NEVER: Final = (1 << 63) - 1
+MAX_READY: Final = 64
+MAX_FDS: Final = 1 << 20
+FLOWS: Final = 1024
+BUCKET_BITS: Final = 13
+
+BY_FLOW, BY_PORT, BY_FIELD = range(3)
+
+# The low bits of an entry of `Tile.watchers`. The rest is the record's address.
+INLET, SENDER, MAIL = 1, 2, 3
+WATCHER_KIND: Final = 3
+
+# Edit.action
+STORE, PROTECT, RELEASE, ADD_SENDER, REMOVE_SENDER = range(5)
+
+# What `run` returns.
+STOPPED, FAULTED = range(2)
+
+
+class Outlet(Layout, size=128):
+    """A ring, as its tile sees it."""
+
+    head: I64
+    limit: I64  # the first sequence number that may not be written yet
+    announced: I64  # the head that consumers have been told
+    mask: I64
+    slots: I64
+    base: I64  # what slots count their chunks from
+    stride: I64  # 0: it swaps
+    next: I64  # the shard's next outlet. One that swaps is the last.
+    next_touched: I64
+    ring: I64
+    account: I64  # its consumer's AccountTile; 0 while it overwrites
+    cursor: I64  # the address of the consumer's cursor; 0 while we have no desk
+    asleep: I64  # the address of the consumer's `Desk.asleep`
+    woken_for: I64
+    doorbell: I64
+
+
+class Endpoint(Layout):
+    """A port that a channel may send from, and its sockets; -1 for none."""
+
+    port: I64
+    fd4: I64
+    fd6: I64
+
+
+class Channel(Layout):
+    max_datagram: I64
+    shards: I64
+    shard_by: I64
+    field_offset: I64
+    field_bytes: I64
+    field_is_big: I64
+    field_shift: I64
+    tap: I64  # the outlet that takes copies of sent frames; 0 for none
+    pacer: I64  # a word that all tiles share: when the next packet is due; 0 for no pacing
+    packet_cost: I64  # picoseconds
+    byte_cost: I64
+    endpoints: I64
+    endpoint_count: I64
+    address_high: I64  # the only source that it may use; both words 0 for any
+    address_low: I64
+    interface: I64
+    ttl: I64  # 0: the route's
+    tos: I64
+    outlets: Array[int] = array(I64, MAX_SHARDS)  # the first of each shard
+
+
+class Binding(Layout):
+    """One way that a datagram to a port belongs to a channel. The most specific comes first."""
+
+    interface: I64  # 0 for any
+    port: I64
+    high: I64
+    low: I64
+    source_high: I64  # both words 0 for any
+    source_low: I64
+    channel: I64
+    position: I64  # of the port among the channel's
+    next: I64
+
+
+class Inlet(Layout):
+    """A kernel socket that this tile reads."""
+
+    binding: Binding  # the kernel has done the matching
+    fd: I64
+    six: I64
+    takes_broadcast: I64  # every socket on a port gets a copy, and only one may deliver it
+    parts: I64  # how many merged datagrams to expect, and their size; else 0
+    piece: I64
+
+
+class Sender(Layout):
+    """One consumer's send ring to this tile. A hot one is polled; a parked one must ring."""
+
+    tail: I64
+    head: I64  # the address of the consumer's `send_head`
+    ring: I64
+    size: I64
+    account: I64
+    channel: I64
+    doorbell: I64
+    is_hot: I64
+    next_hot: I64
+    last_active: I64
+    not_before: I64
+    bad_head: I64  # the last impossible head, so that it is counted once
+    merge_limit: I64  # the largest datagram that the kernel is believed to segment
+    merge_limit_until: I64
+
+
+class Flow(Layout, size=320):
+    """What to do with the datagrams that have one `Send` header."""
+
+    key: Array[int] = array(I64, 5)
+    channel: I64
+    epoch: I64
+    path: I64
+    room: I64  # the longest payload for that path
+    header_length: I64
+    ip: I64  # the offset of the innermost IP header
+    outer: I64  # the offset of a tunnel's; 0 for none
+    six: I64
+    ip_sum: I64
+    udp_sum: I64
+    submit_flags: I64
+    reason: I64  # for the kernel path, one of routing's; for a drop, one of TX_DROPS
+    fd: I64
+    source_high: I64
+    source_low: I64
+    source_port: I64
+    binding: I64  # for local delivery
+    template: Array[int] = array(U8, 128, new_line=True)
+
+
+class Edit(Layout):
+    action: I64
+    target: I64
+    value: I64
+
+
+class Tile(Layout):
+    counters: I64
+    queues: I64  # the provider's; 0 while the tile has only the kernel path
+    interface: I64
+    max_frame: I64
+    batch: I64
+    spin_ns: I64  # how long to poll in vain before sleeping
+    epoll: I64
+    tables: I64  # of routes; 0 for none
+    has_exact: I64
+
+    now: I64
+    last_work: I64
+    next_poll: I64
+    wake_at: I64  # when a waiting sender may go on
+    stop_at: I64  # 0 while it runs
+    touched: I64  # the outlets with something to announce
+    delivered: I64  # packets that are published with that announcement
+    local_time: I64  # the timestamp of this batch of local deliveries
+    hot: I64
+    unflushed: I64
+    unflushed_bytes: I64
+    outstanding: I64
+    epoch: I64  # flows of another epoch are stale
+    epoch_ends: I64
+    generation: I64
+    ready_count: I64
+    ready: Array[int] = array(I64, MAX_READY)  # inlets that may hold more
+
+    edits: I64 = new_line()
+    edit_count: I64
+    posted: Atomic
+    applied: Atomic
+    paused: Atomic
+
+    frames: Array[Frame] = array(Frame, MAX_BATCH, new_line=True)  # received, or to send
+    single: Frame
+    parsed: Parsed
+    query: Query
+    route: Route
+    events: Array[int] = array(I64, 2 * MAX_READY)
+    inbox: Inbox = new_line()
+    outbox: Outbox
+    flows: Array[Flow] = array(Flow, FLOWS, new_line=True)
+    scratch: Array[int] = array(U8, (1 << 16) + 256)  # for a frame that no chunk holds
+    # The first of each list of bindings: by hash of address and port, and by port and family.
+    exact: Array[int] = array(I64, 1 << BUCKET_BITS)
+    wildcards: Array[int] = array(I64, 2 << 16)
+    watchers: Array[int] = array(I64, MAX_FDS)  # by descriptor

@@ -1,0 +1,242 @@
+"""The process that holds one interface's tiles. Its main thread is the control thread."""
+
+import importlib
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Final
+
+from tiled.abi import protocol
+from tiled.abi.layout import ACCOUNT, PAGE
+from tiled.abi.protocol import Message, Refused
+from tiled.errors import ResourceError, TiledError
+from tiled.host.capabilities import prctl
+from tiled.logs import configure_logging
+from tiled.providers.base import Advice, Card, CardFault, Steering
+from tiled.shm.mapping import Mapping, map_segment
+from tiled.worker import commands, layout, sandbox
+from tiled.worker.runner import Runner, load_loop
+from tiled.worker.wiring import Wiring
+
+CHECK_SECONDS: Final = 1.0
+PR_SET_PDEATHSIG: Final = 1
+
+
+class Worker:
+    def __init__(self, link: socket.socket, provider: str, stack: ExitStack) -> None:
+        self._link, self._stack = link, stack
+        self._loop = load_loop(provider)
+        self._open_card = None
+        if provider != "socket":
+            self._open_card = importlib.import_module(f"tiled.providers.{provider}.card").open_card
+        self._runners: list[Runner] = []
+        self._wirings: list[Wiring] = []
+        self._sockets: dict[int, list[int]] = {}  # by channel
+        self._tables: Mapping | None = None
+        self._steering = Steering()
+        self._card: Card | None = None
+        self._losses: dict[str, int] = {}
+        self._advice: list[Advice] = []
+        self._tile_ended = os.eventfd(0)
+        self._waiter = select.poll()
+
+    def tell(self, news: Message) -> None:
+        protocol.block_on(protocol.sending(self._link, news), self._link, select.POLLOUT, None)
+
+    def serve(self, signals: int) -> None:
+        """Until told to stop. The descriptor `signals` turns readable on SIGTERM."""
+        for fd in self._link.fileno(), self._tile_ended, signals:
+            self._waiter.register(fd, select.POLLIN)
+        self.tell(commands.Hello())
+        next_check = 0.0
+        while True:
+            ready = {
+                fd for fd, _ in self._waiter.poll(1000 * CHECK_SECONDS if self._card else None)
+            }
+            if self._card and (ready - {self._link.fileno()} or time.monotonic() >= next_check):
+                next_check = time.monotonic() + CHECK_SECONDS
+                self._check(self._card)
+            if signals in ready:
+                return
+            if self._link.fileno() in ready:
+                steps = protocol.receiving(self._link)
+                body, fds = protocol.block_on(steps, self._link, select.POLLIN, None)
+                order = protocol.decode(body, commands.Order)
+                if isinstance(order, commands.Stop):
+                    return
+                self._obey(order, fds)
+                protocol.close_all(fds)
+
+    def _check(self, card: Card) -> None:
+        for number, runner in enumerate(self._runners):
+            if runner.outcome == layout.FAULTED:
+                raise CardFault(card.explain(number))
+        card.check()
+        self._report_losses(card)
+
+    def _report_losses(self, card: Card) -> None:
+        if (losses := card.upstream()) != self._losses:
+            self._losses = dict(losses)
+            self.tell(commands.Upstream(losses))
+
+    def _obey(self, order: commands.Order, fds: list[int]) -> None:
+        """Takes out of `fds` those that must stay open."""
+        match order:
+            case commands.Prepare():
+                self._prepared = order
+                for tile, chunks in enumerate(order.chunks):
+                    geometry, own = (order.settings, order.needs, chunks), fds[2 * tile :]
+                    self._runners.append(Runner(self._loop, *geometry, own[:2]))
+                self._wirings = [Wiring(runner) for runner in self._runners]
+            case commands.SetTables():
+                tables = Mapping(os.fstat(fds[0]).st_size, fds[0])
+                for runner in self._runners:
+                    runner.set(runner.tile, tables=tables.address)
+                    runner.commit()
+                self._tables = tables
+            case commands.Steer():
+                self._steering = order.steering
+                if self._card:
+                    self._steer(self._card)
+            case commands.AddLane():
+                for wiring, fd in zip(self._wirings, fds, strict=True):
+                    wiring.add_lane(order, fd)
+            case commands.DropLane():
+                for wiring in self._wirings:
+                    wiring.drop_lane(order.lane)
+            case commands.SetChannel():
+                pacer = Mapping(PAGE, fds[-1]) if order.config.send_rate else None
+                for tile, wiring in enumerate(self._wirings):
+                    wiring.set_channel(order, tile, fds, pacer)
+                # The caller closes the old ones in place of these.
+                self._sockets[order.channel], fds[:] = fds[:], self._sockets.get(order.channel, [])
+            case commands.DropChannel():
+                for wiring in self._wirings:
+                    wiring.drop_channel(order.channel)
+                fds += self._sockets.pop(order.channel, [])
+            case commands.SetRetired():
+                self._wirings[order.tile].set_retired(fds)
+            case commands.SetConsumer():
+                self._set_consumer(order, fds)
+            case commands.DropConsumer():
+                for wiring in self._wirings:
+                    wiring.drop_consumer(order.consumer)
+            case commands.Start():
+                self._start(order)
+            case commands.Sync():
+                self.tell(commands.Synced(self._audit() if order.audit else []))
+
+    def _steer(self, card: Card) -> None:
+        try:
+            card.steer(self._steering)
+        except CardFault:
+            raise
+        except ResourceError as error:
+            logging.warning("some packets will come by the kernel path: %s", error)
+        self._report_advice(card)
+
+    def _report_advice(self, card: Card) -> None:
+        if (advice := list(card.advice)) != self._advice:
+            self._advice = advice
+            self.tell(commands.Advised(advice))
+
+    def _set_consumer(self, order: commands.SetConsumer, fds: list[int]) -> None:
+        memory = [map_segment(fds[0], ACCOUNT)]
+        if len(fds) > 1:  # its header is the consumer's to write, so only the seals are believed
+            memory.append(Mapping(os.fstat(fds[1]).st_size, fds[1], writable=False))
+        doorbells, fds[2:] = fds[2:] or [-1] * len(self._wirings), []
+        for tile, wiring in enumerate(self._wirings):
+            wiring.set_consumer(order, tile, memory, doorbells[tile])
+
+    def _audit(self) -> list[dict[str, int]]:
+        if self._card:
+            self._report_losses(self._card)
+        counts = []
+        for tile, (runner, wiring) in enumerate(zip(self._runners, self._wirings, strict=True)):
+            held: Callable[[], list[int]] = (
+                partial(self._card.chunks_held, tile) if self._card else list
+            )
+            counts.append(runner.audit(wiring.swapping_rings(), held))
+        return counts
+
+    def _start(self, order: commands.Start) -> None:
+        settings, needs = self._prepared.settings, self._prepared.needs
+        memory = [
+            runner.deal_chunks(wiring.swapping_rings())
+            for runner, wiring in zip(self._runners, self._wirings, strict=True)
+        ]
+        trouble = None
+        if self._open_card and order.link:
+            try:
+                with ExitStack() as attempt:
+                    card = attempt.enter_context(
+                        self._open_card(order.link, settings, needs, memory)
+                    )
+                    card.steer(self._steering)
+                    self._stack.push(attempt.pop_all())
+            except ResourceError as error:
+                if order.must_open:
+                    raise
+                trouble = str(error)
+            else:
+                self._card = card
+                self._report_advice(card)
+                for runner, queues in zip(self._runners, card.tiles, strict=True):
+                    runner.connect(queues, order.link.index)
+                for fd in card.event_fds:
+                    self._waiter.register(fd, select.POLLIN)
+
+        self._stack.callback(self._stop_tiles)  # before the card closes
+        prepare = sandbox.drop_thread_capabilities if order.sandbox else lambda: None
+        for number, runner in enumerate(self._runners):
+            cpu = settings.cpus[number] if settings.cpus else None
+            runner.start(f"tile{number}", cpu, prepare, self._tile_ended)
+        if order.sandbox:
+            sandbox.close_sandbox(
+                needs.steering_capabilities if self._card else (), needs.system_calls
+            )
+        mode, offloads = (self._card.mode, self._card.offloads) if self._card else (None, ())
+        self.tell(commands.Started(mode, trouble, list(offloads)))
+
+    def hand_back_ports(self) -> None:
+        """From now on the kernel's sockets queue what comes, and the tiles drain the card."""
+        if self._card:
+            self._card.steer(Steering(active_members=self._steering.active_members))
+            self._report_losses(self._card)
+
+    def _stop_tiles(self) -> None:
+        for runner in self._runners:
+            runner.begin_stop()
+        for runner, wiring in zip(self._runners, self._wirings, strict=True):
+            runner.join()
+            wiring.save_cursors()
+
+
+def main() -> None:
+    """Arguments: the descriptor of the link to the supervisor, the provider, the log level."""
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    configure_logging(int(sys.argv[3]))
+    signals, signalled = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(signalled)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    link = socket.socket(fileno=int(sys.argv[1]))
+    try:
+        with ExitStack() as stack:
+            try:
+                worker = Worker(link, sys.argv[2], stack)
+                worker.serve(signals)
+                worker.hand_back_ports()
+            except TiledError as error:
+                steps = protocol.sending(link, Refused.because(error))
+                protocol.block_on(steps, link, select.POLLOUT, None)
+    except ConnectionError:
+        pass  # the supervisor is gone
+    sys.stderr.flush()
+    os._exit(0)  # the interpreter's own teardown would make calls that the sandbox forbids

@@ -1,0 +1,192 @@
+"""One tile, from its worker's side: its memory, its thread and its mailbox."""
+
+import ctypes
+import fcntl
+import os
+import select
+import threading
+import time
+from array import array
+from collections.abc import Callable, Iterable
+from typing import Any, Final
+
+from tiled import jit
+from tiled.abi.counters import Counters, settle
+from tiled.abi.layout import COUNTERS, PAGE, POOL
+from tiled.config import InterfaceConfig
+from tiled.errors import ResourceError
+from tiled.host.capabilities import prctl
+from tiled.jit.layout import Layout, address_of, offset_of
+from tiled.providers.base import Needs, TileMemory, TileQueues
+from tiled.providers.socket.messages import HEADROOM, prepare_inbox
+from tiled.shm.mapping import Mapping, map_segment
+from tiled.worker import layout
+from tiled.worker.layout import NEVER, Tile
+
+DRAIN_NS: Final = 1_000_000_000
+PR_SET_NAME, PR_SET_TIMERSLACK = 15, 29
+
+
+def load_loop(provider: str) -> jit.Library:
+    return jit.load("tiled.tile.loop", queues=f"tiled.providers.{provider}.native.queues")
+
+
+def warm_loop(provider: str) -> None:
+    jit.warm("tiled.tile.loop", queues=f"tiled.providers.{provider}.native.queues")
+
+
+class Runner:
+    def __init__(
+        self,
+        loop: jit.Library,
+        settings: InterfaceConfig,
+        needs: Needs,
+        chunks: int,
+        fds: list[int],
+    ) -> None:
+        """`fds` are the pool and the counters. The pool's lock lasts as long as its mapping."""
+        self.loop, self.needs, self.chunk_count = loop, needs, chunks
+        fcntl.flock(fds[0], fcntl.LOCK_EX)
+        self.pool = map_segment(fds[0], POOL, populate=True)
+        self._counters = map_segment(fds[1], COUNTERS)
+        self.books = Counters.at(self._counters.address)
+        settle(self.books)
+
+        self._memory = Mapping(Tile.SIZE)
+        self.tile = tile = Tile.at(self._memory.address)
+        self.epoll = select.epoll()
+        tile.counters = self._counters.address
+        tile.batch, tile.epoll, tile.epoch = settings.batch, self.epoll.fileno(), 1
+        self._tiles = settings.tiles
+        spins = {"spin": NEVER, "adaptive": 1000 * settings.spin_us, "sleep": 0}
+        tile.spin_ns = spins[settings.wait]
+        self._mail = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        tile.watchers[self._mail] = layout.MAIL
+        self.epoll.register(self._mail, select.EPOLLIN)
+
+        self._edits = array("q")
+        self._thread: threading.Thread | None = None
+        self.spare: list[int] = []  # chunks that neither the card, a slot nor a socket has
+        self.outcome: int | None = None
+
+    def post(self, action: int, target: int, value: int = 0) -> None:
+        self._edits.extend((action, target, value))
+
+    def set(self, record: Layout, **values: int) -> None:
+        for field, value in values.items():
+            self.post(layout.STORE, address_of(record) + offset_of(type(record), field), value)
+
+    def set_item(self, words: Any, index: int, value: int) -> None:
+        self.post(layout.STORE, address_of(words) + 8 * index, value)
+
+    def commit(self) -> None:
+        """Have the tile apply what was posted, all between two batches."""
+        tile = self.tile
+        tile.edits, tile.edit_count = self._edits.buffer_info()[0], len(self._edits) // 3
+        self.loop.post_edits(address_of(tile))
+        os.eventfd_write(self._mail, 1)
+        pause = 20e-6
+        while not self.loop.edits_are_applied(address_of(tile)):
+            if self._thread is None or self.outcome is not None:
+                tile.paused.store(0)
+                self.loop.apply_edits(address_of(tile))
+            else:
+                time.sleep(pause)
+                pause = min(2 * pause, 0.005)
+        del self._edits[:]
+
+    def _chunk(self, number: int) -> int:
+        return self.pool.address + PAGE + number * self.needs.stride
+
+    def _marks(self, rings: Iterable[int]) -> tuple[bytearray, int]:
+        """How many slots name each chunk, and how many name none."""
+        marks = bytearray(self.chunk_count)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(marks))
+        geometry = self.needs.stride, PAGE, start, self.chunk_count
+        return marks, sum(self.loop.mark_chunks(ring, *geometry) for ring in rings)
+
+    def deal_chunks(self, rings: Iterable[int]) -> TileMemory:
+        """Share out the chunks that no slot of these swapping rings names."""
+        marks, strays = self._marks(rings)
+        free, number = [], self.needs.tx_chunks - 1
+        while (number := marks.find(0, number + 1)) >= 0:
+            free.append(self._chunk(number))
+        staged, wanted = self.tile.batch, self.tile.batch + self.needs.rx_chunks
+        if strays or len(free) < wanted:
+            raise ResourceError("a pool is damaged. Stop the daemon, and run `tiled clean`.")
+        self._overflow = prepare_inbox(
+            self.tile.inbox, free[:staged], self.needs.stride, self._tiles
+        )
+        self.spare = free[staged:]
+        events = address_of(self.books.events)
+        return TileMemory(
+            self.pool.address, self.pool.size, free[staged:wanted], self._chunk(0), events
+        )
+
+    def take_back(self, ring: int) -> None:
+        """The chunks of a swapping ring that is gone."""
+        marks, _ = self._marks([ring])
+        self.spare += [self._chunk(number) for number, mark in enumerate(marks) if mark]
+
+    def connect(self, queues: TileQueues, interface: int) -> None:
+        del self.spare[: self.needs.rx_chunks]
+        self.tile.queues, self.tile.interface = queues.address, interface
+        self.tile.max_frame = queues.max_frame or self.needs.max_frame
+        for fd in queues.wait_fds:
+            self.epoll.register(fd, select.EPOLLIN)
+
+    def audit(self, rings: Iterable[int], with_card: Callable[[], list[int]]) -> dict[str, int]:
+        """Stop the tile for a moment, and see who has each chunk."""
+        self.tile.paused.store(1)
+        try:
+            self.commit()
+            marks, strays = self._marks(rings)
+            card = with_card()
+            staged = [self.tile.inbox.landings[n].payload for n in range(self.tile.batch)]
+        finally:
+            self.tile.paused.store(0)
+        counts = {"total": self.chunk_count, "slots": self.chunk_count - marks.count(0)}
+        card += map(self._chunk, range(self.needs.tx_chunks))
+        free = self.spare + [base - HEADROOM for base in staged]
+        for owner, chunks in ("card", card), ("free", free):
+            counts[owner] = len(set(chunks))
+            for chunk in chunks:
+                number, rest = divmod(chunk - self._chunk(0), self.needs.stride)
+                if rest or not 0 <= number < self.chunk_count:
+                    strays += 1
+                else:
+                    marks[number] += 1
+        return counts | {"misplaced": strays + self.chunk_count - marks.count(1)}
+
+    def start(self, name: str, cpu: int | None, prepare: Callable[[], None], ended: int) -> None:
+        """Run the loop in a thread, after `prepare`. The eventfd `ended` tells when it returns."""
+        prepared = threading.Event()
+        failures: list[Exception] = []
+
+        def run() -> None:
+            try:
+                title = ctypes.create_string_buffer(name.encode())
+                prctl(PR_SET_NAME, address_of(title))
+                prctl(PR_SET_TIMERSLACK, 1000)
+                if cpu is not None:
+                    os.sched_setaffinity(0, {cpu})
+                prepare()
+            except Exception as error:
+                failures.append(error)
+            prepared.set()
+            self.outcome = layout.STOPPED if failures else self.loop.run(address_of(self.tile))
+            os.eventfd_write(ended, 1)
+
+        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread.start()
+        prepared.wait()
+        if failures:
+            raise failures[0]
+
+    def begin_stop(self) -> None:
+        self.set(self.tile, stop_at=time.monotonic_ns() + DRAIN_NS)
+        self.commit()
+
+    def join(self) -> None:
+        if self._thread:
+            self._thread.join()
