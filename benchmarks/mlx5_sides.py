@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 from tiled import jit
 from tiled.abi.counters import Counters
-from tiled.abi.layout import CHUNK_SHIFT, PAGE, SEND_ALIGN, AccountTile, Ring, Send, Slot
+from tiled.abi.layout import CHUNK_SHIFT, PAGE, SEND_ALIGN, Ring, Send, Slot, TileStatus
 from tiled.config import InterfaceConfig
 from tiled.jit.layout import address_of, round_up
 from tiled.providers.base import SEND_CHECKSUM, Rule, Steering, TileMemory
@@ -20,7 +20,7 @@ from tiled.providers.mlx5.selftest.frames import Datagram, packed
 from tiled.providers.mlx5.selftest.ours import open_ours
 from tiled.routing.answer import FAST
 from tiled.shm.mapping import Mapping
-from tiled.worker.layout import NEVER, Binding, Channel, Outlet, Sender, Tile
+from tiled.worker.layout import NEVER, Binding, Channel, RingProducer, Sender, Tile
 
 DEPTH, BATCH, HEADERS, LAPS = 1024, 64, 42, 31
 SENDS = DEPTH // 2  # in one round: frames sent inline take more than one place in the queue
@@ -49,15 +49,15 @@ class OurSide:
         library.huge_pages.restype = ctypes.c_void_p
         pool = library.huge_pages(ctypes.c_size_t(size))
         chunks = range(pool + PAGE, pool + size, needs.stride)
-        self.books, self.spare = Counters(), ctypes.c_int64(chunks[3 * DEPTH])
-        given = chunks[:DEPTH], chunks[2 * DEPTH], address_of(self.books.events)
+        self.counters, self.spare = Counters(), ctypes.c_int64(chunks[3 * DEPTH])
+        given = chunks[:DEPTH], chunks[2 * DEPTH], address_of(self.counters.events)
         self.card = stack.enter_context(
             open_card(link, settings, needs, [TileMemory(pool, size, *given)])
         )
         self.card.steer(Steering((Rule(packed(TARGET), OUR_PORT, OUR_PORT, link.mac),)))
 
         self.tile = tile = Tile.at(state.address)
-        tile.counters, tile.queues = address_of(self.books), self.card.tiles[0].address
+        tile.counters, tile.queues = address_of(self.counters), self.card.tiles[0].address
         tile.batch, tile.interface = BATCH, link.index
         tile.max_frame, tile.epoch, tile.epoch_ends = needs.max_frame, 1, NEVER
         self.queues = Queues.at(tile.queues)
@@ -69,17 +69,17 @@ class OurSide:
         tile, slots = self.tile, ring + Ring.SIZE
         for index, chunk in enumerate(chunks):
             Slot.at(slots, index).chunk = chunk - pool >> CHUNK_SHIFT
-        self.outlet = Outlet(limit=NEVER, mask=DEPTH - 1, slots=slots, base=pool, ring=ring)
+        self.producer = RingProducer(limit=NEVER, mask=DEPTH - 1, slots=slots, base=pool, ring=ring)
         self.binding = Binding(channel=address_of(self.channel), port=OUR_PORT)
-        self.channel.outlets[0] = address_of(self.outlet)
+        self.channel.producers[0] = address_of(self.producer)
         tile.wildcards[2 * OUR_PORT] = address_of(self.binding)
 
     def _add_sender(self, template, records):
-        self.head, self.account = ctypes.c_int64(len(records)), AccountTile()
+        self.head, self.status = ctypes.c_int64(len(records)), TileStatus()
         self.sender = Sender(head=address_of(self.head), ring=address_of(records), is_hot=1)
         self.sender.size = 1 << len(records).bit_length()
-        self.sender.account, self.sender.channel = (
-            address_of(self.account),
+        self.sender.status, self.sender.channel = (
+            address_of(self.status),
             address_of(self.channel),
         )
         self.tile.hot, flow = address_of(self.sender), self.tile.flows[0]
@@ -89,9 +89,9 @@ class OurSide:
         flow.submit_flags, flow.template[:HEADERS] = SEND_CHECKSUM, template
 
     def receive_to_ring(self):
-        before = self.books.published
+        before = self.counters.published
         elapsed = self.code.receive_to_ring(address_of(self.tile))
-        assert self.books.published - before == DEPTH and not any(self.books.events)
+        assert self.counters.published - before == DEPTH and not any(self.counters.events)
         return elapsed
 
     def receive_only(self):
@@ -101,9 +101,9 @@ class OurSide:
         return elapsed
 
     def ring_to_send(self, _length):
-        self.sender.tail, before = 0, self.books.accepted
+        self.sender.tail, before = 0, self.counters.accepted
         elapsed = self.code.ring_to_send(address_of(self.tile))
-        assert self.books.accepted - before == SENDS and not any(self.books.tx_dropped)
+        assert self.counters.accepted - before == SENDS and not any(self.counters.tx_dropped)
         return elapsed
 
     def send_only(self, length):
@@ -114,7 +114,12 @@ class OurSide:
 
     def replay(self):
         queues = self.queues
-        where = queues.received.entries, queues.sent.entries, queues.send_ring, queues.send_record
+        where = (
+            queues.received.entries,
+            queues.sent.entries,
+            queues.send_ring,
+            queues.sq_doorbell_record,
+        )
         return Replay(*where, DEPTH, queues.posted, queues.sent.consumed)
 
 

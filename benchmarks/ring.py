@@ -20,7 +20,7 @@ from benchmarks.harness import compare, interleave, two_cpus
 from benchmarks.loop import fed_tile
 from tests.support.waiting import wait_until
 from tiled import jit
-from tiled.abi.layout import AccountTile
+from tiled.abi.layout import TileStatus
 from tiled.abi.session import RxRing as Source
 from tiled.abi.session import Session
 from tiled.jit.layout import address_of
@@ -31,25 +31,29 @@ DEPTH, COUNT = 1024, 25_600_000
 
 def ours(batch):
     code = jit.load("benchmarks.ring_driver", queues="benchmarks.ring_queues")
-    with fed_tile(64 - 42, depth=DEPTH, batch=batch) as bare, mmap.mmap(-1, 4096) as desk:
-        (outlet,), account = bare.wiring.outlets(), AccountTile()
+    with fed_tile(64 - 42, depth=DEPTH, batch=batch) as bare, mmap.mmap(-1, 4096) as control:
+        (producer,), status = bare.wiring.producers(), TileStatus()
         template = ctypes.create_string_buffer(ctypes.string_at(bare.all_chunks()[0], 64))
-        cursor = ctypes.addressof(ctypes.c_char.from_buffer(desk))
-        bare.queue.template, outlet.account = address_of(template), address_of(account)
-        outlet.limit, outlet.cursor, outlet.asleep = DEPTH, cursor, cursor + 128
+        cursor = ctypes.addressof(ctypes.c_char.from_buffer(control))
+        bare.queue.template, producer.status = address_of(template), address_of(status)
+        producer.limit, producer.cursor, producer.asleep = DEPTH, cursor, cursor + 128
         if not (child := os.fork()):
             os.sched_setaffinity(0, {CONSUMER_CPU})
-            source = Source(ring=outlet.ring, mask=outlet.mask, base=outlet.base, release=cursor)
+            source = Source(
+                ring=producer.ring, mask=producer.mask, base=producer.base, release=cursor
+            )
             session = Session(source_count=1, sources=address_of(source))
             os._exit(code.consume(address_of(session), 0, COUNT) != COUNT)
         os.sched_setaffinity(0, {PRODUCER_CPU})
-        run = partial(code.produce, address_of(bare.tile), address_of(outlet))
+        run = partial(code.produce, address_of(bare.tile), address_of(producer))
         run(1000)  # until the consumer is up
         began = time.perf_counter()
         run(COUNT // batch - 1000)
         rate = (COUNT - 1000 * batch) / (time.perf_counter() - began)
         os.sched_setaffinity(0, {PRODUCER_CPU, CONSUMER_CPU})
-        assert os.waitpid(child, 0)[1] == 0 and bare.books.published == COUNT, "a packet was lost"
+        assert os.waitpid(child, 0)[1] == 0 and bare.counters.published == COUNT, (
+            "a packet was lost"
+        )
     return rate / 1e6
 
 

@@ -8,7 +8,7 @@ from tiled.ring.reading import take
 from tiled.tile.delivery import bucket_of
 from tiled.tile.mailbox import apply_edits, edits_are_applied, mark_chunks, post_edits
 from tiled.tile.receive import receive_fast
-from tiled.worker.layout import Outlet, Tile
+from tiled.worker.layout import RingProducer, Tile
 
 __all__ = ["apply_edits", "bucket_of", "edits_are_applied", "mark_chunks", "post_edits"]
 
@@ -17,12 +17,12 @@ scratch = raw.stack(LIMIT * Packet.SIZE)
 
 
 @export
-def produce(tile: Tile, outlet: Outlet, batches: int) -> None:
+def produce(tile: Tile, producer: RingProducer, batches: int) -> None:
     """Unlike a tile it waits for room, so that this is the rate with no loss."""
     for _ in range(batches):
-        while outlet.limit - outlet.head < tile.batch:
+        while producer.limit - producer.head < tile.batch:
             raw.pause()
-            read_cursor(outlet)
+            read_cursor(producer)
         receive_fast(tile)
 
 

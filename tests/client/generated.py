@@ -23,9 +23,18 @@ CONSTANTS = {name: getattr(layout, name) for name in _SHOWN.split()} | {
 }
 
 
+C_NAMES = {  # as released. tiled_send is the function.
+    "Send": "tiled_record",
+    "ConsumerStatus": "tiled_account",
+    "TileStatus": "tiled_account_tile",
+    "ConsumerControl": "tiled_desk",
+    "TileControl": "tiled_desk_tile",
+}
+
+
 def c_name(record):
-    if record is layout.Send:  # tiled_send is the function
-        return "tiled_record"
+    if record.__name__ in C_NAMES:
+        return C_NAMES[record.__name__]
     return "tiled" + re.sub("[A-Z]", lambda letter: f"_{letter[0].lower()}", record.__name__)
 
 

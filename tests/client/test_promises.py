@@ -22,13 +22,13 @@ LAYOUT_1 = {
     "Ring": "header 0 64, depth 64 8, stride 72 8, head 128 8, dropped 192 8; 256",
     "Slot": "sequence 0 8, timestamp 8 8, chunk 16 4, interface 20 4, length 24 2, payload 26 2, "
     "frame_back 28 2, ip_back 30 1, flags 31 1; 32",
-    "Account": "header 0 64, tiles 64 8, rings 72 8, has_cursor 80 8, max_datagram 88 8, "
-    "send_ring_size 96 8, desk_stride 104 8; 192",
-    "AccountTile": "first_sibling 0 8, siblings 8 8, placed 16 8, cursor 24 8, "
+    "ConsumerStatus": "header 0 64, tiles 64 8, rings 72 8, has_cursor 80 8, max_datagram 88 8, "
+    "send_ring_size 96 8, control_stride 104 8; 192",
+    "TileStatus": "first_sibling 0 8, siblings 8 8, placed 16 8, cursor 24 8, "
     "dropped_before 32 8, overwritten 40 8, parked 64 8, send_tail 128 8, send_taken 136 8, "
     "send_dropped 192 128; 320",
-    "Desk": "header 0 64, asleep 64 8; 128",
-    "DeskTile": "cursor 0 8, send_head 64 8; 128",
+    "ConsumerControl": "header 0 64, asleep 64 8; 128",
+    "TileControl": "cursor 0 8, send_head 64 8; 128",
     "Send": "destination_high 0 8, destination_low 8 8, source_high 16 8, source_low 24 8, "
     "destination_port 32 2, source_port 34 2, interface 36 4, length 40 8; 48",
 }

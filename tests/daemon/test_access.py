@@ -18,7 +18,7 @@ from tests.support.traffic import LOOPBACK, numbered, read_numbers, send_numbers
 from tests.support.waiting import wait_until
 from tiled.abi import protocol
 from tiled.abi.formats import pack_address
-from tiled.abi.layout import DeskTile
+from tiled.abi.layout import TileControl
 from tiled.client import control
 from tiled.client.address import HEADER
 
@@ -86,7 +86,7 @@ def test_a_user_can_write_only_its_desk(host):
                 return False
             return True
 
-        for fd in fds[0], fds[1], fds[-1]:  # the account, the desk and the ring
+        for fd in fds[0], fds[1], fds[-1]:  # the account, the control and the ring
             print([
                 works(lambda: mmap.mmap(fd, 4096)),
                 works(lambda: os.ftruncate(fd, 0)),
@@ -152,13 +152,13 @@ def test_a_name_belongs_to_its_user_and_a_reload_takes_rights_away(host):
 
 
 def scribble(rng, channel):
-    """Write over the desk: with noise, or with records that are nearly right."""
+    """Write over the control: with noise, or with records that are nearly right."""
     view = channel._connection.view
-    (sink,), desk = view.sinks, view._desk_memory
-    mine = DeskTile.at(sink.desk)
-    tail = view._account_tile(0).send_tail.load()
+    (sink,), control = view.sinks, view._control_memory
+    mine = TileControl.at(sink.control)
+    tail = view._tile_status(0).send_tail.load()
     if rng.random() < 0.3:
-        ctypes.memmove(desk.address, rng.randbytes(desk.size), desk.size)
+        ctypes.memmove(control.address, rng.randbytes(control.size), control.size)
     else:
         position = tail
         for _ in range(rng.randint(1, 20)):

@@ -40,14 +40,14 @@ MISTAKES = {  # the file, what it says, what it might have said, and the test th
     ),
     "no doorbell": (
         "queues.py",
-        "raw.store64_once(queues.register, raw.load64(queues.last_request))",
+        "raw.store64_once(queues.register, raw.load64(queues.last_wqe))",
         "pass",
         LAPS.format("newer"),
     ),
     "no send record": (
         "queues.py",
-        "raw.store32_once(queues.send_record,",
-        "raw.store32_once(queues.send_record - 4,",
+        "raw.store32_once(queues.sq_doorbell_record,",
+        "raw.store32_once(queues.sq_doorbell_record - 4,",
         LAPS.format("newer"),
     ),
     "no completion asked for": (
@@ -64,7 +64,7 @@ MISTAKES = {  # the file, what it says, what it might have said, and the test th
     ),
     "the first half of a 128-byte entry": (
         "tile.py",
-        "found.buf + found.cqe_size - Completion.SIZE",
+        "found.buf + found.cqe_size - Cqe.SIZE",
         "found.buf",
         LAPS.format("newer"),
     ),

@@ -130,7 +130,7 @@ def test_a_card_that_needs_the_inline_header_insists(each_bench):
 
 
 def test_without_its_doorbell_or_its_record_nothing_is_sent(bench):
-    for missed in "register", "send_record":
+    for missed in "register", "sq_doorbell_record":
         with bench.ours() as ours, pytest.raises(CardFault, match="did not complete"):
             ours.do(inside.point_elsewhere, missed)
             ours.send([bench.outgoing(1)], timeout=0.1)

@@ -1,5 +1,5 @@
 /* A send ring, and a tile that may park its sender whenever the ring is empty.
- * It follows tiled/tile/send.py and tiled/client/writing.py. Each -DNO_... removes one step. */
+ * It follows tiled/tile/send.py and tiled/ring/writing.py. Each -DNO_... removes one step. */
 
 #define PACKETS 4
 #define HEAD 0

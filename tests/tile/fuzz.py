@@ -1,6 +1,6 @@
 """Feeds the loop mutant frames or send rings, and prints its books.
 
-Guard pages are the bounds checks, so a read outside a chunk or a desk ends this process.
+Guard pages are the bounds checks, so a read outside a chunk or a control ends this process.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ from tests.tile.fuzz_layout import SEED_SIZE, Fuzzer
 from tiled import jit
 from tiled.abi import layout
 from tiled.abi.formats import pack_address
-from tiled.abi.layout import PAGE, AccountTile, Slot
+from tiled.abi.layout import PAGE, Slot, TileStatus
 from tiled.client.address import HEADER
 from tiled.config import PayloadField
 from tiled.jit.layout import address_of
@@ -28,7 +28,7 @@ from tiled.providers.base import CHUNK_SLACK, SEND_CHECKSUM
 from tiled.routing.answer import FAST
 from tiled.shm import rings
 from tiled.shm.mapping import Mapping
-from tiled.worker.layout import NEVER, Channel, Endpoint, Sender
+from tiled.worker.layout import NEVER, Sender, TileChannel, TxSockets
 
 PORT, DEPTH, LONGEST = 9000, 64, 1472
 libc = ctypes.CDLL(None)
@@ -60,8 +60,8 @@ def seeds():
 
 def feed_frames(code, bare, count):
     slots = [
-        np.frombuffer((Slot * DEPTH).from_address(outlet.slots), np.uint16).reshape(DEPTH, -1)
-        for outlet in bare.wiring.outlets()
+        np.frombuffer((Slot * DEPTH).from_address(producer.slots), np.uint16).reshape(DEPTH, -1)
+        for producer in bare.wiring.producers()
     ]
     for batch in range(count // bare.tile.batch):
         code.receive_batch(address_of(bare.tile))
@@ -72,11 +72,11 @@ def feed_frames(code, bare, count):
 
 def feed_send_rings(code, bare, count, rng):
     size, tile = layout.SEND_RING_SIZE, bare.tile
-    _desk, ring = before_a_guard(rings.desk_stride(size) - layout.DeskTile.SIZE)
+    _desk, ring = before_a_guard(rings.control_stride(size) - layout.TileControl.SIZE)
     no_socket = os.open(os.devnull, os.O_RDONLY)  # so that nothing leaves
-    endpoint, head, account = Endpoint(PORT, no_socket, no_socket), ctypes.c_int64(), AccountTile()
-    channel = Channel(max_datagram=LONGEST, endpoints=address_of(endpoint), endpoint_count=1)
-    sender = Sender(head=address_of(head), ring=ring, size=size, account=address_of(account))
+    endpoint, head, status = TxSockets(PORT, no_socket, no_socket), ctypes.c_int64(), TileStatus()
+    channel = TileChannel(max_datagram=LONGEST, tx_sockets=address_of(endpoint), tx_port_count=1)
+    sender = Sender(head=address_of(head), ring=ring, size=size, status=address_of(status))
     sender.channel, tile.hot, tile.epoch_ends = address_of(channel), address_of(sender), NEVER
     hosts = "127.0.0.1", "::1", "192.0.2.2"
     usual = [HEADER.pack(pack_address(host), bytes(16), PORT + 1, 0, 0) for host in hosts]

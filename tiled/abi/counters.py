@@ -1,4 +1,4 @@
-"""A tile's books. The tile alone writes them, and they outlive it."""
+"""A tile's counters. The tile alone writes them, and they outlive it."""
 
 from typing import Final
 
@@ -35,7 +35,7 @@ BATCH_BUCKETS: Final = 10  # up to 1, 2, 4, ... 256 packets, and more
 class Counters(Layout):
     """Packets are counted on the way in before they are counted on the way out.
 
-    So a killed tile leaves a difference, which `settle` books. Bytes are those of UDP payloads.
+    So a killed tile leaves a difference, which `settle` counters. Bytes are those of UDP payloads.
     """
 
     header: Header
@@ -64,9 +64,11 @@ class Counters(Layout):
     events: Array[int] = array(I64, 64)  # the provider's own
 
 
-def settle(books: Counters) -> None:
+def settle(counters: Counters) -> None:
     """Book what the previous tile had in its hands when it died."""
-    missing = sum(books.rx_packets) - books.published - sum(books.rx_dropped)
-    books.rx_dropped[RX_RESTART] += missing
-    books.accepted, books.in_hand = books.accepted + books.in_hand, 0
-    books.tx_dropped[TX_RESTART] += books.accepted - sum(books.tx_packets) - sum(books.tx_dropped)
+    missing = sum(counters.rx_packets) - counters.published - sum(counters.rx_dropped)
+    counters.rx_dropped[RX_RESTART] += missing
+    counters.accepted, counters.in_hand = counters.accepted + counters.in_hand, 0
+    counters.tx_dropped[TX_RESTART] += (
+        counters.accepted - sum(counters.tx_packets) - sum(counters.tx_dropped)
+    )

@@ -1,6 +1,6 @@
 """All that a consumer maps. docs/protocol.md and tiled.h take their numbers from here.
 
-The daemon writes pools, rings and accounts. A consumer writes only its desk.
+The daemon writes pools, rings and status blocks. A consumer writes only its control block.
 """
 
 from typing import Final
@@ -9,6 +9,7 @@ from tiled.jit.layout import I64, U8, U16, U32, Array, Atomic, Layout, array, ne
 
 MAGIC: Final = int.from_bytes(b"tiled\0\0\0", "little")
 LAYOUT_VERSION: Final = 1
+# As segments are named. An account is a `ConsumerStatus`, and a desk a `ConsumerControl`.
 KINDS: Final = ("pool", "ring", "account", "desk", "counters")
 POOL, RING, ACCOUNT, DESK, COUNTERS = range(len(KINDS))
 
@@ -49,7 +50,7 @@ MAX_DROPS: Final = 16
 
 
 class Header(Layout, size=64):
-    """The start of every pool, ring, account and desk. `magic` is written last."""
+    """The start of every pool, ring, status block and control block. `magic` is written last."""
 
     magic: I64
     version: U32
@@ -80,8 +81,8 @@ class Slot(Layout, size=32):
     flags: U8
 
 
-class Account(Layout, size=192):
-    """What the daemon keeps for one consumer. One `AccountTile` for each of its tiles follows."""
+class ConsumerStatus(Layout, size=192):
+    """What the daemon keeps for one consumer. One `TileStatus` for each of its tiles follows."""
 
     header: Header
     tiles: I64
@@ -89,14 +90,14 @@ class Account(Layout, size=192):
     has_cursor: I64  # 0 for an observer or a sender
     max_datagram: I64
     send_ring_size: I64  # a power of two; 0 if it may not send
-    desk_stride: I64  # from one `DeskTile` to the next
+    control_stride: I64  # from one `TileControl` to the next
 
 
-class AccountTile(Layout, size=320):
+class TileStatus(Layout, size=320):
     first_sibling: I64  # the tiles of this one's interface start here
     siblings: I64
     placed: Atomic  # not 0 once the tile has set `cursor` and `dropped_before`
-    cursor: Atomic  # where the consumer starts; later, the tile's copy of the desk's
+    cursor: Atomic  # where the consumer starts; later, the tile's copy of the control block's
     dropped_before: I64  # the ring's `dropped` when the consumer came
     overwritten: I64  # what it missed while it was away
     parked: Atomic = new_line()  # changes when the tile stops watching the send ring
@@ -105,14 +106,14 @@ class AccountTile(Layout, size=320):
     send_dropped: Array[int] = array(I64, MAX_DROPS, new_line=True)  # by TX_DROPS
 
 
-class Desk(Layout, size=128):
-    """What one consumer writes. One `DeskTile` for each of its tiles follows."""
+class ConsumerControl(Layout, size=128):
+    """What one consumer writes. One `TileControl` for each of its tiles follows."""
 
     header: Header
     asleep: Atomic = new_line()  # changes when the consumer wants a wake-up
 
 
-class DeskTile(Layout, size=128):
+class TileControl(Layout, size=128):
     """The send ring follows, and after it room for the last record to run past the end."""
 
     cursor: Atomic  # the consumer has released every sequence number below this

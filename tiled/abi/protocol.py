@@ -34,7 +34,7 @@ class Attach(Message):
     role: Role = "consumer"
     name: str | None = None
     shard: int | None = None
-    resume: str | None = None  # an account from before an outage; its desk comes along
+    resume: str | None = None  # `Attached.account` from before an outage; its control block comes
 
 
 class Bind(Message):
@@ -56,7 +56,7 @@ class Route(Message):
 
 
 class Attached(Message):
-    """Descriptors: the account, the desk, each tile's doorbell, then each ring and its pool."""
+    """Descriptors: the status and control blocks, each tile's doorbell, each ring and its pool."""
 
     account: str
     channel: str

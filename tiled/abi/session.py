@@ -40,7 +40,7 @@ class RxRing(Layout):
     ring: I64
     mask: I64
     base: I64  # what its slots count their chunks from, as an offset from `Session.origin`
-    release: I64  # the address of our cursor on the desk; 0 for an observer
+    release: I64  # the address of our cursor on the control block; 0 for an observer
     first_sibling: I64
 
 
@@ -51,8 +51,8 @@ class TxRing(Layout):
     limit: I64  # there is room below this position
     ring: I64
     size: I64
-    desk: I64  # its DeskTile
-    account: I64  # its AccountTile
+    control: I64  # its TileControl
+    status: I64  # its TileStatus
     doorbell: I64
     rang_for: I64  # the tile's `parked` when we last rang its doorbell
     ring_by: I64  # when to ring again even if that has not changed, on the coarse clock
@@ -89,16 +89,16 @@ class Session(Layout):
     source_count: I64
     sources: I64
     next_source: I64
-    unreleased: I64  # a bit for each source whose cursor is ahead of the desk's
+    unreleased: I64  # a bit for each source whose cursor is ahead of the control block's
     generation: I64  # changes with each receive
     origin: I64  # where all that we read is mapped
     scratch: I64  # an observer's copies go to this offset from `origin`; 0 for a consumer
     overwritten: I64  # an observer's losses
-    asleep: I64  # the address of `Desk.asleep`
+    asleep: I64  # the address of `ConsumerControl.asleep`
 
     sink_count: I64
     sinks: I64
-    unannounced: I64  # a bit for each sink whose head is ahead of the desk's
+    unannounced: I64  # a bit for each sink whose head is ahead of the control block's
     max_datagram: I64
     doorbell_failed: I64  # a write to a doorbell failed, so the daemon may be gone
     has_interfaces: I64  # the tiles belong to more than one interface

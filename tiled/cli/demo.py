@@ -89,5 +89,5 @@ def main(*, seconds: Annotated[float, Parameter(validator=validators.Number(gt=0
     print(f"received {tile['received']:,} = published {tile['published']:,} + dropped {dropped:,}")
     print(f"read by the consumer {read:,}, out of sequence {misplaced:,}")
     balanced = sent == tile["received"] + upstream and tile["received"] == read + dropped
-    print("Every packet is accounted for." if balanced else "The books do not balance.")
+    print("Every packet is accounted for." if balanced else "The counters do not balance.")
     return 0 if balanced else 1

@@ -144,7 +144,7 @@ class Connection:
                     return
                 if self._asking is None:
                     request = replace(self._request, resume=self.view.reply.account)
-                    self._asking = Request(self._run_dir, request, [self.view.desk.fileno()])
+                    self._asking = Request(self._run_dir, request, [self.view.control.fileno()])
                     patience = max(patience, PROMPT_SECONDS)
                 asking = self._asking
             until = time.monotonic() + patience
@@ -180,7 +180,7 @@ class Connection:
         else:
             self._lost += old.lost() + old.unread()
             self._send_drops += old.send_drops()
-            old.give_up_account()
+            old.give_up_place()
         self.view, self.down_since = new, None
         new.install(self.calls)
         new.ring_doorbells()  # a send since the daemon's answer has rung only the old ones
@@ -275,7 +275,7 @@ class Connection:
         self.ended = reason
         if self._asking:
             self._asking.link.close()
-        view.give_up_account()
+        view.give_up_place()
         try:
             with suppress(OSError):
                 view.link.shutdown(socket.SHUT_WR)

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiled.abi import layout
-from tiled.abi.layout import Account, AccountTile, Desk, DeskTile, Ring, Send
+from tiled.abi.layout import ConsumerControl, ConsumerStatus, Ring, Send, TileControl, TileStatus
 from tiled.abi.protocol import Attached
 from tiled.abi.session import HEADER_BYTES, OBSERVER_ROOM, RxRing, TxRing
 from tiled.client.calls import Builtins
@@ -58,30 +58,32 @@ class View:
     def __init__(self, link: socket.socket, reply: Attached, fds: list[int]) -> None:
         """It takes over `link`, and copies those of `fds` that it keeps."""
         self.link, self.reply = link, reply
-        self._account_memory = map_segment(fds[0], layout.ACCOUNT, writable=False)
-        self.account = account = Account.at(self._account_memory.address)
-        self._desk_memory = Mapping(os.fstat(fds[1]).st_size, fds[1])
+        self._status_memory = map_segment(fds[0], layout.ACCOUNT, writable=False)
+        self.status = status = ConsumerStatus.at(self._status_memory.address)
+        self._control_memory = Mapping(os.fstat(fds[1]).st_size, fds[1])
         try:
-            self._map(_rings(iter(fds[2 + account.tiles :]), account.rings))
+            self._map(_rings(iter(fds[2 + status.tiles :]), status.rings))
         except StopIteration:
             raise ProtocolError("the daemon sent fewer descriptors than it has rings") from None
-        self._lock, self.desk = (open(os.dup(fd), "rb", buffering=0) for fd in fds[:2])  # noqa: SIM115
-        self.doorbells = [socket.socket(fileno=os.dup(fd)) for fd in fds[2 : 2 + account.tiles]]
-        self.sinks = (TxRing * account.tiles)(*map(self._sink, range(account.tiles)))
+        self._lock, self.control = (open(os.dup(fd), "rb", buffering=0) for fd in fds[:2])  # noqa: SIM115
+        self.doorbells = [socket.socket(fileno=os.dup(fd)) for fd in fds[2 : 2 + status.tiles]]
+        self.sinks = (TxRing * status.tiles)(*map(self._sink, range(status.tiles)))
         self.waiter = select.poll()
         for each in link, *self.doorbells:
             self.waiter.register(each, select.POLLIN)
 
-    def _account_tile(self, index: int) -> AccountTile:
-        return AccountTile.at(self._account_memory.address + Account.SIZE, index)
+    def _tile_status(self, index: int) -> TileStatus:
+        return TileStatus.at(self._status_memory.address + ConsumerStatus.SIZE, index)
 
-    def _desk_tile(self, index: int) -> DeskTile:
-        return DeskTile.at(self._desk_memory.address + Desk.SIZE + index * self.account.desk_stride)
+    def _tile_control(self, index: int) -> TileControl:
+        return TileControl.at(
+            self._control_memory.address + ConsumerControl.SIZE + index * self.status.control_stride
+        )
 
     def _map(self, rings: list[tuple[int, int]]) -> None:
         facts = {fd: os.fstat(fd) for pair in rings for fd in pair}
         unique = {(each.st_dev, each.st_ino): fd for fd, each in facts.items()}
-        observes = bool(rings) and not self.account.has_cursor
+        observes = bool(rings) and not self.status.has_cursor
         sizes = [round_up(facts[fd].st_size, HUGE_PAGE) for fd in unique.values()]
         self.memory = Mapping(sum(sizes) + HUGE_PAGE + observes * OBSERVER_ROOM, writable=False)
         self.origin, places = self.memory.address, {}
@@ -101,23 +103,23 @@ class View:
             source.mask, source.base = ring.depth - 1, base - self.origin
             source.cursor, dropped = ring.head.load(), ring.dropped.load()
             if not observes:
-                mine = self._account_tile(index)
+                mine = self._tile_status(index)
                 source.cursor, dropped = mine.cursor.load(), mine.dropped_before - mine.overwritten
-                source.release = address_of(self._desk_tile(index).cursor)
+                source.release = address_of(self._tile_control(index).cursor)
                 source.first_sibling = mine.first_sibling
             source.head = source.cursor
             self.dropped_before.append(dropped)
 
     def _sink(self, index: int) -> TxRing:
-        mine, desk = self._account_tile(index), self._desk_tile(index)
-        sink = TxRing(head=desk.send_head.load(), size=self.account.send_ring_size, rang_for=-1)
-        sink.desk, sink.ring = address_of(desk), address_of(desk) + DeskTile.SIZE
-        sink.account, sink.siblings = address_of(mine), mine.siblings
+        mine, control = self._tile_status(index), self._tile_control(index)
+        sink = TxRing(head=control.send_head.load(), size=self.status.send_ring_size, rang_for=-1)
+        sink.control, sink.ring = address_of(control), address_of(control) + TileControl.SIZE
+        sink.status, sink.siblings = address_of(mine), mine.siblings
         sink.doorbell = self.doorbells[index].fileno()
         return sink
 
     def carry_on_from(self, earlier: "View") -> None:
-        """Take over the positions of a view of the same rings and desk, once it is uninstalled."""
+        """Take over the positions of an uninstalled view of the same rings and control block."""
         for source, old in zip(self.sources, earlier.sources, strict=True):
             source.cursor = source.head = old.cursor
         for sink, old_sink in zip(self.sinks, earlier.sinks, strict=True):
@@ -139,12 +141,12 @@ class View:
             self.keep_range()
         session.origin, session.scratch, session.next_source = self.origin, self.scratch, 0
         session.sources, session.sinks = address_of(self.sources), address_of(self.sinks)
-        session.max_datagram, session.doorbell_failed = self.account.max_datagram, 0
+        session.max_datagram, session.doorbell_failed = self.status.max_datagram, 0
         session.has_interfaces = any(sink.siblings < len(self.sinks) for sink in self.sinks)
         if not self.reply.resumed:
             ctypes.memset(address_of(session.heard), 0, len(session.heard))
-        if self.account.has_cursor:
-            asleep = address_of(Desk.at(self._desk_memory.address).asleep)
+        if self.status.has_cursor:
+            asleep = address_of(ConsumerControl.at(self._control_memory.address).asleep)
             if self.reply.resumed:  # we may have read on while the daemon was away
                 unreleased = ctypes.c_int64((1 << len(self.sources)) - 1).value
         calls.use_rings(len(self.sources), len(self.sinks), unreleased, asleep)
@@ -163,17 +165,17 @@ class View:
     def send_drops(self) -> Counter[str]:
         drops: Counter[str] = Counter()
         for sink in self.sinks:
-            counts = AccountTile.at(sink.account).send_dropped
+            counts = TileStatus.at(sink.status).send_dropped
             drops.update(dict(zip(layout.TX_DROPS, counts, strict=False)))
         return drops
 
     def unsent_bytes(self) -> int:
-        return sum(sink.head - AccountTile.at(sink.account).send_tail.load() for sink in self.sinks)
+        return sum(sink.head - TileStatus.at(sink.status).send_tail.load() for sink in self.sinks)
 
     def unsent(self) -> Iterator[tuple[bytes, bytes]]:
         """The payload and header of each datagram that no tile has taken."""
         for sink in self.sinks:
-            position = AccountTile.at(sink.account).send_taken
+            position = TileStatus.at(sink.status).send_taken
             while position < sink.head:
                 record = sink.ring + position % sink.size
                 length = Send.at(record).length
@@ -203,13 +205,13 @@ class View:
             with suppress(OSError):
                 doorbell.recv(4096, socket.MSG_DONTWAIT)
 
-    def give_up_account(self) -> None:
+    def give_up_place(self) -> None:
         """Tell the next daemon not to wait for us. Our mapping would keep the lock otherwise."""
         with suppress(OSError, ValueError):
             fcntl.flock(self._lock, fcntl.LOCK_UN)
 
     def close_descriptors(self) -> None:
         self._lock.close()
-        self.desk.close()
+        self.control.close()
         for each in self.link, *self.doorbells:
             each.close()

@@ -7,16 +7,16 @@ from tiled.abi.layout import (
     CHUNK_SHIFT,
     HARDWARE_TIME,
     SLOT_BUSY,
-    AccountTile,
     Ring,
     Slot,
+    TileStatus,
 )
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
 from tiled.providers.base import Frame
 from tiled.ring.doorbell import ring_doorbell
-from tiled.worker.layout import Outlet, Tile
+from tiled.worker.layout import RingProducer, Tile
 
 LONG_FRAME: Final = 2048  # above this, the C library's copy is quicker than ours
 SLOT_PLACE: Final = offset_of(Slot, "chunk")  # and the interface, as one word
@@ -34,14 +34,14 @@ class Run(NamedTuple):
 
 
 @routine
-def read_cursor(outlet: Outlet) -> None:
+def read_cursor(producer: RingProducer) -> None:
     """Learn what the consumer has released. Its word is believed only if it is possible."""
-    if outlet.cursor:
+    if producer.cursor:
         # Pairs with the consumer's release store: it has finished reading those chunks.
-        cursor = raw.load64_acquire(outlet.cursor)
-        if outlet.limit - outlet.mask - 1 < cursor <= outlet.announced:
-            outlet.limit = cursor + outlet.mask + 1
-            AccountTile.at(outlet.account).cursor.store(cursor)
+        cursor = raw.load64_acquire(producer.cursor)
+        if producer.limit - producer.mask - 1 < cursor <= producer.announced:
+            producer.limit = cursor + producer.mask + 1
+            TileStatus.at(producer.status).cursor.store(cursor)
 
 
 @inline
@@ -68,8 +68,8 @@ def _copy_frame(target: int, frame: int, length: int) -> None:
 
 
 @inline
-def _fill_slots(outlet: Outlet, run: Run, count: int, swaps: bool) -> None:
-    sequence, slots, mask, base = outlet.head, outlet.slots, outlet.mask, outlet.base
+def _fill_slots(producer: RingProducer, run: Run, count: int, swaps: bool) -> None:
+    sequence, slots, mask, base = producer.head, producer.slots, producer.mask, producer.base
     headers, is_stamped = run.shape >> 32 & 0xFFFF, run.shape >> 56 & HARDWARE_TIME
     shape, interface = run.shape + (headers << 16), run.interface << 32
     for index in range(count):
@@ -90,51 +90,51 @@ def _fill_slots(outlet: Outlet, run: Run, count: int, swaps: bool) -> None:
         raw.store64(address_of(slot) + SLOT_SHAPE, shape + length)
         slot.sequence.release(sequence)
         sequence += 1
-    outlet.head = sequence
+    producer.head = sequence
 
 
 @routine
-def _copy_into(outlet: Outlet, run: Run, count: int) -> None:
-    _fill_slots(outlet, run, count, False)
+def _copy_into(producer: RingProducer, run: Run, count: int) -> None:
+    _fill_slots(producer, run, count, False)
 
 
 @routine
-def _room_after_all(outlet: Outlet, wanted: int) -> int:
+def _room_after_all(producer: RingProducer, wanted: int) -> int:
     """How many of `wanted` the ring takes. The rest are counted as its loss."""
-    read_cursor(outlet)
-    room, dropped = min(outlet.limit - outlet.head, wanted), Ring.at(outlet.ring).dropped
+    read_cursor(producer)
+    room, dropped = min(producer.limit - producer.head, wanted), Ring.at(producer.ring).dropped
     dropped.store(dropped.load() + wanted - room)
     return room
 
 
 @inline
-def offer(tile: Tile, first_outlet: int, run: Run) -> int:
+def offer(tile: Tile, first_producer: int, run: Run) -> int:
     """Publish to each ring what it has room for. Returns how many at least one took.
 
     A ring that swaps takes the frames' chunks, and leaves others in their place. Frames that own
     no chunk are copied into the slots' chunks.
     """
-    address, most = first_outlet, 0
+    address, most = first_producer, 0
     while address:
-        outlet, count = Outlet.at(address), run.size
-        address = outlet.next
-        if raw.unlikely(outlet.limit - outlet.head < count):
-            count = _room_after_all(outlet, count)
+        producer, count = RingProducer.at(address), run.size
+        address = producer.next
+        if raw.unlikely(producer.limit - producer.head < count):
+            count = _room_after_all(producer, count)
             if not count:
                 continue
-        if outlet.head == outlet.announced:
-            outlet.next_touched, tile.touched = tile.touched, address_of(outlet)
-        if outlet.stride or not Frame.at(run.frames).chunk:
-            _copy_into(outlet, run, count)
+        if producer.head == producer.announced:
+            producer.next_touched, tile.touched = tile.touched, address_of(producer)
+        if producer.stride or not Frame.at(run.frames).chunk:
+            _copy_into(producer, run, count)
         else:
-            _fill_slots(outlet, run, count, True)
+            _fill_slots(producer, run, count, True)
         most = max(most, count)
     return most
 
 
 @inline
-def publish(tile: Tile, first_outlet: int, run: Run) -> None:
-    taken = offer(tile, first_outlet, run)
+def publish(tile: Tile, first_producer: int, run: Run) -> None:
+    taken = offer(tile, first_producer, run)
     tile.delivered += taken
     if raw.unlikely(taken < run.size):
         Counters.at(tile.counters).rx_dropped[RX_RING_FULL] += run.size - taken
@@ -143,28 +143,28 @@ def publish(tile: Tile, first_outlet: int, run: Run) -> None:
 @routine
 def announce(tile: Tile) -> None:
     """Make the batch visible, and wake the consumers that have said that they sleep."""
-    books = Counters.at(tile.counters)
+    counters = Counters.at(tile.counters)
     address = tile.touched
     while address:
-        outlet = Outlet.at(address)
-        outlet.announced = outlet.head
-        Ring.at(outlet.ring).head.release(outlet.head)
-        address = outlet.next_touched
-    books.published += tile.delivered
+        producer = RingProducer.at(address)
+        producer.announced = producer.head
+        Ring.at(producer.ring).head.release(producer.head)
+        address = producer.next_touched
+    counters.published += tile.delivered
     tile.delivered = 0
 
     # A consumer says that it sleeps, then looks at the head. We did the reverse, so with a
     # full fence on each side at least one of us sees the other.
     raw.fence_full()
     while tile.touched:
-        outlet = Outlet.at(tile.touched)
-        tile.touched = outlet.next_touched
-        if outlet.cursor:
-            ticket = raw.load64_once(outlet.asleep)
-            if ticket != outlet.woken_for:
-                outlet.woken_for = ticket
-                books.consumer_wakeups += 1
-                ring_doorbell(outlet.doorbell)
-            # Keeps the account's copy of the cursor close, for the daemon that comes after us.
-            if outlet.limit - outlet.head < outlet.mask - (outlet.mask >> 3):
-                read_cursor(outlet)
+        producer = RingProducer.at(tile.touched)
+        tile.touched = producer.next_touched
+        if producer.cursor:
+            ticket = raw.load64_once(producer.asleep)
+            if ticket != producer.woken_for:
+                producer.woken_for = ticket
+                counters.consumer_wakeups += 1
+                ring_doorbell(producer.doorbell)
+            # Keeps the status block's copy of the cursor close, for the daemon that comes after us.
+            if producer.limit - producer.head < producer.mask - (producer.mask >> 3):
+                read_cursor(producer)

@@ -3,7 +3,7 @@
 import errno
 from typing import Final
 
-from tiled.abi.layout import AccountTile, DeskTile, Send
+from tiled.abi.layout import Send, TileControl, TileStatus
 from tiled.abi.session import (
     ANNOUNCE_EVERY,
     CLOCK_COARSE,
@@ -50,7 +50,7 @@ def reserve(session: Session, header: Send, length: int) -> int:
     end = sink.head + record_size(length)
     if raw.unlikely(end > sink.limit):
         # Pairs with the tile's release store: it has finished reading those bytes.
-        sink.limit = AccountTile.at(sink.account).send_tail.acquire() + sink.size
+        sink.limit = TileStatus.at(sink.status).send_tail.acquire() + sink.size
         if end > sink.limit:
             return FULL
     record = sink.ring + (sink.head & (sink.size - 1))
@@ -78,13 +78,13 @@ def announce(session: Session) -> None:
     while written:
         sink = TxRing.at(session.sinks, raw.trailing_zeros(written))
         written &= written - 1
-        DeskTile.at(sink.desk).send_head.release(sink.head)
+        TileControl.at(sink.control).send_head.release(sink.head)
     raw.fence_full()  # pairs with the fence between the tile's `parked` and its look at the head
     now = raw.clock_ns(CLOCK_COARSE)
     while session.unannounced:
         sink = TxRing.at(session.sinks, raw.trailing_zeros(session.unannounced))
         session.unannounced &= session.unannounced - 1
-        ticket = AccountTile.at(sink.account).parked.load()
+        ticket = TileStatus.at(sink.status).parked.load()
         if ticket != sink.rang_for or now >= sink.ring_by:
             sink.rang_for, sink.ring_by = ticket, now + RING_EVERY_NS
             result = ring_doorbell(sink.doorbell)

@@ -1,6 +1,6 @@
 """The tables in shared memory: written by the mirror, read by every tile.
 
-Routes are in one trie for each table. All else is a *fact*: a record, or a list of them, in one
+Routes are in one trie for each table. All else is a record, which may hold a list, in one
 hash table under (kind, number, address). Records name each other by offset. Here an address is a
 128-bit number in two words, and an IPv4 one is `::ffff:a.b.c.d`.
 """
@@ -11,15 +11,15 @@ from tiled.jit.layout import I32, I64, U8, U16, U32, Array, Atomic, Layout, arra
 
 MIB: Final = 1 << 20
 SPAN: Final = 512 * MIB  # address space: only the pages in use take memory
-MAX_FACT_BYTES: Final = MIB
-FILE_BYTES: Final = SPAN + 2 * MAX_FACT_BYTES  # any record at any offset lies inside the file
+MAX_RECORD_BYTES: Final = MIB
+FILE_BYTES: Final = SPAN + 2 * MAX_RECORD_BYTES  # any record at any offset lies inside the file
 
-IPV4, IPV6, FACTS = range(3)  # the arenas; the first two also number the families
+IPV4, IPV6, RECORDS = range(3)  # the arenas; the first two also number the families
 ARENAS: Final = ((256 * MIB, 512 * MIB), (64 * MIB, 256 * MIB), (MIB, 64 * MIB))
 MAPPED: Final = 0xFFFF << 32  # the low word of ::ffff:0.0.0.0
 
-FACT_BUCKETS: Final = 1 << 15
-WAY_BUCKETS: Final = 1 << 14
+RECORD_BUCKETS: Final = 1 << 15
+FIB_INFO_BUCKETS: Final = 1 << 14
 MAX_TABLES: Final = 4096  # for each family
 MAX_HOPS: Final = 256
 MAX_CHAIN: Final = 8192  # a reader gives up on a longer list: it may be reading a torn one
@@ -40,7 +40,7 @@ FR_ACT_TO_TBL, FR_ACT_GOTO, FR_ACT_NOP = 1, 2, 3
 FR_ACT_UNREACHABLE, FR_ACT_PROHIBIT = 7, 8
 LOOPBACK_INDEX: Final = 1
 
-# The kinds of fact:   number, address -> content
+# The kinds of record:   number, address -> content
 (
     SETTINGS,  # -> Settings
     LINK,  # link -> LinkFact
@@ -60,7 +60,7 @@ LOOPBACK_INDEX: Final = 1
 SEVERAL: Final = -1
 
 
-class Fact(Layout, size=32):
+class Record(Layout, size=32):
     """Its content follows it."""
 
     next: U32
@@ -86,7 +86,7 @@ class Settings(Layout):
 OTHER_LINK, ETHERNET, GRE = range(3)
 
 
-class LinkFact(Layout):
+class LinkRecord(Layout):
     kind: U8  # OTHER_LINK too while it is down
     hop_limit: U8
     own_sources_only: U8  # use_oif_addrs_only
@@ -134,7 +134,7 @@ class Selector(Layout):
     protocol: I64  # 0: any
 
 
-class RuleFact(Layout):
+class RuleRecord(Layout):
     destination: Prefix
     source: Prefix
     target: U32  # a table, or the position of the rule to go to
@@ -148,7 +148,7 @@ class RuleFact(Layout):
     partial: U8  # it also selects on something that we do not know
 
 
-class NeighbourFact(Layout):
+class NeighbourRecord(Layout):
     mac: Array[int] = array(U8, 6)
     stale: U8
 
@@ -161,18 +161,18 @@ class Hop(Layout, size=24):
     dead: U16
 
 
-# Way.flags
+# FibInfo.flags
 UNMODELLED: Final = 1
 UNKNOWN_HOPS: Final = 2  # too many to hold
 OVERSHADOWS: Final = 4  # source-specific or expired: no answer for this prefix is safe
 
 
-class Way(Layout, size=48):
+class FibInfo(Layout, size=48):
     """All of a route but its prefix and metric, shared by the routes that agree. Hops follow."""
 
     next: U32
     users: U32
-    digest: I64  # of what tells routes apart and is not kept. From here on, ways are compared.
+    digest: I64  # of what tells routes apart and is not kept. From here on, FibInfos are compared.
     source_high: I64
     source_low: I64
     nexthop: U32
@@ -194,7 +194,7 @@ class Entry(Layout, size=16):
     """A route. A node lists its own by length, longest first, then in the kernel's order."""
 
     next: U32
-    way: U32
+    fib_info: U32
     metric: U32
     length: U8
     bits: U8  # the prefix's bits after the node's
@@ -239,7 +239,7 @@ class Header(Layout):
     wanted: Array[Wanted] = array(Wanted, WANTED_SLOTS, new_line=True)
     recent: Array[int] = array(I64, RECENT_SLOTS)  # IPv4 flows: source << 32 | destination
     roots: Array[Root] = array(Root, 2 * MAX_TABLES)
-    buckets: Array[int] = array(U32, FACT_BUCKETS)
+    buckets: Array[int] = array(U32, RECORD_BUCKETS)
 
 
 # The rest is private to the mirror.
@@ -263,7 +263,7 @@ class Family(Layout):
     expiry: I64  # when the first route expires, on the monotonic clock; 0 for never
     border_count: I64
     borders: Array[int] = array(U32, MAX_BORDERS)  # the IPv4 keys at which the dump paused
-    ways: Array[int] = array(U32, WAY_BUCKETS)
+    fib_infos: Array[int] = array(U32, FIB_INFO_BUCKETS)
 
 
 class Message(Layout):
@@ -278,7 +278,7 @@ class Message(Layout):
     metric: I64
     multipath: I64
     expires: I64  # in hundredths of a second
-    way: Way
+    fib_info: FibInfo
     hops: Array[Hop] = array(Hop, MAX_HOPS)
 
 

@@ -22,7 +22,7 @@ NTF_USE, NTF_PROXY, NTF_EXT_LEARNED = 0x1, 0x8, 0x10
 class Neighbour(NamedTuple):
     link: int
     address: int
-    fact: bytes | None  # None: it has no MAC to use
+    record: bytes | None  # None: it has no MAC to use
     stale: bool
     flags: int
 
@@ -38,8 +38,8 @@ def parse_neighbour(message: bytes) -> Neighbour | None:
     # The kernel itself refreshes an entry with the extended flag "managed".
     stale = entry["state"] == NUD_STALE and not entry.get_attr("NDA_FLAGS_EXT")
     address = number(packed(entry.get_attr("NDA_DST")))
-    fact = mac + bytes([stale]) if usable else None
-    return Neighbour(entry["ifindex"], address, fact, stale, entry["flags"])
+    record = mac + bytes([stale]) if usable else None
+    return Neighbour(entry["ifindex"], address, record, stale, entry["flags"])
 
 
 class Neighbours:
@@ -49,12 +49,14 @@ class Neighbours:
     def load(self) -> None:
         dumps = (self._netlink.dump(RTM_GETNEIGH, encode(ndmsg, family=f)) for f in FAMILIES)
         entries = (parse_neighbour(message) for dump in dumps for message in dump)
-        facts = {(each.link, each.address): each.fact for each in entries if each and each.fact}
-        self._tables.replace(NEIGHBOUR, facts)
+        records = {
+            (each.link, each.address): each.record for each in entries if each and each.record
+        }
+        self._tables.replace(NEIGHBOUR, records)
 
     def apply(self, message: bytes) -> Neighbour | None:
         if entry := parse_neighbour(message):
-            self._tables.put(NEIGHBOUR, entry.link, entry.address, entry.fact)
+            self._tables.put(NEIGHBOUR, entry.link, entry.address, entry.record)
         return entry
 
     def refresh(self, link: int, address: int, resolve: bool) -> None:

@@ -1,4 +1,4 @@
-"""Routing rules, next-hop objects and address labels, from netlink messages to facts."""
+"""Routing rules, next-hop objects and address labels, from netlink messages to records."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ from tiled.routing.layout import (
     Hop,
     Label,
     Prefix,
-    RuleFact,
+    RuleRecord,
 )
 from tiled.routing.messages import decode
 
@@ -35,7 +35,7 @@ UNDERSTOOD: Final = {
     )
 }
 STOCK_RULES: Final = b"".join(
-    bytes(RuleFact(target=table, suppress=-1, action=FR_ACT_TO_TBL))
+    bytes(RuleRecord(target=table, suppress=-1, action=FR_ACT_TO_TBL))
     for table in (RT_TABLE_LOCAL, RT_TABLE_MAIN, RT_TABLE_DEFAULT)
 )
 GROUP_MEMBER_BYTES: Final = 8  # struct nexthop_grp
@@ -73,12 +73,12 @@ def _decoded(kind: type[nlmsg], message: bytes) -> Any:
     return decode(kind, message)
 
 
-def _rule(rule: Any, host: Host, positions: dict[int, int]) -> RuleFact:
+def _rule(rule: Any, host: Host, positions: dict[int, int]) -> RuleRecord:
     def selector(name: str, length: int) -> Prefix:
         return prefix(packed(rule.get_attr(name)), length) if length else Prefix()
 
     suppress = rule.get_attr("FRA_SUPPRESS_PREFIXLEN")
-    fact = RuleFact(
+    record = RuleRecord(
         destination=selector("FRA_DST", rule["dst_len"]),
         source=selector("FRA_SRC", rule["src_len"]),
         target=rule.get_attr("FRA_TABLE") or rule["table"],
@@ -95,22 +95,22 @@ def _rule(rule: Any, host: Host, positions: dict[int, int]) -> RuleFact:
         ),
     )
     if rule["flags"] & FIB_RULE_FIND_SADDR:
-        fact.source, fact.partial = Prefix(), True
+        record.source, record.partial = Prefix(), True
     for attribute in ("FRA_IIFNAME", "FRA_OIFNAME"):
         if name := rule.get_attr(attribute):
             if (link := host.named(os.fsdecode(name))) is None:
-                fact.partial = True  # one of a link's alternative names
+                record.partial = True  # one of a link's alternative names
             elif attribute == "FRA_OIFNAME":
-                fact.interface = link.index
+                record.interface = link.index
             elif link.index != LOOPBACK_INDEX:  # where the host's own packets come from
-                fact.never = True
-    if fact.action == FR_ACT_GOTO:
-        fact.target = positions.get(rule.get_attr("FRA_GOTO"), 0)
-        fact.action = FR_ACT_GOTO if fact.target else FR_ACT_NOP
-    return fact
+                record.never = True
+    if record.action == FR_ACT_GOTO:
+        record.target = positions.get(rule.get_attr("FRA_GOTO"), 0)
+        record.action = FR_ACT_GOTO if record.target else FR_ACT_NOP
+    return record
 
 
-def parse_rules(messages: list[bytes], host: Host) -> list[RuleFact]:
+def parse_rules(messages: list[bytes], host: Host) -> list[RuleRecord]:
     """The rules of one family."""
     rules = [_decoded(fibmsg, message) for message in messages]
     positions: dict[int, int] = {}

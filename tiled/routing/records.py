@@ -1,4 +1,4 @@
-"""Turns what we know of the host into the facts that compiled look-ups read."""
+"""Turns what we know of the host into the records that compiled look-ups read."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -27,13 +27,13 @@ from tiled.routing.layout import (
     SOURCES6,
     TUNNEL,
     VLAN,
-    LinkFact,
+    LinkRecord,
     Selector,
     Source,
     Word,
 )
 from tiled.routing.policy import prefix
-from tiled.routing.tables import Facts
+from tiled.routing.tables import Records
 from tiled.routing.unannounced import Tuning
 
 TuningOf = Callable[[LinkInfo], Tuning]
@@ -45,23 +45,23 @@ def word(value: int) -> bytes:
 
 def _link(host: Host, link: LinkInfo, tuning_of: TuningOf) -> bytes:
     tuning = tuning_of(link)
-    fact = LinkFact(mtu=link.mtu, mtu6=tuning.mtu6, hop_limit=tuning.hop_limit, vlan=link.vlan)
-    fact.own_sources_only = tuning.own_sources_only
+    record = LinkRecord(mtu=link.mtu, mtu6=tuning.mtu6, hop_limit=tuning.hop_limit, vlan=link.vlan)
+    record.own_sources_only = tuning.own_sources_only
     if not link.running:
-        return bytes(fact)
+        return bytes(record)
     if (carrier := host.carrier_of(link)) and carrier.running:
-        fact.kind, fact.carrier = ETHERNET, carrier.index
+        record.kind, record.carrier = ETHERNET, carrier.index
         for position, octet in enumerate(link.mac):
-            fact.mac[position] = octet
+            record.mac[position] = octet
     elif (tunnel := link.tunnel) and tunnel.plain and not link.in_vrf:
-        fact.kind, fact.carrier, fact.key = GRE, tunnel.link, tunnel.out_key
-        fact.local, fact.remote = int.from_bytes(tunnel.local), int.from_bytes(tunnel.remote)
-        fact.ttl, fact.tos = tunnel.ttl, tunnel.tos
-        fact.discovers_mtu, fact.ignores_df = tunnel.discovers_mtu, tunnel.ignores_df
-    return bytes(fact)
+        record.kind, record.carrier, record.key = GRE, tunnel.link, tunnel.out_key
+        record.local, record.remote = int.from_bytes(tunnel.local), int.from_bytes(tunnel.remote)
+        record.ttl, record.tos = tunnel.ttl, tunnel.tos
+        record.discovers_mtu, record.ignores_df = tunnel.discovers_mtu, tunnel.ignores_df
+    return bytes(record)
 
 
-def _owners(addresses: Iterable[Address]) -> Facts:
+def _owners(addresses: Iterable[Address]) -> Records:
     owners: dict[tuple[int, int], int] = {}
     for address in addresses:
         value = number(address.address)
@@ -71,7 +71,7 @@ def _owners(addresses: Iterable[Address]) -> Facts:
     return {key: word(link) for key, link in owners.items()}
 
 
-def _sources(host: Host, tuning_of: TuningOf) -> dict[int, Facts]:
+def _sources(host: Host, tuning_of: TuningOf) -> dict[int, Records]:
     lists: dict[int, dict[int, bytearray]] = {
         kind: defaultdict(bytearray) for kind in (SOURCES4, SOURCES6)
     }
@@ -97,7 +97,7 @@ def _sources(host: Host, tuning_of: TuningOf) -> dict[int, Facts]:
     }
 
 
-def host_facts(host: Host, tuning_of: TuningOf) -> dict[int, Facts]:
+def host_records(host: Host, tuning_of: TuningOf) -> dict[int, Records]:
     """By kind."""
     links = host.links.values()
     return {
@@ -118,7 +118,7 @@ def host_facts(host: Host, tuning_of: TuningOf) -> dict[int, Facts]:
     }
 
 
-def policy_facts(policies: Iterable[Policy]) -> Facts:
+def policy_records(policies: Iterable[Policy]) -> Records:
     selectors: dict[int, bytearray] = defaultdict(bytearray)
     for policy in policies:
         if policy.outbound:

@@ -28,7 +28,7 @@ from tiled.routing.policy import (
     parse_nexthops,
     parse_rules,
 )
-from tiled.routing.records import host_facts, policy_facts, word
+from tiled.routing.records import host_records, policy_records, word
 from tiled.routing.tables import Tables
 from tiled.routing.unannounced import Unannounced
 
@@ -72,14 +72,14 @@ class State:
 
     def publish(self, tables: Tables, unannounced: Unannounced) -> None:
         host = Host.of(self.links, self.addresses)
-        for kind, facts in host_facts(host, unannounced.tuning_of).items():
-            tables.replace(kind, facts)
+        for kind, records in host_records(host, unannounced.tuning_of).items():
+            tables.replace(kind, records)
         rules = [None if dump is None else parse_rules(dump, host) for dump in self.rules]
         lists = [STOCK_RULES if each is None else b"".join(map(bytes, each)) for each in rules]
         tables.replace(layout.RULES, {(family, 0): each for family, each in enumerate(lists)})
         nexthops = parse_nexthops(self.nexthops.values())
         tables.replace(layout.NEXTHOP, {(key, 0): hops for key, hops in nexthops.items()})
-        tables.replace(layout.POLICIES, policy_facts(self.policies))
+        tables.replace(layout.POLICIES, policy_records(self.policies))
 
         members, exceptions = unannounced.members, unannounced.exceptions
         tables.replace(layout.MEMBER, dict.fromkeys(members or (), b""))

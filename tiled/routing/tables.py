@@ -15,12 +15,12 @@ from tiled.routing.host import WORD
 from tiled.routing.layout import (
     ARENAS,
     BUFFER_BYTES,
-    FACTS,
     FILE_BYTES,
     IPV4,
     IPV6,
     LOADING,
     MAX_TABLES,
+    RECORDS,
     UNSURE,
     Arena,
     Editor,
@@ -31,7 +31,7 @@ from tiled.routing.layout import (
 
 MODULE: Final = "tiled.routing.native.editing"
 
-Facts = dict[tuple[int, int], bytes]  # content, by number and address
+Records = dict[tuple[int, int], bytes]  # content, by number and address
 
 
 class Tables:
@@ -48,9 +48,9 @@ class Tables:
         self.editor = Editor(tables=self.address, buffer=ctypes.addressof(self._buffer))
         self._editor = address_of(self.editor)
         self._route_bytes = route_bytes or FILE_BYTES
-        self.editor.arenas[FACTS] = Arena(*ARENAS[FACTS])
-        self._facts: dict[int, Facts] = {}
-        self.unplaced: set[tuple[int, int, int]] = set()  # facts for which there was no room
+        self.editor.arenas[RECORDS] = Arena(*ARENAS[RECORDS])
+        self._records: dict[int, Records] = {}
+        self.unplaced: set[tuple[int, int, int]] = set()  # records for which there was no room
         for family in (IPV4, IPV6):
             self.editor.families[family].state = UNSURE
             self.set_doubt(family, MIRROR_BEHIND)
@@ -66,29 +66,29 @@ class Tables:
             self.code.set_doubt(self._editor, family, reason)
 
     def put(self, kind: int, number: int, address: int, content: bytes | None) -> None:
-        """Set one fact, or remove it."""
-        facts, name = self._facts.setdefault(kind, {}), (kind, number, address)
-        if facts.get((number, address)) == content and name not in self.unplaced:
+        """Set one record, or remove it."""
+        records, name = self._records.setdefault(kind, {}), (kind, number, address)
+        if records.get((number, address)) == content and name not in self.unplaced:
             return
         data = ctypes.create_string_buffer(content or b"")
         size = -1 if content is None else len(content)
         key = number << 8 | kind, address >> 64, address & WORD
-        placed = self.code.put_fact(self._editor, *key, ctypes.addressof(data), size)
+        placed = self.code.put_record(self._editor, *key, ctypes.addressof(data), size)
         (self.unplaced.discard if placed else self.unplaced.add)(name)
         if content is None:
-            del facts[number, address]
+            del records[number, address]
         else:
-            facts[number, address] = content
+            records[number, address] = content
 
-    def replace(self, kind: int, facts: Facts) -> None:
-        """Make these the only facts of their kind."""
-        for key, content in facts.items():
+    def replace(self, kind: int, records: Records) -> None:
+        """Make these the only records of their kind."""
+        for key, content in records.items():
             self.put(kind, *key, content)
-        for key in self._facts.get(kind, {}).keys() - facts.keys():
+        for key in self._records.get(kind, {}).keys() - records.keys():
             self.put(kind, *key, None)
 
     def count(self, kind: int) -> int:
-        return len(self._facts.get(kind, ()))
+        return len(self._records.get(kind, ()))
 
     def start_loading(self, family: int) -> None:
         """Forget a family's routes, and give their memory back."""

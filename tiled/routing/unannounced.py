@@ -196,7 +196,9 @@ class Unannounced:
                 return
             try:
                 self.look(everything=False)
-            except Exception as error:  # without this thread, tiles would trust old facts for ever
+            except (
+                Exception
+            ) as error:  # without this thread, tiles would trust old records for ever
                 log.warning("cannot read path MTUs and network settings: %s", error)
                 self._wake.wait(ERROR_PAUSE)
 

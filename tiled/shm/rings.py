@@ -1,4 +1,4 @@
-"""The sizes of pools, rings and desks, and their first contents."""
+"""The sizes of pools, rings and control blocks, and their first contents."""
 
 import ctypes
 import fcntl
@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Sequence
 
 from tiled.abi import layout
-from tiled.abi.layout import CHUNK_SHIFT, PAGE, Desk, DeskTile, Ring, Slot
+from tiled.abi.layout import CHUNK_SHIFT, PAGE, ConsumerControl, Ring, Slot, TileControl
 from tiled.jit.layout import CACHE_LINE, offset_of, round_up
 from tiled.shm.mapping import Mapping
 from tiled.shm.segment import write_header
@@ -64,15 +64,17 @@ def fill_copy_ring(address: int, depth: int, stride: int) -> None:
     Ring.at(address).stride = stride
 
 
-def desk_stride(send_ring_size: int) -> int:
-    return DeskTile.SIZE + (send_ring_size and send_ring_size + layout.SEND_OVERRUN)
+def control_stride(send_ring_size: int) -> int:
+    return TileControl.SIZE + (send_ring_size and send_ring_size + layout.SEND_OVERRUN)
 
 
-def desk_size(tiles: int, send_ring_size: int) -> int:
-    return round_up(Desk.SIZE + tiles * desk_stride(send_ring_size), os.sysconf("SC_PAGE_SIZE"))
+def control_size(tiles: int, send_ring_size: int) -> int:
+    return round_up(
+        ConsumerControl.SIZE + tiles * control_stride(send_ring_size), os.sysconf("SC_PAGE_SIZE")
+    )
 
 
-def make_desk(size: int) -> int:
+def make_control_block(size: int) -> int:
     """A memfd that nobody can shrink: a truncated mapping would kill the tile that reads it."""
     fd = os.memfd_create("tiled-desk", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:

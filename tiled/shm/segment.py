@@ -32,7 +32,7 @@ class NoSpace(ResourceError):
 
 
 @dataclass
-class Segment:
+class ShmSegment:
     path: Path
     kind: int
     label: bytes
@@ -125,7 +125,9 @@ class Store:
         digest = hashlib.sha256(os.fsencode(os.path.realpath(run_dir))).hexdigest()
         self.prefix = f"tiled-{digest[:12]}-"
 
-    def _reserve(self, folder: Path, kind: int, size: int, node: int | None, huge: bool) -> Segment:
+    def _reserve(
+        self, folder: Path, kind: int, size: int, node: int | None, huge: bool
+    ) -> ShmSegment:
         # A random name, so that no other user can take it first.
         path = folder / f"{self.prefix}{KINDS[kind]}-{os.urandom(6).hex()}"
         if folder == SHM:
@@ -146,12 +148,12 @@ class Store:
             raise
         finally:
             os.close(fd)
-        return Segment(path, kind, b"", memory)
+        return ShmSegment(path, kind, b"", memory)
 
     @contextmanager
     def create(
         self, kind: int, size: int, label: bytes, *, node: int | None = None, huge: bool = False
-    ) -> Iterator[Segment]:
+    ) -> Iterator[ShmSegment]:
         """Make a segment for the caller to fill in. It is valid once the block has ended."""
         size += len(label)
         segment = None
@@ -178,7 +180,7 @@ class Store:
         folders = SHM, *huge_page_folders()
         return sorted(path for folder in folders for path in folder.glob(self.prefix + "*"))
 
-    def adopt(self) -> list[Segment]:
+    def adopt(self) -> list[ShmSegment]:
         """What an earlier daemon of this user left. Whatever cannot be used is removed."""
         found = []
         for path in self.paths():
@@ -194,5 +196,5 @@ class Store:
                     continue
                 length = header.label_length
                 label = os.pread(file.fileno(), length, header.size - length)
-                found.append(Segment(path, kind, label, Mapping(header.size, file.fileno())))
+                found.append(ShmSegment(path, kind, label, Mapping(header.size, file.fileno())))
         return found

@@ -199,7 +199,7 @@ class Consumers:
             new = {lane for lane in lanes if lane.kind != "first"}
             new.difference_update(*(each.lanes for each in channel.consumers))
             self.check_memory(
-                peer, accounts.desk_size(channel, role) + sum(lane.size for lane in new)
+                peer, accounts.control_size(channel, role) + sum(lane.size for lane in new)
             )
             cursors = earlier.last_cursors if earlier else ()
             memory = self.channels.memory

@@ -14,7 +14,7 @@ from tiled.jit.layout import address_of
 from tiled.providers.socket.messages import HEADROOM
 from tiled.ring.publishing import Run, offer, publish, shape_of
 from tiled.wire.addresses import destination_of, flow_hash, is_multicast, pick, source_of
-from tiled.worker.layout import BUCKET_BITS, BY_FIELD, BY_PORT, Binding, Channel, Tile
+from tiled.worker.layout import BUCKET_BITS, BY_FIELD, BY_PORT, Binding, Tile, TileChannel
 
 _SPREAD: Final = 0x2545F4914F6CDD1D
 
@@ -65,7 +65,9 @@ def find_binding(tile: Tile, ip: int, six: bool, port: int, interface: int) -> i
 
 
 @inline
-def shard_of(channel: Channel, position: int, ip: int, six: bool, payload: int, length: int) -> int:
+def shard_of(
+    channel: TileChannel, position: int, ip: int, six: bool, payload: int, length: int
+) -> int:
     if channel.shard_by == BY_PORT:
         return position % channel.shards
     if channel.shard_by == BY_FIELD:
@@ -97,7 +99,7 @@ def _run_of_one(tile: Tile, datagram: Datagram) -> Run:
 @routine
 def deliver(tile: Tile, binding: Binding, datagram: Datagram) -> int:
     """Publish one datagram, or count the drop. Returns the chunk that is free."""
-    channel, shard, length = Channel.at(binding.channel), 0, datagram.length
+    channel, shard, length = TileChannel.at(binding.channel), 0, datagram.length
     # Behind unusually long headers, a copy ring's chunk holds a little less.
     headers = datagram.payload - datagram.frame
     room = channel.max_datagram + min(0, HEADER_ROOM - headers)
@@ -109,11 +111,11 @@ def deliver(tile: Tile, binding: Binding, datagram: Datagram) -> int:
     if channel.shards > 1:
         six = datagram.flags & IPV6 != 0
         shard = shard_of(channel, binding.position, datagram.ip, six, datagram.payload, length)
-    publish(tile, channel.outlets[shard], _run_of_one(tile, datagram))
+    publish(tile, channel.producers[shard], _run_of_one(tile, datagram))
     return tile.single.chunk
 
 
 @routine
-def tap(tile: Tile, channel: Channel, datagram: Datagram) -> None:
+def tap(tile: Tile, channel: TileChannel, datagram: Datagram) -> None:
     """Copy a sent frame for a capture."""
     offer(tile, channel.tap, _run_of_one(tile, datagram))

@@ -27,7 +27,7 @@ from tiled.tile.delivery import find_binding
 from tiled.wire.addresses import flow_hash, is_ipv4, is_loopback, is_multicast, mapped
 from tiled.wire.build import write_ip, write_ipv4, write_udp
 from tiled.wire.checksum import sum_addresses, sum_plain_ipv4
-from tiled.worker.layout import FLOWS, Channel, Endpoint, Flow, Tile
+from tiled.worker.layout import FLOWS, Flow, Tile, TileChannel, TxSockets
 
 EPOCH_NS: Final = 1_000_000_000  # asking again tells the mirror that a neighbour is in use
 LOOPBACK_IPV4: Final = 0x0100007F
@@ -49,12 +49,12 @@ def header_of(flow: Flow) -> Send:
 
 
 @inline
-def _choose_source(channel: Channel, flow: Flow) -> bool:
+def _choose_source(channel: TileChannel, flow: Flow) -> bool:
     """False unless the channel may send from there."""
     header = header_of(flow)
     flow.fd = -1
-    for index in range(channel.endpoint_count):
-        endpoint = Endpoint.at(channel.endpoints, index)
+    for index in range(channel.tx_port_count):
+        endpoint = TxSockets.at(channel.tx_sockets, index)
         if header.source_port == endpoint.port or header.source_port == 0:
             flow.source_port, flow.fd = endpoint.port, endpoint.fd6 if flow.six else endpoint.fd4
             break
@@ -70,7 +70,7 @@ def _choose_source(channel: Channel, flow: Flow) -> bool:
 
 
 @inline
-def _ask(tile: Tile, channel: Channel, flow: Flow, hashed: int) -> Route:
+def _ask(tile: Tile, channel: TileChannel, flow: Flow, hashed: int) -> Route:
     header, query, route = header_of(flow), tile.query, tile.route
     high, low = header.destination_high, header.destination_low
     has_source = flow.source_high | flow.source_low != 0
@@ -115,7 +115,7 @@ def _write_tunnel(route: Route, ip: int, six: bool, tos: int, ttl: int) -> int:
 
 
 @inline
-def _write_template(channel: Channel, flow: Flow, route: Route) -> None:
+def _write_template(channel: TileChannel, flow: Flow, route: Route) -> None:
     header, frame, six = header_of(flow), address_of(flow.template), flow.six != 0
     destination = header.destination_high, header.destination_low
     usual_ttl = 1 if is_multicast(destination[0], destination[1]) else route.ttl
@@ -139,7 +139,7 @@ def _write_template(channel: Channel, flow: Flow, route: Route) -> None:
 
 
 @routine
-def _decide(tile: Tile, channel: Channel, flow: Flow) -> None:
+def _decide(tile: Tile, channel: TileChannel, flow: Flow) -> None:
     header = header_of(flow)
     flow.channel, flow.epoch, flow.room = address_of(channel), tile.epoch, channel.max_datagram
     flow.six = not is_ipv4(header.destination_high, header.destination_low)
@@ -174,7 +174,7 @@ def _decide(tile: Tile, channel: Channel, flow: Flow) -> None:
 
 
 @inline
-def find_flow(tile: Tile, channel: Channel, record: int, previous: Flow) -> Flow:
+def find_flow(tile: Tile, channel: TileChannel, record: int, previous: Flow) -> Flow:
     """The flow of a `Send`. The consumer may be rewriting that, so each word is read once."""
     high, low = raw.load64_once(record), raw.load64_once(record + 8)
     source_high, source_low = raw.load64_once(record + 16), raw.load64_once(record + 24)

@@ -23,7 +23,7 @@ from tiled.ring.publishing import announce
 from tiled.tile.delivery import Datagram, deliver
 from tiled.tile.receive import count_batch
 from tiled.wire.build import write_headers_before
-from tiled.worker.layout import Binding, Inlet, Tile
+from tiled.worker.layout import Binding, RxSocket, Tile
 
 SHORTEST_PIECE: Final = 1024  # below this, our copy costs less than the kernel's further vector
 
@@ -78,42 +78,42 @@ def _deliver_segments(
 
 
 @routine
-def _receive_from(tile: Tile, inlet: Inlet) -> int:
+def _receive_from(tile: Tile, rx_socket: RxSocket) -> int:
     """Returns how many messages came. One may hold many datagrams, merged by the kernel."""
-    inbox, books, binding = tile.inbox, Counters.at(tile.counters), inlet.binding
-    piece = inlet.piece if inlet.piece else inbox.capacity
-    count = receive_messages(inbox, inlet.fd, max(inlet.parts, 1), piece)
+    inbox, counters, binding = tile.inbox, Counters.at(tile.counters), rx_socket.binding
+    piece = rx_socket.piece if rx_socket.piece else inbox.capacity
+    count = receive_messages(inbox, rx_socket.fd, max(rx_socket.parts, 1), piece)
     if not count:
         return 0
-    now, before = raw.clock_ns(time.CLOCK_REALTIME), books.rx_packets[c.BY_KERNEL]
-    inlet.parts = inlet.piece = 0  # unless merged datagrams come again
+    now, before = raw.clock_ns(time.CLOCK_REALTIME), counters.rx_packets[c.BY_KERNEL]
+    rx_socket.parts = rx_socket.piece = 0  # unless merged datagrams come again
     for index in range(count):
         message, name = inbox.messages[index], inbox.incoming[index].name
         destination, interface, to_many, segment = read_control(
             message, (binding.high, binding.low), binding.interface
         )
-        if to_many and not inlet.takes_broadcast:
+        if to_many and not rx_socket.takes_broadcast:
             continue
-        source, ports = sender_of(name, inlet.six != 0), (name.port, binding.port)
-        flags = KERNEL_PATH | inlet.six * IPV6 | to_many * TO_MANY
+        source, ports = sender_of(name, rx_socket.six != 0), (name.port, binding.port)
+        flags = KERNEL_PATH | rx_socket.six * IPV6 | to_many * TO_MANY
         envelope = Envelope(source, destination, ports, flags, interface, now)
         total = message.length
         segment = segment if 0 < segment < total else total
-        books.rx_bytes[c.BY_KERNEL] += total
+        counters.rx_bytes[c.BY_KERNEL] += total
         if raw.likely(segment == total and total <= piece):
             landing = inbox.landings[index * inbox.parts]
-            books.rx_packets[c.BY_KERNEL] += 1
+            counters.rx_packets[c.BY_KERNEL] += 1
             deliver_bare(tile, binding, landing, landing.payload, total, envelope)
         else:
             held = _deliver_segments(tile, binding, index, total, segment, envelope)
             if SHORTEST_PIECE <= segment <= inbox.capacity:  # expect more of the same
-                wanted = max(max(inlet.parts, inbox.parts - 1), held)
-                inlet.parts = min(wanted, min(inbox.chunks, LARGEST // segment))
-                inlet.piece = segment
+                wanted = max(max(rx_socket.parts, inbox.parts - 1), held)
+                rx_socket.parts = min(wanted, min(inbox.chunks, LARGEST // segment))
+                rx_socket.piece = segment
         if tile.delivered >= tile.batch:
             announce(tile)
-    if books.rx_packets[c.BY_KERNEL] > before:
-        count_batch(books, books.rx_packets[c.BY_KERNEL] - before)
+    if counters.rx_packets[c.BY_KERNEL] > before:
+        count_batch(counters, counters.rx_packets[c.BY_KERNEL] - before)
     return count
 
 
@@ -122,7 +122,7 @@ def receive_kernel(tile: Tile) -> int:
     """One batch from each ready socket. Those that filled it stay ready."""
     total = kept = 0
     for index in range(tile.ready_count):
-        count = _receive_from(tile, Inlet.at(tile.ready[index]))
+        count = _receive_from(tile, RxSocket.at(tile.ready[index]))
         total += count
         if count == tile.inbox.limit:
             tile.ready[kept] = tile.ready[index]

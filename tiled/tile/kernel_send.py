@@ -7,7 +7,7 @@ from typing import Final
 from tiled.abi import counters as c
 from tiled.abi import formats as f
 from tiled.abi.counters import Counters
-from tiled.abi.layout import IPV6, KERNEL_PATH, SENT, AccountTile
+from tiled.abi.layout import IPV6, KERNEL_PATH, SENT, TileStatus
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
@@ -17,7 +17,7 @@ from tiled.tile.delivery import Datagram, tap
 from tiled.tile.flows import header_of
 from tiled.wire.addresses import is_ipv4
 from tiled.wire.build import write_headers_before
-from tiled.worker.layout import Channel, Flow, Sender, Tile
+from tiled.worker.layout import Flow, Sender, Tile, TileChannel
 
 RETRY_NS: Final = 200_000  # after the socket's buffer was full
 MERGE_RETRY_NS: Final = 10_000_000_000
@@ -28,10 +28,10 @@ END, REASON, SOURCE_PORT = 5, 6, 7
 
 @inline
 def drop(tile: Tile, sender: Sender, reason: int, count: int) -> None:
-    books = Counters.at(tile.counters)
-    books.accepted += count
-    books.tx_dropped[reason] += count
-    AccountTile.at(sender.account).send_dropped[reason] += count
+    counters = Counters.at(tile.counters)
+    counters.accepted += count
+    counters.tx_dropped[reason] += count
+    TileStatus.at(sender.status).send_dropped[reason] += count
 
 
 @routine
@@ -61,7 +61,7 @@ def gather(tile: Tile, sender: Sender, flow: Flow, payload: int, length: int, en
 
 
 @routine
-def _tap(tile: Tile, channel: Channel, index: int) -> None:
+def _tap(tile: Tile, channel: TileChannel, index: int) -> None:
     """Copy a sent message for a capture. A source that the kernel chose is shown as zeros."""
     message, outgoing = tile.outbox.messages[index], tile.outbox.outgoing[index]
     name, note, payload = outgoing.name, outgoing.note, address_of(tile.scratch) + HEADROOM
@@ -90,11 +90,11 @@ def _drop_reason(error: int) -> int:
 @routine
 def send_gathered(tile: Tile, sender: Sender) -> None:
     """Make the call, and move the sender's tail past all that was sent or dropped."""
-    outbox, books, account = tile.outbox, Counters.at(tile.counters), AccountTile.at(sender.account)
-    channel = Channel.at(sender.channel)
-    # If we die in the call, our successor skips these and books them. None is sent twice.
-    books.in_hand = outbox.used_vectors
-    account.send_taken = outbox.outgoing[outbox.count - 1].note[END]
+    outbox, counters, status = tile.outbox, Counters.at(tile.counters), TileStatus.at(sender.status)
+    channel = TileChannel.at(sender.channel)
+    # If we die in the call, our successor skips these and counters them. None is sent twice.
+    counters.in_hand = outbox.used_vectors
+    status.send_taken = outbox.outgoing[outbox.count - 1].note[END]
     done = 0
     while done < outbox.count:
         result = send_messages(outbox, done)
@@ -108,17 +108,17 @@ def send_gathered(tile: Tile, sender: Sender) -> None:
             break
         for index in range(done, done + max(result, 1)):
             count, outgoing = outbox.messages[index].vector_count, outbox.outgoing[index]
-            books.in_hand -= count
+            counters.in_hand -= count
             sender.tail = outgoing.note[END]
             if result < 0:
                 drop(tile, sender, _drop_reason(-result), count)
                 continue
-            books.accepted += count
-            books.tx_packets[c.BY_KERNEL] += count
-            books.tx_bytes[c.BY_KERNEL] += outgoing.bytes
-            books.kernel_reasons[outgoing.note[REASON]] += count
+            counters.accepted += count
+            counters.tx_packets[c.BY_KERNEL] += count
+            counters.tx_bytes[c.BY_KERNEL] += outgoing.bytes
+            counters.kernel_reasons[outgoing.note[REASON]] += count
             if channel.tap:
                 _tap(tile, channel, index)
         done += max(result, 1)
-    account.send_taken = sender.tail
-    books.in_hand = outbox.count = outbox.used_vectors = 0
+    status.send_taken = sender.tail
+    counters.in_hand = outbox.count = outbox.used_vectors = 0

@@ -49,7 +49,7 @@ def _poll(tile: Tile, timeout_ms: int) -> int:
             tile.watchers[fd] & layout.WATCHER_KIND,
             tile.watchers[fd] & ~layout.WATCHER_KIND,
         )
-        if kind == layout.INLET and not tile.stop_at:
+        if kind == layout.RX_SOCKET and not tile.stop_at:
             tile.ready[tile.ready_count] = record
             tile.ready_count += 1
         elif kind == layout.SENDER:
@@ -108,14 +108,14 @@ def turn(tile: Tile) -> int:
 @export
 def run(tile: Tile) -> int:
     """Returns once it has been told to stop and has sent what it had, or its queues are broken."""
-    books, work = Counters.at(tile.counters), 0
+    counters, work = Counters.at(tile.counters), 0
     while True:
         now = raw.clock_ns(time.CLOCK_MONOTONIC)
         if work:
-            books.busy_ns += now - tile.now
+            counters.busy_ns += now - tile.now
             tile.last_work = now
         tile.now = now
-        books.heartbeat.store(now)
+        counters.heartbeat.store(now)
         if raw.unlikely(tile.posted.load() != tile.applied.load()):
             apply_edits(tile)
         if tile.queues and raw.unlikely(QueueState.at(tile.queues).fault.load() != 0):
@@ -133,5 +133,5 @@ def run(tile: Tile) -> int:
                 raw.pause()
             elif _sleep(tile) and tile.queues:
                 work = receive_fast(tile)
-                books.missed_wakeups += work != 0
+                counters.missed_wakeups += work != 0
                 tile.now = raw.clock_ns(time.CLOCK_MONOTONIC)

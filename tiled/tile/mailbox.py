@@ -1,6 +1,6 @@
 """The tile's side of the mailbox through which its control thread changes it."""
 
-from tiled.abi.layout import CHUNK_SHIFT, AccountTile, Ring, Slot
+from tiled.abi.layout import CHUNK_SHIFT, Ring, Slot, TileStatus
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of
@@ -8,29 +8,29 @@ from tiled.jit.machine import syscall_number
 from tiled.ring.publishing import read_cursor
 from tiled.tile.send import make_hot, remove_sender
 from tiled.worker import layout
-from tiled.worker.layout import NEVER, Edit, Outlet, Sender, Tile
+from tiled.worker.layout import NEVER, Edit, RingProducer, Sender, Tile
 
 SYS_SCHED_YIELD = syscall_number("sched_yield")
 
 
 @inline
-def _protect(outlet: Outlet, account: AccountTile) -> None:
+def _protect(producer: RingProducer, status: TileStatus) -> None:
     """Stop overwriting what this consumer has not released. A new one has a cursor below 0."""
-    cursor = account.cursor.load()
-    if not account.placed.load():
-        wanted = cursor if cursor >= 0 else outlet.head
-        cursor = min(max(wanted, outlet.head - outlet.mask - 1), outlet.head)
+    cursor = status.cursor.load()
+    if not status.placed.load():
+        wanted = cursor if cursor >= 0 else producer.head
+        cursor = min(max(wanted, producer.head - producer.mask - 1), producer.head)
         # A tile that was killed may have overwritten a few more than it announced.
-        while cursor < outlet.head:
-            if Slot.at(outlet.slots, cursor & outlet.mask).sequence.load() == cursor:
+        while cursor < producer.head:
+            if Slot.at(producer.slots, cursor & producer.mask).sequence.load() == cursor:
                 break
             cursor += 1
-        account.overwritten = max(0, cursor - wanted)
-        account.dropped_before = Ring.at(outlet.ring).dropped.load()
-        account.cursor.store(cursor)
-        account.placed.release(1)
-    outlet.account, outlet.limit = address_of(account), cursor + outlet.mask + 1
-    read_cursor(outlet)
+        status.overwritten = max(0, cursor - wanted)
+        status.dropped_before = Ring.at(producer.ring).dropped.load()
+        status.cursor.store(cursor)
+        status.placed.release(1)
+    producer.status, producer.limit = address_of(status), cursor + producer.mask + 1
+    read_cursor(producer)
 
 
 @export
@@ -41,16 +41,16 @@ def apply_edits(tile: Tile) -> None:
         if edit.action == layout.STORE:
             raw.store64(edit.target, edit.value)
         elif edit.action == layout.PROTECT:
-            _protect(Outlet.at(edit.target), AccountTile.at(edit.value))
+            _protect(RingProducer.at(edit.target), TileStatus.at(edit.value))
         elif edit.action == layout.RELEASE:
-            outlet = Outlet.at(edit.target)
-            read_cursor(outlet)
-            outlet.limit, outlet.account, outlet.cursor = NEVER, 0, 0
+            producer = RingProducer.at(edit.target)
+            read_cursor(producer)
+            producer.limit, producer.status, producer.cursor = NEVER, 0, 0
         elif edit.action == layout.ADD_SENDER:
             make_hot(tile, Sender.at(edit.target))
         elif edit.action == layout.REMOVE_SENDER:
             remove_sender(tile, Sender.at(edit.target))
-    tile.ready_count = 0  # an inlet may be gone
+    tile.ready_count = 0  # an rx_socket may be gone
     tile.epoch += 1
     tile.applied.release(posted)
     while tile.paused.acquire():

@@ -26,14 +26,14 @@ from tiled.wire.parse import (
     plain_ipv4_header_is_intact,
     starts_a_run,
 )
-from tiled.worker.layout import Binding, Channel, Tile
+from tiled.worker.layout import Binding, Tile, TileChannel
 
 UNUSABLE: Final = base.FRAME_TOO_LONG | base.FRAME_ERROR
 
 
 @inline
-def count_batch(books: Counters, count: int) -> None:
-    books.batches[min(64 - raw.leading_zeros(count - 1), c.BATCH_BUCKETS - 1)] += 1
+def count_batch(counters: Counters, count: int) -> None:
+    counters.batches[min(64 - raw.leading_zeros(count - 1), c.BATCH_BUCKETS - 1)] += 1
 
 
 @inline
@@ -50,17 +50,19 @@ def _drop_reason(verdict: int) -> int:
 @routine
 def _take_any(tile: Tile, frame: Frame, now: int) -> None:
     """Deliver or count any frame at all."""
-    books, found = Counters.at(tile.counters), tile.parsed
+    counters, found = Counters.at(tile.counters), tile.parsed
     if frame.flags & UNUSABLE:
-        books.rx_dropped[c.RX_CARD_ERROR if frame.flags & base.FRAME_ERROR else c.RX_TOO_LARGE] += 1
+        counters.rx_dropped[
+            c.RX_CARD_ERROR if frame.flags & base.FRAME_ERROR else c.RX_TOO_LARGE
+        ] += 1
         return
     lenient = frame.flags & base.CHECKSUM_MAY_BE_UNFINISHED != 0
     verdict = parse(frame.start, frame.length, found, lenient)
     if verdict > verdicts.UNFINISHED:
-        books.rx_dropped[_drop_reason(verdict)] += 1
+        counters.rx_dropped[_drop_reason(verdict)] += 1
         return
-    books.unfinished_checksums += verdict == verdicts.UNFINISHED
-    books.rx_bytes[c.BY_FAST] += found.length
+    counters.unfinished_checksums += verdict == verdicts.UNFINISHED
+    counters.rx_bytes[c.BY_FAST] += found.length
 
     interface, six = tile.interface, found.six != 0
     high, low = destination_of(found.ip, six)
@@ -71,13 +73,13 @@ def _take_any(tile: Tile, frame: Frame, now: int) -> None:
         remote = raw.load32(found.outer + f.IPV4_SOURCE)
         interface = tunnel_interface(tile.tables, local, remote, found.key) if tile.tables else 0
         if not interface or is_loopback(high, low):
-            books.rx_dropped[c.RX_BAD_TUNNEL] += 1
+            counters.rx_dropped[c.RX_BAD_TUNNEL] += 1
             return
-        books.rx_tunnelled += 1
+        counters.rx_tunnelled += 1
     port = raw.load_be16(found.udp + f.UDP_DESTINATION)
     binding = find_binding(tile, found.ip, six, port, interface) if interface else 0
     if not binding:
-        books.rx_dropped[c.RX_NO_CHANNEL] += 1
+        counters.rx_dropped[c.RX_NO_CHANNEL] += 1
         return
     to_many = is_multicast(high, low) or raw.load8(frame.start) & 1 != 0
     flags = six * IPV6 | to_many * TO_MANY | frame.flags & HARDWARE_TIME
@@ -97,7 +99,7 @@ def _measure_run(
     """
     frame, end = Frame.at(frames), frames + limit * Frame.SIZE
     flags, pattern = frame.flags, pattern_of(frame.start, six)
-    too_long = Channel.at(binding.channel).max_datagram + 1
+    too_long = TileChannel.at(binding.channel).max_datagram + 1
     lenient = flags & base.CHECKSUM_MAY_BE_UNFINISHED != 0
     any_source = binding.source_high | binding.source_low == 0
     payload_bytes = unfinished = 0
@@ -118,23 +120,26 @@ def _measure_run(
         frame.length = length
         payload_bytes += length
         frame = Frame.at(address_of(frame), 1)
-    books = Counters.at(tile.counters)
-    books.rx_bytes[c.BY_FAST] += payload_bytes
+    counters = Counters.at(tile.counters)
+    counters.rx_bytes[c.BY_FAST] += payload_bytes
     if verify:
-        books.unfinished_checksums += unfinished
+        counters.unfinished_checksums += unfinished
     return (address_of(frame) - frames) // Frame.SIZE
 
 
 @routine
 def _publish_by_shard(tile: Tile, binding: Binding, run: Run, six: bool) -> None:
-    channel, headers = Channel.at(binding.channel), f.ETHERNET + (f.IPV6 if six else f.IPV4) + f.UDP
+    channel, headers = (
+        TileChannel.at(binding.channel),
+        f.ETHERNET + (f.IPV6 if six else f.IPV4) + f.UDP,
+    )
     for index in range(run.size):
         frame = Frame.at(run.frames, index)
         ip, payload = frame.start + f.ETHERNET, frame.start + headers
         shard = shard_of(channel, binding.position, ip, six, payload, frame.length)
         publish(
             tile,
-            channel.outlets[shard],
+            channel.producers[shard],
             Run(address_of(frame), 1, run.shape, run.interface, run.now),
         )
 
@@ -158,9 +163,9 @@ def _take_run(tile: Tile, frames: int, limit: int, six: bool, now: int) -> int:
         run = Run(
             frames, count, shape_of(f.ETHERNET + ip_back, ip_back, flags), tile.interface, now
         )
-        channel = Channel.at(binding.channel)
+        channel = TileChannel.at(binding.channel)
         if raw.likely(channel.shards == 1):
-            publish(tile, channel.outlets[0], run)
+            publish(tile, channel.producers[0], run)
         else:
             _publish_by_shard(tile, binding, run, six)
     return count
@@ -191,9 +196,9 @@ def _take_frames(tile: Tile, count: int, now: int) -> None:
 def receive_fast(tile: Tile) -> int:
     count: int = provider.receive(tile.queues, address_of(tile.frames), tile.batch)
     if count:
-        books = Counters.at(tile.counters)
-        books.rx_packets[c.BY_FAST] += count
-        count_batch(books, count)
+        counters = Counters.at(tile.counters)
+        counters.rx_packets[c.BY_FAST] += count
+        count_batch(counters, count)
         _take_frames(tile, count, raw.clock_ns(time.CLOCK_REALTIME))
         announce(tile)
         provider.refill(tile.queues, address_of(tile.frames), count)

@@ -6,7 +6,7 @@ from typing import Final
 from tiled.abi import counters as c
 from tiled.abi import formats as f
 from tiled.abi.counters import Counters
-from tiled.abi.layout import IPV6, SEND_ALIGN, SENT, AccountTile, Send
+from tiled.abi.layout import IPV6, SEND_ALIGN, SENT, Send, TileStatus
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
@@ -22,7 +22,7 @@ from tiled.tile.frames import SEND_LENGTH, build, build_run, finish_for_a_captur
 from tiled.tile.kernel_receive import Envelope, deliver_bare
 from tiled.tile.kernel_send import drop, gather, send_gathered
 from tiled.wire.build import write_headers_before
-from tiled.worker.layout import NEVER, Binding, Channel, Flow, Sender, Tile
+from tiled.worker.layout import NEVER, Binding, Flow, Sender, Tile, TileChannel
 
 PACING_BURST_NS: Final = 1_000_000  # how far a paced channel may catch up after a pause
 PACED_HEADERS: Final = f.ETHERNET + f.IPV4 + f.UDP
@@ -54,7 +54,7 @@ def read_head(tile: Tile, sender: Sender) -> int:
 
 
 @routine
-def _tap(tile: Tile, channel: Channel, frame: int, ip: int, payload: int, length: int) -> None:
+def _tap(tile: Tile, channel: TileChannel, frame: int, ip: int, payload: int, length: int) -> None:
     flags = SENT | (raw.load8(ip) >> 4 == 6) * IPV6
     now = raw.clock_ns(time.CLOCK_REALTIME)
     datagram = Datagram(0, frame, ip, payload, length, flags, tile.interface, now)
@@ -62,13 +62,13 @@ def _tap(tile: Tile, channel: Channel, frame: int, ip: int, payload: int, length
 
 
 @routine
-def _send_locally(tile: Tile, channel: Channel, flow: Flow, record: int, length: int) -> None:
-    books, header, landing = Counters.at(tile.counters), header_of(flow), tile.inbox.landings[0]
-    books.accepted += 1
-    books.tx_packets[c.BY_LOCAL] += 1
-    books.tx_bytes[c.BY_LOCAL] += length
-    books.rx_packets[c.BY_LOCAL] += 1
-    books.rx_bytes[c.BY_LOCAL] += length
+def _send_locally(tile: Tile, channel: TileChannel, flow: Flow, record: int, length: int) -> None:
+    counters, header, landing = Counters.at(tile.counters), header_of(flow), tile.inbox.landings[0]
+    counters.accepted += 1
+    counters.tx_packets[c.BY_LOCAL] += 1
+    counters.tx_bytes[c.BY_LOCAL] += length
+    counters.rx_packets[c.BY_LOCAL] += 1
+    counters.rx_bytes[c.BY_LOCAL] += length
     fits = length <= tile.inbox.capacity
     payload = landing.payload if fits else address_of(tile.scratch) + HEADROOM
     raw.copy(payload, record + Send.SIZE, length)
@@ -86,7 +86,7 @@ def _send_locally(tile: Tile, channel: Channel, flow: Flow, record: int, length:
 
 
 @inline
-def _allowance(tile: Tile, channel: Channel) -> int:
+def _allowance(tile: Tile, channel: TileChannel) -> int:
     """Picoseconds of the channel's rate that are unused."""
     if not channel.pacer:
         return NEVER
@@ -100,7 +100,7 @@ def _allowance(tile: Tile, channel: Channel) -> int:
 @routine
 def _serve(tile: Tile, sender: Sender, head: int) -> int:
     """Take at most one batch, in order. Returns whether the tail moved."""
-    channel, outbox, start = Channel.at(sender.channel), tile.outbox, sender.tail
+    channel, outbox, start = TileChannel.at(sender.channel), tile.outbox, sender.tail
     allowance, spent = _allowance(tile, channel), 0
     if allowance <= 0:
         sender.not_before = tile.now - allowance // 1000
@@ -152,7 +152,7 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
             if spent >= allowance:
                 break
 
-    account = AccountTile.at(sender.account)
+    status = TileStatus.at(sender.status)
     if built:
         provider.submit(queues, address_of(tile.frames), built)
         Counters.at(tile.counters).accepted += built
@@ -161,8 +161,8 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
     if outbox.count:
         send_gathered(tile, sender)
     else:
-        sender.tail = account.send_taken = position
-    account.send_tail.release(sender.tail)
+        sender.tail = status.send_taken = position
+    status.send_tail.release(sender.tail)
     if spent:
         raw.fetch_add(channel.pacer, (spent + 500) // 1000)
     return sender.tail != start or (sender.not_before <= tile.now and position != start)
@@ -170,10 +170,10 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
 
 @inline
 def _flush(tile: Tile) -> None:
-    books = Counters.at(tile.counters)
+    counters = Counters.at(tile.counters)
     provider.flush(tile.queues)
-    books.tx_packets[c.BY_FAST] += tile.unflushed
-    books.tx_bytes[c.BY_FAST] += tile.unflushed_bytes
+    counters.tx_packets[c.BY_FAST] += tile.unflushed
+    counters.tx_bytes[c.BY_FAST] += tile.unflushed_bytes
     tile.unflushed = tile.unflushed_bytes = 0
     tile.outstanding = provider.complete(tile.queues)
 
@@ -188,7 +188,7 @@ def make_hot(tile: Tile, sender: Sender) -> None:
 @routine
 def _park(tile: Tile, sender: Sender) -> bool:
     """Tell the consumer to ring from now on. False if it has just written."""
-    parked = AccountTile.at(sender.account).parked
+    parked = TileStatus.at(sender.status).parked
     parked.store(parked.load() + 1)
     raw.fence_full()  # pairs with the fence between the consumer's head and its look at `parked`
     return read_head(tile, sender) == sender.tail
@@ -253,7 +253,7 @@ def remove_sender(tile: Tile, sender: Sender) -> None:
             sender.ring + (sender.tail & (sender.size - 1)), sender.tail, head
         )
         left += 1
-    account = AccountTile.at(sender.account)
-    account.send_taken = head
-    account.send_tail.release(head)
+    status = TileStatus.at(sender.status)
+    status.send_taken = head
+    status.send_tail.release(head)
     drop(tile, sender, c.TX_CONSUMER_GONE, left)

@@ -46,8 +46,8 @@ class SetChannel(Message):
     channel: int
     config: ChannelConfig
     interface: int  # 0 for any
-    inlets: list[list[tuple[int, Place, bool]]]  # for each tile; the flag: it takes broadcasts
-    endpoints: list[list[tuple[int, int, int]]]  # for each tile: port, IPv4 and IPv6 socket or -1
+    rx_sockets: list[list[tuple[int, Place, bool]]]  # for each tile; the flag: it takes broadcasts
+    tx_sockets: list[list[tuple[int, int, int]]]  # for each tile: port, IPv4 and IPv6 socket or -1
 
 
 class DropChannel(Message):
@@ -62,12 +62,12 @@ class SetRetired(Message):
 
 
 class SetConsumer(Message):
-    """Descriptors: its account; then, unless it has yet to come back, its desk and doorbells."""
+    """Descriptors: its status; then, unless it has yet to come back, its control and doorbells."""
 
     consumer: str
     channel: int
     lane: int | None  # None if it only sends
-    first_tile: int  # where this worker's tiles start among the account's
+    first_tile: int  # where this worker's tiles start among the status's
 
 
 class DropConsumer(Message):
@@ -114,7 +114,7 @@ class Upstream(Message):
     losses: dict[str, int]
 
 
-Order = (
+Command = (
     Prepare
     | SetTables
     | Steer
@@ -129,4 +129,4 @@ Order = (
     | Sync
     | Stop
 )
-News = Hello | Started | Synced | Advised | Upstream | Refused
+Reply = Hello | Started | Synced | Advised | Upstream | Refused

@@ -22,7 +22,7 @@ BUCKET_BITS: Final = 13
 BY_FLOW, BY_PORT, BY_FIELD = range(3)
 
 # The low bits of an entry of `Tile.watchers`. The rest is the record's address.
-INLET, SENDER, MAIL = 1, 2, 3
+RX_SOCKET, SENDER, MAIL = 1, 2, 3
 WATCHER_KIND: Final = 3
 
 # Edit.action
@@ -32,7 +32,7 @@ STORE, PROTECT, RELEASE, ADD_SENDER, REMOVE_SENDER = range(5)
 STOPPED, FAULTED = range(2)
 
 
-class Outlet(Layout, size=128):
+class RingProducer(Layout, size=128):
     """A ring, as its tile sees it."""
 
     head: I64
@@ -42,17 +42,17 @@ class Outlet(Layout, size=128):
     slots: I64
     base: I64  # what slots count their chunks from
     stride: I64  # 0: it swaps
-    next: I64  # the shard's next outlet. One that swaps is the last.
+    next: I64  # the shard's next producer. One that swaps is the last.
     next_touched: I64
     ring: I64
-    account: I64  # its consumer's AccountTile; 0 while it overwrites
-    cursor: I64  # the address of the consumer's cursor; 0 while we have no desk
-    asleep: I64  # the address of the consumer's `Desk.asleep`
+    status: I64  # its consumer's TileStatus; 0 while it overwrites
+    cursor: I64  # the address of the consumer's cursor; 0 while we have no control
+    asleep: I64  # the address of the consumer's `ConsumerControl.asleep`
     woken_for: I64
     doorbell: I64
 
 
-class Endpoint(Layout):
+class TxSockets(Layout):
     """A port that a channel may send from, and its sockets; -1 for none."""
 
     port: I64
@@ -60,7 +60,7 @@ class Endpoint(Layout):
     fd6: I64
 
 
-class Channel(Layout):
+class TileChannel(Layout):
     max_datagram: I64
     shards: I64
     shard_by: I64
@@ -68,18 +68,18 @@ class Channel(Layout):
     field_bytes: I64
     field_is_big: I64
     field_shift: I64
-    tap: I64  # the outlet that takes copies of sent frames; 0 for none
+    tap: I64  # the producer that takes copies of sent frames; 0 for none
     pacer: I64  # a word that all tiles share: when the next packet is due; 0 for no pacing
     packet_cost: I64  # picoseconds
     byte_cost: I64
-    endpoints: I64
-    endpoint_count: I64
+    tx_sockets: I64
+    tx_port_count: I64
     address_high: I64  # the only source that it may use; both words 0 for any
     address_low: I64
     interface: I64
     ttl: I64  # 0: the route's
     tos: I64
-    outlets: Array[int] = array(I64, MAX_SHARDS)  # the first of each shard
+    producers: Array[int] = array(I64, MAX_SHARDS)  # the first of each shard
 
 
 class Binding(Layout):
@@ -96,7 +96,7 @@ class Binding(Layout):
     next: I64
 
 
-class Inlet(Layout):
+class RxSocket(Layout):
     """A kernel socket that this tile reads."""
 
     binding: Binding  # the kernel has done the matching
@@ -114,7 +114,7 @@ class Sender(Layout):
     head: I64  # the address of the consumer's `send_head`
     ring: I64
     size: I64
-    account: I64
+    status: I64
     channel: I64
     doorbell: I64
     is_hot: I64
@@ -172,7 +172,7 @@ class Tile(Layout):
     next_poll: I64
     wake_at: I64  # when a waiting sender may go on
     stop_at: I64  # 0 while it runs
-    touched: I64  # the outlets with something to announce
+    touched: I64  # the producers with something to announce
     delivered: I64  # packets that are published with that announcement
     local_time: I64  # the timestamp of this batch of local deliveries
     hot: I64
@@ -183,7 +183,7 @@ class Tile(Layout):
     epoch_ends: I64
     generation: I64
     ready_count: I64
-    ready: Array[int] = array(I64, MAX_READY)  # inlets that may hold more
+    ready: Array[int] = array(I64, MAX_READY)  # rx_sockets that may hold more
 
     edits: I64 = new_line()
     edit_count: I64

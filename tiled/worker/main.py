@@ -68,10 +68,10 @@ class Worker:
             if self._link.fileno() in ready:
                 steps = protocol.receiving(self._link)
                 body, fds = protocol.block_on(steps, self._link, select.POLLIN, None)
-                order = protocol.decode(body, commands.Order)
-                if isinstance(order, commands.Stop):
+                command = protocol.decode(body, commands.Command)
+                if isinstance(command, commands.Stop):
                     return
-                self._obey(order, fds)
+                self._obey(command, fds)
                 protocol.close_all(fds)
 
     def _check(self, card: Card) -> None:
@@ -86,13 +86,13 @@ class Worker:
             self._losses = dict(losses)
             self.tell(commands.Upstream(losses))
 
-    def _obey(self, order: commands.Order, fds: list[int]) -> None:
+    def _obey(self, command: commands.Command, fds: list[int]) -> None:
         """Takes out of `fds` those that must stay open."""
-        match order:
+        match command:
             case commands.Prepare():
-                self._prepared = order
-                for tile, chunks in enumerate(order.chunks):
-                    geometry, own = (order.settings, order.needs, chunks), fds[2 * tile :]
+                self._prepared = command
+                for tile, chunks in enumerate(command.chunks):
+                    geometry, own = (command.settings, command.needs, chunks), fds[2 * tile :]
                     self._runners.append(Runner(self._loop, *geometry, own[:2]))
                 self._wirings = [Wiring(runner) for runner in self._runners]
             case commands.SetTables():
@@ -102,36 +102,39 @@ class Worker:
                     runner.commit()
                 self._tables = tables
             case commands.Steer():
-                self._steering = order.steering
+                self._steering = command.steering
                 if self._card:
                     self._steer(self._card)
             case commands.AddLane():
                 for wiring, fd in zip(self._wirings, fds, strict=True):
-                    wiring.add_lane(order, fd)
+                    wiring.add_lane(command, fd)
             case commands.DropLane():
                 for wiring in self._wirings:
-                    wiring.drop_lane(order.lane)
+                    wiring.drop_lane(command.lane)
             case commands.SetChannel():
-                pacer = Mapping(PAGE, fds[-1]) if order.config.send_rate else None
+                pacer = Mapping(PAGE, fds[-1]) if command.config.send_rate else None
                 for tile, wiring in enumerate(self._wirings):
-                    wiring.set_channel(order, tile, fds, pacer)
+                    wiring.set_channel(command, tile, fds, pacer)
                 # The caller closes the old ones in place of these.
-                self._sockets[order.channel], fds[:] = fds[:], self._sockets.get(order.channel, [])
+                self._sockets[command.channel], fds[:] = (
+                    fds[:],
+                    self._sockets.get(command.channel, []),
+                )
             case commands.DropChannel():
                 for wiring in self._wirings:
-                    wiring.drop_channel(order.channel)
-                fds += self._sockets.pop(order.channel, [])
+                    wiring.drop_channel(command.channel)
+                fds += self._sockets.pop(command.channel, [])
             case commands.SetRetired():
-                self._wirings[order.tile].set_retired(fds)
+                self._wirings[command.tile].set_retired(fds)
             case commands.SetConsumer():
-                self._set_consumer(order, fds)
+                self._set_consumer(command, fds)
             case commands.DropConsumer():
                 for wiring in self._wirings:
-                    wiring.drop_consumer(order.consumer)
+                    wiring.drop_consumer(command.consumer)
             case commands.Start():
-                self._start(order)
+                self._start(command)
             case commands.Sync():
-                self.tell(commands.Synced(self._audit() if order.audit else []))
+                self.tell(commands.Synced(self._audit() if command.audit else []))
 
     def _steer(self, card: Card) -> None:
         try:
@@ -147,13 +150,13 @@ class Worker:
             self._advice = advice
             self.tell(commands.Advised(advice))
 
-    def _set_consumer(self, order: commands.SetConsumer, fds: list[int]) -> None:
+    def _set_consumer(self, command: commands.SetConsumer, fds: list[int]) -> None:
         memory = [map_segment(fds[0], ACCOUNT)]
         if len(fds) > 1:  # its header is the consumer's to write, so only the seals are believed
             memory.append(Mapping(os.fstat(fds[1]).st_size, fds[1], writable=False))
         doorbells, fds[2:] = fds[2:] or [-1] * len(self._wirings), []
         for tile, wiring in enumerate(self._wirings):
-            wiring.set_consumer(order, tile, memory, doorbells[tile])
+            wiring.set_consumer(command, tile, memory, doorbells[tile])
 
     def _audit(self) -> list[dict[str, int]]:
         if self._card:
@@ -166,39 +169,39 @@ class Worker:
             counts.append(runner.audit(wiring.swapping_rings(), held))
         return counts
 
-    def _start(self, order: commands.Start) -> None:
+    def _start(self, command: commands.Start) -> None:
         settings, needs = self._prepared.settings, self._prepared.needs
         memory = [
             runner.deal_chunks(wiring.swapping_rings())
             for runner, wiring in zip(self._runners, self._wirings, strict=True)
         ]
         trouble = None
-        if self._open_card and order.link:
+        if self._open_card and command.link:
             try:
                 with ExitStack() as attempt:
                     card = attempt.enter_context(
-                        self._open_card(order.link, settings, needs, memory)
+                        self._open_card(command.link, settings, needs, memory)
                     )
                     card.steer(self._steering)
                     self._stack.push(attempt.pop_all())
             except ResourceError as error:
-                if order.must_open:
+                if command.must_open:
                     raise
                 trouble = str(error)
             else:
                 self._card = card
                 self._report_advice(card)
                 for runner, queues in zip(self._runners, card.tiles, strict=True):
-                    runner.connect(queues, order.link.index)
+                    runner.connect(queues, command.link.index)
                 for fd in card.event_fds:
                     self._waiter.register(fd, select.POLLIN)
 
         self._stack.callback(self._stop_tiles)  # before the card closes
-        prepare = sandbox.drop_thread_capabilities if order.sandbox else lambda: None
+        prepare = sandbox.drop_thread_capabilities if command.sandbox else lambda: None
         for number, runner in enumerate(self._runners):
             cpu = settings.cpus[number] if settings.cpus else None
             runner.start(f"tile{number}", cpu, prepare, self._tile_ended)
-        if order.sandbox:
+        if command.sandbox:
             sandbox.close_sandbox(
                 needs.steering_capabilities if self._card else (), needs.system_calls
             )

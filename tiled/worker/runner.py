@@ -49,8 +49,8 @@ class Runner:
         fcntl.flock(fds[0], fcntl.LOCK_EX)
         self.pool = map_segment(fds[0], POOL, populate=True)
         self._counters = map_segment(fds[1], COUNTERS)
-        self.books = Counters.at(self._counters.address)
-        settle(self.books)
+        self.counters = Counters.at(self._counters.address)
+        settle(self.counters)
 
         self._memory = Mapping(Tile.SIZE)
         self.tile = tile = Tile.at(self._memory.address)
@@ -118,7 +118,7 @@ class Runner:
             self.tile.inbox, free[:staged], self.needs.stride, self._tiles
         )
         self.spare = free[staged:]
-        events = address_of(self.books.events)
+        events = address_of(self.counters.events)
         return TileMemory(
             self.pool.address, self.pool.size, free[staged:wanted], self._chunk(0), events
         )

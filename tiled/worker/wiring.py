@@ -1,4 +1,4 @@
-"""Turns orders about channels, lanes and consumers into the records that one tile reads.
+"""Turns commands about channels, lanes and consumers into the records that one tile reads.
 
 Whatever a record points to is kept alive here until the tile has committed to forgetting it.
 """
@@ -11,14 +11,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tiled.abi.formats import address_words
-from tiled.abi.layout import RING, Account, AccountTile, Desk, DeskTile, Ring
+from tiled.abi.layout import RING, ConsumerControl, ConsumerStatus, Ring, TileControl, TileStatus
 from tiled.config import ChannelConfig, PayloadField
 from tiled.config.consistency import EVERY_ADDRESS, unicast_addresses
 from tiled.jit.layout import address_of
 from tiled.providers.socket.ports import Place
 from tiled.shm.mapping import Mapping, map_segment
 from tiled.worker import commands, layout
-from tiled.worker.layout import NEVER, Binding, Channel, Endpoint, Inlet, Outlet, Sender
+from tiled.worker.layout import (
+    NEVER,
+    Binding,
+    RingProducer,
+    RxSocket,
+    Sender,
+    TileChannel,
+    TxSockets,
+)
 from tiled.worker.runner import Runner
 
 Chain = tuple[str, int]  # a table of `Tile`, and an index into it
@@ -29,22 +37,22 @@ class _Lane:
     channel: int
     shard: int
     memory: Mapping
-    outlet: Outlet
+    producer: RingProducer
 
 
 @dataclass
 class _Channel:
-    record: Channel = field(default_factory=Channel)
+    record: TileChannel = field(default_factory=TileChannel)
     lanes: list[_Lane] = field(default_factory=list)
     bindings: list[tuple[Chain, Binding]] = field(default_factory=list)
-    inlets: list[Inlet] = field(default_factory=list)
+    rx_sockets: list[RxSocket] = field(default_factory=list)
     kept: list[Any] = field(default_factory=list)
 
 
 @dataclass
 class _Consumer:
     memory: list[Mapping]
-    outlet: Outlet | None
+    producer: RingProducer | None
     sender: Sender | None
 
 
@@ -79,11 +87,11 @@ class Wiring:
         self._exact_bindings = 0
         self._retired: dict[int, Mapping] = {}  # by inode
 
-    def outlets(self) -> list[Outlet]:
-        return [lane.outlet for lane in self._lanes.values()]
+    def producers(self) -> list[RingProducer]:
+        return [lane.producer for lane in self._lanes.values()]
 
     def swapping_rings(self) -> list[int]:
-        live = [lane.memory for lane in self._lanes.values() if not lane.outlet.stride]
+        live = [lane.memory for lane in self._lanes.values() if not lane.producer.stride]
         return [memory.address for memory in (*live, *self._retired.values())]
 
     def set_retired(self, fds: list[int]) -> None:
@@ -92,10 +100,10 @@ class Wiring:
         for gone in before.keys() - self._retired.keys():
             self._runner.take_back(before[gone].address)
 
-    def add_lane(self, order: commands.AddLane, fd: int) -> None:
+    def add_lane(self, command: commands.AddLane, fd: int) -> None:
         memory = map_segment(fd, RING, populate=True)
         ring = Ring.at(memory.address)
-        outlet = Outlet(
+        producer = RingProducer(
             head=ring.head.load(),
             announced=ring.head.load(),
             limit=NEVER,
@@ -105,35 +113,37 @@ class Wiring:
             stride=ring.stride,
             ring=memory.address,
         )
-        lane = self._lanes[order.lane] = _Lane(order.channel, order.shard, memory, outlet)
-        self._channels[order.channel].lanes.append(lane)
-        self._relink_outlets(lane)
+        lane = self._lanes[command.lane] = _Lane(command.channel, command.shard, memory, producer)
+        self._channels[command.channel].lanes.append(lane)
+        self._relink_producers(lane)
 
     def drop_lane(self, number: int) -> None:
         lane = self._lanes.pop(number)
         channel = self._channels[lane.channel]
         channel.lanes = [other for other in channel.lanes if other is not lane]
-        self._relink_outlets(lane)
+        self._relink_producers(lane)
 
-    def _relink_outlets(self, changed: _Lane) -> None:
+    def _relink_producers(self, changed: _Lane) -> None:
         runner, channel = self._runner, self._channels[changed.channel]
-        outlets = [lane.outlet for lane in channel.lanes if lane.shard == changed.shard]
+        producers = [lane.producer for lane in channel.lanes if lane.shard == changed.shard]
         first = 0
-        for outlet in sorted(outlets, key=lambda outlet: outlet.stride):  # built from its end
-            runner.set(outlet, next=first)
-            first = address_of(outlet)
+        for producer in sorted(
+            producers, key=lambda producer: producer.stride
+        ):  # built from its end
+            runner.set(producer, next=first)
+            first = address_of(producer)
         if changed.shard == commands.TAP:
             runner.set(channel.record, tap=first)
         else:
-            runner.set_item(channel.record.outlets, changed.shard, first)
+            runner.set_item(channel.record.producers, changed.shard, first)
         runner.commit()
 
-    def _bindings(self, order: commands.SetChannel) -> Iterator[tuple[Chain, Binding]]:
-        config, channel = order.config, self._channels[order.channel]
+    def _bindings(self, command: commands.SetChannel) -> Iterator[tuple[Chain, Binding]]:
+        config, channel = command.config, self._channels[command.channel]
         targets = [(address, None) for address in unicast_addresses(config)]
         for address, source in [*targets, *((each.group, each.source) for each in config.groups)]:
             for position, port in enumerate(config.ports):
-                binding = Binding(interface=order.interface, port=port, position=position)
+                binding = Binding(interface=command.interface, port=port, position=position)
                 binding.channel = address_of(channel.record)
                 binding.high, binding.low = words = address_words(address)
                 binding.source_high, binding.source_low = address_words(source)
@@ -164,51 +174,55 @@ class Wiring:
         self,
         channel: _Channel,
         bindings: list[tuple[Chain, Binding]],
-        inlets: list[Inlet],
+        rx_sockets: list[RxSocket],
         kept: list[Any],
     ) -> None:
         runner = self._runner
         self._rebind(channel, bindings)
-        for inlet in channel.inlets:
-            runner.epoll.unregister(inlet.fd)
-            runner.set_item(runner.tile.watchers, inlet.fd, 0)
-        for inlet in inlets:
-            runner.set_item(runner.tile.watchers, inlet.fd, address_of(inlet) | layout.INLET)
+        for rx_socket in channel.rx_sockets:
+            runner.epoll.unregister(rx_socket.fd)
+            runner.set_item(runner.tile.watchers, rx_socket.fd, 0)
+        for rx_socket in rx_sockets:
+            runner.set_item(
+                runner.tile.watchers, rx_socket.fd, address_of(rx_socket) | layout.RX_SOCKET
+            )
         runner.commit()
-        for inlet in inlets:
-            runner.epoll.register(inlet.fd, select.EPOLLIN)
-        channel.bindings, channel.inlets, channel.kept = bindings, inlets, kept
+        for rx_socket in rx_sockets:
+            runner.epoll.register(rx_socket.fd, select.EPOLLIN)
+        channel.bindings, channel.rx_sockets, channel.kept = bindings, rx_sockets, kept
 
     def set_channel(
-        self, order: commands.SetChannel, tile: int, fds: list[int], pacer: Mapping | None
+        self, command: commands.SetChannel, tile: int, fds: list[int], pacer: Mapping | None
     ) -> None:
         """The caller keeps the descriptors open until the channel is set again or dropped."""
-        channel = self._channels[order.channel]
-        positions = {port: position for position, port in enumerate(order.config.ports)}
+        channel = self._channels[command.channel]
+        positions = {port: position for position, port in enumerate(command.config.ports)}
 
-        def inlet(number: int, place: Place, takes_broadcast: bool) -> Inlet:
-            made = Inlet(fd=fds[number], six=":" in place.address, takes_broadcast=takes_broadcast)
+        def rx_socket(number: int, place: Place, takes_broadcast: bool) -> RxSocket:
+            made = RxSocket(
+                fd=fds[number], six=":" in place.address, takes_broadcast=takes_broadcast
+            )
             binding = made.binding
             binding.channel, binding.interface = address_of(channel.record), place.device
             binding.port, binding.position = place.port, positions[place.port]
             binding.high, binding.low = address_words(place.address)
             return made
 
-        endpoints = (Endpoint * len(order.endpoints[tile]))(
+        tx_sockets = (TxSockets * len(command.tx_sockets[tile]))(
             *(
-                Endpoint(port, *(fds[number] if number >= 0 else -1 for number in numbers))
-                for port, *numbers in order.endpoints[tile]
+                TxSockets(port, *(fds[number] if number >= 0 else -1 for number in numbers))
+                for port, *numbers in command.tx_sockets[tile]
             )
         )
         self._runner.set(
             channel.record,
-            endpoints=address_of(endpoints),
-            endpoint_count=len(endpoints),
+            tx_sockets=address_of(tx_sockets),
+            tx_port_count=len(tx_sockets),
             pacer=pacer.address if pacer else 0,
-            **_settings(order.config, order.interface),
+            **_settings(command.config, command.interface),
         )
-        inlets = [inlet(*each) for each in order.inlets[tile]]
-        self._replace(channel, list(self._bindings(order)), inlets, [endpoints, pacer])
+        rx_sockets = [rx_socket(*each) for each in command.rx_sockets[tile]]
+        self._replace(channel, list(self._bindings(command)), rx_sockets, [tx_sockets, pacer])
 
     def drop_channel(self, number: int) -> None:
         channel = self._channels.pop(number)
@@ -217,41 +231,43 @@ class Wiring:
             del self._lanes[key]
 
     def set_consumer(
-        self, order: commands.SetConsumer, tile: int, memory: list[Mapping], doorbell: int
+        self, command: commands.SetConsumer, tile: int, memory: list[Mapping], doorbell: int
     ) -> None:
-        """`memory` is its account, and its desk if we have that. We own the doorbell now."""
-        runner, index = self._runner, order.first_tile + tile
-        account = Account.at(memory[0].address)
-        mine = AccountTile.at(memory[0].address + Account.SIZE, index)
-        outlet = None if order.lane is None else self._lanes[order.lane].outlet
+        """`memory` is its status, and its control if we have that. We own the doorbell now."""
+        runner, index = self._runner, command.first_tile + tile
+        status = ConsumerStatus.at(memory[0].address)
+        mine = TileStatus.at(memory[0].address + ConsumerStatus.SIZE, index)
+        producer = None if command.lane is None else self._lanes[command.lane].producer
         sender = None
         if len(memory) > 1:
-            desk = DeskTile.at(memory[1].address + Desk.SIZE + index * account.desk_stride)
-            sender = Sender(tail=mine.send_taken, head=address_of(desk.send_head))
-            sender.ring, sender.size = address_of(desk) + DeskTile.SIZE, account.send_ring_size
-            sender.account, sender.doorbell = address_of(mine), doorbell
-            sender.channel = address_of(self._channels[order.channel].record)
+            control = TileControl.at(
+                memory[1].address + ConsumerControl.SIZE + index * status.control_stride
+            )
+            sender = Sender(tail=mine.send_taken, head=address_of(control.send_head))
+            sender.ring, sender.size = address_of(control) + TileControl.SIZE, status.send_ring_size
+            sender.status, sender.doorbell = address_of(mine), doorbell
+            sender.channel = address_of(self._channels[command.channel].record)
             mine.send_tail.store(mine.send_taken)
             runner.post(layout.ADD_SENDER, address_of(sender))
             runner.set_item(runner.tile.watchers, doorbell, address_of(sender) | layout.SENDER)
-            if outlet is not None:
-                asleep = address_of(Desk.at(memory[1].address).asleep)
-                runner.set(outlet, cursor=address_of(desk.cursor), asleep=asleep)
-                runner.set(outlet, doorbell=doorbell, woken_for=0)
+            if producer is not None:
+                asleep = address_of(ConsumerControl.at(memory[1].address).asleep)
+                runner.set(producer, cursor=address_of(control.cursor), asleep=asleep)
+                runner.set(producer, doorbell=doorbell, woken_for=0)
         else:  # it may only be sending, and then a doorbell that nobody holds tells it the news
             mine.parked.store(mine.parked.load() + 1)
-        if outlet is not None:
-            runner.post(layout.PROTECT, address_of(outlet), address_of(mine))
+        if producer is not None:
+            runner.post(layout.PROTECT, address_of(producer), address_of(mine))
         runner.commit()
         if sender is not None:
             # Edge-triggered: a consumer that closes its end must not keep the tile awake.
             runner.epoll.register(doorbell, select.EPOLLIN | select.EPOLLET)
-        self._consumers[order.consumer] = _Consumer(memory, outlet, sender)
+        self._consumers[command.consumer] = _Consumer(memory, producer, sender)
 
     def drop_consumer(self, name: str) -> None:
         runner, consumer = self._runner, self._consumers.pop(name)
-        if consumer.outlet is not None:
-            runner.post(layout.RELEASE, address_of(consumer.outlet))
+        if consumer.producer is not None:
+            runner.post(layout.RELEASE, address_of(consumer.producer))
         if consumer.sender is not None:
             runner.epoll.unregister(consumer.sender.doorbell)
             runner.set_item(runner.tile.watchers, consumer.sender.doorbell, 0)
@@ -263,6 +279,6 @@ class Wiring:
     def save_cursors(self) -> None:
         """After the loop has ended, so that the next daemon knows just where each one is."""
         for consumer in self._consumers.values():
-            if consumer.outlet is not None:
-                self._runner.post(layout.RELEASE, address_of(consumer.outlet))
+            if consumer.producer is not None:
+                self._runner.post(layout.RELEASE, address_of(consumer.producer))
         self._runner.commit()

@@ -5,7 +5,7 @@ from typing import Final
 from tiled.jit.layout import BE16, BE32, BE64, I64, U8, Array, Atomic, Layout, array, new_line
 from tiled.providers.base import QueueState
 
-# The high four bits of Completion.op_own.
+# The high four bits of Cqe.op_own.
 CQE_REQ: Final = 0
 CQE_RESP_SEND: Final = 2
 CQE_REQ_ERR: Final = 13
@@ -15,18 +15,18 @@ CQE_OWNER: Final = 1
 CQE_L3_OK: Final = 2
 CQE_L4_OK: Final = 4
 CQ_INDEX_MASK: Final = 0xFFFFFF
-CQ_ARM_RECORD: Final = 4  # MLX5_CQ_ARM_DB, in bytes
+CQ_ARM_DB: Final = 4  # MLX5_CQ_ARM_DB, in bytes
 CQ_DOORBELL: Final = 0x20
 
 WQ_INDEX_MASK: Final = 0xFFFF
 MAX_DEPTH: Final = 1 << 15  # the most that a 16-bit index can tell apart
-SEND_RECORD: Final = 4  # MLX5_SND_DBR, in bytes
+SND_DBR: Final = 4  # MLX5_SND_DBR, in bytes
 OPCODE_SEND: Final = 0x0A
 WQE_CTRL_CQ_UPDATE: Final = 0x08
 ETH_WQE_CHECKSUMS: Final = 0xC0  # MLX5_ETH_WQE_L3_CSUM and MLX5_ETH_WQE_L4_CSUM
 INLINE_SEG: Final = 1 << 31
 L2_INLINE_HEADER: Final = 18
-SEGMENT: Final = 16  # a request's size is counted in these
+SEGMENT: Final = 16  # a WQE's size is counted in these
 BLOCK: Final = 64  # MLX5_SEND_WQE_BB: the send queue's index counts these
 MAX_INLINE_BLOCKS: Final = 4
 MAX_INLINE_FRAME: Final = MAX_INLINE_BLOCKS * BLOCK - 36  # after two segments and a byte count
@@ -68,7 +68,7 @@ EVENTS: Final = (
     "rule_refused",
 )
 
-# QueueState.fault is one of these, above the entry's vendor code and syndrome.
+# QueueState.fault is one of these, above the CQE's vendor code and syndrome.
 FAULT_SHIFT: Final = 16
 RECEIVE_FAILED: Final = 1
 SEND_FAILED: Final = 2
@@ -77,8 +77,8 @@ SEND_UNEXPECTED: Final = 4
 CHANNEL_CLOSED: Final = 5
 
 
-class Completion(Layout, size=64):
-    """struct mlx5_cqe64. An error entry has its vendor code and syndrome in `timestamp`'s end."""
+class Cqe(Layout, size=64):
+    """struct mlx5_cqe64. An error CQE has its vendor code and syndrome in `timestamp`'s end."""
 
     _head: I64
     _hash: I64
@@ -101,7 +101,7 @@ class DataSegment(Layout, size=SEGMENT):
     address: BE64
 
 
-class SendHead(Layout, size=32):
+class WqeHeader(Layout, size=32):
     """struct mlx5_wqe_ctrl_seg, and the start of struct mlx5_wqe_eth_seg."""
 
     index_opcode: BE32
@@ -115,7 +115,7 @@ class SendHead(Layout, size=32):
 
 
 class CompletionQueue(Layout):
-    entries: I64  # where the first one's fields are: in the second half of a 128-byte entry
+    entries: I64  # where the first one's fields are: in the second half of a 128-byte CQE
     entry_size: I64
     count: I64
     record: I64
@@ -131,7 +131,7 @@ class Queues(Layout):
 
     received: CompletionQueue  # as long as the receive queue, and in step with it
     receive_ring: I64
-    receive_record: I64
+    rq_doorbell_record: I64
     receive_flags: I64  # those of HARDWARE_TIME and CHECKSUM_GOOD that the card can give
     wake_fd: I64  # the descriptor of the completion channel
     wake_ups: I64
@@ -147,10 +147,10 @@ class Queues(Layout):
     completed: I64
     lkey: I64
     inline_header: I64
-    send_record: I64
+    sq_doorbell_record: I64
     register: I64
-    register_half: I64  # doorbells alternate between the register's two halves
-    last_request: I64  # of the last batch
-    inline_end: I64  # the index after the last request that holds its frame
+    blueflame_half: I64  # doorbells alternate between the BlueFlame register's two halves
+    last_wqe: I64  # of the last batch
+    inline_end: I64  # the index after the last WQE that holds its frame
     sent: CompletionQueue
-    heads: Array[SendHead] = array(SendHead, 2, new_line=True)  # without and with SEND_CHECKSUM
+    heads: Array[WqeHeader] = array(WqeHeader, 2, new_line=True)  # without and with SEND_CHECKSUM

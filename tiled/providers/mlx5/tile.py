@@ -20,7 +20,7 @@ from tiled.providers.mlx5.device import (
     OpenPort,
     closing,
 )
-from tiled.providers.mlx5.layout import Completion, CompletionQueue, DataSegment, Queues, SendHead
+from tiled.providers.mlx5.layout import CompletionQueue, Cqe, DataSegment, Queues, WqeHeader
 from tiled.providers.mlx5.library import attempt, pyverbs
 from tiled.shm.mapping import mib
 
@@ -81,7 +81,7 @@ class TileVerbs:
             closing(self._stack, cq), IbvCq, context=self._port.pointer, cqe=depth - 1
         )
         found = layout_of(struct, DvCq)
-        record.entries = found.buf + found.cqe_size - Completion.SIZE
+        record.entries = found.buf + found.cqe_size - Cqe.SIZE
         record.entry_size, record.count, record.record = found.cqe_size, found.cqe_cnt, found.dbrec
         return cq, struct, found
 
@@ -100,7 +100,7 @@ class TileVerbs:
         wq.modify(verbs.wq.WQAttr(attr_mask=WQ_ATTR_STATE, wq_state=WQS_READY))
         ring = layout_of(struct_of(wq, addresses.IbvWq, context=port.pointer, wq_num=wq.wqn), DvRwq)
         _require_shape("receive queue", (ring.wqe_cnt, ring.stride), (depth, mlx5.SEGMENT))
-        queues.receive_ring, queues.receive_record = ring.buf, ring.dbrec
+        queues.receive_ring, queues.rq_doorbell_record = ring.buf, ring.dbrec
         return wq
 
     def _make_send_queue(self, needs: Needs, memory: TileMemory) -> None:
@@ -115,8 +115,8 @@ class TileVerbs:
         )
         _require_shape("send queue", (ring.sq_wqe_cnt, ring.sq_stride), (depth, mlx5.BLOCK))
         queues.send_ring, queues.send_mask = ring.sq_buf, depth - 1
-        queues.send_record = ring.dbrec + mlx5.SEND_RECORD
-        queues.register, queues.register_half = ring.bf_reg, ring.bf_size
+        queues.sq_doorbell_record = ring.dbrec + mlx5.SND_DBR
+        queues.register, queues.blueflame_half = ring.bf_reg, ring.bf_size
         queues.buffers, queues.stride = memory.tx_area, needs.stride
         queues.inline_header = header = self._learn_inline_header(qp, memory.tx_area)
         segments = 4 if header else 3  # control, Ethernet (two with a header), and data
@@ -131,7 +131,7 @@ class TileVerbs:
         Asked to inline more than the queue allows, it writes the request's head and then gives
         up, with no doorbell. Without a clear answer the header goes inline, which always works.
         """
-        verbs, head = pyverbs(), SendHead.at(self.queues.send_ring)
+        verbs, head = pyverbs(), WqeHeader.at(self.queues.send_ring)
         head.inline_length = mlx5.L2_INLINE_HEADER
         too_long = verbs.wr.SGE(buffer, 4 * mlx5.BLOCK, self.queues.lkey)
         with suppress(verbs.Error):
@@ -145,7 +145,7 @@ class TileVerbs:
             request.byte_count, request.lkey = needs.max_frame, self.queues.lkey
             request.address = chunk
         # No barrier is needed: the card reads none of this before a rule leads to the queue.
-        record = ctypes.c_uint32.__ctype_be__.from_address(self.queues.receive_record)
+        record = ctypes.c_uint32.__ctype_be__.from_address(self.queues.rq_doorbell_record)
         record.value = needs.rx_chunks
 
     def chunks_held(self) -> list[int]:

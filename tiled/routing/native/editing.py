@@ -15,6 +15,7 @@ from tiled.jit.machine import syscall_number
 from tiled.routing.answer import MIRROR_BEHIND, MIRROR_FULL
 from tiled.routing.layout import (
     BUFFER_BYTES,
+    FIB_INFO_BUCKETS,
     FULL,
     INTERRUPTED,
     IPV4,
@@ -33,22 +34,21 @@ from tiled.routing.layout import (
     UNKNOWN_HOPS,
     UNMODELLED,
     UNSURE,
-    WAY_BUCKETS,
     Editor,
     Entry,
+    FibInfo,
     Header,
     Hop,
     Message,
     Node,
-    Way,
 )
 from tiled.routing.native.lookup import resolve
 from tiled.routing.native.parsing import IGNORED, MALFORMED, parse_route
 from tiled.routing.native.reading import at, digit
-from tiled.routing.native.trie import drop_way, hold_way, make_node, prune
-from tiled.routing.native.writing import advance, allocate, put_fact, release, set_doubt
+from tiled.routing.native.trie import drop_fib_info, hold_fib_info, make_node, prune
+from tiled.routing.native.writing import advance, allocate, put_record, release, set_doubt
 
-__all__ = ["depends_on", "pump", "put_fact", "resolve", "set_doubt"]
+__all__ = ["depends_on", "pump", "put_record", "resolve", "set_doubt"]
 
 RTM_NEWROUTE, RTM_DELROUTE = 24, 25
 NLM_F_DUMP_INTR, NLM_F_REPLACE, NLM_F_EXCL, NLM_F_APPEND = 0x10, 0x100, 0x200, 0x800
@@ -82,21 +82,21 @@ def bits_of(message: Message) -> int:
 
 
 @inline
-def same_route(tables: int, family: int, way: int, other_way: int) -> bool:
+def same_route(tables: int, family: int, fib_info: int, other_fib_info: int) -> bool:
     """IPv4 tells the routes of a group apart by all that they say, and IPv6 by their hop."""
-    if family == IPV4 or way == other_way:
-        return way == other_way
-    one, other = Way.at(at(tables, way)), Way.at(at(tables, other_way))
+    if family == IPV4 or fib_info == other_fib_info:
+        return fib_info == other_fib_info
+    one, other = FibInfo.at(at(tables, fib_info)), FibInfo.at(at(tables, other_fib_info))
     if one.nexthop or other.nexthop:
         return one.nexthop == other.nexthop
     if (one.flags | other.flags) & (UNMODELLED | OVERSHADOWS):
         return False
-    hop, twin = Hop.at(address_of(one) + Way.SIZE), Hop.at(address_of(other) + Way.SIZE)
+    hop, twin = Hop.at(address_of(one) + FibInfo.SIZE), Hop.at(address_of(other) + FibInfo.SIZE)
     return hop.link == twin.link and hop.high == twin.high and hop.low == twin.low
 
 
 @routine
-def survey(editor: Editor, node: int, way: int) -> tuple[int, int, int, int, int]:
+def survey(editor: Editor, node: int, fib_info: int) -> tuple[int, int, int, int, int]:
     """The message's group: the slots of its start, its end and the same route (or 0), its size,
     and how many of it are siblings. A slot is the address of an entry's offset."""
     message = editor.message
@@ -113,7 +113,7 @@ def survey(editor: Editor, node: int, way: int) -> tuple[int, int, int, int, int
         else:
             size += 1
             siblings += entry.flags & SIBLING
-            if same == 0 and same_route(editor.tables, message.family, way, entry.way):
+            if same == 0 and same_route(editor.tables, message.family, fib_info, entry.fib_info):
                 same = slot
         slot = address_of(entry)
     return first, slot, same, size, siblings
@@ -124,31 +124,36 @@ def unlink(editor: Editor, slot: int) -> None:
     family, offset = editor.message.family, raw.load32(slot)
     entry = Entry.at(at(editor.tables, offset))
     raw.store32(slot, entry.next)
-    drop_way(editor, family, entry.way)
+    drop_fib_info(editor, family, entry.fib_info)
     release(editor, family, offset, Entry.SIZE)
     editor.families[family].routes -= 1
 
 
 @inline
-def link(editor: Editor, slot: int, way: int, flags: int) -> int:
+def link(editor: Editor, slot: int, fib_info: int, flags: int) -> int:
     message = editor.message
     offset = allocate(editor, message.family, Entry.SIZE)
     if offset == 0:
         return FULL
     entry = Entry.at(at(editor.tables, offset))
-    entry.next, entry.way, entry.metric, entry.flags = raw.load32(slot), way, message.metric, flags
+    entry.next, entry.fib_info, entry.metric, entry.flags = (
+        raw.load32(slot),
+        fib_info,
+        message.metric,
+        flags,
+    )
     entry.length, entry.bits, entry.tos = message.length, bits_of(message), message.tos
-    Way.at(at(editor.tables, way)).users += 1
+    FibInfo.at(at(editor.tables, fib_info)).users += 1
     raw.store32(slot, offset)
     editor.families[message.family].routes += 1
     return APPLIED
 
 
 @routine
-def add(editor: Editor, node: int, way: int, how: int) -> int:
+def add(editor: Editor, node: int, fib_info: int, how: int) -> int:
     message = editor.message
     state = editor.families[message.family].state
-    first, end, same, size, siblings = survey(editor, node, way)
+    first, end, same, size, siblings = survey(editor, node, fib_info)
     flags = SIBLING if message.family == IPV6 and message.multipath else 0
     if state == REPLAYING and size > 1:
         return UNSURE  # the dump may be ahead of this event, and order matters in a group
@@ -159,14 +164,14 @@ def add(editor: Editor, node: int, way: int, how: int) -> int:
             flags |= REPLAYED
         for _ in range(size if message.family == IPV6 else 1):
             unlink(editor, first)
-        return link(editor, first, way, flags)
+        return link(editor, first, fib_info, flags)
     if same:
         Entry.at(at(editor.tables, raw.load32(same))).flags |= flags
         return APPLIED
     if size and (state == REPLAYING or (how & NLM_F_EXCL and message.family == IPV4)):
         return UNSURE
     in_front = message.family == IPV4 and not how & NLM_F_APPEND
-    return link(editor, first if in_front else end, way, flags)
+    return link(editor, first if in_front else end, fib_info, flags)
 
 
 @routine
@@ -184,8 +189,8 @@ def dump_may_have_skipped(editor: Editor) -> bool:
 
 
 @routine
-def remove(editor: Editor, node: int, way: int) -> int:
-    _, _, same, size, _ = survey(editor, node, way)
+def remove(editor: Editor, node: int, fib_info: int) -> int:
+    _, _, same, size, _ = survey(editor, node, fib_info)
     if editor.families[editor.message.family].state == REPLAYING:
         replayed = same and Entry.at(at(editor.tables, raw.load32(same))).flags & REPLAYED
         if size > 1 or replayed or dump_may_have_skipped(editor):
@@ -200,13 +205,13 @@ def remove(editor: Editor, node: int, way: int) -> int:
 @routine
 def apply(editor: Editor, adding: bool, how: int) -> int:
     message = editor.message
-    family, way = editor.families[message.family], message.way
+    family, fib_info = editor.families[message.family], message.fib_info
     pieces = 1
     if message.family == IPV6:
-        if way.flags & (UNMODELLED | OVERSHADOWS) and family.state != LOADING:
+        if fib_info.flags & (UNMODELLED | OVERSHADOWS) and family.state != LOADING:
             return UNSURE  # we keep too little of these to know their group
-        pieces = max(way.hops, 1)
-        way.hops = min(way.hops, 1)
+        pieces = max(fib_info.hops, 1)
+        fib_info.hops = min(fib_info.hops, 1)
     if message.expires and adding:
         ticks = message.expires + EXPIRY_MARGIN if message.expires > 0 else RENEWAL_TICKS
         expiry = raw.clock_ns(time.CLOCK_MONOTONIC) + ticks * NANOSECONDS_PER_TICK
@@ -219,11 +224,11 @@ def apply(editor: Editor, adding: bool, how: int) -> int:
         if piece:
             raw.copy(address_of(message.hops), address_of(message.hops[piece]), Hop.SIZE)
             how &= ~NLM_F_REPLACE
-        shared = hold_way(editor, message.family, way)
+        shared = hold_fib_info(editor, message.family, fib_info)
         if shared == 0:
             return FULL
         outcome = add(editor, node, shared, how) if adding else remove(editor, node, shared)
-        drop_way(editor, message.family, shared)
+        drop_fib_info(editor, message.family, shared)
         if outcome != APPLIED:
             return outcome
     if not adding:
@@ -288,17 +293,19 @@ def pump(editor: Editor, fd: int, dumping: int, datagrams: int) -> int:
 @export
 def depends_on(editor: Editor, family: int, interface: int, dead_only: int, nexthop: int) -> bool:
     """Whether any route has a hop on this interface, or uses this next-hop object (-1: any)."""
-    for bucket in range(WAY_BUCKETS):
-        offset = editor.families[family].ways[bucket]
+    for bucket in range(FIB_INFO_BUCKETS):
+        offset = editor.families[family].fib_infos[bucket]
         for _ in range(MAX_CHAIN):
             if offset == 0:
                 break
-            way = Way.at(at(editor.tables, offset))
-            if way.flags & UNKNOWN_HOPS or (way.nexthop and nexthop in (way.nexthop, -1)):
+            fib_info = FibInfo.at(at(editor.tables, offset))
+            if fib_info.flags & UNKNOWN_HOPS or (
+                fib_info.nexthop and nexthop in (fib_info.nexthop, -1)
+            ):
                 return True
-            for index in range(min(way.hops, MAX_HOPS) if interface else 0):
-                hop = Hop.at(address_of(way) + Way.SIZE, index)
+            for index in range(min(fib_info.hops, MAX_HOPS) if interface else 0):
+                hop = Hop.at(address_of(fib_info) + FibInfo.SIZE, index)
                 if hop.link == interface and hop.dead >= dead_only:
                     return True
-            offset = way.next
+            offset = fib_info.next
     return False

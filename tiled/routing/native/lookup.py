@@ -45,8 +45,8 @@ from tiled.routing.layout import (
     VLAN,
     WANTED_SLOTS,
     Header,
-    LinkFact,
-    NeighbourFact,
+    LinkRecord,
+    NeighbourRecord,
     Selector,
     Settings,
     Word,
@@ -62,7 +62,7 @@ from tiled.routing.native.resolve import (
     step6,
 )
 
-ATTEMPTS: Final = 8  # a change to one route or fact lasts well under a microsecond
+ATTEMPTS: Final = 8  # a change to one route or record lasts well under a microsecond
 PAUSES: Final = 16
 UDP, GRE_PROTOCOL = int(IPPROTO_UDP), int(IPPROTO_GRE)
 GRE_OVERHEAD, GRE_KEY_BYTES = 24, 4
@@ -96,14 +96,14 @@ def under_ipsec(tables: int, flow: Flow) -> bool:
 
 
 @routine
-def find_way(tables: int, flow: Flow, settings: Settings) -> tuple[int, int]:
-    """Route one IP packet. Return NONE and the address of its link's fact, or a reason."""
+def find_fib_info(tables: int, flow: Flow, settings: Settings) -> tuple[int, int]:
+    """Route one IP packet. Return NONE and the address of its link's record, or a reason."""
     doubt = Header.at(tables).doubt[flow.family]
     if doubt:
         return doubt, 0
     if flow.interface:
         bound = find(tables, LINK, flow.interface, 0, 0)
-        if bound == 0 or LinkFact.at(bound).kind == OTHER_LINK:
+        if bound == 0 or LinkRecord.at(bound).kind == OTHER_LINK:
             return UNMODELLED_LINK, 0
     outcome = (
         step4(tables, flow, settings) if flow.family == IPV4 else step6(tables, flow, settings)
@@ -112,7 +112,7 @@ def find_way(tables: int, flow: Flow, settings: Settings) -> tuple[int, int]:
         flow.link = LOOPBACK_INDEX if outcome == IS_LOCAL else 0
         return outcome, 0
     found = find(tables, LINK, flow.link, 0, 0)
-    link = LinkFact.at(found)
+    link = LinkRecord.at(found)
     if found == 0 or link.kind == OTHER_LINK:
         return UNMODELLED_LINK, 0
     if Header.at(tables).in_use.load() == 0:
@@ -152,7 +152,7 @@ def want(tables: int, flow: Flow, high: int, low: int) -> None:
 
 
 @inline
-def frame(tables: int, flow: Flow, link: LinkFact, route: Route) -> int:
+def frame(tables: int, flow: Flow, link: LinkRecord, route: Route) -> int:
     route.carrier, route.vlan = link.carrier, link.vlan
     macs = address_of(route.macs)
     raw.copy(macs + 6, address_of(link.mac), 6)
@@ -164,11 +164,11 @@ def frame(tables: int, flow: Flow, link: LinkFact, route: Route) -> int:
     if high | low == 0:
         high, low = flow.high, flow.low
     neighbour = find(tables, NEIGHBOUR, flow.link, high, low)
-    if neighbour == 0 or NeighbourFact.at(neighbour).stale:
+    if neighbour == 0 or NeighbourRecord.at(neighbour).stale:
         want(tables, flow, high, low)
     if neighbour == 0:
         return NO_NEIGHBOUR
-    raw.copy(macs, address_of(NeighbourFact.at(neighbour).mac), 6)
+    raw.copy(macs, address_of(NeighbourRecord.at(neighbour).mac), 6)
     return NONE
 
 
@@ -195,7 +195,7 @@ def answer(tables: int, query: Query, route: Route) -> int:
     flow = start_flow(inner_flow(), high, low, UDP, query.flow_hash)
     flow.source_high, flow.source_low = raw.swap64(query.source_high), raw.swap64(query.source_low)
     flow.interface, flow.tos = query.interface, query.tos
-    outcome, found = find_way(tables, flow, settings)
+    outcome, found = find_fib_info(tables, flow, settings)
     route.interface = flow.link
     if flow.link:
         route.source_high = raw.swap64(flow.source_high)
@@ -206,16 +206,16 @@ def answer(tables: int, query: Query, route: Route) -> int:
         return outcome
     route.mtu, route.ttl = flow.mtu, flow.ttl
 
-    link = LinkFact.at(found)
+    link = LinkRecord.at(found)
     if link.kind == GRE:
         tunnel, inner_family = link, flow.family
         flow = start_flow(outer_flow(), 0, MAPPED | tunnel.remote, GRE_PROTOCOL, query.flow_hash)
         flow.source_low, flow.interface = MAPPED | tunnel.local, tunnel.carrier
         flow.tos = query.tos if tunnel.tos < 0 else tunnel.tos
-        outcome, found = find_way(tables, flow, settings)
+        outcome, found = find_fib_info(tables, flow, settings)
         if outcome != NONE:  # a sender sees no error from the outer packet
             return UNMODELLED_ROUTE if outcome == IS_LOCAL or outcome >= NO_ROUTE else outcome
-        link = LinkFact.at(found)
+        link = LinkRecord.at(found)
         if link.kind != ETHERNET:
             return NESTED_TUNNEL
         route.tunnelled, route.tunnel_key = 1, tunnel.key
@@ -261,12 +261,12 @@ def resolve(tables: int, query: Query, route: Route) -> None:
 
 @routine
 def read_word(tables: int, kind: int, number: int, high: int, low: int) -> int:
-    """A fact that is one word, or ABSENT. For received frames, so it never waits."""
+    """A record that is one word, or ABSENT. For received frames, so it never waits."""
     value = ABSENT
     for _ in range(ATTEMPTS):
         before = generation(tables)
-        fact = find(tables, kind, number, high, low)
-        value = Word.at(fact).value if fact else ABSENT
+        record = find(tables, kind, number, high, low)
+        value = Word.at(record).value if record else ABSENT
         if unchanged(tables, before):
             break
     return value

@@ -38,10 +38,10 @@ from tiled.routing.layout import (
     STRIDE,
     UNMODELLED,
     Entry,
+    FibInfo,
     Hop,
     Node,
-    RuleFact,
-    Way,
+    RuleRecord,
 )
 from tiled.routing.native.reading import (
     at,
@@ -77,7 +77,7 @@ class Flow(Layout):
     # The route that matched.
     table: I64
     length: I64
-    way: I64
+    fib_info: I64
     hop: I64
     multipath: I64
     passed: I64  # IPv4: the length of the last route whose next-hop object was on another link
@@ -92,12 +92,12 @@ class Flow(Layout):
 
 
 @inline
-def hops_of(tables: int, way: Way) -> tuple[int, int]:
-    """The address and number of a way's hops. The address is 0 if they are unknown."""
-    if way.nexthop:
-        hops = find(tables, NEXTHOP, way.nexthop, 0, 0)
+def hops_of(tables: int, fib_info: FibInfo) -> tuple[int, int]:
+    """The address and number of a FibInfo's hops. The address is 0 if they are unknown."""
+    if fib_info.nexthop:
+        hops = find(tables, NEXTHOP, fib_info.nexthop, 0, 0)
         return hops, min(count_of(hops, Hop.SIZE), MAX_HOPS)
-    return address_of(way) + Way.SIZE, min(way.hops, MAX_HOPS)
+    return address_of(fib_info) + FibInfo.SIZE, min(fib_info.hops, MAX_HOPS)
 
 
 @routine
@@ -120,16 +120,16 @@ def pick_hop(flow: Flow, hops: int, count: int, interface: int) -> int:
 
 
 @inline
-def verdict(way: Way) -> int:
-    if way.type == RTN_BLACKHOLE:
+def verdict(fib_info: FibInfo) -> int:
+    if fib_info.type == RTN_BLACKHOLE:
         return BLACKHOLE
-    if way.type == RTN_UNREACHABLE:
+    if fib_info.type == RTN_UNREACHABLE:
         return UNREACHABLE
-    if way.type == RTN_PROHIBIT:
+    if fib_info.type == RTN_PROHIBIT:
         return PROHIBIT
-    if way.type == RTN_THROW:
+    if fib_info.type == RTN_THROW:
         return NO_ROUTE
-    return UNMODELLED_ROUTE if way.flags & UNMODELLED or way.type > RTN_THROW else NONE
+    return UNMODELLED_ROUTE if fib_info.flags & UNMODELLED or fib_info.type > RTN_THROW else NONE
 
 
 @inline
@@ -146,7 +146,7 @@ def has_rival_default(tables: int, flow: Flow, chosen: Entry) -> bool:
             return False
         entry = Entry.at(at(tables, offset))
         applies = entry.tos == 0 or entry.tos == flow.tos & LEGACY_TOS_MASK
-        unicast = Way.at(at(tables, entry.way)).type == RTN_UNICAST
+        unicast = FibInfo.at(at(tables, entry.fib_info)).type == RTN_UNICAST
         if applies and unicast and (chosen.tos != 0 or entry.metric == chosen.metric):
             return True
         offset = entry.next
@@ -167,13 +167,13 @@ def match_node4(tables: int, flow: Flow, offset: int, bits: int) -> int:
         offset = entry.next
         if not matches(entry, bits) or (entry.tos and entry.tos != flow.tos & LEGACY_TOS_MASK):
             continue
-        way = Way.at(at(tables, entry.way))
-        flow.length, flow.way = entry.length, address_of(way)
+        fib_info = FibInfo.at(at(tables, entry.fib_info))
+        flow.length, flow.fib_info = entry.length, address_of(fib_info)
         if flow.passed >= 0 and network4(flow, entry.length) == network4(flow, flow.passed):
             return UNMODELLED_ROUTE  # some kernels then pass all routes with the same address
-        if verdict(way) != NONE:
-            return verdict(way)
-        hops, count = hops_of(tables, way)
+        if verdict(fib_info) != NONE:
+            return verdict(fib_info)
+        hops, count = hops_of(tables, fib_info)
         if hops == 0:
             return UNMODELLED_ROUTE
         flow.hop, flow.multipath = pick_hop(flow, hops, count, flow.interface), count > 1
@@ -182,7 +182,7 @@ def match_node4(tables: int, flow: Flow, offset: int, bits: int) -> int:
             return (
                 UNMODELLED_ROUTE if contested and has_rival_default(tables, flow, entry) else NONE
             )
-        if way.nexthop:
+        if fib_info.nexthop:
             flow.passed = entry.length
     return UNMODELLED_ROUTE
 
@@ -198,12 +198,16 @@ def pick_sibling(tables: int, flow: Flow, offset: int, chosen: Entry) -> None:
                 break
             entry = Entry.at(at(tables, following))
             following = entry.next
-            hop = Hop.at(at(tables, entry.way) + Way.SIZE)
+            hop = Hop.at(at(tables, entry.fib_info) + FibInfo.SIZE)
             same = entry.length == chosen.length and entry.bits == chosen.bits
             if same and entry.metric == chosen.metric and entry.flags & SIBLING and not hop.dead:
                 total += hop.weight
                 if choosing and total > point:
-                    flow.way, flow.hop, flow.multipath = at(tables, entry.way), address_of(hop), 1
+                    flow.fib_info, flow.hop, flow.multipath = (
+                        at(tables, entry.fib_info),
+                        address_of(hop),
+                        1,
+                    )
                     return
         point, total = flow.hash * total >> 32, 0
 
@@ -229,23 +233,23 @@ def match_node6(tables: int, flow: Flow, start: int, bits: int) -> int:
             continue
         if entry.length != length:
             length, lowest = entry.length, entry.metric
-        way = Way.at(at(tables, entry.way))
-        hops, count = hops_of(tables, way)
-        if way.flags & OVERSHADOWS or hops == 0:
+        fib_info = FibInfo.at(at(tables, entry.fib_info))
+        hops, count = hops_of(tables, fib_info)
+        if fib_info.flags & OVERSHADOWS or hops == 0:
             return UNMODELLED_ROUTE
         if settled and entry.metric != lowest:
             continue
         if count == 0:
             return BLACKHOLE
         hop = pick_hop(flow, hops, count, flow.interface)
-        score = way.preference << 2 | (3 if hop else 1)
+        score = fib_info.preference << 2 | (3 if hop else 1)
         if hop == 0 and not flow.strict:
             hop = pick_hop(flow, hops, count, 0)
         if hop and score > best_score:
             best, best_score, settled = address_of(entry), score, entry.metric == lowest
-            flow.length, flow.way, flow.hop, flow.multipath = (
+            flow.length, flow.fib_info, flow.hop, flow.multipath = (
                 length,
-                address_of(way),
+                address_of(fib_info),
                 hop,
                 count > 1,
             )
@@ -253,7 +257,7 @@ def match_node6(tables: int, flow: Flow, start: int, bits: int) -> int:
         return PASS
     if Entry.at(best).flags & SIBLING and flow.interface == 0:
         pick_sibling(tables, flow, start, Entry.at(best))
-    return verdict(Way.at(flow.way))
+    return verdict(FibInfo.at(flow.fib_info))
 
 
 @routine
@@ -289,7 +293,7 @@ def match_table(tables: int, flow: Flow, table: int) -> int:
 
 
 @inline
-def selects(rule: RuleFact, flow: Flow) -> bool:
+def selects(rule: RuleRecord, flow: Flow) -> bool:
     """Whether the selectors that we know all match."""
     tos = flow.tos & (LEGACY_TOS_MASK if flow.family == IPV4 else DSCP_MASK)
     if rule.never or (rule.tos and rule.tos != tos):
@@ -310,9 +314,9 @@ def selects(rule: RuleFact, flow: Flow) -> bool:
 def match_rules(tables: int, flow: Flow) -> int:
     """NONE with the flow's route set, or a reason."""
     rules = find(tables, RULES, flow.family, 0, 0)
-    position, count = 0, count_of(rules, RuleFact.SIZE)
+    position, count = 0, count_of(rules, RuleRecord.SIZE)
     while position < count:
-        rule = RuleFact.at(rules, position)
+        rule = RuleRecord.at(rules, position)
         position += 1
         selected = selects(rule, flow)
         unsure = selected and rule.partial != 0
@@ -323,7 +327,7 @@ def match_rules(tables: int, flow: Flow) -> int:
             if outcome == NO_ROUTE and rule.target == RT_TABLE_LOCAL:
                 flow.diverted = flow.length >= 0 or flow.passed >= 0
             suppressible = outcome == NONE and rule.suppress >= 0
-            if suppressible and flow.family != IPV4 and Way.at(flow.way).nexthop:
+            if suppressible and flow.family != IPV4 and FibInfo.at(flow.fib_info).nexthop:
                 return UNMODELLED_RULE  # the kernel measures whichever route used the object first
             if outcome == NO_ROUTE or (outcome == NONE and flow.length <= rule.suppress):
                 continue  # whether or not it selects the packet, it does not affect it

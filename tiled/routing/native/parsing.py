@@ -14,9 +14,9 @@ from tiled.routing.layout import (
     OVERSHADOWS,
     UNKNOWN_HOPS,
     UNMODELLED,
+    FibInfo,
     Hop,
     Message,
-    Way,
 )
 from tiled.routing.native.reading import mix
 
@@ -97,31 +97,31 @@ def read_hop_attribute(message: Message, hop: Hop, kind: int, content: int, size
             return False
         hop.high, hop.low = read_address(content + 2, 16)
     else:
-        message.way.digest = digest_of(message.way.digest, kind, content, size)
+        message.fib_info.digest = digest_of(message.fib_info.digest, kind, content, size)
         if kind != RTA_FLOW:  # an encapsulation, or something newer than this code
-            message.way.flags |= UNMODELLED
+            message.fib_info.flags |= UNMODELLED
     return True
 
 
 @inline
 def start_hop(message: Message, link: int, weight: int, flags: int) -> Hop:
-    hop = message.hops[message.way.hops]
+    hop = message.hops[message.fib_info.hops]
     hop.high, hop.low, hop.link, hop.weight, hop.dead = 0, 0, link, weight, flags & RTNH_F_DEAD
-    message.way.hops += 1
+    message.fib_info.hops += 1
     if message.family == IPV4:
-        message.way.digest = mix(message.way.digest, flags & RTNH_F_ONLINK)
+        message.fib_info.digest = mix(message.fib_info.digest, flags & RTNH_F_ONLINK)
     return hop
 
 
 @routine
 def read_hops(message: Message, start: int, end: int) -> bool:
-    message.way.hops, message.multipath = 0, 1
+    message.fib_info.hops, message.multipath = 0, 1
     while start < end:
         header = HopHeader.at(start)
         if end - start < HopHeader.SIZE or not HopHeader.SIZE <= header.size <= end - start:
             return False
-        if message.way.hops == MAX_HOPS:
-            message.way.flags |= UNMODELLED | UNKNOWN_HOPS
+        if message.fib_info.hops == MAX_HOPS:
+            message.fib_info.flags |= UNMODELLED | UNKNOWN_HOPS
             return True
         hop = start_hop(message, header.link, header.extra_weight + 1, header.flags)
         position = start + HopHeader.SIZE
@@ -130,36 +130,36 @@ def read_hops(message: Message, start: int, end: int) -> bool:
             if size < 0 or not read_hop_attribute(message, hop, kind, content, size):
                 return False
         start += (header.size + 3) & -4
-    return message.way.hops > 0
+    return message.fib_info.hops > 0
 
 
 @routine
 def read_metrics(message: Message, start: int, end: int) -> bool:
-    way = message.way
-    way.digest = digest_of(way.digest, RTA_METRICS, start, end - start)
+    fib_info = message.fib_info
+    fib_info.digest = digest_of(fib_info.digest, RTA_METRICS, start, end - start)
     while start < end:
         kind, content, size, start = attribute(start, end)
         if size < 0:
             return False
         value = raw.load32(content) if size == 4 else 0
         if kind == RTAX_MTU:
-            way.mtu = min(value, 0xFFFF)
+            fib_info.mtu = min(value, 0xFFFF)
         elif kind == RTAX_HOPLIMIT:
-            way.ttl = value
+            fib_info.ttl = value
         elif kind == RTAX_LOCK and value >> RTAX_MTU & 1 and message.family == IPV4:
-            way.flags |= UNMODELLED  # the kernel sends these without "don't fragment"
+            fib_info.flags |= UNMODELLED  # the kernel sends these without "don't fragment"
     return True
 
 
 @inline
 def read_attribute(message: Message, kind: int, content: int, size: int) -> bool:
-    way = message.way
+    fib_info = message.fib_info
     if kind in (RTA_DST, RTA_PREFSRC):
         if size != address_bytes(message.family):
             return False
         high, low = read_address(content, size)
         if kind == RTA_PREFSRC:
-            way.source_high, way.source_low = high, low
+            fib_info.source_high, fib_info.source_low = high, low
         else:
             message.high, message.low = (low << 32, 0) if size == 4 else (high, low)
     elif kind in (RTA_TABLE, RTA_PRIORITY, RTA_OIF, RTA_NH_ID):
@@ -172,15 +172,15 @@ def read_attribute(message: Message, kind: int, content: int, size: int) -> bool
         elif kind == RTA_OIF:
             message.hops[0].link = raw.load32(content)
         else:
-            way.nexthop = raw.load32(content)
+            fib_info.nexthop = raw.load32(content)
     elif kind == RTA_METRICS:
         return read_metrics(message, content, content + size)
     elif kind == RTA_CACHEINFO:
         message.expires = CacheInfo.at(content).expires if size >= CacheInfo.SIZE else 0
     elif kind == RTA_PREF:
-        way.preference = (raw.load8(content) & 3) ^ 2 if size else 0  # IPV6_DECODE_PREF
-    elif way.nexthop or kind == RTA_PAD:
-        pass  # the kernel repeats the next-hop object, which we hold as a fact
+        fib_info.preference = (raw.load8(content) & 3) ^ 2 if size else 0  # IPV6_DECODE_PREF
+    elif fib_info.nexthop or kind == RTA_PAD:
+        pass  # the kernel repeats the next-hop object, which we hold as a record
     elif kind == RTA_MULTIPATH:
         return read_hops(message, content, content + size)
     else:
@@ -199,9 +199,9 @@ def parse_route(message: Message, start: int, end: int) -> int:
     message.family = IPV4 if header.family == FAMILY4 else IPV6
     message.table, message.length, message.tos = header.table, header.length, header.tos
     message.high = message.low = message.metric = message.multipath = message.expires = 0
-    way = message.way
-    raw.fill(address_of(way), 0, Way.SIZE)
-    way.type, way.scope = header.type, header.scope
+    fib_info = message.fib_info
+    raw.fill(address_of(fib_info), 0, FibInfo.SIZE)
+    fib_info.type, fib_info.scope = header.type, header.scope
     start_hop(message, 0, 1, header.flags)
 
     position = start + RouteHeader.SIZE
@@ -211,9 +211,9 @@ def parse_route(message: Message, start: int, end: int) -> int:
             return MALFORMED
     if message.length > 8 * address_bytes(message.family) or message.table == 0:
         return MALFORMED
-    way.digest = mix(way.digest, header.protocol)
-    if way.nexthop:
-        way.hops = 0
+    fib_info.digest = mix(fib_info.digest, header.protocol)
+    if fib_info.nexthop:
+        fib_info.hops = 0
     if header.source_length or message.expires < 0:
-        way.flags |= OVERSHADOWS  # an expired route may be renewed without a message
+        fib_info.flags |= OVERSHADOWS  # an expired route may be renewed without a message
     return PARSED

@@ -10,16 +10,16 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
 from tiled.routing.layout import (
-    FACT_BUCKETS,
     MAX_CHAIN,
-    MAX_FACT_BYTES,
+    MAX_RECORD_BYTES,
     MAX_TABLES,
+    RECORD_BUCKETS,
     SPAN,
     STRIDE,
-    Fact,
     Header,
     Node,
     Prefix,
+    Record,
     Root,
 )
 
@@ -38,36 +38,36 @@ def mix(state: int, word: int) -> int:
 
 
 @inline
-def fact_slot(tables: int, key: int, high: int, low: int) -> int:
-    """The address of the offset that names this fact, or of the 0 that ends its bucket."""
-    bucket = raw.shift_right(mix(mix(key * GOLDEN, high), low) * GOLDEN, 40) & (FACT_BUCKETS - 1)
+def record_slot(tables: int, key: int, high: int, low: int) -> int:
+    """The address of the offset that names this record, or of the 0 that ends its bucket."""
+    bucket = raw.shift_right(mix(mix(key * GOLDEN, high), low) * GOLDEN, 40) & (RECORD_BUCKETS - 1)
     slot = address_of(Header.at(tables).buckets) + 4 * bucket
     for _ in range(MAX_CHAIN):
         offset = raw.load32_acquire(slot)
-        fact = Fact.at(at(tables, offset))
-        if offset == 0 or (fact.key == key and fact.high == high and fact.low == low):
+        record = Record.at(at(tables, offset))
+        if offset == 0 or (record.key == key and record.high == high and record.low == low):
             break
-        slot = address_of(fact) & -4
+        slot = address_of(record) & -4
     return slot
 
 
 @routine
 def find(tables: int, kind: int, number: int, high: int, low: int) -> int:
-    """The address of a fact's content, or 0."""
+    """The address of a record's content, or 0."""
     key = number << 8 | kind
-    offset = raw.load32_acquire(fact_slot(tables, key, high, low))
-    fact = Fact.at(at(tables, offset))
-    if offset == 0 or fact.key != key or fact.high != high or fact.low != low:
+    offset = raw.load32_acquire(record_slot(tables, key, high, low))
+    record = Record.at(at(tables, offset))
+    if offset == 0 or record.key != key or record.high != high or record.low != low:
         return 0
-    return address_of(fact) + Fact.SIZE
+    return address_of(record) + Record.SIZE
 
 
 @inline
 def count_of(content: int, item_size: int) -> int:
-    """How many records a fact lists."""
+    """How many items a record lists."""
     if content == 0:
         return 0
-    return (Fact.at(content - Fact.SIZE).size & (MAX_FACT_BYTES - 1)) // item_size
+    return (Record.at(content - Record.SIZE).size & (MAX_RECORD_BYTES - 1)) // item_size
 
 
 @inline

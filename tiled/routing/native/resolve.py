@@ -31,9 +31,9 @@ from tiled.routing.layout import (
     RTN_MULTICAST,
     RTN_UNICAST,
     SEVERAL,
+    FibInfo,
     Hop,
     Settings,
-    Way,
     Word,
 )
 from tiled.routing.native.matching import Flow, hops_of, match_rules, match_table
@@ -54,15 +54,15 @@ def owner_of(tables: int, link: int, high: int, low: int) -> int:
     """The link that has this address, SEVERAL or 0. With a `link`, only that one counts."""
     if high == 0 and low >> 24 == LOOPBACK_NET:
         low = LOOPBACK_ADDRESS  # its whole network is the host's
-    fact = find(tables, OWN, link, high, low)
-    return Word.at(fact).value if fact else 0
+    record = find(tables, OWN, link, high, low)
+    return Word.at(record).value if record else 0
 
 
 @inline
 def follow(flow: Flow) -> None:
-    way, hop = Way.at(flow.way), Hop.at(flow.hop)
+    fib_info, hop = FibInfo.at(flow.fib_info), Hop.at(flow.hop)
     flow.link, flow.gateway_high, flow.gateway_low = hop.link, hop.high, hop.low
-    flow.mtu, flow.ttl = way.mtu, way.ttl
+    flow.mtu, flow.ttl = fib_info.mtu, fib_info.ttl
 
 
 @routine
@@ -88,23 +88,23 @@ def on_link4(tables: int, flow: Flow, link: int) -> int:
 
 
 @routine
-def source_for_hop(tables: int, way: Way, hop: Hop) -> int:
+def source_for_hop(tables: int, fib_info: FibInfo, hop: Hop) -> int:
     gateway = hop.low & ALL_ONES if hop.high == 0 else 0
-    if way.nexthop == 0:
-        return source4(tables, hop.link, gateway, way.scope)
+    if fib_info.nexthop == 0:
+        return source4(tables, hop.link, gateway, fib_info.scope)
     # A next-hop object remembers the choice that was made for any one of its routes.
     source = source4(tables, hop.link, gateway, RT_SCOPE_UNIVERSE)
     return source if source == source4(tables, hop.link, gateway, RT_SCOPE_LINK) else 0
 
 
 @routine
-def prefer_hop_of_source(tables: int, flow: Flow, way: Way) -> None:
+def prefer_hop_of_source(tables: int, flow: Flow, fib_info: FibInfo) -> None:
     """Of several hops, take one that would itself have chosen this source, as newer kernels do."""
-    if source_for_hop(tables, way, Hop.at(flow.hop)) == flow.source_low:
+    if source_for_hop(tables, fib_info, Hop.at(flow.hop)) == flow.source_low:
         return
-    for index in range(min(way.hops, MAX_HOPS)):
-        hop = Hop.at(flow.way + Way.SIZE, index)
-        if not hop.dead and source_for_hop(tables, way, hop) == flow.source_low:
+    for index in range(min(fib_info.hops, MAX_HOPS)):
+        hop = Hop.at(flow.fib_info + FibInfo.SIZE, index)
+        if not hop.dead and source_for_hop(tables, fib_info, hop) == flow.source_low:
             flow.hop = address_of(hop)
             return
 
@@ -141,21 +141,23 @@ def step4(tables: int, flow: Flow, settings: Settings) -> int:
         return on_link4(tables, flow, flow.interface)
     if outcome != NONE:
         return outcome
-    way = Way.at(flow.way)
-    if way.type == RTN_LOCAL and not flow.multicast:
+    fib_info = FibInfo.at(flow.fib_info)
+    if fib_info.type == RTN_LOCAL and not flow.multicast:
         if flow.source_low == MAPPED:
-            flow.source_low = way.source_low if way.source_low else flow.low
+            flow.source_low = fib_info.source_low if fib_info.source_low else flow.low
         return IS_LOCAL
-    if way.type != RTN_UNICAST and not (flow.multicast and way.type == RTN_MULTICAST):
+    if fib_info.type != RTN_UNICAST and not (flow.multicast and fib_info.type == RTN_MULTICAST):
         return LOCAL_LISTENER
     if flow.multipath and flow.interface == 0 and flow.source_low != MAPPED:
-        prefer_hop_of_source(tables, flow, way)
+        prefer_hop_of_source(tables, flow, fib_info)
     follow(flow)
     if flow.multicast and flow.length < 4:  # a route not meant for groups gives only its link
         flow.gateway_high = flow.gateway_low = flow.mtu = flow.ttl = 0
     if flow.source_low == MAPPED:
-        preferred = way.source_low
-        flow.source_low = preferred if preferred else source_for_hop(tables, way, Hop.at(flow.hop))
+        preferred = fib_info.source_low
+        flow.source_low = (
+            preferred if preferred else source_for_hop(tables, fib_info, Hop.at(flow.hop))
+        )
     return NONE if flow.source_low else UNKNOWN_SOURCE
 
 
@@ -184,21 +186,21 @@ def step6(tables: int, flow: Flow, settings: Settings) -> int:
         return UNMODELLED_ROUTE  # a socket bound to the interface and one that names it differ here
     if outcome != NONE:
         return outcome
-    way = Way.at(flow.way)
+    fib_info = FibInfo.at(flow.fib_info)
     if not given:
-        flow.source_high, flow.source_low = way.source_high, way.source_low
+        flow.source_high, flow.source_low = fib_info.source_high, fib_info.source_low
     chosen = flow.source_high | flow.source_low != 0
-    if way.type == RTN_LOCAL and not flow.multicast:
+    if fib_info.type == RTN_LOCAL and not flow.multicast:
         if not chosen:
             flow.source_high, flow.source_low = flow.high, flow.low
         own = owner_of(tables, Hop.at(flow.hop).link, flow.high, flow.low)
         return IS_LOCAL if chosen or own else LOCAL_LISTENER
-    if way.type != RTN_UNICAST and not (flow.multicast and way.type == RTN_MULTICAST):
+    if fib_info.type != RTN_UNICAST and not (flow.multicast and fib_info.type == RTN_MULTICAST):
         return LOCAL_LISTENER
     follow(flow)
     if chosen:
         return NONE
-    hops, _ = hops_of(tables, way)  # of a next-hop group, the first decides the source
+    hops, _ = hops_of(tables, fib_info)  # of a next-hop group, the first decides the source
     home = Hop.at(hops if hops else flow.hop).link
     return (
         NONE if not settings.odd_sources and choose_source6(tables, flow, home) else UNKNOWN_SOURCE

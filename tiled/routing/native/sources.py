@@ -13,7 +13,7 @@ from tiled.routing.layout import (
     SOURCES4,
     SOURCES6,
     Label,
-    LinkFact,
+    LinkRecord,
     Source,
 )
 from tiled.routing.native.matching import Flow
@@ -104,7 +104,7 @@ def best_source6(tables: int, flow: Flow, home: int, link: int) -> int:
 def choose_source6(tables: int, flow: Flow, home: int) -> bool:
     """Set the source of a flow that leaves by the link `home`. False if there is no sure one."""
     link = find(tables, LINK, home, 0, 0)
-    own_only = link == 0 or LinkFact.at(link).own_sources_only != 0
+    own_only = link == 0 or LinkRecord.at(link).own_sources_only != 0
     wanted = scope6(flow.high, flow.low)
     score = best_source6(tables, flow, home, home)
     unbeatable = score >= scope_score(wanted, wanted) + PREFERRED

@@ -1,4 +1,4 @@
-"""Compiled: growing and pruning the tries, and sharing ways between routes."""
+"""Compiled: growing and pruning the tries, and sharing FibInfos between routes."""
 
 from typing import Final
 
@@ -7,24 +7,24 @@ from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
 from tiled.routing.layout import (
     FANOUT,
+    FIB_INFO_BUCKETS,
     MAX_CHAIN,
     MAX_HOPS,
     MAX_LEVELS,
     STRIDE,
-    WAY_BUCKETS,
     Editor,
+    FibInfo,
     Hop,
     Message,
     Node,
     Root,
-    Way,
 )
 from tiled.routing.native.reading import at, child_slot, common_bits, digit, mix, root_of
 from tiled.routing.native.writing import allocate, release
 
 BRANCH_BYTES: Final = Node.SIZE + 4 * FANOUT
 ROOT_NODE: Final = offset_of(Root, "node")
-WAY_COMPARED: Final = offset_of(Way, "digest")
+FIB_INFO_COMPARED: Final = offset_of(FibInfo, "digest")
 
 
 @inline
@@ -105,21 +105,21 @@ def prune(editor: Editor, message: Message) -> None:
 
 
 @inline
-def way_bytes(way: Way) -> int:
-    return Way.SIZE + min(way.hops, MAX_HOPS) * Hop.SIZE
+def fib_info_bytes(fib_info: FibInfo) -> int:
+    return FibInfo.SIZE + min(fib_info.hops, MAX_HOPS) * Hop.SIZE
 
 
 @routine
-def way_slot(editor: Editor, family: int, way: Way) -> int:
-    """The address of the offset that names an equal way, or of the 0 that ends its bucket."""
-    start, size, state = address_of(way), way_bytes(way), 0
-    for position in range(WAY_COMPARED, size, 8):
+def fib_info_slot(editor: Editor, family: int, fib_info: FibInfo) -> int:
+    """The address of the offset that names an equal FibInfo, or of the 0 that ends its bucket."""
+    start, size, state = address_of(fib_info), fib_info_bytes(fib_info), 0
+    for position in range(FIB_INFO_COMPARED, size, 8):
         state = mix(state, raw.load64(start + position))
-    slot = address_of(editor.families[family].ways) + 4 * (state & (WAY_BUCKETS - 1))
+    slot = address_of(editor.families[family].fib_infos) + 4 * (state & (FIB_INFO_BUCKETS - 1))
     for _ in range(MAX_CHAIN):
         if raw.load32(slot) == 0:
             break
-        other, position = at(editor.tables, raw.load32(slot)), WAY_COMPARED
+        other, position = at(editor.tables, raw.load32(slot)), FIB_INFO_COMPARED
         while position < size and raw.load64(start + position) == raw.load64(other + position):
             position += 8
         if position == size:
@@ -129,24 +129,24 @@ def way_slot(editor: Editor, family: int, way: Way) -> int:
 
 
 @routine
-def hold_way(editor: Editor, family: int, way: Way) -> int:
-    """The offset of the shared copy of `way`, which has one more user; 0 if there is no room."""
-    slot = way_slot(editor, family, way)
+def hold_fib_info(editor: Editor, family: int, fib_info: FibInfo) -> int:
+    """The offset of its shared copy, which has one more user; 0 if there is no room."""
+    slot = fib_info_slot(editor, family, fib_info)
     offset = raw.load32(slot)
     if offset == 0:
-        offset = allocate(editor, family, way_bytes(way))
+        offset = allocate(editor, family, fib_info_bytes(fib_info))
         if offset == 0:
             return 0
-        raw.copy(at(editor.tables, offset), address_of(way), way_bytes(way))
+        raw.copy(at(editor.tables, offset), address_of(fib_info), fib_info_bytes(fib_info))
         raw.store32(slot, offset)
-    Way.at(at(editor.tables, offset)).users += 1
+    FibInfo.at(at(editor.tables, offset)).users += 1
     return offset
 
 
 @routine
-def drop_way(editor: Editor, family: int, offset: int) -> None:
-    way = Way.at(at(editor.tables, offset))
-    way.users -= 1
-    if way.users == 0:
-        raw.store32(way_slot(editor, family, way), way.next)
-        release(editor, family, offset, way_bytes(way))
+def drop_fib_info(editor: Editor, family: int, offset: int) -> None:
+    fib_info = FibInfo.at(at(editor.tables, offset))
+    fib_info.users -= 1
+    if fib_info.users == 0:
+        raw.store32(fib_info_slot(editor, family, fib_info), fib_info.next)
+        release(editor, family, offset, fib_info_bytes(fib_info))

@@ -1,11 +1,11 @@
-"""Compiled: the mirror's allocator, its lock, and changes to facts."""
+"""Compiled: the mirror's allocator, its lock, and changes to records."""
 
 from typing import Final
 
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
-from tiled.routing.layout import FACTS, MAX_FACT_BYTES, Editor, Fact, Header
-from tiled.routing.native.reading import at, fact_slot
+from tiled.routing.layout import MAX_RECORD_BYTES, RECORDS, Editor, Header, Record
+from tiled.routing.native.reading import at, record_slot
 
 GRAIN: Final = 16
 SMALL: Final = 256  # larger blocks come in powers of two
@@ -62,25 +62,26 @@ def set_doubt(editor: Editor, family: int, reason: int) -> None:
 
 
 @export
-def put_fact(editor: Editor, key: int, high: int, low: int, content: int, size: int) -> bool:
-    """Add or replace a fact, or with a negative size remove it. Without room it is removed too.
+def put_record(editor: Editor, key: int, high: int, low: int, content: int, size: int) -> bool:
+    """Add or replace a record, or with a negative size remove it. Without room it is removed too.
 
     One store makes the change, and the old record is spoilt only after the generation has moved
-    on. So a reader of a single fact need not wait for a change to end.
+    on. So a reader of a single record need not wait for a change to end.
     """
     tables = editor.tables
-    slot = fact_slot(tables, key, high, low)
+    slot = record_slot(tables, key, high, low)
     old = raw.load32(slot)
-    following = Fact.at(at(tables, old)).next if old else 0
-    new = allocate(editor, FACTS, Fact.SIZE + size) if raw.below(size, MAX_FACT_BYTES) else 0
+    following = Record.at(at(tables, old)).next if old else 0
+    new = allocate(editor, RECORDS, Record.SIZE + size) if raw.below(size, MAX_RECORD_BYTES) else 0
     if new:
-        fact = Fact.at(at(tables, new))
-        fact.next, fact.size, fact.key, fact.high, fact.low = following, size, key, high, low
-        raw.copy(at(tables, new) + Fact.SIZE, content, size)
+        record = Record.at(at(tables, new))
+        record.next, record.size = following, size
+        record.key, record.high, record.low = key, high, low
+        raw.copy(at(tables, new) + Record.SIZE, content, size)
     advance(tables)
     raw.store32_release(slot, new if new else following)
     advance(tables)
     if old:
-        old_size = Fact.at(at(tables, old)).size & (MAX_FACT_BYTES - 1)
-        release(editor, FACTS, old, Fact.SIZE + old_size)
+        old_size = Record.at(at(tables, old)).size & (MAX_RECORD_BYTES - 1)
+        release(editor, RECORDS, old, Record.SIZE + old_size)
     return new != 0 or size < 0

@@ -9,11 +9,11 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from tiled.abi import layout
-from tiled.abi.layout import Account, AccountTile, Ring
+from tiled.abi.layout import ConsumerStatus, Ring, TileStatus
 from tiled.abi.protocol import Role
 from tiled.shm import rings
 from tiled.shm.mapping import Mapping
-from tiled.shm.segment import Segment
+from tiled.shm.segment import ShmSegment
 from tiled.supervisor.links import refuse_descriptors
 from tiled.supervisor.resources.labels import AccountLabel
 from tiled.supervisor.resources.memory import Memory
@@ -26,8 +26,8 @@ def sends(role: Role) -> bool:
     return role in ("consumer", "sender")
 
 
-def desk_size(channel: Channel, role: Role) -> int:
-    return rings.desk_size(len(channel.tiles) if sends(role) else 0, layout.SEND_RING_SIZE)
+def control_size(channel: Channel, role: Role) -> int:
+    return rings.control_size(len(channel.tiles) if sends(role) else 0, layout.SEND_RING_SIZE)
 
 
 def identity_of(fd: int) -> tuple[int, int]:
@@ -49,21 +49,21 @@ def open_account(
     tiles = channel.tiles if sends(role) else []
 
     def fill(address: int) -> None:
-        account = Account.at(address)
+        account = ConsumerStatus.at(address)
         account.tiles, account.rings = len(tiles), sum(len(lane.rings) for lane in lanes)
         account.has_cursor, account.max_datagram = (
             role == "consumer",
             channel.config.max_datagram or 0,
         )
         account.send_ring_size = layout.SEND_RING_SIZE if tiles else 0
-        account.desk_stride = rings.desk_stride(account.send_ring_size)
+        account.control_stride = rings.control_stride(account.send_ring_size)
         for index, tile in enumerate(tiles):
-            mine = AccountTile.at(address + Account.SIZE, index)
+            mine = TileStatus.at(address + ConsumerStatus.SIZE, index)
             mine.first_sibling, mine.siblings = index - tile.number, tile.plan.settings.tiles
             mine.cursor.store(cursors[index] if cursors else -1)
 
     with ExitStack() as undo:
-        desk = rings.make_desk(desk_size(channel, role))
+        desk = rings.make_control_block(control_size(channel, role))
         undo.callback(os.close, desk)
         label = AccountLabel(
             id=os.urandom(8).hex(),
@@ -81,7 +81,7 @@ def open_account(
         )
         mapped = Mapping(os.fstat(desk).st_size, desk, writable=False)
         account = memory.make(
-            layout.ACCOUNT, Account.SIZE + len(tiles) * AccountTile.SIZE, label, fill
+            layout.ACCOUNT, ConsumerStatus.SIZE + len(tiles) * TileStatus.SIZE, label, fill
         )
         undo.pop_all()
     return Consumer(label, account, lanes, "attached", (desk, mapped))
@@ -94,7 +94,7 @@ def hand_out(consumer: Consumer, closing: ExitStack) -> list[int]:
         closing.callback(os.close, fd)
         return fd
 
-    def held(segment: Segment) -> int:
+    def held(segment: ShmSegment) -> int:
         fd = own(segment.open())
         with suppress(BlockingIOError):  # another reader's lock will do as well
             fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from tiled.abi import layout
 from tiled.abi.counters import Counters
 from tiled.shm import rings
-from tiled.shm.segment import NoSpace, Segment, Store
+from tiled.shm.segment import NoSpace, ShmSegment, Store
 from tiled.supervisor.resources import labels
 from tiled.supervisor.resources.labels import (
     AccountLabel,
@@ -35,11 +35,11 @@ class TileSegments:
 
     plan: InterfacePlan
     number: int  # within its interface
-    pool: Segment
-    counters: Segment
+    pool: ShmSegment
+    counters: ShmSegment
     chunks: int
     unused: Sequence[int]  # chunks that a ring may still be given
-    retired: list[Segment] = field(default_factory=list)  # see orders.SetRetired
+    retired: list[ShmSegment] = field(default_factory=list)  # see orders.SetRetired
 
     @property
     def key(self) -> tuple[str, int]:
@@ -50,7 +50,7 @@ class TileSegments:
         return Counters.at(self.counters.address)
 
 
-def is_held(segment: Segment) -> bool:
+def is_held(segment: ShmSegment) -> bool:
     """Whether a consumer has it. A descriptor is locked when it is handed out, and that lock lasts
     as long as any mapping of it, with or without a daemon."""
     with suppress(OSError), open(segment.open(), "rb", buffering=0) as file:
@@ -75,10 +75,10 @@ def _outlive(pid: int) -> None:
 class Memory:
     def __init__(self, run_dir: Path) -> None:
         self.store = Store(run_dir)
-        self._left: dict[Path, tuple[Label | None, Segment]] = {
+        self._left: dict[Path, tuple[Label | None, ShmSegment]] = {
             segment.path: (labels.decode(segment.label), segment) for segment in self.store.adopt()
         }
-        self._taken: dict[Path, tuple[Label | None, Segment]] = {}
+        self._taken: dict[Path, tuple[Label | None, ShmSegment]] = {}
         for pid in {Counters.at(each.address).worker_pid for _, each in self.left(CountersLabel)}:
             if pid not in (0, os.getpid()):
                 _outlive(pid)
@@ -88,13 +88,13 @@ class Memory:
         if not self.left(AccountLabel):  # nobody is waiting for any of it
             self.remove_leftovers()
 
-    def left(self, kind: type[Kind]) -> list[tuple[Kind, Segment]]:
+    def left(self, kind: type[Kind]) -> list[tuple[Kind, ShmSegment]]:
         return [(label, each) for label, each in self._left.values() if isinstance(label, kind)]
 
     def left_size(self) -> int:
         return sum(segment.memory.size for _, segment in self._left.values())
 
-    def take(self, segment: Segment) -> Segment:
+    def take(self, segment: ShmSegment) -> ShmSegment:
         self._taken[segment.path] = self._left.pop(segment.path)
         return segment
 
@@ -130,7 +130,7 @@ class Memory:
         plan: InterfacePlan | None = None,
         *,
         holds_frames: bool = False,
-    ) -> Segment:
+    ) -> ShmSegment:
         node = plan.node if plan else None
         huge = holds_frames and plan is not None and plan.settings.huge_pages
         with self.store.create(kind, size, label.encode(), node=node, huge=huge) as segment:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tiled.abi.layout import Account, AccountTile, Desk, DeskTile
+from tiled.abi.layout import ConsumerControl, ConsumerStatus, TileControl, TileStatus
 from tiled.abi.protocol import Message
 from tiled.config import ChannelConfig
 from tiled.shm.mapping import Mapping
-from tiled.shm.segment import Segment
+from tiled.shm.segment import ShmSegment
 from tiled.supervisor.resources.labels import AccountLabel
 from tiled.supervisor.resources.memory import TileSegments
 from tiled.supervisor.resources.sockets import Arrangement, Key, Sockets
@@ -40,7 +40,7 @@ class Consumer:
     """
 
     label: AccountLabel
-    account: Segment
+    account: ShmSegment
     lanes: list[Lane]
     state: State
     desk: tuple[int, Mapping] | None = None
@@ -52,18 +52,18 @@ class Consumer:
     def holds_lane(self) -> bool:
         return self.label.role == "consumer"
 
-    def account_tiles(self) -> list[AccountTile]:
-        start = self.account.address + Account.SIZE
-        return [AccountTile.at(start, index) for index in range(len(self.label.tiles))]
+    def account_tiles(self) -> list[TileStatus]:
+        start = self.account.address + ConsumerStatus.SIZE
+        return [TileStatus.at(start, index) for index in range(len(self.label.tiles))]
 
-    def desk_tiles(self) -> list[DeskTile]:
+    def desk_tiles(self) -> list[TileControl]:
         if self.desk is None:
             return []
         start, stride = (
-            self.desk[1].address + Desk.SIZE,
-            Account.at(self.account.address).desk_stride,
+            self.desk[1].address + ConsumerControl.SIZE,
+            ConsumerStatus.at(self.account.address).control_stride,
         )
-        return [DeskTile.at(start + index * stride) for index in range(len(self.label.tiles))]
+        return [TileControl.at(start + index * stride) for index in range(len(self.label.tiles))]
 
     def cursors(self) -> list[int]:
         """As far as they are known and possible. Below 0 if no tile has placed it yet."""

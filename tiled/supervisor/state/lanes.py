@@ -13,7 +13,7 @@ from tiled.abi.layout import Ring
 from tiled.config import ChannelConfig
 from tiled.shm import rings
 from tiled.shm.mapping import HUGE_PAGE
-from tiled.shm.segment import Segment
+from tiled.shm.segment import ShmSegment
 from tiled.supervisor.resources.labels import LaneKind, RingLabel
 from tiled.supervisor.resources.memory import RETIRED, Memory, TileSegments
 
@@ -25,7 +25,7 @@ class Lane:
     token: str
     kind: LaneKind
     shard: int
-    rings: dict[TileSegments, Segment]
+    rings: dict[TileSegments, ShmSegment]
     number: int = field(default_factory=_numbers.__next__)
 
     def headers(self) -> Iterator[Ring]:
@@ -84,7 +84,7 @@ class LeftLanes:
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._by_channel: defaultdict[str, defaultdict[str, list[tuple[RingLabel, Segment]]]]
+        self._by_channel: defaultdict[str, defaultdict[str, list[tuple[RingLabel, ShmSegment]]]]
         self._by_channel = defaultdict(lambda: defaultdict(list))
         for label, segment in memory.left(RingLabel):
             if segment.path.suffix != RETIRED:

@@ -113,7 +113,7 @@ class WorkerProcess:
     async def _read(self) -> None:
         while True:
             body, _ = await drive(protocol.receiving(self._link), self._link)
-            match protocol.decode(body, commands.News):
+            match protocol.decode(body, commands.Reply):
                 case Refused() as refusal:
                     self.error = refusal.exception()
                 case commands.Upstream(losses=losses):

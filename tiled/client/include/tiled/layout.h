@@ -59,7 +59,7 @@ struct tiled_account {
     int64_t has_cursor;
     int64_t max_datagram;
     int64_t send_ring_size;
-    int64_t desk_stride;
+    int64_t control_stride;
     uint8_t pad112[80];
 };
 

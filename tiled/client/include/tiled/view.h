@@ -125,7 +125,7 @@ static inline int tiled_view_map(tiled_channel *channel, tiled_view *view, tiled
     view->desk_fd = tiled_take_fd(reply, 1);
     for (index = 0; index < account->tiles; index++) {
         tiled_writer *writer = &view->writers[view->writer_count++];
-        void *desk = (uint8_t *)(view->desk + 1) + index * account->desk_stride;
+        void *desk = (uint8_t *)(view->desk + 1) + index * account->control_stride;
         writer->account = (const struct tiled_account_tile *)(account + 1) + index;
         writer->desk = (struct tiled_desk_tile *)desk;
         writer->head = TILED_LOAD(writer->desk->send_head, RELAXED);

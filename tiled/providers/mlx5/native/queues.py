@@ -1,4 +1,4 @@
-"""The compiled half: work requests, completions and doorbells.
+"""The compiled half: WQEs, completions and doorbells.
 
 The barriers stand where libmlx5 has them, in its cq.c and qp.c, but once for a batch.
 """
@@ -17,17 +17,17 @@ from tiled.providers.mlx5 import layout as mlx5
 from tiled.providers.mlx5.layout import (
     BLOCK,
     SEGMENT,
-    Completion,
     CompletionQueue,
+    Cqe,
     DataSegment,
     Queues,
-    SendHead,
+    WqeHeader,
 )
 
 SYS_READ: Final = syscall_number("read")
-OP_OWN: Final = offset_of(Completion, "op_own")
-REQUEST_INDEX: Final = offset_of(SendHead, "index_opcode") + 1
-INLINE_START: Final = offset_of(SendHead, "inline_start")
+OP_OWN: Final = offset_of(Cqe, "op_own")
+WQE_INDEX: Final = offset_of(WqeHeader, "index_opcode") + 1
+INLINE_START: Final = offset_of(WqeHeader, "inline_start")
 OPCODE_AND_OWNER: Final = 0xF0 | mlx5.CQE_OWNER
 CHECKSUMS_OK: Final = mlx5.CQE_L3_OK | mlx5.CQE_L4_OK
 SYNDROMES: Final = tuple(mlx5.SYNDROMES)  # their counters come first, and then the unknown one's
@@ -37,7 +37,7 @@ event_buffer = raw.stack(8)
 
 
 @inline
-def next_entry(queue: CompletionQueue) -> int:
+def next_cqe(queue: CompletionQueue) -> int:
     return queue.entries + (queue.consumed & queue.count - 1) * queue.entry_size
 
 
@@ -48,14 +48,14 @@ def owner_bit(queue: CompletionQueue) -> int:
 
 
 @inline
-def has_entry(queue: CompletionQueue) -> bool:
-    op_own = raw.load8_once(next_entry(queue) + OP_OWN)
+def has_cqe(queue: CompletionQueue) -> bool:
+    op_own = raw.load8_once(next_cqe(queue) + OP_OWN)
     return op_own & mlx5.CQE_OWNER == owner_bit(queue) and op_own >> 4 != mlx5.CQE_INVALID
 
 
 @inline
-def release_entries(queue: CompletionQueue) -> None:
-    """The store releases, so the card overwrites no entry that is still being read."""
+def release_cqes(queue: CompletionQueue) -> None:
+    """The store releases, so the card overwrites no CQE that is still being read."""
     raw.store32_release(queue.record, raw.swap32(queue.consumed & mlx5.CQ_INDEX_MASK))
 
 
@@ -72,35 +72,35 @@ def fail(queues: Queues, kind: int, detail: int) -> None:
 
 
 @routine
-def fail_unexpected(queues: Queues, kind: int, entry: Completion) -> None:
+def fail_unexpected(queues: Queues, kind: int, cqe: Cqe) -> None:
     count_event(queues, UNEXPECTED_COMPLETION)
-    fail(queues, kind, entry.op_own)
+    fail(queues, kind, cqe.op_own)
 
 
 @routine
-def count_syndrome(queues: Queues, entry: Completion) -> int:
-    """Return the entry's vendor code and syndrome."""
+def count_syndrome(queues: Queues, cqe: Cqe) -> int:
+    """Return the CQE's vendor code and syndrome."""
     event = 0
     for syndrome in SYNDROMES:
-        if syndrome == entry.timestamp & 0xFF:
+        if syndrome == cqe.timestamp & 0xFF:
             break
         event += 1
     count_event(queues, event)
-    return entry.timestamp & 0xFFFF
+    return cqe.timestamp & 0xFFFF
 
 
 @routine
 def receive_error(queues: Queues, frame: Frame) -> int:
-    """The next entry is ours, and is no frame."""
+    """The next CQE is ours, and is no frame."""
     raw.barrier_from_device()
-    entry = Completion.at(next_entry(queues.received))
-    if entry.op_own >> 4 != mlx5.CQE_RESP_ERR:
-        fail_unexpected(queues, mlx5.RECEIVE_UNEXPECTED, entry)
+    cqe = Cqe.at(next_cqe(queues.received))
+    if cqe.op_own >> 4 != mlx5.CQE_RESP_ERR:
+        fail_unexpected(queues, mlx5.RECEIVE_UNEXPECTED, cqe)
         return 0
     slot = queues.received.consumed & queues.received.count - 1
     frame.chunk = DataSegment.at(queues.receive_ring, slot).address
-    codes = count_syndrome(queues, entry)
-    # If a long frame also broke the queue, the next entry says that its request was flushed.
+    codes = count_syndrome(queues, cqe)
+    # If a long frame also broke the queue, the next CQE says that its WQE was flushed.
     if codes & 0xFF == mlx5.LOCAL_LENGTH_ERROR:
         frame.flags = base.FRAME_TOO_LONG
     else:
@@ -119,17 +119,17 @@ def forget_times(queues: Queues, frames: int, count: int) -> None:
 @routine
 def mark_unverified(queue: CompletionQueue, frames: int, count: int) -> None:
     for index in range(count):
-        entry = Completion.at(next_entry(queue) + index * queue.entry_size)
-        if entry.hds_ip_ext & CHECKSUMS_OK != CHECKSUMS_OK:
+        cqe = Cqe.at(next_cqe(queue) + index * queue.entry_size)
+        if cqe.hds_ip_ext & CHECKSUMS_OK != CHECKSUMS_OK:
             Frame.at(frames, index).flags &= ~base.CHECKSUM_GOOD
 
 
 @inline
 def count_frames(queue: CompletionQueue, limit: int) -> int:
-    """How many good entries stand in a row, up to the ring's end."""
+    """How many good CQEs stand in a row, up to the ring's end."""
     limit = min(limit, queue.count - (queue.consumed & queue.count - 1))
     wanted = mlx5.CQE_RESP_SEND << 4 | owner_bit(queue)
-    op_own, step, count = next_entry(queue) + OP_OWN, queue.entry_size, 0
+    op_own, step, count = next_cqe(queue) + OP_OWN, queue.entry_size, 0
     while count + 4 <= limit:
         differs = raw.load8_once(op_own) ^ wanted | raw.load8_once(op_own + step) ^ wanted
         differs |= raw.load8_once(op_own + 2 * step) ^ wanted
@@ -148,31 +148,31 @@ def count_frames(queue: CompletionQueue, limit: int) -> int:
 def receive(address: int, frames: int, limit: int) -> int:
     queues = Queues.at(address)
     queue = queues.received
-    if not has_entry(queue):
+    if not has_cqe(queue):
         return 0
     count = count_frames(queue, limit)
     if raw.unlikely(count == 0):
         return receive_error(queues, Frame.at(frames)) if limit else 0
-    # The card writes an entry's last byte last. Nothing else in it, or in its frame, may be read
+    # The card writes a CQE's last byte last. Nothing else in it, or in its frame, may be read
     # ahead of that byte.
     raw.barrier_from_device()
 
-    first, step = next_entry(queue), queue.entry_size
-    last = Completion.at(first + (count - 1) * step)
+    first, step = next_cqe(queue), queue.entry_size
+    last = Cqe.at(first + (count - 1) * step)
     if raw.unlikely(last.wqe_counter != queue.consumed + count - 1 & mlx5.WQ_INDEX_MASK):
         fail_unexpected(queues, mlx5.RECEIVE_UNEXPECTED, last)
         return 0
-    requests = queues.receive_ring + SEGMENT * (queue.consumed & queue.count - 1)
+    wqes = queues.receive_ring + SEGMENT * (queue.consumed & queue.count - 1)
     clock = Clock.at(queues.clock.acquire())
     cycles, nanoseconds, scale = clock.cycles, clock.nanoseconds, clock.scale
     flags, checked = queues.receive_flags, CHECKSUMS_OK
     for index in range(count):
-        entry, frame = Completion.at(first + index * step), Frame.at(frames, index)
-        frame.chunk = frame.start = DataSegment.at(requests, index).address
+        cqe, frame = Cqe.at(first + index * step), Frame.at(frames, index)
+        frame.chunk = frame.start = DataSegment.at(wqes, index).address
         raw.prefetch(frame.start)
-        checked &= entry.hds_ip_ext
-        frame.length, frame.flags = entry.byte_count, flags
-        frame.timestamp = nanoseconds + ((entry.timestamp - cycles) * scale >> CLOCK_SHIFT)
+        checked &= cqe.hds_ip_ext
+        frame.length, frame.flags = cqe.byte_count, flags
+        frame.timestamp = nanoseconds + ((cqe.timestamp - cycles) * scale >> CLOCK_SHIFT)
     if raw.unlikely(checked != CHECKSUMS_OK):
         mark_unverified(queue, frames, count)
     is_plausible = raw.below(last.timestamp - cycles + clock.reach, 2 * clock.reach)
@@ -186,15 +186,15 @@ def refill(address: int, frames: int, count: int) -> None:
     """The ring is always full, so each chunk goes where the one that came out was."""
     queues = Queues.at(address)
     queue = queues.received
-    requests = queues.receive_ring + SEGMENT * (queue.consumed & queue.count - 1)
+    wqes = queues.receive_ring + SEGMENT * (queue.consumed & queue.count - 1)
     for index in range(count):
-        DataSegment.at(requests, index).address = Frame.at(frames, index).chunk
+        DataSegment.at(wqes, index).address = Frame.at(frames, index).chunk
     queue.consumed += count
-    release_entries(queue)
+    release_cqes(queue)
     # The card must see the new addresses, and the room for their completions, before the index.
     raw.barrier_to_device()
     posted = queue.consumed + queue.count
-    raw.store32_once(queues.receive_record, raw.swap32(posted & mlx5.WQ_INDEX_MASK))
+    raw.store32_once(queues.rq_doorbell_record, raw.swap32(posted & mlx5.WQ_INDEX_MASK))
 
 
 @inline
@@ -217,17 +217,17 @@ def blocks_of(segments: int) -> int:
 
 
 @inline
-def request_at(queues: Queues, index: int) -> int:
+def wqe_at(queues: Queues, index: int) -> int:
     return queues.send_ring + BLOCK * (index & queues.send_mask)
 
 
 @routine
 def move_inline(queues: Queues, following: int) -> None:
-    """Put the last request's frame in the request itself, if that leaves room for those to come."""
+    """Put the last WQE's frame in the WQE itself, if that leaves room for those to come."""
     index = queues.posted - 1
-    request = request_at(queues, index)
-    head = SendHead.at(request)
-    rest = request + SEGMENT * ((head.number_segments & 0xFF) - 1)
+    wqe = wqe_at(queues, index)
+    head = WqeHeader.at(wqe)
+    rest = wqe + SEGMENT * ((head.number_segments & 0xFF) - 1)
     frame, length = DataSegment.at(rest).address, DataSegment.at(rest).byte_count
     used = max(index + following - queues.completed, index & queues.send_mask)  # in one piece
     if used + mlx5.MAX_INLINE_BLOCKS > queues.send_mask + 1:
@@ -239,16 +239,16 @@ def move_inline(queues: Queues, following: int) -> None:
 
 
 @inline
-def write_requests(queues: Queues, frames: int, count: int, header: int) -> None:
+def write_wqes(queues: Queues, frames: int, count: int, header: int) -> None:
     ring, mask, lkey, first = queues.send_ring, queues.send_mask, queues.lkey, queues.posted
     for number in range(count):
         frame, index = Frame.at(frames, number), first + number
-        request, start, length = ring + BLOCK * (index & mask), frame.start, frame.length
-        raw.copy(request, address_of(queues.heads[frame.flags & base.SEND_CHECKSUM]), SendHead.SIZE)
-        raw.store_be16(request + REQUEST_INDEX, index)
-        data = request + SendHead.SIZE
+        wqe, start, length = ring + BLOCK * (index & mask), frame.start, frame.length
+        raw.copy(wqe, address_of(queues.heads[frame.flags & base.SEND_CHECKSUM]), WqeHeader.SIZE)
+        raw.store_be16(wqe + WQE_INDEX, index)
+        data = wqe + WqeHeader.SIZE
         if header:
-            raw.copy(request + INLINE_START, start, header)
+            raw.copy(wqe + INLINE_START, start, header)
             data += SEGMENT
         raw.store_be64(data, length - header << 32 | lkey)
         DataSegment.at(data).address = start + header
@@ -258,15 +258,15 @@ def write_requests(queues: Queues, frames: int, count: int, header: int) -> None
 @routine
 def post(queues: Queues, frames: int, count: int) -> None:
     if queues.inline_header:
-        write_requests(queues, frames, count, mlx5.L2_INLINE_HEADER)
+        write_wqes(queues, frames, count, mlx5.L2_INLINE_HEADER)
     else:
-        write_requests(queues, frames, count, 0)
+        write_wqes(queues, frames, count, 0)
 
 
 @inline
 def submit(address: int, frames: int, count: int) -> None:
     queues = Queues.at(address)
-    # A small frame that opens a batch travels in its request, which spares the card a second trip
+    # A small frame that opens a batch travels in its WQE, which spares the card a second trip
     # over the bus. Within a batch those trips overlap, and the copy would only cost us time.
     if queues.posted == queues.flushed and Frame.at(frames).length <= mlx5.MAX_INLINE_FRAME:
         post(queues, frames, 1)
@@ -280,39 +280,39 @@ def flush(address: int) -> None:
     queues = Queues.at(address)
     if queues.posted == queues.flushed:
         return
-    is_alone = queues.posted == queues.inline_end  # every other request takes one block
-    queues.last_request = request_at(queues, queues.flushed if is_alone else queues.posted - 1)
+    is_alone = queues.posted == queues.inline_end  # every other WQE takes one block
+    queues.last_wqe = wqe_at(queues, queues.flushed if is_alone else queues.posted - 1)
     queues.flushed = queues.posted
-    SendHead.at(queues.last_request).flags = mlx5.WQE_CTRL_CQ_UPDATE
-    # The card may fetch requests as soon as the record names them.
+    WqeHeader.at(queues.last_wqe).flags = mlx5.WQE_CTRL_CQ_UPDATE
+    # The card may fetch WQEs as soon as the doorbell record names them.
     raw.barrier_to_device()
-    raw.store32_once(queues.send_record, raw.swap32(queues.posted & mlx5.WQ_INDEX_MASK))
-    # The register is write-combining: the first flush keeps its store behind the record's, and
-    # the second sends it on its way.
+    raw.store32_once(queues.sq_doorbell_record, raw.swap32(queues.posted & mlx5.WQ_INDEX_MASK))
+    # The BlueFlame register is write-combining: the first flush keeps its store behind the
+    # doorbell record's, and the second sends it on its way.
     raw.flush_mmio()
-    raw.store64_once(queues.register, raw.load64(queues.last_request))
+    raw.store64_once(queues.register, raw.load64(queues.last_wqe))
     raw.flush_mmio()
-    queues.register ^= queues.register_half
+    queues.register ^= queues.blueflame_half
 
 
 @inline
 def complete(address: int) -> int:
-    """An entry completes every request up to the one that it names."""
+    """A CQE completes every WQE up to the one that it names."""
     queues = Queues.at(address)
     queue = queues.sent
-    while has_entry(queue):
+    while has_cqe(queue):
         raw.barrier_from_device()  # as in `receive`
-        entry = Completion.at(next_entry(queue))
-        ahead = entry.wqe_counter - queues.completed & mlx5.WQ_INDEX_MASK
-        if raw.unlikely(entry.op_own >> 4 == mlx5.CQE_REQ_ERR):
-            fail(queues, mlx5.SEND_FAILED, count_syndrome(queues, entry))
-        elif entry.op_own >> 4 != mlx5.CQE_REQ or ahead >= queues.flushed - queues.completed:
-            fail_unexpected(queues, mlx5.SEND_UNEXPECTED, entry)
+        cqe = Cqe.at(next_cqe(queue))
+        ahead = cqe.wqe_counter - queues.completed & mlx5.WQ_INDEX_MASK
+        if raw.unlikely(cqe.op_own >> 4 == mlx5.CQE_REQ_ERR):
+            fail(queues, mlx5.SEND_FAILED, count_syndrome(queues, cqe))
+        elif cqe.op_own >> 4 != mlx5.CQE_REQ or ahead >= queues.flushed - queues.completed:
+            fail_unexpected(queues, mlx5.SEND_UNEXPECTED, cqe)
         else:
-            request = request_at(queues, entry.wqe_counter)
-            queues.completed += ahead + blocks_of(SendHead.at(request).number_segments & 0xFF)
+            wqe = wqe_at(queues, cqe.wqe_counter)
+            queues.completed += ahead + blocks_of(WqeHeader.at(wqe).number_segments & 0xFF)
         queue.consumed += 1
-        release_entries(queue)
+        release_cqes(queue)
     # A broken queue completes nothing more, and nobody should wait for it.
     return 0 if queues.state.fault.load() else queues.posted - queues.completed
 
@@ -321,12 +321,12 @@ def complete(address: int) -> int:
 def arm(address: int) -> bool:
     queues = Queues.at(address)
     queue = queues.received
-    request = (queues.wake_ups & 3) << 28 | queue.consumed & mlx5.CQ_INDEX_MASK
-    raw.store32_once(queue.record + mlx5.CQ_ARM_RECORD, raw.swap32(request))
+    wqe = (queues.wake_ups & 3) << 28 | queue.consumed & mlx5.CQ_INDEX_MASK
+    raw.store32_once(queue.record + mlx5.CQ_ARM_DB, raw.swap32(wqe))
     raw.flush_mmio()  # as in `flush`
-    raw.store64_once(queues.arm_register, raw.swap64(request << 32 | queues.completion_number))
+    raw.store64_once(queues.arm_register, raw.swap64(wqe << 32 | queues.completion_number))
     raw.flush_mmio()
-    return not has_entry(queue)
+    return not has_cqe(queue)
 
 
 @routine

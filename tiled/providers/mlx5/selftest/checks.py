@@ -115,7 +115,7 @@ class SelfTest:
                 self.ours.send([frame], flags)
                 inline = SEND_INLINE if size <= MAX_INLINE_FRAME else 0
                 self._sender.send([frame], inline | (SEND_IP_CSUM if flags else 0))
-                ours, theirs = self.ours.last_request(), self._sender.last_request()
+                ours, theirs = self.ours.last_wqe(), self._sender.last_wqe()
                 expect(
                     card_reads(ours) == card_reads(theirs),
                     f"ours is {ours.hex()}, and libmlx5's is {theirs.hex()}",

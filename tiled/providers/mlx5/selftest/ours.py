@@ -99,9 +99,9 @@ class OurQueues:
                 time.sleep(NAP)
         self._raise_fault()
 
-    def last_request(self) -> bytes:
+    def last_wqe(self) -> bytes:
         queues = self.queues[0]
-        index = (queues.last_request - queues.send_ring) // BLOCK
+        index = (queues.last_wqe - queues.send_ring) // BLOCK
         return request_at(queues.send_ring, queues.send_mask + 1, index)
 
     def _take(self, tile: int, limit: int) -> list[Received]:

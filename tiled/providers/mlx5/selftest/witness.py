@@ -94,7 +94,7 @@ class Witness:
         self._channel.get_cq_event(self._received)
         return True
 
-    def last_request(self) -> bytes:
+    def last_wqe(self) -> bytes:
         return self._request
 
     def receive(self, count: int, timeout: float = 2.0) -> list[bytes]:
