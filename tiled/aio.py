@@ -2,15 +2,14 @@
 
 import asyncio
 import errno
-import time
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
 from tiled.abi.session import FULL, TOO_LARGE
-from tiled.client.channel import Buffer, Channel, Place, attach
-from tiled.client.connection import STALLED_SECONDS, log
-from tiled.errors import AccessDenied, ResourceError, TiledError
+from tiled.client.channel import Buffer, Channel, Place, attach, port_of
+from tiled.client.port import STALLED_SECONDS
+from tiled.errors import ResourceError, TiledError
 
 __all__ = ["create_datagram_endpoint"]
 
@@ -33,20 +32,17 @@ class _Transport(asyncio.DatagramTransport):
 
     def __init__(self, channel: Channel, protocol: Any, remote: Place | None) -> None:
         self._loop, self._channel, self._protocol = asyncio.get_running_loop(), channel, protocol
-        self._connection, self._calls = channel._connection, channel._calls
-        self._remote = remote and channel._current_headers().normalise(remote)
+        self._port = port = port_of(channel)
+        self._connection, self._calls = port.connection, port.calls
+        self._remote = remote and port.current_headers().normalise(remote)
         super().__init__(
             {"channel": channel, "sockname": channel.getsockname(), "peername": self._remote}
         )
-        channel.fileno()
-        assert channel._readiness
-        self._readiness = channel._readiness
-        self._files = self._readiness.duplicate()  # someone may close the channel under us
+        self._files = port.watchable().duplicate()  # someone may close the channel under us
         self._backlog: deque[tuple[bytes, bytes]] = deque()
         self._backlog_bytes, self._low, self._high = 0, _HIGH_WATER // 4, _HIGH_WATER
         self._timer: asyncio.TimerHandle | None = None
         self._drops: Counter[str] = self._connection.send_drops
-        self._progress = 0, 0.0  # while closing: what was left to send, and since when
         self._is_reading = self._is_writing_paused = self._is_closing = self._has_ended = False
 
     def start(self) -> None:
@@ -88,11 +84,10 @@ class _Transport(asyncio.DatagramTransport):
                 if remote is None or found[1] == remote:
                     self._protocol.datagram_received(*found)
         finally:
-            self._readiness.settle()
+            self._port.after_taking()
 
     def _has_failed(self) -> bool:
-        connection = self._connection
-        if error := connection.ended or (connection.down_since and self._readiness.failure):
+        if error := self._connection.failure:
             self._end(error)
         return self._has_ended
 
@@ -105,7 +100,7 @@ class _Transport(asyncio.DatagramTransport):
         if addr is None and (addr := self._remote) is None:
             raise ValueError("give an address, or create the endpoint with remote_addr")
         try:
-            headers = self._channel._current_headers()
+            headers = self._port.current_headers()
             if self._remote not in (None, addr) and headers.normalise(addr) != self._remote:
                 raise ValueError(f"the address must be None or {self._remote}")
             header = headers.get(addr)
@@ -118,10 +113,9 @@ class _Transport(asyncio.DatagramTransport):
             self._drain_in(_LATER)
 
     def _buffer(self, data: bytes, header: bytes) -> None:
-        if not self._connection.view.sinks:
-            raise AccessDenied("an observer cannot send. Attach without observe=True.")
+        self._port.check_can_send()
         if len(data) > self._channel.max_datagram:
-            self._channel._refuse(len(data))
+            self._port.refuse(len(data))
         if not self._backlog:
             self._drain_in(_SOON)
         self._backlog.append((data, header))
@@ -168,12 +162,16 @@ class _Transport(asyncio.DatagramTransport):
         if self._has_failed():
             return
         self._send_backlog()
-        unsent = self._connection.view.unsent_bytes() + self._backlog_bytes
+        unsent = self._port.unsent_bytes() + self._backlog_bytes
         self._report_drops()  # after that look: a tile counts a drop before it makes room
-        if self._is_closing and not (unsent and self._is_getting_on(unsent)):
+        if self._is_closing and (
+            not unsent or self._port.seconds_stalled(unsent) > STALLED_SECONDS
+        ):
+            if unsent:
+                self._port.warn_of_unsent()
             self._end(None)
         elif unsent:
-            is_urgent = (self._backlog or self._is_closing) and not self._connection.down_since
+            is_urgent = (self._backlog or self._is_closing) and not self._connection.is_down
             self._drain_in(_SOON if is_urgent else _LATER)
         self._update_flow_control()
 
@@ -191,20 +189,12 @@ class _Transport(asyncio.DatagramTransport):
             error = ResourceError(_ERRNO_OF_DROP.get(reason, errno.EIO), message)
             self._call_protocol("error_received", error)
 
-    def _is_getting_on(self, unsent: int) -> bool:
-        now = time.monotonic()
-        if unsent != self._progress[0] or self._connection.down_since:
-            self._progress = unsent, now
-        elif now - self._progress[1] > STALLED_SECONDS:
-            log.warning("channel %r closed with datagrams that no daemon took", self._channel.name)
-            return False
-        return True
-
     def close(self) -> None:
         """Stop reading, send what was accepted, and then call `connection_lost`."""
         if not self._is_closing:
             self.pause_reading()
             self._is_closing = True
+            self._port.seconds_stalled(0)
             self._drain_in(0)
 
     def abort(self) -> None:
@@ -220,13 +210,13 @@ class _Transport(asyncio.DatagramTransport):
         self._backlog_bytes = 0
         for file in self._files:
             file.close()
-        self._channel._close(flush=False)
+        self._port.close(flush=False)
         self._loop.call_soon(self._protocol.connection_lost, error)
 
 
 def _close_when_attached(attaching: "asyncio.Future[Channel]") -> None:
     if not attaching.cancelled() and not attaching.exception():
-        attaching.result()._close(flush=False)
+        port_of(attaching.result()).close(flush=False)
 
 
 async def create_datagram_endpoint(
@@ -257,6 +247,6 @@ async def create_datagram_endpoint(
     except BaseException:
         if transport:
             transport.abort()
-        channel._close(flush=False)
+        port_of(channel).close(flush=False)
         raise
     return transport, protocol

@@ -69,6 +69,29 @@ def test_the_example_echoes_on_two_tiles_and_across_a_restart_under_sanitizers(t
     assert int(answered) >= 8040 and lost == "0"
 
 
+def test_both_clients_send_to_a_peer_through_the_same_tile(library):
+    """Each peer is one test vector. With four tiles, a hash that differs gets one in four right."""
+    peers = [(host, port) for host in ("127.0.0.9", "127.3.2.1", "::1") for port in range(1, 9)]
+    with (
+        rig_for("socket", tiles=4) as rig,
+        running(rig) as daemon,
+        Channel(library, daemon.run_dir, role=SENDER) as in_c,
+        daemon.attach(send_only=True) as in_python,
+    ):
+
+        def tile_of(send, peer):
+            def accepted():
+                return np.array([tile["accepted"] for tile in daemon.status()["tiles"]])
+
+            before = accepted()
+            send(b"x", peer)
+            wait_until(lambda: (accepted() - before).any())
+            return int((accepted() - before).argmax())
+
+        tiles = [tile_of(in_python.sendto, peer) for peer in peers]
+        assert [tile_of(in_c.send, peer) for peer in peers] == tiles and len(set(tiles)) == 4
+
+
 def test_packets_answers_and_time_outs(library, shared, talk):
     with Channel(library, shared.run_dir) as channel, shared.attach() as witness:
         assert (channel.port, channel.max_datagram) == (9000, witness.max_datagram)

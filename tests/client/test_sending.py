@@ -179,6 +179,15 @@ def test_what_is_sent_in_an_outage_leaves_once_afterwards(host, keeps_memory):
         assert talk.receive(100) == numbered(100) and talk.hears_nothing_else(channel)
 
 
+def test_a_long_list_may_mix_kinds_of_buffer_and_each_is_released(channel, talk):
+    packets, kinds = numbered(200), (bytes, bytearray, memoryview)
+    buffers = [kinds[number % 3](packet) for number, packet in enumerate(packets)]
+    assert channel.send_batch(buffers, talk.address) == 200
+    assert talk.receive(200) == packets
+    for buffer in buffers[1::3]:
+        buffer.clear()  # a BufferError if it is still held
+
+
 def test_a_sender_notices_that_a_busy_tile_was_killed():
     """Such a tile has not asked for the doorbell, so nothing fails."""
     with rig_for("socket", wait="spin") as rig, running(rig) as daemon, Talk(daemon) as talk:
@@ -186,4 +195,4 @@ def test_a_sender_notices_that_a_busy_tile_was_killed():
         assert talk.hears_nothing_else(channel)
         daemon.stop(signal.SIGKILL)
         wait_until(lambda: channel.sendto(b"x", talk.address) and channel.outages)
-        channel._close(flush=False)
+        channel._port.close(flush=False)

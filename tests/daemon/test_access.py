@@ -196,7 +196,7 @@ def test_a_consumer_that_writes_junk_harms_no_one_else(provider):
                 assert client.recv(10) == numbered(number)
                 if number == 250:
                     vandal._connection.view.doorbells[0].shutdown(socket.SHUT_RD)
-            vandal._connection.close(flush=False)
+            vandal._port.close(flush=False)
             assert (honest.lost, honest.send_drops) == (0, {})
         assert daemon.worker_pid() == worker and daemon.settled_books().tx_dropped["malformed"]
 

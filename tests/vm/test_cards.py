@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import statistics
+import subprocess
 import threading
 import time
 from contextlib import suppress
@@ -95,6 +96,14 @@ def check_lone_datagrams(rig):
 
 def mode_in(daemon):
     return daemon.status()["interfaces"][0]["mode"]
+
+
+@pytest.fixture(autouse=True)
+def the_kernel_has_no_complaint():
+    subprocess.run(["dmesg", "--clear"], check=True)
+    yield
+    said = subprocess.check_output(["dmesg"], text=True)
+    assert "WARNING:" not in said and "BUG:" not in said, said
 
 
 @pytest.mark.parametrize("mtu", [1500, 3000, 9000])

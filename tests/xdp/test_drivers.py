@@ -110,6 +110,17 @@ def test_a_named_zero_copy_leaves_the_pool_to_trusted_users_and_the_card_its_rin
     assert needs.rx_chunks > 2048 + 512
 
 
+def test_the_queues_that_virtio_adds_get_chunks_of_their_own_in_place_of_zero_copy():
+    spare, full = (
+        needs_for(card("virtio_net", (6, 18), reported=ZERO_COPY, queues=Queues(1, 1, most, True)))
+        for most in (4096, 1)
+    )
+    assert (spare.mode, spare.rx_chunks) == (full.mode, full.rx_chunks)
+    assert full.mode == "zero-copy"
+    assert spare.queue_chunks and not full.queue_chunks and not full.advice
+    assert spare.advice[0].cure == "ethtool -L eth0 combined 4096"
+
+
 def test_the_manual_has_a_row_for_each_driver():
     manual = (Path(__file__).parents[2] / "docs/xdp.md").read_text()
     rows = re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE)

@@ -16,6 +16,8 @@ CLOCK_COARSE: Final = 6  # CLOCK_MONOTONIC_COARSE, which Python does not name
 # What sending returns in place of a length or a count.
 FULL, TOO_LARGE = -1, -2
 
+ROWS, PACKETS, BUFFERS = range(3)  # TxRequest.kind
+
 # What a user's compiled function asks of Python, and the answer when that raised.
 (
     TURN,
@@ -139,13 +141,14 @@ class ThreadContext(Layout):
 
 
 class TxRequest(Layout):
-    """Datagrams that a user's compiled code sends."""
+    """Many datagrams to send."""
 
     count: I64
-    header: I64  # a `Send` for them all; 0 to answer each of `packets`
+    headers: I64  # `Send`s without their lengths; 0 to answer each of `packets`
+    header_step: I64  # from one header to the next; 0 if one serves them all
+    kind: I64  # where the payloads are: ROWS, PACKETS or BUFFERS
     packets: I64
     origin: I64
-    echoes: I64  # the payloads are those of `packets`, and not `rows`
-    rows: I64
+    rows: I64  # the rows of an array, or a Py_buffer for each payload
     width: I64
     lengths: I64  # an int64 for each row; 0 for whole rows

@@ -19,7 +19,7 @@ from tiled.abi.protocol import Attach
 from tiled.cli.options import Count, RunDir, Seconds
 from tiled.client import pcapng
 from tiled.client.batch import PACKET, Batch
-from tiled.client.channel import Channel
+from tiled.client.channel import Channel, port_of
 from tiled.client.connection import Connection
 from tiled.errors import ConfigError
 
@@ -100,7 +100,7 @@ class Capture:
                 self._round(PAUSE_SECONDS)
         finally:
             self._write(len(self._held))
-            overwritten = self.channel._session.overwritten
+            overwritten = port_of(self.channel).session.overwritten
             ring_full = self.channel.lost - overwritten
             self.file.write(pcapng.statistics(self.written, ring_full, overwritten))
             self.file.flush()

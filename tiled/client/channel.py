@@ -2,20 +2,19 @@
 
 import importlib
 import operator
-import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Self
 
 from tiled.abi.protocol import Attach, Bind, Role
 from tiled.abi.session import TOO_LARGE
-from tiled.client.address import Address, Headers
+from tiled.client.address import Address
 from tiled.client.batch import Batch
 from tiled.client.connection import Connection, deadline_after
 from tiled.client.control import RunDir
 from tiled.client.keys import are_wrong_alone, plain_keys
-from tiled.client.readiness import Readiness
-from tiled.client.sending import Payloads, headers_of, payloads_of, too_large
+from tiled.client.port import Port
+from tiled.client.sending import Payloads, headers_of, payloads_of
 from tiled.errors import BadKeys, ConfigError, InUse, Timeout
 
 Buffer = Any  # whatever has contiguous bytes; Python 3.11 has no name for that
@@ -27,21 +26,18 @@ class Channel:
     """An attachment to a channel. Any thread may use it, but not the child of a fork."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._calls, self._session = connection.calls, connection.session
+        self._port = Port(connection)
+        self._connection, self._calls = connection, connection.calls
+        self._session = connection.session
         self._next_datagram: Callable[[], Any] = self._calls.next_datagram
         self._send_one = self._calls.send_one
-        self._readiness: Readiness | None = None
         self._daemon: object = None  # an embedded one
-        self._threads = threading.local()
-        self._reply = connection.view.reply
-        self._headers = Headers(self._reply.ports, self._reply.address)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._close(flush=not isinstance(error, KeyboardInterrupt))
+        self._port.close(flush=not isinstance(error, KeyboardInterrupt))
 
     def __repr__(self) -> str:
         return f"<tiled.Channel {self.name!r}{', closed' if self.closed else ''}>"
@@ -70,7 +66,7 @@ class Channel:
 
     @property
     def closed(self) -> bool:
-        return self._connection.ended is not None
+        return self._connection.ended
 
     @property
     def lost(self) -> int:
@@ -94,20 +90,15 @@ class Channel:
 
     def fileno(self) -> int:
         """A descriptor that is readable while packets wait. It stays the same across outages."""
-        connection = self._connection
-        with connection.lock:
-            connection.check_open()
-            if self._readiness is None:
-                self._readiness = readiness = Readiness(connection)
-                plain = self._next_datagram
+        readiness, plain = self._port.watchable(), self._calls.next_datagram
 
-                def next_datagram() -> Any:
-                    found = plain()
-                    readiness.settle()
-                    return found
+        def next_datagram() -> Any:
+            found = plain()
+            readiness.settle()
+            return found
 
-                self._next_datagram = next_datagram
-            return self._readiness.fileno()
+        self._next_datagram = next_datagram
+        return readiness.fileno()
 
     def recvfrom(
         self, bufsize: int = 0, /, *, timeout: float | None = None
@@ -122,49 +113,21 @@ class Channel:
         if isinstance(bufsize, float):
             raise TypeError("recvfrom takes its time-out by name: recvfrom(timeout=...)")
         deadline, since = deadline_after(timeout), time.monotonic()
-        while self._connection.wait_for_packets(deadline, since):
+        while self._port.wait_for_packets(deadline, since):
             if found := self._next_datagram():
                 return found
         raise Timeout(f"no packet came on {self.name!r} within {timeout:g} s")
-
-    def _next_batch(self, limit: int) -> Batch:
-        connection = self._connection
-        with connection.lock:  # so that the packets, the view and the generation belong together
-            packets = self._calls.next_batch(limit)
-            batch = Batch(packets, connection.view, self._calls, self._session.generation)
-        if self._readiness:
-            self._readiness.settle()
-        return batch
 
     def recv_batch(self, limit: int = 1024, timeout: float | None = None) -> Batch:
         """Up to `limit` packets, as soon as there is one. The batch is empty on time-out."""
         if (limit := min(operator.index(limit), MAX_BATCH)) < 1:
             raise ValueError(f"limit must be at least 1, not {limit}")
-        if (batch := self._next_batch(limit))._packets:
+        if (batch := self._port.take(limit))._packets:
             return batch
         deadline, since = deadline_after(timeout), time.monotonic()
-        while not batch._packets and self._connection.wait_for_packets(deadline, since):
-            batch = self._next_batch(limit)
+        while not batch._packets and self._port.wait_for_packets(deadline, since):
+            batch = self._port.take(limit)
         return batch
-
-    def _refuse(self, length: int) -> NoReturn:
-        self._connection.check_open()
-        raise too_large(
-            f"a payload of {length} bytes is above the {self.max_datagram} that {self.name!r} "
-            "takes. Send less at once, or raise the channel's max_datagram."
-        )
-
-    def _current_headers(self) -> Headers:
-        if (reply := self._connection.view.reply) is not self._reply:
-            self._reply, self._headers = reply, Headers(reply.ports, reply.address)
-        return self._headers
-
-    def _prepare_to_send(self) -> None:
-        """The slow part, for when a tile has not heard us or the daemon is a new one."""
-        connection = self._connection
-        if connection.notice_outage():
-            connection.try_to_return()
-        self._current_headers()
 
     def sendto(
         self,
@@ -174,39 +137,39 @@ class Channel:
         source: Place | str | None = None,
     ) -> int:
         """Send one datagram, and return its length. Waits while the send ring is full."""
-        if self._session.doorbell_failed or self._connection.view.reply is not self._reply:
-            self._prepare_to_send()
-        header = self._headers.get(address, source)
+        if self._session.doorbell_failed or self._connection.view.reply is not self._port.reply:
+            self._port.before_sending()
+        header = self._port.headers.get(address, source)
         result: int = self._send_one(data, header)
         if result < 0:
             deadline, since = deadline_after(timeout), time.monotonic()
             while (result := self._send_one(data, header)) < 0:
                 if result == TOO_LARGE:
-                    self._refuse(memoryview(data).nbytes)
-                if not self._connection.wait_for_room(deadline, since):
+                    self._port.refuse(memoryview(data).nbytes)
+                if not self._port.wait_for_room(deadline, since):
                     raise Timeout(f"the send ring of {self.name!r} stayed full for {timeout:g} s")
         if self._session.doorbell_failed:
-            self._connection.mind_the_doorbell()
+            self._port.after_sending()
         return result
 
     def _send_all(self, payloads: Payloads, headers: bytes, timeout: float | None) -> int:
         self._connection.check_open()
         if payloads.longest > self._session.max_datagram:
-            self._refuse(payloads.longest)
+            self._port.refuse(payloads.longest)
         deadline, since, sent = deadline_after(timeout), 0.0, 0
         while sent < payloads.count:
             before, sent = sent, payloads.send(headers, sent)
             if sent == TOO_LARGE:
-                self._refuse(payloads.longest)
+                self._port.refuse(payloads.longest)
             since = time.monotonic() if sent > before or not since else since
-            if sent < payloads.count and not self._connection.wait_for_room(deadline, since):
+            if sent < payloads.count and not self._port.wait_for_room(deadline, since):
                 error = Timeout(
                     f"{self.name!r} took only {sent} of {payloads.count} in {timeout:g} s"
                 )
                 error.sent = sent
                 raise error
         if self._session.doorbell_failed:
-            self._connection.mind_the_doorbell()
+            self._port.after_sending()
         return sent
 
     def send_batch(
@@ -223,10 +186,12 @@ class Channel:
         `lengths` says how many bytes of each row. Returns how many were sent; after a
         TimeoutError, that is its `sent`.
         """
-        if self._session.doorbell_failed or self._connection.view.reply is not self._reply:
-            self._prepare_to_send()
+        if self._session.doorbell_failed or self._connection.view.reply is not self._port.reply:
+            self._port.before_sending()
         many = payloads_of(self._calls, payloads, lengths)
-        return self._send_all(many, headers_of(self._headers, address, source, many.count), timeout)
+        return self._send_all(
+            many, headers_of(self._port.headers, address, source, many.count), timeout
+        )
 
     def reply(
         self,
@@ -242,7 +207,7 @@ class Channel:
         if not isinstance(batch, Batch) or batch._calls is not calls:
             raise TypeError("reply takes a batch from this channel. For others, use send_batch.")
         if self._session.doorbell_failed:
-            self._prepare_to_send()
+            self._port.before_sending()
         if payloads is None and lengths is not None:
             raise TypeError("lengths goes with an array of payloads")
         if payloads is None:
@@ -258,19 +223,18 @@ class Channel:
     def flush(self, timeout: float | None = None) -> None:
         """Wait until the tiles have sent or dropped all that was accepted."""
         self._connection.check_open()
-        if not self._connection.flush(deadline_after(timeout)):
+        if not self._port.flush(deadline_after(timeout)):
             raise Timeout(f"{self.name!r} still had datagrams to send after {timeout:g} s")
 
     def close(self) -> None:
         """Send what was accepted, and detach."""
-        self._close(flush=True)
+        self._port.close(flush=True)
 
-    def _close(self, *, flush: bool) -> None:
-        try:
-            self._connection.close(flush=flush)
-        finally:
-            if self._readiness:
-                self._readiness.close()
+
+def port_of(channel: Channel) -> Port:
+    if not isinstance(channel, Channel):
+        raise TypeError(f"give a channel from tiled.attach or tiled.bind, not {channel!r:.60}")
+    return channel._port
 
 
 def attach(

@@ -2,17 +2,16 @@
 
 import threading
 import weakref
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from tiled.abi import session as state
 from tiled.abi.session import MAX_COMPILED_BATCH, Packet, ThreadContext
 from tiled.client.batch import stale_batch
 from tiled.client.calls import library
+from tiled.client.channel import Channel, port_of
+from tiled.client.port import Port
 from tiled.errors import TiledError
 from tiled.jit.layout import address_of
-
-if TYPE_CHECKING:
-    from tiled.client.channel import Channel
 
 _errors: Final = threading.local()
 _ERROR: Final = "error"
@@ -27,40 +26,39 @@ class SetAside(Exception):
 
 
 class Callbacks:
-    def __init__(self, channel: "Channel") -> None:
-        self._channel = weakref.ref(channel)  # which keeps this, and is kept by compiled code
+    def __init__(self, port: Port) -> None:
+        self._port = weakref.ref(port)  # which keeps this, and is kept by compiled code
         self._packets = (Packet * MAX_COMPILED_BATCH)()
-        self.context = context = ThreadContext(session=address_of(channel._session))
+        self.context = context = ThreadContext(session=port.address)
         self.address = address_of(context)
         context.packets, context.serve = address_of(self._packets), id(self)
         context.errors, context.error_name = id(_errors), id(_ERROR)
         context.is_main_thread = threading.current_thread() is threading.main_thread()
         for name in "receive", "send", "ask_python":
             setattr(context, name, library().address(name))
-        channel._connection.share()
+        port.connection.share()
 
     def __call__(self, request: int) -> int:
-        channel, context = self._channel(), self.context
-        assert channel is not None
-        connection = channel._connection
+        port, context = self._port(), self.context
+        assert port is not None
+        connection = port.connection
         match request:
             case state.WAIT_FOR_PACKETS:
                 connection.retired = None  # no batch looks into it any more
-                connection.wait_for_packets(context.deadline / 1e9, context.since / 1e9)
-                if channel._readiness:
-                    channel._readiness.settle()
+                port.wait_for_packets(context.deadline / 1e9, context.since / 1e9)
+                port.after_taking()
             case state.WAIT_FOR_ROOM:
-                return int(connection.wait_for_room(context.deadline / 1e9, context.since / 1e9))
+                return int(port.wait_for_room(context.deadline / 1e9, context.since / 1e9))
             case state.BEFORE_SENDING:
-                channel._prepare_to_send()
+                port.before_sending()
             case state.AFTER_SENDING:
-                connection.mind_the_doorbell()
+                port.after_sending()
             case state.COUNT_LOST:
                 return connection.lost
             case state.COUNT_OUTAGES:
                 return connection.outages
             case state.REFUSE:
-                channel._refuse(context.longest)
+                port.refuse(context.longest)
             case state.BAD_LENGTHS:
                 raise ValueError("lengths must be from 0 to the bytes in a row")
             case state.STALE:
@@ -70,10 +68,11 @@ class Callbacks:
         return 0
 
 
-def enter(channel: "Channel") -> tuple[int, object]:
+def enter(channel: Channel) -> tuple[int, object]:
     """The address of this thread's `ThreadContext`, and what must outlive its use."""
-    callbacks = getattr(channel._threads, "callbacks", None)
+    port = port_of(channel)
+    callbacks = getattr(port.threads, "callbacks", None)
     if callbacks is None:
-        callbacks = channel._threads.callbacks = Callbacks(channel)
-    callbacks.context.has_fileno = channel._readiness is not None
+        callbacks = port.threads.callbacks = Callbacks(port)
+    callbacks.context.has_fileno = port.readiness is not None
     return callbacks.address, (channel, callbacks)

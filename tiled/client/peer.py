@@ -4,7 +4,7 @@ import struct
 from typing import Final, NamedTuple
 
 from tiled.client.address import Address, received_address
-from tiled.client.channel import Channel, Place
+from tiled.client.channel import Channel, Place, port_of
 
 _PEER: Final = struct.Struct("=qqqqHHI")
 
@@ -28,4 +28,4 @@ class Peer(NamedTuple):
 
 def peer(channel: Channel, address: Place, source: Place | str | None = None) -> Peer:
     """Check an address as `channel.sendto` would, and prepare it for compiled code."""
-    return Peer(*_PEER.unpack(channel._current_headers().get(address, source)))
+    return Peer(*_PEER.unpack(port_of(channel).current_headers().get(address, source)))

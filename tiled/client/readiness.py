@@ -9,18 +9,19 @@ from contextlib import suppress
 from io import FileIO
 from typing import Final
 
-from tiled.client.connection import LONGEST_POLL, Connection
+from tiled.client.connection import Connection, State
 from tiled.client.request import RETRY_SECONDS
 from tiled.client.view import View
 from tiled.errors import TiledError
 
 WATCH_MS: Final = 250
+LONGEST_POLL: Final = 0.005  # seconds between looks for what no tile tells us of
 
 _live: "weakref.WeakSet[Readiness]" = weakref.WeakSet()
 
 
 class Readiness:
-    """An epoll set of the doorbells, which tell of news, and a flag for what is still unread.
+    """An epoll set of the doorbells, and a flag for what is still unread.
 
     A thread stands in for the tiles where they say nothing: for an observer, and in an outage.
     """
@@ -31,7 +32,6 @@ class Readiness:
         self._flag = FileIO(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
         self._epoll.register(self._flag, select.EPOLLIN)
         self._is_raised = False
-        self.failure: TiledError | None = None  # why the last try to come back failed for good
         self._listening_to: View | None = None
         _live.add(self)
         self.settle()
@@ -67,7 +67,7 @@ class Readiness:
         with connection.lock:
             if self._epoll.closed:
                 return
-            wanted = None if connection.ended or connection.down_since else connection.view
+            wanted = connection.view if connection.state is State.ATTACHED else None
             if wanted is not self._listening_to:
                 for doorbell in self._listening_to.doorbells if self._listening_to else ():
                     with suppress(OSError, ValueError):  # closed, and so gone from the set
@@ -77,8 +77,7 @@ class Readiness:
                 self._listening_to = wanted
             if not connection.calls.has_unread():
                 connection.view.drain_doorbells()
-                has_failed = connection.ended or (self.failure and connection.down_since)
-                if connection.calls.may_sleep() and not has_failed:
+                if connection.calls.may_sleep() and not connection.failure:
                     self._set(False)
                     return
             self._set(True)
@@ -99,11 +98,8 @@ class Readiness:
                 self._set(True)
         # A new daemon may bring new rings, so what waits in the old ones is read first.
         if is_down and (not connection.calls.has_unread() or connection.view.unsent_bytes()):
-            try:
+            with suppress(TiledError):  # it is the connection's `failure`
                 connection.try_to_return()
-                self.failure = None
-            except TiledError as error:  # for the next receive to raise
-                self.failure = error.with_traceback(None)
             self.settle()
         return connection.view, LONGEST_POLL / 5 if connection.view.scratch else WATCH_MS / 1000
 

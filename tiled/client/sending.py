@@ -38,20 +38,21 @@ def _rows(calls: Builtins, array: np.ndarray[Any, Any], lengths: Any) -> Payload
     rows = np.ascontiguousarray(array)
     count = len(rows)
     width = rows.nbytes // max(count, 1)
-    sizes = np.array([width]) if lengths is None else np.asarray(lengths)
+    longest, packed = width, b""
     if lengths is not None and count:
+        sizes = np.asarray(lengths)
         if sizes.shape != (count,) or sizes.dtype.kind not in "iu":
             raise ValueError(f"lengths must be {count} whole numbers, one for each row")
         sizes = sizes.astype(np.int64)  # a copy, which nobody changes after the check
-        if sizes.min() < 0 or sizes.max() > width:
+        longest, packed = int(sizes.max()), sizes.tobytes()
+        if sizes.min() < 0 or longest > width:
             raise ValueError(f"lengths must be from 0 to {width}, the bytes in a row")
-    packed = sizes.astype(np.int64).tobytes()
 
     def send(headers: bytes, first: int) -> int:
         sent: int = calls.send_rows(headers, first, rows.ctypes.data, count, width, packed)
         return sent
 
-    return Payloads(count, int(sizes.max(initial=0)), send)
+    return Payloads(count, longest, send)
 
 
 def payloads_of(calls: Builtins, payloads: Iterable[Any], lengths: Any) -> Payloads:

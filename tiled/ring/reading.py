@@ -6,7 +6,7 @@ from tiled.abi import formats as f
 from tiled.abi.layout import CHUNK_SHIFT, IPV6, TO_MANY, Ring, Send, Slot
 from tiled.abi.session import HEARD_PEERS, OBSERVER_ROOM, Packet, RxRing, Session
 from tiled.jit import intrinsics as raw
-from tiled.jit.compiled import export, inline, routine
+from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
 from tiled.wire.addresses import destination_of, flow_hash, is_link_local, source_of
 
@@ -33,7 +33,7 @@ def _unread(source: RxRing, wanted: int) -> int:
     return source.head - source.cursor
 
 
-@export
+@routine
 def pending(session: Session, enough: int) -> int:
     """How many packets wait, up to `enough`."""
     total = 0
@@ -128,13 +128,13 @@ def take_inline(session: Session, packets: int, limit: int) -> int:
     return count
 
 
-@export
+@routine
 def take(session: Session, packets: int, limit: int) -> int:
     """Release the last batch, and describe up to `limit` more packets. Returns how many."""
     return take_inline(session, packets, limit)
 
 
-@export
+@routine
 def ask_to_be_woken(session: Session) -> bool:
     """False if a packet has come meanwhile, and so there may be no wake-up."""
     if session.asleep:

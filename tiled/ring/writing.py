@@ -6,22 +6,29 @@ from typing import Final
 from tiled.abi.layout import Send, TileControl, TileStatus
 from tiled.abi.session import (
     ANNOUNCE_EVERY,
+    BUFFERS,
     CLOCK_COARSE,
     FULL,
     HEADER_BYTES,
+    PACKETS,
     TOO_LARGE,
+    Packet,
     Session,
+    TxRequest,
     TxRing,
 )
 from tiled.jit import intrinsics as raw
-from tiled.jit.compiled import export, inline
+from tiled.jit.compiled import inline, routine
+from tiled.jit.cpython import Buffer
 from tiled.jit.layout import address_of
 from tiled.ring.doorbell import ring_doorbell
-from tiled.ring.reading import peer_slot
+from tiled.ring.reading import peer_slot, write_reply_header
 from tiled.ring.sends import record_size
 from tiled.wire.addresses import flow_hash, pick
 
 RING_EVERY_NS: Final = 100_000_000  # a tile that is killed never says that it has stopped looking
+
+_header = raw.stack(Send.SIZE)
 
 
 @inline
@@ -71,7 +78,7 @@ def put(session: Session, header: Send, payload: int, length: int) -> int:
     return length
 
 
-@export
+@routine
 def announce(session: Session) -> None:
     """Show the tiles what was written, and ring for those that have stopped looking."""
     written = session.unannounced
@@ -93,9 +100,40 @@ def announce(session: Session) -> None:
 
 
 @inline
-def put_nth(session: Session, index: int, header: Send, payload: int, length: int) -> int:
-    """`put` for one of many. The caller announces the last of them."""
-    result = put(session, header, payload, length)
-    if result >= 0 and (index + 1) % ANNOUNCE_EVERY == 0:
+def new_request(at: int) -> TxRequest:
+    raw.fill(at, 0, TxRequest.SIZE)
+    return TxRequest.at(at)
+
+
+@inline
+def put_many(session: Session, request: TxRequest, index: int, kind: int, answers: bool) -> int:
+    """`put` from `index` on, and announce. Returns the first that found no room, or TOO_LARGE.
+
+    With `answers`, each header is the reply to a packet. A caller that passes constants for that
+    and for `kind` gets a loop with no test of them.
+    """
+    count, headers, step = request.count, request.headers, request.header_step
+    packets, origin = request.packets, request.origin
+    rows, width, lengths = request.rows, request.width, request.lengths
+    reply, result = _header(), 0
+    while index < count:
+        header, packet = Send.at(headers + index * step), Packet.at(packets, index)
+        if answers:
+            header = Send.at(reply)
+            write_reply_header(header, origin, packet)
+        if kind == PACKETS:
+            payload, length = origin + packet.offset, packet.length
+        elif kind == BUFFERS:
+            payload, length = Buffer.at(rows, index).start, Buffer.at(rows, index).length
+        else:  # another thread may have changed `lengths` since it was checked
+            payload = rows + index * width
+            length = min(raw.load64(lengths + 8 * index), width) if lengths else width
+        result = put(session, header, payload, length)
+        if raw.unlikely(result < 0):
+            break
+        index += 1
+        if index % ANNOUNCE_EVERY == 0:
+            announce(session)
+    if session.unannounced:
         announce(session)
-    return result
+    return TOO_LARGE if result == TOO_LARGE else index

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, Final, Self
 
-from tiled.client.channel import Buffer, Channel, Place
+from tiled.client.channel import Buffer, Channel, Place, port_of
 from tiled.client.connection import deadline_after
 from tiled.errors import Timeout
 from tiled.rpc import layout, wire
@@ -35,7 +35,7 @@ class Client:
         spin: float = SPIN_SECONDS,
     ) -> None:
         self._endpoint = endpoint = Endpoint.of(channel)
-        route = channel._current_headers().get(address)
+        route = port_of(channel).current_headers().get(address)
         self._name = ("[{}]:{}" if ":" in address[0] else "{}:{}").format(*address)
         self._spin, self._peer_timeout = nanoseconds("spin", spin, 0, 0.1), peer_timeout
         patience = nanoseconds("peer_timeout", peer_timeout, 0.05, 1e9)

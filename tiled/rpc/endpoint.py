@@ -10,7 +10,6 @@ import mmap
 import operator
 import os
 import secrets
-import select
 import threading
 import time
 import weakref
@@ -20,8 +19,8 @@ from typing import IO, Any, Final, Protocol
 
 from tiled import jit
 from tiled.abi.session import HEADER_BYTES, Packet
-from tiled.client.channel import Channel
-from tiled.client.connection import Connection
+from tiled.client.channel import Channel, port_of
+from tiled.client.port import Port
 from tiled.errors import AccessDenied, ConfigError, InUse, TiledError
 from tiled.jit.layout import address_of
 from tiled.rpc import layout, wire
@@ -73,9 +72,9 @@ class SessionListener(Protocol):
 
 class Endpoint:
     def __init__(self, channel: Channel) -> None:
-        self.channel, self.connection = channel, channel._connection
-        view = self.connection.view
-        if not view.sources or not view.sinks:
+        self.channel, self.port = channel, port_of(channel)
+        self.connection = self.port.connection
+        if not self.port.is_duplex:
             raise AccessDenied(
                 "calls need a channel that sends and receives. "
                 "Attach without observe and without send_only."
@@ -87,7 +86,7 @@ class Endpoint:
             )
         self.engine = engine = Engine(next_due=layout.NEVER, bytes_type=id(bytes))
         self.address = address_of(engine)
-        engine.channel = address_of(self.connection.session)
+        engine.port = self.port.address
         sizes = layout.BATCH * Packet.SIZE, MAX_LINKS * Link.SIZE, MAX_LINKS * 8
         self._memory = [Memory(size) for size in sizes]
         engine.packets, engine.links, engine.dues = (each.address for each in self._memory)
@@ -107,7 +106,7 @@ class Endpoint:
         self._followers = threading.Condition(threading.RLock())
         self._sleeper: int | None = None
         self._bell = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "rb", buffering=0)  # noqa: SIM115
-        weakref.finalize(self, _close_bell, self.connection, self._bell).atexit = False
+        weakref.finalize(self, _close_bell, self.port, self._bell).atexit = False
         self._has_rung = False
         keeper = threading.Thread(target=_keep_alive, args=[weakref.ref(self)], name="tiled-rpc")
         keeper.daemon = True
@@ -115,11 +114,10 @@ class Endpoint:
 
     @staticmethod
     def of(channel: Channel) -> "Endpoint":
-        if not isinstance(channel, Channel):
-            raise TypeError(f"give a channel from tiled.attach or tiled.bind, not {channel!r:.60}")
-        channel._connection.check_open()
+        connection = port_of(channel).connection
+        connection.check_open()
         jit.load("tiled.rpc.native.engine")  # it may compile, so not under the lock
-        with channel._connection.lock:
+        with connection.lock:
             if (endpoint := _endpoints.get(id(channel))) is None:
                 endpoint = _endpoints[id(channel)] = Endpoint(channel)
             return endpoint
@@ -157,11 +155,11 @@ class Endpoint:
     def turn(self) -> None:
         if compiled.turn(self.address) or self._hellos or self._ended:
             self.notify()
-        if self.connection.session.doorbell_failed:
-            self.connection.mind_the_doorbell()
-        if readiness := self.channel._readiness:
-            readiness.settle()
-            if self._sleeper and self.connection.calls.has_unread():  # we took its wake-up
+        if self.port.session.doorbell_failed:
+            self.port.after_sending()
+        if self.port.readiness:
+            self.port.after_taking()
+            if self._sleeper and self.port.calls.has_unread():  # we took its wake-up
                 self._ring()
 
     def notify(self) -> None:
@@ -193,10 +191,10 @@ class Endpoint:
             self.connection.check_open()
             if time.monotonic() >= deadline:
                 return False
-            view = self.connection.view  # keeps the rings mapped while we spin
+            memory = self.port.memory
             if not (spin and not self._sleeper and compiled.spin(self.address, spin)):
                 self._sleep(is_done, min(deadline, self.engine.next_due / 1e9))
-            del view
+            del memory
 
     def _sleep(self, is_done: Callable[[], object], until: float) -> None:
         me = threading.get_ident()
@@ -208,8 +206,8 @@ class Endpoint:
                     return
                 self._sleeper = me
             if not is_done():  # whoever changes that from now on sees us, and rings
-                self.connection.view.waiter.register(self._bell, select.POLLIN)
-                self.connection.wait_for_packets(until, 0.0)
+                self.port.wake_on(self._bell)
+                self.port.wait_for_packets(until, 0.0)
         finally:
             if self._sleeper == me:
                 with self._followers:
@@ -220,9 +218,8 @@ class Endpoint:
                     self._followers.notify_all()
 
 
-def _close_bell(connection: Connection, bell: IO[bytes]) -> None:
-    with suppress(KeyError):
-        connection.view.waiter.unregister(bell)
+def _close_bell(port: Port, bell: IO[bytes]) -> None:
+    port.stop_waking_on(bell)
     bell.close()
 
 
@@ -237,6 +234,6 @@ def _keep_alive(reference: "weakref.ref[Endpoint]") -> None:
     while (endpoint := reference()) and not endpoint.connection.ended:
         with suppress(TiledError):  # the next call raises it
             endpoint.turn()
-            endpoint.connection.mind_the_doorbell()
+            endpoint.port.after_sending()
         del endpoint
         time.sleep(KEEPER_SECONDS)

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from tiled.client.records import Send
+from tiled.abi.layout import Send
 from tiled.jit.layout import I32, I64, U8, U32, Array, Layout, array
 from tiled.rpc.wire import REQUEST_TYPES
 
@@ -172,7 +172,7 @@ class Waiting(Layout):
 class Engine(Layout):
     """All of one channel's sessions."""
 
-    channel: I64  # its Session
+    port: I64  # `Port.address`
     now: I64
     events: I64  # changes when a job ends or a request is ready for its handler
     is_choked: I64  # the send ring stayed full, so this turn waits for it no more

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tiled.client.address import Address
+from tiled.client.channel import port_of
 from tiled.errors import ConfigError, InUse
 from tiled.segments import ranges, wire
 from tiled.segments.errors import SegmentError
@@ -184,7 +185,7 @@ class Segment:
         with self._lock:
             segment_id, bits = self._check_published(), bits_of(rights)
             channel = self._exporter.server._endpoint.channel
-            channel._current_headers().get(address := (host, channel.ports[0]))
+            port_of(channel).current_headers().get(address := (host, channel.ports[0]))
             if not bits:
                 raise ConfigError("a descriptor needs rights: 'r', 'w' or 'rw'.")
             proof = proof_for(self._key, segment_id, bits) if self._key else bytes(wire.PROOF_BYTES)

@@ -16,39 +16,33 @@ from tiled.abi.session import (
     Packet,
     Session,
 )
-from tiled.client.native import cpython as py
-from tiled.client.native.builtins_send import longest, send_items, send_one, send_packets, send_rows
-from tiled.client.native.cpython import (
-    RAISED,
-    Buffer,
-    PyBUF_WRITABLE,
-    argument,
+from tiled.client.native.builtins_send import (
     batch_arguments,
-    get_buffer,
-    integer,
+    longest,
+    send_items,
+    send_one,
+    send_packets,
+    send_rows,
 )
 from tiled.client.native.locking import lock, unlock
 from tiled.client.native.numba_calls import ask_python, receive, send
+from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
+from tiled.jit.cpython import RAISED, Buffer, PyBUF_WRITABLE, argument, get_buffer, integer
 from tiled.ring import reading
 from tiled.ring.reading import ask_to_be_woken, pending, take
-from tiled.ring.writing import announce
 from tiled.wire.addresses import flow_hash, is_link_local, unmapped
 
 __all__ = [  # exports of other modules
-    "announce",
     "ask_python",
-    "ask_to_be_woken",
     "longest",
-    "pending",
     "receive",
     "send",
     "send_items",
     "send_one",
     "send_packets",
     "send_rows",
-    "take",
 ]
 
 PREFETCH: Final = 48  # packets ahead

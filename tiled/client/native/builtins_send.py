@@ -1,23 +1,30 @@
 """The built-ins that send. See `tiled.client.native.builtins`."""
 
+from typing import Final
+
 from tiled.abi.layout import Send
-from tiled.abi.session import HEADER_BYTES, TOO_LARGE, Packet, Session
-from tiled.client.native import cpython as py
-from tiled.client.native.cpython import (
-    RAISED,
-    Buffer,
-    PyBUF_SIMPLE,
-    argument,
-    batch_arguments,
-    get_buffer,
-    integer,
+from tiled.abi.session import (
+    ANNOUNCE_EVERY,
+    BUFFERS,
+    HEADER_BYTES,
+    PACKETS,
+    ROWS,
+    Packet,
+    Session,
+    TxRequest,
 )
 from tiled.client.native.locking import lock, unlock
+from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
-from tiled.ring.writing import announce, put, put_nth
+from tiled.jit.cpython import RAISED, Buffer, PyBUF_SIMPLE, argument, get_buffer, integer
+from tiled.jit.layout import offset_of
+from tiled.ring.writing import announce, new_request, put, put_many
 
-_buffer = raw.stack(Buffer.SIZE)
+_LENGTH: Final = offset_of(Buffer, "length")
+
+_buffer, _buffers = raw.stack(Buffer.SIZE), raw.stack(ANNOUNCE_EVERY * Buffer.SIZE)
+_request = raw.stack(TxRequest.SIZE)
 
 
 @export
@@ -48,74 +55,81 @@ def longest(self: int, arguments: int, count: int) -> int:
 
 
 @inline
-def _headers(arguments: int) -> tuple[int, int, int]:
-    """The first two arguments of a call that sends many: one header or one each, and a start."""
-    headers = argument(arguments, 0)
-    step = HEADER_BYTES if py.PyBytes_Size(headers) > HEADER_BYTES else 0
-    return py.PyBytes_AsString(headers), step, integer(arguments, 1)
+def batch_arguments(arguments: int) -> tuple[int, int, int]:
+    """The first two arguments of a call about a batch: its packets, their count, its origin."""
+    packets = argument(arguments, 0)
+    count = py.PyBytes_Size(packets) // Packet.SIZE
+    return py.PyBytes_AsString(packets), count, integer(arguments, 1)
 
 
 @inline
-def _sent_up_to(session: Session, index: int, result: int) -> int:
-    announce(session)
+def _request_from(at: int, arguments: int) -> TxRequest:
+    """The first argument of a call that sends many is the bytes of one header, or of one each."""
+    request, headers = new_request(at), argument(arguments, 0)
+    request.headers = py.PyBytes_AsString(headers)
+    request.header_step = HEADER_BYTES if py.PyBytes_Size(headers) > HEADER_BYTES else 0
+    return request
+
+
+@inline
+def _send(self: int, request: TxRequest, first: int, kind: int) -> int:
+    session = Session.at(py.PyLong_AsLongLong(self))
+    lock(session)
+    result = put_many(session, request, first, kind, False)
     unlock(session)
-    return py.PyLong_FromLongLong(result if result == TOO_LARGE else index)
+    return result
+
+
+@inline
+def _borrow(item: int, buffer: int, bytes_type: int) -> bool:
+    """Fill in a Py_buffer. That of a bytes object gets no `owner`, and needs no release."""
+    if py.type_of(item) != bytes_type:
+        return get_buffer(item, buffer, PyBUF_SIMPLE)
+    Buffer.at(buffer).owner = 0
+    py.PyBytes_AsStringAndSize(item, buffer, buffer + _LENGTH)
+    return True
 
 
 @export
 def send_items(self: int, arguments: int, count: int) -> int:
-    """(headers, start, a tuple of buffers) -> the first that found no room, or TOO_LARGE."""
-    session, buffer, result = Session.at(py.PyLong_AsLongLong(self)), _buffer(), 0
-    (headers, step, index), items = _headers(arguments), argument(arguments, 2)
-    for _ in range(index, py.PyTuple_Size(items)):
-        if not get_buffer(py.PyTuple_GetItem(items, index), buffer, PyBUF_SIMPLE):
-            lock(session)
-            announce(session)
-            unlock(session)
+    """(headers, first, a tuple of buffers) -> the first that found no room, or TOO_LARGE."""
+    request, sent = _request_from(_request(), arguments), integer(arguments, 1)
+    items, buffers = argument(arguments, 2), _buffers()
+    count, bytes_type = py.PyTuple_Size(items), py.type_of(argument(arguments, 0))
+    while True:  # some at a time: asking for a buffer can run Python code, so not under the lock
+        first, end, wanted = sent, sent, min(count, sent + ANNOUNCE_EVERY)
+        request.rows = rows = buffers - first * Buffer.SIZE
+        while end < wanted and _borrow(
+            py.PyTuple_GetItem(items, end), rows + end * Buffer.SIZE, bytes_type
+        ):
+            end += 1
+        request.count = end
+        sent = _send(self, request, first, BUFFERS) if end == wanted else first
+        for index in range(first, end):
+            if Buffer.at(rows, index).owner:
+                py.PyBuffer_Release(rows + index * Buffer.SIZE)
+        if end < wanted:
             return RAISED
-        header = Send.at(headers + index * step)
-        lock(session)  # not for the whole loop: asking for a buffer can run Python code
-        result = put_nth(session, index, header, Buffer.at(buffer).start, Buffer.at(buffer).length)
-        unlock(session)
-        py.PyBuffer_Release(buffer)
-        if result < 0:
-            break
-        index += 1
-    lock(session)
-    return _sent_up_to(session, index, result)
+        if sent < wanted or sent == count:
+            return py.PyLong_FromLongLong(sent)
 
 
 @export
 def send_rows(self: int, arguments: int, count: int) -> int:
-    """(headers, start, address, rows, stride, lengths): as `send_items`, for rows of memory.
+    """(headers, first, address, count, width, lengths): as `send_items`, for rows of memory.
 
-    `lengths` is the bytes of one int64, or of one for each row.
+    `lengths` is the bytes of an int64 for each row, or empty for whole rows.
     """
-    session, result = Session.at(py.PyLong_AsLongLong(self)), 0
-    (headers, step, index), rows = _headers(arguments), integer(arguments, 2)
-    count, stride, packed = integer(arguments, 3), integer(arguments, 4), argument(arguments, 5)
-    lengths, length_step = py.PyBytes_AsString(packed), 8 if py.PyBytes_Size(packed) > 8 else 0
-    lock(session)
-    while index < count:
-        header, length = Send.at(headers + index * step), raw.load64(lengths + index * length_step)
-        result = put_nth(session, index, header, rows + index * stride, length)
-        if result < 0:
-            break
-        index += 1
-    return _sent_up_to(session, index, result)
+    request, lengths = _request_from(_request(), arguments), argument(arguments, 5)
+    request.rows, request.count = integer(arguments, 2), integer(arguments, 3)
+    request.width = integer(arguments, 4)
+    request.lengths = py.PyBytes_AsString(lengths) if py.PyBytes_Size(lengths) else 0
+    return py.PyLong_FromLongLong(_send(self, request, integer(arguments, 1), ROWS))
 
 
 @export
 def send_packets(self: int, arguments: int, count: int) -> int:
-    """(headers, start, packets, origin): as `send_items`, for a batch's own payloads."""
-    session, result = Session.at(py.PyLong_AsLongLong(self)), 0
-    headers, step, index = _headers(arguments)
-    packets, count, origin = batch_arguments(arguments + 16)
-    lock(session)
-    while index < count:
-        header, packet = Send.at(headers + index * step), Packet.at(packets, index)
-        result = put_nth(session, index, header, origin + packet.offset, packet.length)
-        if result < 0:
-            break
-        index += 1
-    return _sent_up_to(session, index, result)
+    """(headers, first, packets, origin): as `send_items`, for a batch's own payloads."""
+    request = _request_from(_request(), arguments)
+    request.packets, request.count, request.origin = batch_arguments(arguments + 16)
+    return py.PyLong_FromLongLong(_send(self, request, integer(arguments, 1), PACKETS))

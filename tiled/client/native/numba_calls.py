@@ -8,19 +8,20 @@ import time
 from typing import Final
 
 from tiled.abi import session as state
-from tiled.abi.layout import Send
 from tiled.abi.session import (
     CLOCK_COARSE,
     FAILED,
     MAX_COMPILED_BATCH,
+    PACKETS,
+    ROWS,
     TOO_LARGE,
     Packet,
     Session,
     ThreadContext,
     TxRequest,
 )
-from tiled.client.native import cpython as py
 from tiled.client.native.locking import lock, unlock
+from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.ring import reading, writing
@@ -28,7 +29,7 @@ from tiled.ring import reading, writing
 TURN_NS: Final = 5_000_000  # Python's own switch interval
 LOOK_NS: Final = 50_000_000  # between looks for Ctrl-C and for an outage
 
-_header, _error = raw.stack(Send.SIZE), raw.stack(24)
+_error = raw.stack(24)
 
 
 @inline
@@ -119,30 +120,16 @@ def receive(context: ThreadContext, limit: int, timeout_ns: int, spin_ns: int) -
 
 @inline
 def _length(request: TxRequest, index: int) -> int:
-    if request.echoes:
+    if request.kind == PACKETS:
         return Packet.at(request.packets, index).length
     return raw.load64(request.lengths + 8 * index) if request.lengths else request.width
 
 
 @routine
-def _put(session: Session, request: TxRequest, index: int) -> int:
-    """From `index` on. Returns the first that found no room, or TOO_LARGE."""
-    header, result = Send.at(request.header if request.header else _header()), 0
-    while index < request.count:
-        packet = Packet.at(request.packets, index)
-        if not request.header:
-            reading.write_reply_header(header, request.origin, packet)
-        if not request.echoes:  # another thread may have changed `lengths` since it was checked
-            payload = request.rows + index * request.width
-            length = min(_length(request, index), request.width)
-        else:
-            payload, length = request.origin + packet.offset, packet.length
-        result = writing.put_nth(session, index, header, payload, length)
-        if result < 0:
-            break
-        index += 1
-    writing.announce(session)
-    return TOO_LARGE if result == TOO_LARGE else index
+def _put(session: Session, request: TxRequest, first: int) -> int:
+    if request.kind == PACKETS:
+        return writing.put_many(session, request, first, PACKETS, True)
+    return writing.put_many(session, request, first, ROWS, request.headers == 0)
 
 
 @export
@@ -154,7 +141,7 @@ def send(context: ThreadContext, request: TxRequest, timeout_ns: int) -> int:
     context.longest = 0
     for index in range(request.count):
         length = _length(request, index)
-        if raw.unlikely(not request.echoes and not raw.below(length, request.width + 1)):
+        if raw.unlikely(request.kind != PACKETS and not raw.below(length, request.width + 1)):
             return ask_python(context, state.BAD_LENGTHS)
         context.longest = max(context.longest, length)
     if context.longest > session.max_datagram:

@@ -23,7 +23,7 @@ from tiled.errors import ShortPacket
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import Function
 from tiled.jit.layout import address_of
-from tiled.ring import reading
+from tiled.ring import reading, writing
 
 _FOR_EVER_NS: Final = 1 << 62
 _NO_WRAPPERS: Final = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -198,12 +198,6 @@ def _is_absent(argument: Any) -> bool:
 
 
 @_inline
-def _new_request(at: int) -> TxRequest:
-    raw.fill(at, 0, TxRequest.SIZE)
-    return TxRequest.at(at)
-
-
-@_inline
 def _put_rows(request: TxRequest, rows: Any, lengths: Any) -> None:
     request.count = len(rows)
     request.rows, size = memory_of(rows)
@@ -216,7 +210,7 @@ def _put_rows(request: TxRequest, rows: Any, lengths: Any) -> None:
 
 @_inline
 def _put_peer(request: TxRequest, at: int, to: Peer) -> None:
-    request.header, header = at, Send.at(at)
+    request.headers, header = at, Send.at(at)
     header.destination_high, header.destination_low = to.high, to.low
     header.source_high, header.source_low = to.local_high, to.local_low
     header.destination_port, header.source_port, header.interface = to.port, to.local_port, to.scope
@@ -240,7 +234,7 @@ def _sendto(channel: Any, data: Any, address: Any, timeout: Any = None) -> Any:
     _require(_is_contiguous(data), "data must be an array, or bytes")
 
     def sendto(channel: Any, data: Any, address: Peer, timeout: Any = None) -> bool:
-        request = _new_request(_request())
+        request = writing.new_request(_request())
         request.count = 1
         request.rows, request.width = memory_of(data)
         _put_peer(request, _header(), address)
@@ -259,7 +253,7 @@ def _send_batch(
     def send(
         channel: Any, payloads: Any, address: Peer, timeout: Any = None, lengths: Any = None
     ) -> int:
-        request = _new_request(_request())
+        request = writing.new_request(_request())
         _put_rows(request, payloads, lengths)
         _put_peer(request, _header(), address)
         return _send(channel, request, timeout, (payloads, lengths))
@@ -282,9 +276,9 @@ def _reply(
             raise TypeError("reply takes a batch from this channel. For others, use sendto.")
         if batch._count:
             _check_fresh(batch)
-        request = _new_request(_request())
+        request = writing.new_request(_request())
         request.packets, request.origin, request.count = batch._packets, batch._origin, batch._count
-        request.echoes = payloads is None
+        request.kind = state.PACKETS if payloads is None else state.ROWS
         if payloads is not None:
             if len(payloads) != batch._count:
                 raise ValueError("there must be one row for each packet of the batch")

@@ -12,7 +12,8 @@ from tiled.providers.xdp.geometry import (
     MULTI_BUFFER,
     SHARING_QUEUES,
     Framing,
-    queues_once_attached,
+    mode_of_queue,
+    once_attached,
     shares_the_pool,
 )
 from tiled.providers.xdp.modes import Mode, why_not_better
@@ -38,8 +39,15 @@ def _on_long_frames(device: Device, framing: Framing) -> Iterator[Advice]:
 
 
 def _on_queues(device: Device, mode: Mode, tiles: int) -> Iterator[Advice]:
-    count = queues_once_attached(device, mode)
-    if not shares_the_pool(count - 1, tiles):
+    device = once_attached(device, mode)
+    count = device.queues.receive
+    if mode_of_queue(device, count - 1, mode) != mode:
+        yield Advice(
+            f"{device.driver} adds {device.added_queues} queues to {device.name} for XDP, and "
+            "their frames are copied, since zero copy there would crash the kernel.",
+            device.with_queues(device.queues.most),
+        )
+    elif not shares_the_pool(device, count - 1, mode, tiles):
         yield Advice(
             f"{device.name} has {count} receive queues, and frames from all but the first "
             f"{max(SHARING_QUEUES, tiles)} are copied into the rings, to save kernel memory.",

@@ -1,10 +1,10 @@
 """Opens an interface: the program on each device, and the tiles' sockets on its queues."""
 
-import errno
 import logging
 import os
 import socket
 import struct
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -30,7 +30,7 @@ from tiled.providers.xdp.modes import Mode
 from tiled.providers.xdp.permission import not_permitted
 from tiled.providers.xdp.probe import check_device
 from tiled.providers.xdp.rules import RuleMaps, without_vlan_twins
-from tiled.providers.xdp.tile import Setup, TileSockets, once_released
+from tiled.providers.xdp.tile import RETRY_SECONDS, Setup, TileSockets
 
 log = logging.getLogger("tiled")
 
@@ -135,12 +135,7 @@ class XdpCard:
         loaded = self._load_stamping(stack, device, limits) if is_native else None
         loaded = self._load(device, limits) if loaded is None else loaded
         try:
-            attached = once_released(
-                lambda: bpf.attach(loaded, device.index, native=is_native),
-                errno.EBUSY,
-                errno.EEXIST,
-                seconds=LINK_RELEASE_SECONDS,
-            )
+            attached = bpf.attach(loaded, device.index, native=is_native)
         except OSError as error:
             if (now := describe(device.index)).program:
                 raise occupied(now) from error
@@ -148,7 +143,8 @@ class XdpCard:
         finally:
             os.close(loaded)
         stack.callback(os.close, attached)
-        return replace(device, queues=read_queues(self._control, device.name))
+        after = read_queues(self._control, device.name)
+        return replace(device, queues=after, added_queues=max(0, after.receive - queues.receive))
 
     def _update_clocks(self) -> None:
         records = {index: clock.update() for index, clock in self._clocks.items()}
@@ -215,8 +211,8 @@ class XdpCard:
 def _pools_allow_zero_copy(setup: Setup) -> bool:
     """They outlive changes of the interface, and users may have mapped them."""
     devices, needs, settings, mode, _ = setup
-    counts = [geometry.queues_once_attached(device, mode) for device in devices]
-    wanted = geometry.chunks_for(devices, counts, mode, settings)
+    attached = [geometry.once_attached(device, mode) for device in devices]
+    wanted = geometry.chunks_for(attached, mode, settings)
     return (
         (needs.keeps_pool_private or settings.xdp_mode == mode)
         and needs.stride >= geometry.stride_for(devices, mode)
@@ -225,11 +221,23 @@ def _pools_allow_zero_copy(setup: Setup) -> bool:
     )
 
 
+def _once_free(link: Link) -> list[Device]:
+    """A dead worker's program goes a moment after it. Only then do the queue counts hold."""
+    deadline = time.monotonic() + LINK_RELEASE_SECONDS
+    while True:
+        devices = devices_of(link)
+        if not (taken := [device for device in devices if device.program]):
+            return devices
+        if time.monotonic() > deadline:
+            raise occupied(taken[0])
+        time.sleep(RETRY_SECONDS)
+
+
 @contextmanager
 def open_card(
     link: Link, settings: InterfaceConfig, needs: Needs, tiles: list[TileMemory]
 ) -> Iterator[Card]:
-    devices, refused = devices_of(link), ""
+    devices, refused = _once_free(link), ""
     for device in devices:
         check_device(device, len(tiles))
     for mode in modes.modes_to_try(devices, settings):

@@ -50,6 +50,7 @@ class Device:
     driver: str
     mtu: int = 1500
     queues: Queues = Queues()
+    added_queues: int = 0  # the last of those, which the driver has only while it has our program
     kernel: Version = KERNEL
     reported: Features | None = None
     is_ethernet: bool = True

@@ -125,7 +125,7 @@ DRIVERS: Final = {
     ),
     "vif": Driver("xennet_run_xdp", paravirtual=True),
     "virtio_net": Driver(
-        "virtnet_xdp_set, virtnet_xsk_pool_enable, virtnet_xsk_wakeup",
+        "virtnet_xdp_set, virtnet_xsk_pool_enable, virtnet_xsk_pool_disable, virtnet_xsk_wakeup",
         largest_mtu=3506,
         multi_buffer=(6, 12),
         zero_copy=(6, 18),

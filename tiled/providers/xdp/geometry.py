@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Final, NamedTuple
 
 from tiled.abi.formats import ETHERNET, VLAN_TAG
@@ -78,16 +79,26 @@ def framing_for(devices: Sequence[Device], mode: Mode, stride: int) -> Framing:
     return Framing(longest, multi_buffer, sums and kernel >= SEND_METADATA)
 
 
-def queues_once_attached(device: Device, mode: Mode) -> int:
-    queues = device.queues
-    if device.known.adds_queues and mode != "generic" and not device.program:
-        grown = queues.receive + os.sysconf("SC_NPROCESSORS_CONF")
-        return grown if grown <= queues.most else queues.receive
-    return queues.receive
+def once_attached(device: Device, mode: Mode) -> Device:
+    """As it is likely to be with our program on it."""
+    queues, added = device.queues, os.sysconf("SC_NPROCESSORS_CONF")
+    grows = device.known.adds_queues and mode != "generic" and not device.program
+    if not grows or queues.receive + added > queues.most:
+        return device
+    more = replace(queues, receive=queues.receive + added, send=queues.send + added)
+    return replace(device, queues=more, added_queues=added)
 
 
-def shares_the_pool(queue: int, tiles: int) -> bool:
-    return queue < max(SHARING_QUEUES, tiles)
+def mode_of_queue(device: Device, queue: int, mode: Mode) -> Mode:
+    """A queue that goes with the program must not have zero copy. The kernel releases a socket
+    after the program, virtnet_xsk_pool_disable then refuses the queue, and the driver's next use
+    of the freed pool panics the host."""
+    is_added = queue >= device.queues.receive - device.added_queues
+    return "copy" if mode == "zero-copy" and is_added else mode
+
+
+def shares_the_pool(device: Device, queue: int, mode: Mode, tiles: int) -> bool:
+    return queue < max(SHARING_QUEUES, tiles) and mode_of_queue(device, queue, mode) == mode
 
 
 def chunks_for_a_queue(device: Device, mode: Mode, settings: InterfaceConfig) -> int:
@@ -102,27 +113,32 @@ class Chunks(NamedTuple):
     private: int  # for the others
 
 
-def chunks_for(
-    devices: Sequence[Device], counts: Sequence[int], mode: Mode, settings: InterfaceConfig
-) -> Chunks:
-    """For the tile that needs the most. `counts` are the devices' receive queues."""
-    tiles = settings.tiles
-    each = max(chunks_for_a_queue(device, mode, settings) for device in devices)
-    sharing = [
-        [shares_the_pool(queue, tiles) for count in counts for queue in range(tile, count, tiles)]
-        for tile in range(tiles)
+def _sharing(devices: Sequence[Device], mode: Mode, tiles: int, tile: int) -> list[bool]:
+    """For each of a tile's queues."""
+    return [
+        shares_the_pool(device, queue, mode, tiles)
+        for device in devices
+        for queue in range(tile, device.queues.receive, tiles)
     ]
+
+
+def chunks_for(attached: Sequence[Device], mode: Mode, settings: InterfaceConfig) -> Chunks:
+    """For the tile that needs the most."""
+    each = max(chunks_for_a_queue(device, mode, settings) for device in attached)
+    sharing = [_sharing(attached, mode, settings.tiles, tile) for tile in range(settings.tiles)]
     most = [max(flags.count(kind) for flags in sharing) for kind in (True, False)]
     return Chunks(each * most[0], each * most[1])
 
 
 def kernel_memory(
-    counts: Sequence[int], chunks: Chunks, stride: int, settings: InterfaceConfig
+    attached: Sequence[Device], mode: Mode, stride: int, settings: InterfaceConfig
 ) -> tuple[int, int]:
     """The bytes for a whole interface: a fixed part, and one for each chunk of a tile's pool."""
-    sharing = sum(shares_the_pool(n, settings.tiles) for count in counts for n in range(count))
+    tiles, chunks = settings.tiles, chunks_for(attached, mode, settings)
+    sharing = sum(sum(_sharing(attached, mode, tiles, tile)) for tile in range(tiles))
+    queues = sum(device.queues.receive for device in attached)
     pinning = math.ceil(PAGE_RECORD * stride / mmap.PAGESIZE)
     rings = (Descriptor.SIZE + 8) * (settings.rx_depth + settings.tx_depth)
     private = settings.tiles * chunks.private * (CHUNK_RECORD + pinning)
     per_chunk = sharing * CHUNK_RECORD + settings.tiles * pinning
-    return MAPS + sum(counts) * (SOCKET + rings) + private, per_chunk
+    return MAPS + queues * (SOCKET + rings) + private, per_chunk

@@ -68,8 +68,8 @@ def needs_of(devices: Sequence[Device], settings: InterfaceConfig) -> Needs:
     mode = expected_mode(devices, settings)
     stride = geometry.stride_for(devices, mode)
     framing = geometry.framing_for(devices, mode, stride)
-    counts = [geometry.queues_once_attached(device, mode) for device in devices]
-    chunks = geometry.chunks_for(devices, counts, mode, settings)
+    attached = [geometry.once_attached(device, mode) for device in devices]
+    chunks = geometry.chunks_for(attached, mode, settings)
     return Needs(
         stride=stride,
         max_frame=framing.max_frame,
@@ -78,7 +78,7 @@ def needs_of(devices: Sequence[Device], settings: InterfaceConfig) -> Needs:
         queue_chunks=chunks.private,
         takes_any_pool=True,  # the sockets share out the chunks, and frames may take several
         keeps_pool_private=mode == "zero-copy" and settings.xdp_mode == "auto",
-        kernel_memory=geometry.kernel_memory(counts, chunks, stride, settings),
+        kernel_memory=geometry.kernel_memory(attached, mode, stride, settings),
         mode=mode,
         advice=tuple(advise(devices, settings, mode, framing)),
         setup_capabilities=setup_capabilities(),

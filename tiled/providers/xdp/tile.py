@@ -14,7 +14,7 @@ from tiled.errors import ResourceError
 from tiled.jit.layout import address_of, round_up
 from tiled.providers.base import BORROWED, CHECKSUM_MAY_BE_UNFINISHED, Needs, TileMemory, TileQueues
 from tiled.providers.xdp.device import Device
-from tiled.providers.xdp.geometry import Framing, shares_the_pool
+from tiled.providers.xdp.geometry import Framing, mode_of_queue, shares_the_pool
 from tiled.providers.xdp.layout import (
     JOINED_FRAMES,
     LEDGER_SHIFT,
@@ -42,14 +42,12 @@ RETRY_SECONDS: Final = 0.005
 Result = TypeVar("Result")
 
 
-def once_released(
-    attempt: Callable[[], Result], *busy: int, seconds: float = RELEASE_SECONDS
-) -> Result:
+def _once_released(attempt: Callable[[], Result], *busy: int) -> Result:
     """Retry while the error is one of `busy`.
 
-    The kernel frees a dead worker's queues, link and pinned pages a moment after it has gone.
+    The kernel frees a dead worker's queues and pinned pages a moment after it has gone.
     """
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + RELEASE_SECONDS
     while True:
         try:
             return attempt()
@@ -137,9 +135,12 @@ class TileSockets:
     def _open_sockets(self) -> None:
         """Pools that were sized for fewer queues are shared out among all that there are now."""
         memory, needs, tiles = self._memory, self._setup.needs, self._setup.settings.tiles
-        apart = [place for place in self.places if not shares_the_pool(place.queue, tiles)]
+        mode = self._setup.mode
+        apart = [place for place in self.places if not shares_the_pool(*place, mode, tiles)]
         each = needs.queue_chunks // max(len(apart), 1)
         sharing = [place for place in self.places if place not in apart or each < FEWEST_CHUNKS]
+        if any(mode_of_queue(*place, mode) != mode for place in sharing):
+            raise OSError(errno.ENOBUFS, "the pool has no chunks for the queues that XDP added")
         whole = _pages(self.record.send_area, memory.pool + memory.size)
         for place in self.places:
             if place in sharing:
@@ -155,7 +156,7 @@ class TileSockets:
         owner = self.sockets[0] if self.sockets and shares else None
         record = self._records[len(self.sockets)]
         record.base, record.is_plain = pages.start, shares and not framing.multi_buffer
-        record.zero_copy = self._setup.mode == "zero-copy"
+        record.zero_copy = mode_of_queue(*place, self._setup.mode) == "zero-copy"
         record.frame_flags = CHECKSUM_MAY_BE_UNFINISHED * device.known.unfinished_checksums
         record.frame_flags |= 0 if shares else BORROWED
         xsk = XdpSocket(self._stack, record)
@@ -166,7 +167,7 @@ class TileSockets:
         xsk.make_rings(chunks, waiting, self._send_chunks * sends)
         flags = (ZEROCOPY if record.zero_copy else COPY) | USE_SG * framing.multi_buffer
         try:
-            once_released(lambda: xsk.bind(device.index, queue, flags, owner), errno.EBUSY)
+            _once_released(lambda: xsk.bind(device.index, queue, flags, owner), errno.EBUSY)
         except OSError as error:
             if error.errno != errno.EBUSY:
                 raise
@@ -184,7 +185,7 @@ class TileSockets:
         flags = framing.checksums * (TX_METADATA_LEN | UNALIGNED_CHUNKS * framing.multi_buffer)
         worth_waiting = [errno.ENOBUFS] if self._memory.size <= limit else []
         try:
-            once_released(
+            _once_released(
                 lambda: xsk.register(size, self._setup.needs.stride, flags), *worth_waiting
             )
         except OSError as error:

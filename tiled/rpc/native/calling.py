@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
@@ -41,9 +42,9 @@ def _launch(engine: Engine, link: Link, job: Job) -> None:
     link.first_free = slot.next
     link.in_flight += 1
     link.highest = (link.highest | (wire.MAX_WINDOW - 1)) + 1 + number
-    request = c.PyTuple_GetItem(job.requests, job.started)
+    request = py.PyTuple_GetItem(job.requests, job.started)
     slot.index, slot.state, slot.request_type = link.highest, ASKING, job.request_type
-    slot.data, slot.length = c.PyBytes_AsString(request), c.PyBytes_Size(request)
+    slot.data, slot.length = py.PyBytes_AsString(request), py.PyBytes_Size(request)
     slot.job, slot.item, slot.is_timed = address_of(job), job.started, 1
     job.started += 1
     engine.counters.calls += 1
@@ -78,7 +79,7 @@ def _complete(engine: Engine, link: Link, slot: Slot, status: int, result: int) 
     """Takes over the reference to `result`, which may be 0."""
     job = Job.at(slot.job)
     if result:
-        c.PyList_SetItem(job.results, slot.item, result)
+        py.PyList_SetItem(job.results, slot.item, result)
     if raw.unlikely(status != wire.OK):
         raw.store8(job.statuses + slot.item, status)
         note_failure(job)
@@ -120,7 +121,7 @@ def _take_offer(engine: Engine, link: Link, slot: Slot, size: int) -> None:
         target, length = _wanted(slot)
     else:
         slot.inbox = c.new_bytes(size)
-        target = c.PyBytes_AsString(slot.inbox) if slot.inbox else 0
+        target = py.PyBytes_AsString(slot.inbox) if slot.inbox else 0
     if length != size or not target or not pulling.start_pull(engine, link, slot, size, target):
         send_step(engine, link, slot.index, wire.DONE, 0)
         status = layout.WRONG_LENGTH if length != size else layout.NO_MEMORY
@@ -191,11 +192,11 @@ def take_response(engine: Engine, arrival: Arrival) -> None:
 def longest_request(engine: Engine, requests: int) -> int:
     """Of a tuple; -1 if one is not bytes."""
     longest = 0
-    for item in range(c.PyTuple_Size(requests)):
-        request = c.PyTuple_GetItem(requests, item)
-        if c.type_of(request) != engine.bytes_type:
+    for item in range(py.PyTuple_Size(requests)):
+        request = py.PyTuple_GetItem(requests, item)
+        if py.type_of(request) != engine.bytes_type:
             return -1
-        longest = max(longest, c.PyBytes_Size(request))
+        longest = max(longest, py.PyBytes_Size(request))
     return longest
 
 

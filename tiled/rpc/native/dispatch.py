@@ -5,6 +5,7 @@ Other threads may use the engine while a handler runs, so no slot is remembered 
 
 from typing import Final
 
+from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of
@@ -56,7 +57,7 @@ def _answer(engine: Engine, status: int, owner: int, data: int, length: int) -> 
     invocation = engine.invocation
     found = _find(engine, invocation.session, invocation.index, RUNNING)
     if raw.unlikely(not found):
-        c.Py_DecRef(owner)
+        py.Py_DecRef(owner)
         return
     link, slot = links.link_of(engine, invocation.session), Slot.at(found)
     if raw.unlikely(status != wire.OK):
@@ -64,7 +65,7 @@ def _answer(engine: Engine, status: int, owner: int, data: int, length: int) -> 
     if not owner and (is_small(link, length) or not invocation.is_lent):
         owner = c.bytes_of(data, length)
         if owner:
-            data = c.PyBytes_AsString(owner)
+            data = py.PyBytes_AsString(owner)
         else:
             status, length = wire.RAISED, 0
     slot.state, slot.status = ANSWERED, status
@@ -79,21 +80,21 @@ def _answer(engine: Engine, status: int, owner: int, data: int, length: int) -> 
 
 @inline
 def _run_python(engine: Engine, handler: Handler, request: int) -> bool:
-    result = c.PyObject_CallOneArg(handler.function, request)
+    result = py.PyObject_CallOneArg(handler.function, request)
     if result and raw.unlikely(
-        c.type_of(result) != engine.bytes_type or c.PyBytes_Size(result) > wire.MAX_MESSAGE
+        py.type_of(result) != engine.bytes_type or py.PyBytes_Size(result) > wire.MAX_MESSAGE
     ):
-        given, result = result, c.PyObject_CallOneArg(engine.to_response, result)
-        c.Py_DecRef(given)
+        given, result = result, py.PyObject_CallOneArg(engine.to_response, result)
+        py.Py_DecRef(given)
     if result:
-        _answer(engine, wire.OK, result, c.PyBytes_AsString(result), c.PyBytes_Size(result))
+        _answer(engine, wire.OK, result, py.PyBytes_AsString(result), py.PyBytes_Size(result))
     return result != 0
 
 
 @inline
 def _run_native(engine: Engine, handler: Handler, request: int, length: int) -> bool:
     invocation = engine.invocation
-    invocation.request, invocation.request_length = c.PyBytes_AsString(request), length
+    invocation.request, invocation.request_length = py.PyBytes_AsString(request), length
     invocation.response, invocation.response_length, invocation.is_lent = engine.scratch, 0, 0
     status = raw.call_pointer(handler.native, handler.context, address_of(invocation))
     if status >= 0:
@@ -128,7 +129,7 @@ def run_handlers(engine: Engine) -> None:
             has_answered = _run_native(engine, handler, request, slot.size)
         else:
             has_answered = _run_python(engine, handler, request)
-        c.Py_DecRef(request)
+        py.Py_DecRef(request)
         if not has_answered:
             return
         # Reading the clock costs as much as a small compiled handler does.
@@ -144,7 +145,7 @@ def run_handlers(engine: Engine) -> None:
 @export
 def answer_failure(engine: Engine, status: int, text: int) -> None:
     engine.invocation.is_lent = 0
-    _answer(engine, status, 0, c.PyBytes_AsString(text), c.PyBytes_Size(text))
+    _answer(engine, status, 0, py.PyBytes_AsString(text), py.PyBytes_Size(text))
     engine.invocation.session = 0
     flush(engine)
 
@@ -160,7 +161,7 @@ def recall_loans(engine: Engine) -> None:
                 continue
             owner = c.bytes_of(slot.data, slot.length)
             if owner:
-                slot.owner, slot.data = owner, c.PyBytes_AsString(owner)
+                slot.owner, slot.data = owner, py.PyBytes_AsString(owner)
                 hold(engine, link, slot.length)
             else:
                 empty(engine, link, slot)

@@ -5,14 +5,13 @@ Every export is called with the interpreter lock held, which makes it atomic.
 
 from typing import Final
 
-from tiled.abi.session import Packet, RxRing, Session
-from tiled.client.records import TO_MANY, Ring
+from tiled.abi.layout import TO_MANY
+from tiled.abi.session import Packet
+from tiled.client.native import port
 from tiled.jit import intrinsics as raw
-from tiled.jit.compiled import export, inline, routine
-from tiled.ring.reading import take_inline, write_reply_header
+from tiled.jit.compiled import export, routine
 from tiled.rpc import wire
 from tiled.rpc.layout import BATCH, CONNECTING, MILLISECOND, NEVER, SERVING, UP, Engine, Link
-from tiled.rpc.native import foreign as c
 from tiled.rpc.native.calling import cancel, longest_request, submit, take_response
 from tiled.rpc.native.dispatch import answer_failure, recall_loans, run_handlers
 from tiled.rpc.native.packets import Arrival, clock, flush, parse
@@ -52,7 +51,7 @@ def _take_batch(engine: Engine, origin: int, count: int) -> None:
         if raw.unlikely(packet_type < 0 or packet.flags & TO_MANY != 0):
             engine.counters.malformed += 1
             continue
-        write_reply_header(arrival.route, origin, packet)
+        port.write_reply_header(arrival.route, origin, packet)
         if packet_type < wire.SMALL_RESPONSE:
             take_request(engine, arrival)
         else:
@@ -79,14 +78,14 @@ def _run_timers(engine: Engine) -> None:
 @export
 def turn(engine: Engine) -> bool:
     """Receive, and then run the timers. True if a job ended or a request is ready."""
-    channel, before = Session.at(engine.channel), engine.events
+    before = engine.events
     began = engine.now = clock()
     engine.is_choked = 0
     while True:
-        count = take_inline(channel, engine.packets, BATCH)
+        count, origin = port.take(engine.port, engine.packets, BATCH)
         if not count:
             break
-        _take_batch(engine, channel.origin, count)
+        _take_batch(engine, origin, count)
         flush(engine)
         engine.now = clock()
         if engine.now - began > SLICE:
@@ -98,31 +97,15 @@ def turn(engine: Engine) -> bool:
     return engine.events != before
 
 
-@inline
-def _has_packets(sources: int, count: int) -> bool:
-    for number in range(count):
-        source = RxRing.at(sources, number)
-        if Ring.at(source.ring).head.load() != source.cursor:
-            return True
-    return False
-
-
 @export
 def spin(engine: Engine, nanoseconds: int) -> bool:
-    """Watch the rings, without the interpreter lock. The caller keeps the channel's view alive."""
-    channel, now = Session.at(engine.channel), clock()
+    """Whether a packet came in that time. The caller holds the port's `memory`."""
+    now = clock()
     if now < engine.no_spin_until:
         return False
-    sources, count, until = channel.sources, channel.source_count, now + nanoseconds
-    thread, is_crowded = c.PyEval_SaveThread(), False
-    while now < until and not _has_packets(sources, count):
-        c.sched_yield()  # the tile or the peer may need this very core
-        before, now = now, clock()
-        is_crowded = now - before > CROWDED
-    found = _has_packets(sources, count)
-    c.PyEval_RestoreThread(thread)
-    if is_crowded:  # the scheduler favours a thread that sleeps
-        engine.no_spin_until = now + SPIN_BAN
+    found, last_yield = port.wait(engine.port, now, now + nanoseconds)
+    if last_yield > CROWDED:  # the scheduler favours a thread that sleeps
+        engine.no_spin_until = clock() + SPIN_BAN
     return found
 
 

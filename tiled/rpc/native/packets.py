@@ -3,12 +3,12 @@
 import time
 from typing import Final
 
-from tiled.abi.session import FULL, Session
-from tiled.client.records import Send
+from tiled.abi.layout import Send
+from tiled.abi.session import FULL
+from tiled.client.native import port
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import I64, Layout
-from tiled.ring.writing import announce, reserve
 from tiled.rpc import wire
 from tiled.rpc.layout import MILLISECOND, SERVING, Engine, Link, Slot
 from tiled.rpc.native.foreign import usleep
@@ -39,20 +39,19 @@ def clock() -> int:
 
 @inline
 def flush(engine: Engine) -> None:
-    if Session.at(engine.channel).unannounced:
-        announce(Session.at(engine.channel))
+    port.flush(engine.port)
 
 
 @routine
 def _reserve_patiently(engine: Engine, route: Send, length: int) -> int:
     """A tile empties a ring in far less than a retransmission would take, unless it is stuck."""
-    channel, until = Session.at(engine.channel), clock() + ROOM_WAIT
+    until = clock() + ROOM_WAIT
     flush(engine)
     while True:
-        target = reserve(channel, route, length)
+        target = port.reserve(engine.port, route, length)
         if target >= 0:
             return target
-        if target != FULL or engine.is_choked or not channel.sink_count or clock() > until:
+        if target != FULL or engine.is_choked or not port.can_send(engine.port) or clock() > until:
             engine.is_choked = 1
             engine.counters.unsent += 1
             return 0
@@ -62,7 +61,7 @@ def _reserve_patiently(engine: Engine, route: Send, length: int) -> int:
 @inline
 def _start(engine: Engine, route: Send, size: int, low: int, index: int, packet_type: int) -> int:
     """Write a header, and return where its packet is. 0 means as good as lost on the way."""
-    target = reserve(Session.at(engine.channel), route, size)
+    target = port.reserve(engine.port, route, size)
     if raw.unlikely(target < 0):
         target = _reserve_patiently(engine, route, size)
         if not target:

@@ -3,6 +3,7 @@
 from typing import Final
 
 from tiled.abi.session import HEADER_BYTES
+from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
@@ -73,9 +74,9 @@ def empty(engine: Engine, link: Link, slot: Slot) -> None:
         link.offers -= 1
         hold(engine, link, -slot.length if slot.owner else 0)
     if raw.unlikely(slot.inbox != 0):
-        c.Py_DecRef(take_inbox(engine, link, slot))
+        py.Py_DecRef(take_inbox(engine, link, slot))
     if slot.owner:
-        c.Py_DecRef(slot.owner)
+        py.Py_DecRef(slot.owner)
     slot.state, slot.owner, slot.due = FINISHED, 0, NEVER
 
 
@@ -89,7 +90,7 @@ def _empty_all(engine: Engine, link: Link) -> None:
 @routine
 def _end(engine: Engine, link: Link) -> None:
     _empty_all(engine, link)
-    c.hand_over(engine.ended, c.PyLong_FromLongLong(link.session))
+    c.hand_over(engine.ended, py.PyLong_FromLongLong(link.session))
     link.state, link.session = UNUSED, 0
 
 
@@ -124,8 +125,8 @@ def _admit_large(engine: Engine, link: Link, slot: Slot) -> bool:
     inbox = 0 if is_over_budget(engine, link, size) else c.new_bytes(size)
     if not inbox:
         return False
-    if not pulling.start_pull(engine, link, slot, size, c.PyBytes_AsString(inbox)):
-        c.Py_DecRef(inbox)
+    if not pulling.start_pull(engine, link, slot, size, py.PyBytes_AsString(inbox)):
+        py.Py_DecRef(inbox)
         return False
     slot.inbox = inbox
     hold(engine, link, size)
@@ -214,11 +215,11 @@ def _take_from_stranger(engine: Engine, arrival: Arrival) -> None:
     """No answer here, or from `handshake`, is longer than the packet that it answers."""
     if arrival.step == wire.HELLO and not arrival.session:
         size = min(wire.CONTROL + arrival.body_length, wire.GREETING + 1)  # enough to be too long
-        has_room = engine.is_serving and c.PyList_Size(engine.hellos) < MOST_HELLOS
+        has_room = engine.is_serving and py.PyList_Size(engine.hellos) < MOST_HELLOS
         hello = c.new_bytes(HEADER_BYTES + size) if has_room else 0
         if hello:
-            raw.copy(c.PyBytes_AsString(hello), address_of(arrival.route), HEADER_BYTES)
-            raw.copy(c.PyBytes_AsString(hello) + HEADER_BYTES, arrival.body - wire.CONTROL, size)
+            raw.copy(py.PyBytes_AsString(hello), address_of(arrival.route), HEADER_BYTES)
+            raw.copy(py.PyBytes_AsString(hello) + HEADER_BYTES, arrival.body - wire.CONTROL, size)
             c.hand_over(engine.hellos, hello)
         else:
             engine.counters.handshakes_dropped += 1

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.rpc import layout, wire
@@ -54,7 +55,7 @@ def release(engine: Engine, link: Link, slot: Slot) -> None:
     if raw.unlikely(slot.state == PULLING):
         pulling.stop_pull(engine, link, slot)
     if raw.unlikely(slot.inbox != 0):
-        c.Py_DecRef(slot.inbox)
+        py.Py_DecRef(slot.inbox)
         slot.inbox = 0
     slot.state, slot.due = FREE, NEVER
     slot.next, link.first_free = link.first_free, links.slot_number(slot.index)

@@ -194,16 +194,22 @@ static inline struct tiled_record *tiled_record_at(const tiled_view *view,
     return (struct tiled_record *)record;
 }
 
+/* As flow_hash in tiled/wire/addresses.py, so that both clients give a peer the same tile. */
+static inline uint64_t tiled_flow_hash(const tiled_address *to) {
+    const uint64_t a = 0x9e3779b97f4a7c15ull, b = 0x2545f4914f6cdd1dull;
+    uint64_t words[2], mixed;
+    memcpy(words, to->host, sizeof words);
+    mixed = (words[0] * b + words[1]) * a;
+    mixed = (mixed ^ mixed >> 32 ^ to->port) * b;
+    return (mixed ^ mixed >> 29) * a >> 32;
+}
+
 /* One of the tiles of the peer's interface, and the same one for all of a flow. */
 static inline int tiled_tile_for(const tiled_view *view, const tiled_address *to) {
     const struct tiled_account_tile *first;
-    uint64_t words[2], mixed;
     if (view->writer_count == 1) return 0;
     first = view->writers[to->first_tile % (uint32_t)view->writer_count].account;
-    memcpy(words, to->host, sizeof words);
-    mixed = (words[0] * 0x2545f4914f6cdd1dull + words[1]) * 0x9e3779b97f4a7c15ull;
-    mixed = (mixed ^ mixed >> 32 ^ to->port) * 0x2545f4914f6cdd1dull;
-    return (int)first->first_sibling + (int)((mixed >> 32) * (uint64_t)first->siblings >> 32);
+    return (int)first->first_sibling + (int)(tiled_flow_hash(to) * (uint64_t)first->siblings >> 32);
 }
 
 /* Returns whether there was room. No tile sees it before tiled_announce. */
