@@ -62,9 +62,9 @@ def fed_tile(
 
 def ours(bare, export="receive_batches"):
     def run(batches):
-        before = bare.books.published
+        before = bare.counters.published
         getattr(driver(), export)(address_of(bare.tile), batches)
-        return bare.books.published - before
+        return bare.counters.published - before
 
     return run
 

@@ -1,15 +1,18 @@
-"""Log lines that users' text cannot forge, and that a flood cannot multiply."""
+"""Log lines that users' text cannot forge, that a flood cannot multiply, and that never wait."""
 
 import logging
 import os
-import sys
+import select
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Final, TextIO
+from typing import Final
 
 BURST: Final = 20  # messages of one wording in each window
 WINDOW_SECONDS: Final = 10.0
 MAX_WORDINGS: Final = 1024
+STANDARD_ERROR: Final = 2
 
 _PRIORITIES: Final = ((logging.CRITICAL, 2), (logging.ERROR, 3), (logging.WARNING, 4))
 _INFO_PRIORITY, _DEBUG_PRIORITY = 6, 7
@@ -32,9 +35,9 @@ class _Window:
 class LineHandler(logging.Handler):
     """Messages count as repeats when their wording is the same, whatever their arguments."""
 
-    def __init__(self, stream: TextIO, *, journal: bool) -> None:
+    def __init__(self, write: Callable[[str], object], *, journal: bool) -> None:
         super().__init__()
-        self._stream, self._journal = stream, journal
+        self._send, self._journal = write, journal
         self._windows: dict[tuple[int, str], _Window] = {}  # oldest first
         time.localtime()  # reads the zone's file, which a worker's sandbox would refuse later
 
@@ -78,20 +81,41 @@ class LineHandler(logging.Handler):
             clock = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
             first, rest = f"{clock}.{int(record.msecs):03} {record.levelname.lower()}: ", ""
         lines = [first + printable(message), *(f"{rest}  {printable(line)}" for line in details)]
-        self._stream.write("\n".join(lines) + "\n")  # in one write: processes share the stream
-        self._stream.flush()
+        self._send("\n".join(lines) + "\n")
+
+
+class _StandardError:
+    """What finds no room is dropped and counted: a stuck reader must not stop the daemon."""
+
+    def __init__(self) -> None:
+        self._room, self._dropped = select.poll(), 0
+        self._room.register(STANDARD_ERROR, select.POLLOUT)
+
+    def write(self, text: str) -> None:
+        """Up to PIPE_BUF bytes go in one piece, since processes share the stream."""
+        note = f"the log had no room for {self._dropped} messages\n" if self._dropped else ""
+        data = (note + text).encode(errors="backslashreplace")
+        with suppress(OSError):
+            while data and self._room.poll(0):
+                data = data[os.write(STANDARD_ERROR, data[: select.PIPE_BUF]) :]
+        self._dropped = self._dropped + 1 if data else 0
+
+
+def _fill_standard_descriptors() -> None:
+    """If one is closed, the next file that we open takes its number, and gets the log's lines."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= STANDARD_ERROR:
+        os.set_inheritable(fd, True)
+    os.close(fd)
 
 
 def _logs_to_journal() -> bool:
-    try:
-        stream = os.fstat(sys.stderr.fileno())
-    except (OSError, ValueError):
-        return False
+    stream = os.fstat(STANDARD_ERROR)
     return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
 
 
 def configure_logging(level: int | str) -> None:
     """Log to standard error: tiled at `level`, and libraries from warnings up."""
-    handler = LineHandler(sys.stderr, journal=_logs_to_journal())
+    _fill_standard_descriptors()
+    handler = LineHandler(_StandardError().write, journal=_logs_to_journal())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("tiled").setLevel(level.upper() if isinstance(level, str) else level)

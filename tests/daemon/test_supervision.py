@@ -66,7 +66,13 @@ def managed(daemon):
 
 def test_the_watchdog_is_fed_while_a_worker_is_slow_to_start_and_not_once_it_fails(host):
     with prepared(host, depth=64) as daemon, managed(daemon) as manager:
-        flag = on_start(daemon, f"while {IS_WORKER} and flag.exists(): time.sleep(0.02)")
+        flag = on_start(
+            daemon,
+            f"""
+            while {IS_WORKER} and flag.exists():
+                os._exit(7) if flag.read_text() else time.sleep(0.02)
+        """,
+        )
         worker = daemon.start().worker_pid()
         flag.touch()
         os.kill(worker, signal.SIGKILL)
@@ -76,8 +82,7 @@ def test_the_watchdog_is_fed_while_a_worker_is_slow_to_start_and_not_once_it_fai
         flag.unlink()
         daemon.settled_books()
 
-        # No worker can open a pool that is gone. A restart of the daemon is the cure.
-        next(path for path in daemon.segments() if "-pool-" in path.name).unlink()
+        flag.write_text("fail")
         os.kill(daemon.worker_pid(), signal.SIGKILL)
         wait_until(lambda: daemon.log.count("cannot start a worker") >= 2)
         fed, then = manager.pings, daemon.status()["uptime_seconds"]

@@ -169,21 +169,15 @@ def test_the_probe_says_why_not(name, message):
 
 
 def test_an_interface_and_its_members_are_those_of_this_namespace():
-    with Namespace() as host, host.entered(), Netlink() as kernel:
+    with Namespace() as host, host.entered():
         host.ip(
             "link add switch address 02:00:00:00:00:07 type bridge",
             "link add member master switch type veth peer name outsider",
         )
         switch, loopback = map(links.describe_interface, ("switch", "lo"))
-        assert (switch.mac.hex(), switch.kind, switch.has_link) == ("020000000007", "bridge", False)
-        assert (loopback.mac, loopback.kind, loopback.mtu, loopback.has_link) == (
-            b"",
-            "",
-            65536,
-            True,
-        )
-        # The kernel lists a bridge's members as it does a bond's, and not every kernel has bonds.
-        assert links.members_of(kernel, switch.number) == (socket.if_nametoindex("member"),)
+        assert (switch.mac.hex(), switch.kind, switch.running) == ("020000000007", "bridge", False)
+        assert (loopback.mac, loopback.kind, loopback.mtu) == (b"", "", 65536) and loopback.running
+        assert links.describe_interface("member").master == switch.index
         with pytest.raises(ResourceError, match="cannot ask about the interface p0"):
             links.describe_interface("p0")
 

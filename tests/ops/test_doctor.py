@@ -15,7 +15,8 @@ from tiled.config import Config, DaemonConfig, InterfaceConfig
 from tiled.providers.base import Needs
 from tiled.providers.xdp.device import Device, Queues
 from tiled.providers.xdp.probe import needs_of
-from tiled.supervisor.state.plan import InterfacePlan, Plan
+from tiled.supervisor.plan import Plan
+from tiled.supervisor.state.interfaces import InterfacePlan
 
 CARD = "sys/bus/pci/devices/0000:3b:00.0"
 
@@ -139,7 +140,7 @@ def test_huge_pages_are_counted_beside_those_that_others_use(write):
     pages = "sys/kernel/mm/hugepages/hugepages-2048kB"
     write({f"{pages}/nr_hugepages": 100, f"{pages}/free_hugepages": 3})
     settings, needs = InterfaceConfig("eth0", tiles=2), Needs(2048, 1792, 0, 0)
-    plan = Plan([InterfacePlan(settings, None, "xdp", needs, chunks=4000)], [], 0, 0)
+    plan = Plan([InterfacePlan(settings, None, "xdp", needs, ring_chunks=4000)], [], 0, 0)
     (finding,) = host_checks.huge_pages(Config(), plan, [])
     assert finding.cure.startswith("sudo sysctl vm.nr_hugepages=105")
 

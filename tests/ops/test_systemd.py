@@ -1,15 +1,16 @@
 """The daemon's side of systemd's protocols, with the test as the manager."""
 
+import asyncio
 import io
 import logging
 import os
 import socket
-import threading
 
 import pytest
 
 from tests.ops.scripts import output_of, run_python
 from tiled import logs
+from tiled.shm.descriptor import Descriptor
 from tiled.supervisor.resources import systemd
 
 LOGGING = """
@@ -29,37 +30,46 @@ def manager(request, tmp_path, monkeypatch):
         yield listening
 
 
+def in_a_loop(steps):
+    """Runs `steps(manager)`, and then lets the manager's messages out."""
+
+    async def run():
+        steps(made := systemd.Manager())
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+        return made
+
+    return asyncio.run(run())
+
+
 def test_without_systemd_nothing_happens(monkeypatch, caplog):
     for name in ("NOTIFY_SOCKET", "WATCHDOG_USEC", "LISTEN_FDS"):
         monkeypatch.delenv(name, raising=False)
-    systemd.notify("READY=1")
-    systemd.store("name", 0)
-    systemd.forget("name")
-    assert (systemd.watchdog_seconds(), systemd.stored_descriptors(), caplog.text) == (None, {}, "")
+    made = in_a_loop(lambda made: (made.notify("READY=1"), made.forget(made.store("name", None))))
+    assert (systemd.watchdog_seconds(), made.stored_descriptors(), caplog.text) == (None, {}, "")
 
 
 def test_a_manager_that_is_gone_costs_a_warning(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("NOTIFY_SOCKET", str(tmp_path / "gone"))
-    systemd.notify("READY=1")
+    in_a_loop(lambda made: made.notify("READY=1"))
     assert "cannot notify systemd" in caplog.text
 
 
 def test_a_stored_descriptor_comes_back_under_its_name(manager, tmp_path):
     name = "[2001:db8::1%eth0]:9000\nFDSTOREREMOVE=1"
     (tmp_path / "file").write_text("kept")
-    with open(tmp_path / "file") as file:
-        systemd.store(name, file.fileno())
+    file = Descriptor(io.FileIO(tmp_path / "file"))
+    in_a_loop(lambda made: (made.store(name, file), file.close()))
     message, [fd], _, _ = socket.recv_fds(manager, 4096, 1)
     fields = dict(line.split("=") for line in message.decode().splitlines())
     assert fields.keys() == {"FDSTORE", "FDPOLL", "FDNAME"}
     said = output_of(
         f"""
         import os
-        from tiled.supervisor.resources.systemd import stored_descriptors
+        from tiled.supervisor.resources.systemd import Manager
         os.dup2({fd}, 3)
         os.environ.update(LISTEN_PID=str(os.getpid()))
-        fd = stored_descriptors()[{name!r}]
-        print(os.read(fd, 9).decode(), os.get_inheritable(fd), stored_descriptors())
+        fd = Manager().stored_descriptors()[{name!r}]
+        print(os.read(fd, 9).decode(), os.get_inheritable(fd), Manager().stored_descriptors())
         """,
         pass_fds=[fd],
         env={**os.environ, "LISTEN_FDS": "1", "LISTEN_FDNAMES": fields["FDNAME"]},
@@ -68,18 +78,22 @@ def test_a_stored_descriptor_comes_back_under_its_name(manager, tmp_path):
     assert said == ["kept", "False", "{}"]
 
 
-def test_forgetting_waits_once_for_the_manager(manager, monkeypatch):
-    monkeypatch.setattr(systemd, "PATIENCE_SECONDS", 60)
-    forgetting = threading.Thread(target=systemd.forget, args=["port", "other"])
-    forgetting.start()
-    assert manager.recv(99) == b"FDSTOREREMOVE=1\nFDNAME=port"
-    assert manager.recv(99) == b"FDSTOREREMOVE=1\nFDNAME=other"
-    message, [barrier], _, _ = socket.recv_fds(manager, 99, 1)
-    forgetting.join(0.05)
-    assert (message, forgetting.is_alive()) == (b"BARRIER=1", True)
-    os.close(barrier)
-    forgetting.join(20)
-    assert not forgetting.is_alive()
+def test_a_manager_that_reads_nothing_holds_up_nothing_and_later_gets_all_in_order(manager):
+    async def run():
+        made, said = systemd.Manager(), [f"STATUS={number}" for number in range(2000)]
+        for message in said:
+            made.notify(message)
+        waiting = asyncio.create_task(made.caught_up())
+        await asyncio.sleep(0.05)
+        assert await asyncio.to_thread(lambda: [manager.recv(99).decode() for _ in said]) == said
+        message, [barrier], _, _ = await asyncio.to_thread(socket.recv_fds, manager, 99, 1)
+        assert (message, waiting.done()) == (b"BARRIER=1", False)
+        os.close(barrier)
+        await asyncio.wait_for(waiting, 20)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(systemd, "PATIENCE_SECONDS", 60)
+        asyncio.run(run())
 
 
 def test_what_is_meant_for_another_process_is_left_alone(monkeypatch):
@@ -88,7 +102,7 @@ def test_what_is_meant_for_another_process_is_left_alone(monkeypatch):
     assert systemd.watchdog_seconds() == 2.5
     for name in ("WATCHDOG_PID", "LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES"):
         monkeypatch.setenv(name, "1")
-    assert (systemd.watchdog_seconds(), systemd.stored_descriptors()) == (None, {})
+    assert (systemd.watchdog_seconds(), systemd.Manager().stored_descriptors()) == (None, {})
 
 
 def test_the_journal_gets_priorities_and_users_text_stays_on_its_line():
@@ -120,7 +134,7 @@ def test_elsewhere_lines_carry_the_time_and_level():
 
 def test_repeats_are_left_out_and_counted_and_hide_nothing_else():
     stream = io.StringIO()
-    handler = logs.LineHandler(stream, journal=True)
+    handler = logs.LineHandler(stream.write, journal=True)
 
     def say(when, wording, *arguments):
         fields = {"msg": wording, "args": arguments, "levelno": logging.WARNING, "created": when}

@@ -49,10 +49,10 @@ class Mirrored:
     def __init__(self, host, loop, **options):
         self.host, self._loop, self.host_changes = host, loop, 0
         self.code = load("tiled.routing.native.lookup")
-        self.mirror = Mirror(self._map, self._count_change, **options)
+        self.mirror = Mirror(self._count_change, **options)
 
-    def _map(self, fd):
-        self._memory = mmap.mmap(fd, 0)
+    def map_tables(self):
+        self._memory = mmap.mmap(self.mirror.tables_fd, 0)
         self.tables = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
 
     def _count_change(self):
@@ -130,6 +130,7 @@ def mirrored(host, prepare=lambda: None, **options):
         thread.start()
     try:
         view.call(view.mirror.start())
+        view.map_tables()
         view.catch_up()
         yield view
         assert "error" not in view.rebuilds()

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from tiled.config.schema import ChannelConfig, Group
+from tiled.host.links import LinkInfo, Tunnel
 from tiled.providers.base import Rule, Steering
-from tiled.routing.host import IFA_F_TENTATIVE, Address, Host, LinkInfo, Tunnel, packed
+from tiled.routing.host import IFA_F_TENTATIVE, Address, Host, packed
 from tiled.routing.ipsec import Policy
-from tiled.supervisor.state.steering import steering_for
+from tiled.supervisor.state.steering import steering_for, toggle_ports
 
 MAC = bytes.fromhex("020000000001")
 
@@ -29,12 +30,19 @@ def tunnel(name, index, local, key=-1, plain=True):
     return link(name, index, mac=b"", tunnel=Tunnel(*ends, key, key, 0, 0, 0, True, False, plain))
 
 
+def port_sets(channels):
+    made = {}
+    for channel in channels:
+        toggle_ports(made, channel)
+    return made
+
+
 def steer(channels, links=(), addresses=(), policies=()):
     links = {each.index: each for each in (link("lo", 1, mac=b""), link("eth0", 2), *links)}
     host = Host.of(
         links, [address(1, "127.0.0.1", 8, 254), address(2, "192.0.2.1", 24), *addresses]
     )
-    return steering_for(SimpleNamespace(host=host, policies=policies), "eth0", channels)
+    return steering_for(SimpleNamespace(host=host, policies=policies), "eth0", port_sets(channels))
 
 
 def destinations(steering):
@@ -119,7 +127,9 @@ def test_what_an_ipsec_policy_guards_is_left_to_the_kernel():
 
 def test_a_real_inbound_policy_and_a_new_address_change_the_rules(view):
     def taken():
-        return {rule.address for rule in steering_for(view.mirror, "eth0", ANY_ADDRESS).rules}
+        return {
+            rule.address for rule in steering_for(view.mirror, "eth0", port_sets(ANY_ADDRESS)).rules
+        }
 
     view.change("address add 192.0.2.9/24 dev eth0")
     assert packed("192.0.2.9") in taken()

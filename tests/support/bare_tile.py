@@ -1,6 +1,5 @@
 """A real tile in this process, with no daemon and no thread, for benchmarks and fuzzing."""
 
-import os
 import tempfile
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -9,10 +8,11 @@ from pathlib import Path
 from tiled.abi import layout
 from tiled.abi.counters import Counters
 from tiled.config import ChannelConfig, InterfaceConfig
-from tiled.providers.base import Needs, TileQueues
+from tiled.providers.base import TileQueues
 from tiled.shm import rings
 from tiled.shm.segment import Store
 from tiled.worker import commands
+from tiled.worker.pool import Pool
 from tiled.worker.runner import Runner
 from tiled.worker.wiring import Wiring
 
@@ -23,34 +23,25 @@ class BareTile:
     def __init__(self, stack, code, *, stride, rx_chunks, slots, batch=64):
         self._stack, self._numbers = stack, count(1)
         self._store = Store(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        self.needs = Needs(stride, stride - 128, rx_chunks, 0)
-        self.chunks, self._next_chunk = rx_chunks + batch + slots, rx_chunks + batch
-        pool = self._segment(layout.POOL, rings.pool_size(self.chunks, stride))
-        fds = [pool, self._segment(layout.COUNTERS, Counters.SIZE)]
-        self.runner = Runner(
-            code, InterfaceConfig("memory", batch=batch), self.needs, self.chunks, fds
-        )
-        self.wiring, self.tile, self.books = (
-            Wiring(self.runner),
-            self.runner.tile,
-            self.runner.books,
-        )
+        self.pool = pool = Pool(stride, 0, rx_chunks, batch, slots)
+        self._spare = pool.spare_for_rings()
+        fds = [self._segment(layout.POOL, pool.size), self._segment(layout.COUNTERS, Counters.SIZE)]
+        self.runner = runner = Runner(code, InterfaceConfig("memory", batch=batch), pool, fds)
+        self.wiring, self.tile, self.counters = Wiring(runner), runner.tile, runner.counters
 
     def _segment(self, kind, size, fill=lambda address: None):
         with self._store.create(kind, size, b"") as segment:
             fill(segment.address)
-        fd = segment.open(writable=True)
+        file = self._stack.enter_context(segment.open(writable=True))
         segment.remove()
-        self._stack.callback(os.close, fd)
-        return fd
+        return file.fileno()
 
     def add_channel(self, port, depth, *, copies=0, max_datagram=1472, **keys):
         """With a ring that swaps for each shard, and `copies` more. All of them overwrite."""
         config = ChannelConfig("bare", (port,), depth=depth, max_datagram=max_datagram, **keys)
-        number, stride = next(self._numbers), self.needs.stride
+        number = next(self._numbers)
         for shard in range(config.shards):
-            chunks = rings.chunk_ids(layout.PAGE + self._next_chunk * stride, stride, depth)
-            self._next_chunk += depth
+            chunks, self._spare = self._spare[:depth], self._spare[depth:]
             self._add_lane(
                 number,
                 shard,
@@ -63,7 +54,7 @@ class BareTile:
                 self._add_lane(
                     number, shard, size, lambda at, own=own: rings.fill_copy_ring(at, depth, own)
                 )
-        self.wiring.set_channel(commands.SetChannel(number, config, 0, [[]], [[]]), 0, [], None)
+        self.wiring.set_channel(commands.SetChannel(number, config, 0, [[]], [[]], []), 0, {}, None)
         return number
 
     def _add_lane(self, channel, shard, size, fill):
@@ -73,12 +64,11 @@ class BareTile:
     def deal_chunks(self):
         """The addresses of those that are the card's."""
         chunks = self.runner.deal_chunks(self.wiring.swapping_rings()).rx_chunks
-        self.runner.connect(TileQueues(0, ()), interface=1)
+        self.runner.connect(TileQueues(0, ()), 1, self.pool.stride - 128)
         return chunks
 
     def all_chunks(self):
-        start = self.runner.pool.address + layout.PAGE
-        return range(start, start + self.chunks * self.needs.stride, self.needs.stride)
+        return range(self.runner.chunk(0), self.runner.chunk(self.pool.chunks), self.pool.stride)
 
 
 @contextmanager

@@ -126,7 +126,7 @@ def main(what, count, slack):
             feed_frames(code, bare, count)
         else:
             feed_send_rings(code, bare, count, random.Random(1))
-        books = bare.books
+        books = bare.counters
         audit = bare.runner.audit(bare.wiring.swapping_rings(), lambda: fuzzer.chunks[:64])
         report = {name: list(getattr(books, name)) for name in ("rx_packets", "tx_packets")}
         report["rx_dropped"] = dict(zip(layout.RX_DROPS, books.rx_dropped, strict=False))

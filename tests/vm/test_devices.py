@@ -15,7 +15,7 @@ from tiled.routing.host import packed
 from tiled.supervisor.state.steering import steering_for
 
 pytestmark = pytest.mark.vm
-CHANNELS = [ChannelConfig("a", (9000,))]
+CHANNELS = {ChannelConfig("a", ()): 1 << 9000}
 
 
 def as_loaded(address):

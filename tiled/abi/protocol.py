@@ -1,5 +1,6 @@
 """The control protocol: where the socket is, what is said on it, and how. See docs/protocol.md."""
 
+import errno
 import os
 import select
 import socket
@@ -22,7 +23,8 @@ _FRAME: Final = struct.Struct("<II")  # the length of the JSON, and how many des
 
 Role = Literal["consumer", "observer", "sender", "capture"]
 Result = TypeVar("Result")
-Steps = Generator[None, None, Result]  # yields whenever the socket is not ready
+# Yields whenever it cannot go on: False if the socket will say when it can, and True if not.
+Steps = Generator[bool, None, Result]
 
 
 class Message(msgspec.Struct, tag=str.lower, kw_only=True):
@@ -144,8 +146,10 @@ def sending(link: socket.socket, message: Message, fds: Sequence[int] = ()) -> S
             try:
                 flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
                 rest = rest[link.sendmsg([rest], rights if some else [], flags) :]
-            except BlockingIOError:
-                yield
+            except OSError as error:
+                if error.errno not in (errno.EAGAIN, errno.ETOOMANYREFS):
+                    raise
+                yield error.errno == errno.ETOOMANYREFS  # too many descriptors are in flight
 
 
 def _reading(link: socket.socket, length: int, fds: list[int], room: int = 0) -> Steps[bytes]:
@@ -156,7 +160,7 @@ def _reading(link: socket.socket, length: int, fds: list[int], room: int = 0) ->
             flags = socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
             piece, controls, _, _ = link.recvmsg(length - len(data), space, flags)
         except BlockingIOError:
-            yield
+            yield False
             continue
         for _, _, packed in controls:
             fds.extend(memoryview(packed).cast("i"))

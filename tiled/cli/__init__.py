@@ -48,7 +48,7 @@ def _run(arguments: list[str]) -> int:
         app = _app(arguments[0] if arguments else "")
         command, bound, _ = app.parse_args(arguments, exit_on_error=False)
         result = command(*bound.args, **bound.kwargs)
-        sys.stdout.flush()
+        print(end="", flush=True)  # there may be no standard output
         return result if isinstance(result, int) else DONE
     except CycloptsError:  # it has printed why
         return BAD_USAGE

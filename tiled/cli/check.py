@@ -1,6 +1,5 @@
 """tiled check"""
 
-import asyncio
 import json
 import logging
 from collections.abc import Iterator
@@ -11,29 +10,19 @@ from typing import Annotated, Any
 import msgspec
 from cyclopts import Parameter
 
+from tiled import jit
 from tiled.cli.options import Json, print_json
 from tiled.client.calls import library
 from tiled.config import Config, Rate, load
 from tiled.errors import ConfigError
+from tiled.host.links import HostLinks
+from tiled.routing import tables
 from tiled.shm import segment
 from tiled.shm.mapping import mib
+from tiled.supervisor.plan import Plan, make_plan
 from tiled.supervisor.resources import privileges, run_dir
-from tiled.supervisor.state.access import Access, allowed_on
-from tiled.supervisor.state.plan import Plan, make_plan
+from tiled.supervisor.users import access_of, allowed_on
 from tiled.worker.runner import warm_loop
-
-
-async def _plan(config: Config, reclaimable: int) -> Plan:
-    if not (config.interface or any(channel.interface for channel in config.channel)):
-        return make_plan(config, None, reclaimable=reclaimable, to_run=False)
-    from tiled.routing.mirror import Mirror
-
-    mirror = Mirror(lambda fd: None, lambda: None)
-    await mirror.start()
-    try:
-        return make_plan(config, mirror, reclaimable=reclaimable, to_run=False)
-    finally:
-        await mirror.close()
 
 
 def _ranges(ports: tuple[int, ...]) -> Iterator[int | str]:
@@ -87,7 +76,7 @@ def main(
     logging.basicConfig(format="%(message)s")
     loaded = load(config)
     try:
-        Access(loaded.daemon)
+        access_of(loaded.daemon)
         for channel in loaded.channel:
             allowed_on(channel)
     except ConfigError as error:
@@ -96,10 +85,12 @@ def main(
         privileges.account_of(loaded.daemon.user)
     folder = run_dir.choose(loaded.daemon.run_dir)
     in_use = sum(path.lstat().st_size for path in segment.Store(folder).paths())
-    plan = asyncio.run(_plan(loaded, in_use))
+    plan = make_plan(loaded, HostLinks(), reclaimable=in_use, to_run=False)
     for provider in {each.provider for each in plan.interfaces}:
         warm_loop(provider)
     library()
+    if any(each.link for each in plan.interfaces):
+        jit.warm(tables.MODULE)
 
     effective, free = _effective(loaded, plan, folder), segment.space()[1] + in_use
     kernel = sum(each.kernel_memory for each in plan.interfaces)

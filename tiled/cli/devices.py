@@ -13,7 +13,7 @@ from tiled.errors import ResourceError
 from tiled.host import Device, numa_node, rdma_devices
 from tiled.providers.mlx5.device import open_port
 from tiled.providers.mlx5.probe import is_mlx5, link_named
-from tiled.supervisor.state.plan import choose_provider
+from tiled.supervisor.plan import choose_provider
 
 Row = dict[str, Any]
 

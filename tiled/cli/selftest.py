@@ -83,7 +83,7 @@ def main(
             find_port(link)
         except ResourceError as error:
             raise ResourceError(f"{error} {TRY_XDP}") from None
-    if not describe_interface(link.name).has_link:
+    if not describe_interface(link.name).running:
         raise ResourceError(f"{link.name} has no link. Set it up, and plug in its cable.")
     outcomes = []
     with ExitStack() as stack:

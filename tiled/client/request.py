@@ -20,8 +20,8 @@ SLOW_SECONDS: Final = 1.0  # a daemon always gets this long to answer
 
 def _exchange(
     link: socket.socket, message: Attach | Bind, sent_fds: Sequence[int]
-) -> Generator[int | None, None, View]:
-    """Yields POLLOUT while it cannot send, and None while it waits for the answer."""
+) -> Generator[int, None, View]:
+    """Yields POLLOUT while it cannot send, and False while it waits for the answer."""
     fds: list[int] = []
     try:
         for _ in control.sending(link, message, sent_fds):

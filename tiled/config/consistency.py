@@ -50,18 +50,25 @@ def _claims(channel: ChannelConfig) -> Iterator[tuple[tuple[int, str], str | Non
             yield (port, group.group), group.source
 
 
+def ports_counted(channel: ChannelConfig) -> int:
+    return len(channel.ports) * (len(channel.groups) + channel.takes_unicast)
+
+
+def check_totals(channels: int, ports: int) -> None:
+    if ports > schema.MAX_PORTS or channels > schema.MAX_CHANNELS:
+        raise Invalid(
+            f"{channels} channels have {ports} ports, counted once for each group. "
+            f"The limits are {schema.MAX_CHANNELS} channels and {schema.MAX_PORTS} ports."
+        )
+
+
 def check_channels(channels: Iterable[ChannelConfig], interfaces: int) -> None:
     """No two have one name or would take one datagram, and together they are within limits."""
     channels = list(channels)
     for name, count in Counter(channel.name for channel in channels).items():
         if count > 1:
             raise Invalid(f"there are {count} channels named {name!r}. Rename all but one.")
-    total = sum(len(each.ports) * (len(each.groups) + each.takes_unicast) for each in channels)
-    if total > schema.MAX_PORTS or len(channels) > schema.MAX_CHANNELS:
-        raise Invalid(
-            f"{len(channels)} channels have {total} ports, counted once for each group. "
-            f"The limits are {schema.MAX_CHANNELS} channels and {schema.MAX_PORTS} ports."
-        )
+    check_totals(len(channels), sum(map(ports_counted, channels)))
     taken: dict[tuple[int, str], list[tuple[ChannelConfig, str | None]]] = {}
     for channel in channels:
         if channel.groups and not channel.interface and interfaces > 1:

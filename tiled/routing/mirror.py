@@ -14,12 +14,13 @@ from concurrent.futures import Future
 from typing import Any, Final
 
 from tiled.errors import BadAddress, ResourceError
+from tiled.host.links import LinkInfo
 from tiled.host.netlink import Netlink
 from tiled.jit.layout import address_of
 from tiled.routing import layout
 from tiled.routing.answer import FAST, MIRROR_BEHIND, PATHS, REASONS, Query, Route
 from tiled.routing.follower import BOTH, CAUSES, GROUPS, NEWER_GROUPS, Follower
-from tiled.routing.host import Host, LinkInfo, number
+from tiled.routing.host import Host, number
 from tiled.routing.ipsec import Policy, watch_policies
 from tiled.routing.state import State
 from tiled.routing.tables import Tables
@@ -43,23 +44,21 @@ def _text(high: int, low: int) -> str | None:
 
 
 class Mirror:
-    """Its work is done in a thread; the callbacks run in the event loop that started it.
+    """Its work is done in a thread; the callback runs in the event loop that started it.
 
-    `on_tables(fd)` is called once: a rebuild happens in place, while every answer is KERNEL. The
-    file is large and sparse, so map it without locking or populating it. `on_host_change()` follows
-    each change of links, addresses or IPsec policies.
+    A rebuild happens in place, while every answer is KERNEL. `on_host_change()` follows each change
+    of links, addresses or IPsec policies.
 
     Start it in a thread that has CAP_NET_ADMIN. Without that, only local answers are not KERNEL.
     """
 
     def __init__(
         self,
-        on_tables: Callable[[int], None],
         on_host_change: Callable[[], None],
         *,
         route_bytes: int | None = None,
     ) -> None:
-        self._on_tables, self._on_host_change = on_tables, on_host_change
+        self._on_host_change = on_host_change
         self._route_bytes = route_bytes
         self._state = State()
         self._rebuilds = Counter(dict.fromkeys(CAUSES, 0))
@@ -78,7 +77,11 @@ class Mirror:
         except BaseException:
             await self.close()
             raise
-        self._on_tables(self._tables.fd)
+
+    @property
+    def tables_fd(self) -> int:
+        """The file is large and sparse, so map it without locking or populating it."""
+        return self._tables.fd
 
     async def close(self) -> None:
         if self._stopping or self._thread.ident is None:

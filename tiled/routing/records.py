@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from tiled.host.links import LinkInfo
 from tiled.routing.host import (
     IFA_F_DEPRECATED,
     IFA_F_SECONDARY,
@@ -10,7 +11,6 @@ from tiled.routing.host import (
     WORD,
     Address,
     Host,
-    LinkInfo,
     number,
 )
 from tiled.routing.ipsec import Policy

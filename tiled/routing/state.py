@@ -7,17 +7,10 @@ from pyroute2.netlink.rtnl.fibmsg import fibmsg
 from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 
+from tiled.host.links import LinkInfo, parse_link
 from tiled.host.netlink import Netlink
 from tiled.routing import layout
-from tiled.routing.host import (
-    IFA_F_HOMEADDRESS,
-    IFA_F_OPTIMISTIC,
-    Address,
-    Host,
-    LinkInfo,
-    parse_address,
-    parse_link,
-)
+from tiled.routing.host import IFA_F_HOMEADDRESS, IFA_F_OPTIMISTIC, Address, Host, parse_address
 from tiled.routing.ipsec import Policy
 from tiled.routing.messages import FAMILIES, encode, family_of
 from tiled.routing.policy import (

@@ -17,8 +17,9 @@ from typing import Final, NamedTuple
 from pyroute2.netlink.rtnl import RTM_GETROUTE
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
+from tiled.host.links import LinkInfo
 from tiled.host.netlink import Interrupted, Netlink
-from tiled.routing.host import Host, LinkInfo, number, packed
+from tiled.routing.host import Host, number, packed
 from tiled.routing.messages import FAMILIES, decode, encode
 from tiled.routing.policy import ifaddrlblmsg, parse_label
 from tiled.routing.tables import Tables

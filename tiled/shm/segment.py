@@ -2,28 +2,34 @@
 
 import ctypes
 import errno
+import fcntl
 import hashlib
 import os
 import stat
+import struct
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 from typing import Final
+from weakref import WeakValueDictionary
 
 import posix_ipc
 
 from tiled.abi.layout import KINDS, LAYOUT_VERSION, MAGIC, PAGE, Header
-from tiled.errors import ResourceError, VersionMismatch
+from tiled.errors import InUse, ResourceError, VersionMismatch
 from tiled.jit.layout import round_up
 from tiled.jit.machine import syscall_number
+from tiled.shm.descriptor import Descriptor
 from tiled.shm.mapping import HUGE_PAGE, Mapping, mib, read_header
 
 SHM: Final = Path("/dev/shm")
 MPOL_PREFERRED: Final = 1
 MADV_COLLAPSE: Final = 25
 COLLAPSE_SECONDS: Final = 0.25  # of CPU: a host with fragmented memory must not hold up the start
+DYING_SECONDS: Final = 2.0
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -31,12 +37,24 @@ class NoSpace(ResourceError):
     """/dev/shm is too small."""
 
 
-@dataclass
+def _lock(file: Descriptor[FileIO] | FileIO, command: int, kind: int) -> int:
+    """One byte-range lock over the whole file. These are apart from the readers' `flock`s."""
+    answer = fcntl.fcntl(file, command, struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0))
+    return int(struct.unpack_from("h", answer)[0])
+
+
+@dataclass(eq=False)
 class ShmSegment:
+    """It stays usable if its name is removed. While it is open, a lock shows that it is live."""
+
     path: Path
-    kind: int
     label: bytes
     memory: Mapping
+    descriptor: Descriptor[FileIO]
+
+    def __post_init__(self) -> None:
+        with suppress(BlockingIOError):  # a reader's lock. Some segments have no readers.
+            _lock(self.descriptor, fcntl.F_OFD_SETLK, fcntl.F_WRLCK)
 
     @property
     def address(self) -> int:
@@ -46,20 +64,28 @@ class ShmSegment:
     def is_huge(self) -> bool:
         return self.path.parent != SHM
 
-    def open(self, *, writable: bool = False) -> int:
-        """A new descriptor, with a lock of its own. The caller closes it."""
+    def open(self, *, writable: bool = False) -> FileIO:
+        """Anew, with locks of its own."""
+        return FileIO(f"/proc/self/fd/{self.descriptor.fileno()}", "r+" if writable else "r")
+
+    def is_held(self) -> bool:
+        """Whether a consumer has it. A descriptor is locked when it is handed out, and that lock
+        lasts as long as any mapping of it, with or without a daemon."""
         try:
-            return os.open(self.path, (os.O_RDWR if writable else os.O_RDONLY) | os.O_NOFOLLOW)
-        except FileNotFoundError:
-            raise ResourceError(
-                f"something removed {self.path}. Restart the daemon. If systemd-logind did it, "
-                "run the daemon as a system user, or set RemoveIPC=no in logind.conf."
-            ) from None
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+        return False
+
+    def close(self) -> None:
+        self.memory.close()
+        self.descriptor.close()
 
     def remove(self) -> None:
         """Whoever has it mapped keeps it."""
         self.path.unlink(missing_ok=True)
-        self.memory.close()
+        self.close()
 
 
 def huge_page_folders() -> list[Path]:
@@ -124,6 +150,7 @@ class Store:
     def __init__(self, run_dir: Path) -> None:
         digest = hashlib.sha256(os.fsencode(os.path.realpath(run_dir))).hexdigest()
         self.prefix = f"tiled-{digest[:12]}-"
+        self._open: WeakValueDictionary[Path, ShmSegment] = WeakValueDictionary()
 
     def _reserve(
         self, folder: Path, kind: int, size: int, node: int | None, huge: bool
@@ -134,21 +161,22 @@ class Store:
             fd = posix_ipc.SharedMemory(f"/{path.name}", posix_ipc.O_CREX, 0o600).fd
         else:
             fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        try:
+        with ExitStack() as undo:
+            undo.callback(path.unlink, missing_ok=True)
+            descriptor = Descriptor(FileIO(fd, "r+"))
+            undo.callback(descriptor.close)
             size = round_up(size, max(PAGE, os.statvfs(fd).f_bsize))
             os.ftruncate(fd, size)
             memory = Mapping(size, fd)
+            undo.callback(memory.close)
             if node is not None:
                 _prefer_node(memory, node)
             if huge and folder == SHM:
                 _prefer_huge_pages(memory, fd)
             os.posix_fallocate(fd, 0, size)  # or a full file system would be a SIGBUS later
-        except OSError:
-            path.unlink()
-            raise
-        finally:
-            os.close(fd)
-        return ShmSegment(path, kind, b"", memory)
+            undo.pop_all()
+        segment = self._open[path] = ShmSegment(path, b"", memory, descriptor)
+        return segment
 
     @contextmanager
     def create(
@@ -162,6 +190,8 @@ class Store:
                 segment = segment or self._reserve(folder, kind, size, node, huge)
         try:
             segment = segment or self._reserve(SHM, kind, size, node, huge)
+        except ResourceError:
+            raise
         except (OSError, posix_ipc.Error) as error:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.ENOMEM):
                 raise no_space(f"a {KINDS[kind]}", size) from error
@@ -180,21 +210,51 @@ class Store:
         folders = SHM, *huge_page_folders()
         return sorted(path for folder in folders for path in folder.glob(self.prefix + "*"))
 
+    @staticmethod
+    def _is_live(path: Path, owner: int | None) -> bool:
+        with suppress(OSError), FileIO(os.open(path, os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+            is_locked = _lock(file, fcntl.F_OFD_GETLK, fcntl.F_RDLCK) != fcntl.F_UNLCK
+            return is_locked and owner in (None, os.fstat(file.fileno()).st_uid)
+        return False
+
+    def check_unused(self, owner: int | None = None) -> None:
+        """The run directory's lock does not say so, since that directory can be removed.
+
+        Anyone can make a file with our prefix, so a daemon that starts heeds only its `owner`'s.
+        """
+        deadline = time.monotonic() + DYING_SECONDS  # a worker ends a moment after its daemon
+        while live := next((each for each in self.paths() if self._is_live(each, owner)), None):
+            if time.monotonic() > deadline:
+                raise InUse(
+                    f"a daemon is already running with this run directory: it uses {live}. "
+                    "Stop it first, or use another run_dir."
+                )
+            time.sleep(0.02)
+
+    def opened(self) -> list[ShmSegment]:
+        return [each for each in self._open.values() if each.memory.close.alive]
+
+    def unlock(self) -> None:
+        for segment in self.opened():
+            _lock(segment.descriptor, fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
+
     def adopt(self) -> list[ShmSegment]:
         """What an earlier daemon of this user left. Whatever cannot be used is removed."""
         found = []
         for path in self.paths():
-            facts = path.lstat()
-            if facts.st_uid != os.geteuid() or facts.st_mode != stat.S_IFREG | 0o600:
+            status = path.lstat()
+            if status.st_uid != os.geteuid() or status.st_mode != stat.S_IFREG | 0o600:
                 continue
-            with open(path, "r+b", buffering=0) as file:
-                try:
-                    kind = KINDS.index(path.name.split("-")[2])
-                    header = read_header(file.fileno(), kind)
-                except (ValueError, VersionMismatch):
-                    path.unlink()
-                    continue
-                length = header.label_length
-                label = os.pread(file.fileno(), length, header.size - length)
-                found.append(ShmSegment(path, kind, label, Mapping(header.size, file.fileno())))
+            fd = (descriptor := Descriptor(FileIO(path, "r+"))).fileno()
+            try:
+                header = read_header(fd, KINDS.index(path.name.split("-")[2]))
+            except (ValueError, VersionMismatch):
+                path.unlink()
+                descriptor.close()
+                continue
+            label = os.pread(fd, header.label_length, header.size - header.label_length)
+            self._open[path] = segment = ShmSegment(
+                path, label, Mapping(header.size, fd), descriptor
+            )
+            found.append(segment)
         return found

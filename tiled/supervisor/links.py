@@ -2,12 +2,14 @@
 
 import asyncio
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Final
 
-from tiled.abi.protocol import Result, Steps
+from tiled.abi.protocol import Message, Result, Steps, sending
 
 SO_PASSRIGHTS: Final = 83
+PATIENCE_SECONDS: Final = 5.0  # for a request to come, or a reply to be taken
 
 
 async def ready(link: socket.socket | int, *, to_write: bool = False) -> None:
@@ -25,13 +27,18 @@ async def drive(steps: Steps[Result], link: socket.socket, *, to_write: bool = F
     try:
         while True:
             try:
-                next(steps)
+                is_congested = next(steps)
             except StopIteration as done:
                 result: Result = done.value
                 return result
-            await ready(link, to_write=to_write)
+            await (asyncio.sleep(0.005) if is_congested else ready(link, to_write=to_write))
     finally:
         steps.close()
+
+
+async def reply(link: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        await drive(sending(link, message, fds), link, to_write=True)
 
 
 def refuse_descriptors(link: socket.socket) -> None:

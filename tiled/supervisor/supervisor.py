@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,22 +17,23 @@ from tiled import __version__
 from tiled import config as configs
 from tiled.config import Config
 from tiled.errors import ConfigError, ResourceError, TiledError
-from tiled.providers.base import Link
-from tiled.supervisor.assembly import assemble
-from tiled.supervisor.channels import Channels
-from tiled.supervisor.consumers import Consumers, has_hung_up
-from tiled.supervisor.reload import reload
-from tiled.supervisor.resources import systemd
+from tiled.supervisor import plan as planning
+from tiled.supervisor.adoption import adopt
+from tiled.supervisor.resources import limits, systemd
+from tiled.supervisor.resources.holdings import Holdings
 from tiled.supervisor.resources.labels import AccountLabel
 from tiled.supervisor.resources.memory import Memory
+from tiled.supervisor.resources.run_dir import RunDirectory
 from tiled.supervisor.resources.sockets import Sockets
+from tiled.supervisor.service import InForce, Service
 from tiled.supervisor.serving import status
-from tiled.supervisor.serving.control import Control
-from tiled.supervisor.state import plan as planning
-from tiled.supervisor.state.channel import Parcel, retired_order
-from tiled.supervisor.state.plan import InterfacePlan
-from tiled.supervisor.workers.interface import KERNEL_ONLY, TICK_SECONDS
-from tiled.worker import commands
+from tiled.supervisor.serving.control import ControlServer
+from tiled.supervisor.serving.hosting import those_gone
+from tiled.supervisor.state import channels, consumers
+from tiled.supervisor.state.access import Access, People
+from tiled.supervisor.state.model import State
+from tiled.supervisor.users import access_of, allowed_on
+from tiled.supervisor.workers.interface import KERNEL_ONLY, TICK_SECONDS, Interface
 from tiled.worker.runner import warm_loop
 
 if TYPE_CHECKING:
@@ -39,91 +42,101 @@ if TYPE_CHECKING:
 log = logging.getLogger("tiled")
 
 
-class Supervisor:
-    channels: Channels  # these two are made anew for each plan that the start tries
-    consumers: Consumers
+def _read_config(path: Path) -> tuple[Config, Access, list[People | None]]:
+    config = configs.load(path)
+    return config, access_of(config.daemon), [allowed_on(each) for each in config.channel]
 
-    def __init__(self, config: Config, path: Path | None, folder: Path) -> None:
-        self.config, self._path, self._folder = config, path, folder
-        self.sandbox = config.daemon.sandbox
+
+class Supervisor:
+    service: Service  # made anew for each plan that the start tries
+
+    def __init__(self, config: Config, path: Path | None, directory: RunDirectory) -> None:
+        self.config, self._path, self._directory = config, path, directory
         self.stopping = asyncio.Event()
+        self._manager, self._control = systemd.Manager(), ControlServer(self)
         self._mirror: Mirror | None = None
-        self._mirror_lock = asyncio.Lock()
-        self._tables: int | None = None
+        self._mirror_lock, self._reload_lock = asyncio.Lock(), asyncio.Lock()
+        self._interfaces: dict[str, Interface] = {}
         self._metrics: str | None = None
         self._reloads = Counter(applied=0, refused=0)
         self._began = time.monotonic()
         self._background: set[asyncio.Task[Any]] = set()
+        self._complaints: set[str] = set()
         self._is_started = False
-
-    # What interfaces ask.
-
-    def link(self, name: str) -> Link | None:
-        return planning.link_of(self._mirror, name)
-
-    def link_state(self, name: str) -> object:
-        return self._mirror and self._mirror.link(name)
-
-    def orders_for(self, plan: InterfacePlan) -> Iterator[Parcel]:
-        if self._tables is not None and plan.link:
-            yield commands.SetTables(), [os.dup(self._tables)]
-        for interface in (each for each in self.channels.interfaces if each.plan is plan):
-            yield from map(retired_order, interface.tiles)
-        for channel in self.channels.by_name.values():
-            yield from channel.all_orders(self.channels.sockets, plan)
 
     # What the control socket asks.
 
     async def status(self, audit: bool = False) -> dict[str, Any]:
-        audited = [await each.synced(audit=True) for each in self.channels.interfaces if audit]
-        report = status.snapshot(self.channels, self.config.daemon)
-        counts = (chunks for answer in audited for chunks in answer.chunks)
-        for tile, chunks in zip(report["tiles"], counts, strict=False):
+        audited = [await each.audit() for each in self._interfaces.values() if audit]
+        report = status.snapshot(self.service)
+        for tile, chunks in zip(report["tiles"], chain(*audited), strict=False):
             tile["chunks"] = chunks
         return report | {
             "version": __version__,
             "pid": os.getpid(),
-            "run_dir": str(self._folder),
+            "run_dir": str(self._directory.path),
             "uptime_seconds": time.monotonic() - self._began,
             "metrics": self._metrics,
             "reloads": dict(self._reloads),
             "refused_requests": self._control.refused,
         }
 
-    async def reload(self) -> dict[str, Any]:
-        systemd.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
-        try:
-            if self._path is None:
-                raise ConfigError("this daemon has no config file. Start it with -c FILE.")
-            new = configs.load(self._path)
+    async def _reload(self) -> tuple[dict[str, list[str]], InForce]:
+        if self._path is None:
+            raise ConfigError("this daemon has no config file. Start it with -c FILE.")
+        async with self._reload_lock:  # or an older file could be applied after a newer one
+            new, access, allowed = await asyncio.to_thread(_read_config, self._path)
+            channels.check_reloadable(self.config, new)
             if any(channel.interface for channel in new.channel):
                 await self.follow_routes()
-            report = reload(self.consumers, self.config, new)
-        except TiledError as error:
+        service, running = self.service, self.service.state.channels
+        # A channel whose text is the same keeps its defaults, even if an MTU has changed since.
+        same = set(self.config.channel) & set(new.channel)
+        settled = service.settle([each for each in new.channel if each not in same], math.inf)
+        by_name = {each.name: running[each.name].config for each in same}
+        by_name |= {each.name: each for each in settled}
+        wanted = map(service.resolve, (by_name[each.name] for each in new.channel), allowed)
+        change = channels.reload(service.state, list(wanted), access)
+
+        written = {each.name for each in settled}
+        ended = {each.config.name for each in change.dropped_channels if each.owner is None}
+        report = {
+            "added": sorted(written - running.keys()),
+            "changed": sorted((written & running.keys()) - ended),
+            "remade": sorted(written & ended),
+            "removed": sorted(ended - by_name.keys()),
+        }
+        in_force, self.config = service.apply(change), new
+        return report, in_force
+
+    async def reload(self) -> dict[str, Any]:
+        self._manager.notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        try:
+            report, in_force = await self._reload()
+        except (TiledError, OSError) as error:
             self._reloads["refused"] += 1
             log.error("reload refused; the running config stays in force: %s", error)
             raise
         else:
-            self.config = new
             self._reloads["applied"] += 1
-            for each in self.channels.interfaces:
-                each.log_once(each.plan.advice(new.daemon))
-            await self.channels.synced()
+            for each in self._interfaces.values():
+                each.log_once(each.plan.advice(self.config.daemon))
+            await in_force()
             changes = (
                 f"{how} {', '.join(map(repr, names))}" for how, names in report.items() if names
             )
             log.info("reloaded: %s", "; ".join(changes) or "no channel changed")
             return report
         finally:
-            systemd.notify("READY=1")
+            self._manager.notify("READY=1")
 
     async def route(self, address: str, source: str | None) -> dict[str, Any]:
         mirror = await self.follow_routes()
         with suppress(TimeoutError):  # with a large table still loading, say so at once
             await asyncio.wait_for(mirror.catch_up(), 0.5)
         answer = mirror.ask(address, source)
-        cards = [each for each in self.channels.interfaces if each.plan.provider != "socket"]
-        links = [self.link(each.name) for each in cards if each.mode != KERNEL_ONLY]
+        cards = [each for each in self._interfaces.values() if each.plan.provider != "socket"]
+        links = [mirror.link(each.name) for each in cards if each.mode != KERNEL_ONLY]
         if (
             answer.pop("carrier") not in [link.index for link in links if link]
             and answer["path"] == "fast"
@@ -137,22 +150,16 @@ class Supervisor:
             if self._mirror is None:
                 from tiled.routing.mirror import Mirror
 
-                mirror = Mirror(self._take_tables, self._host_changed)
+                mirror = Mirror(self._host_changed)
                 await mirror.start()
                 self._mirror = mirror
                 if self._is_started:
-                    self.channels.mirror = mirror
+                    self.service.mirror = mirror
         return self._mirror
-
-    def _take_tables(self, fd: int) -> None:
-        self._tables = fd
 
     def _host_changed(self) -> None:
         if self._is_started:
-            for error in self.channels.follow_host():
-                log.warning("%s", error)
-            for interface in self.channels.interfaces:
-                interface.host_changed()
+            self.service.follow_host()
 
     # Starting.
 
@@ -165,31 +172,35 @@ class Supervisor:
             )
             for provider in {each.provider for each in plan.interfaces}:
                 warm_loop(provider)
-            self.channels = Channels(memory, sockets, self._mirror)
-            self.consumers = assemble(self.config, plan, self.channels, self)
-            for interface in self.channels.interfaces:
+            state = State(plan.interfaces, access_of(self.config.daemon))
+            self.service = service = Service(state, Holdings(state, memory, sockets), self._manager)
+            service.mirror = self._mirror
+            adopt(service, self.config, plan)
+            self._interfaces = service.interfaces = {
+                name: Interface(each, state, service.holdings, self._mirror)
+                for name, each in state.interfaces.items()
+            }
+            for interface in self._interfaces.values():
                 try:
                     planning.check_pinning(interface.plan)
                     await interface.start()
                 except ResourceError as error:
-                    if (
-                        interface.plan.settings.provider != "auto"
-                        or interface.plan.provider == "socket"
-                    ):
+                    settings, provider = interface.plan.settings, interface.plan.provider
+                    if settings.provider != "auto" or provider == "socket":
                         raise
-                    failed[interface.name][interface.plan.provider] = str(error)
+                    failed[interface.name][provider] = str(error)
                     break
             else:
                 return
             await self._stop_interfaces()
             memory.abandon_start()
+            sockets.start_over()
 
     async def _stop_interfaces(self) -> None:
-        if hasattr(self, "channels"):
-            await asyncio.gather(*(each.stop() for each in self.channels.interfaces))
+        await asyncio.gather(*(each.stop() for each in self._interfaces.values()))
 
     def _log_choices(self) -> None:
-        for each in self.channels.interfaces:
+        for each in self._interfaces.values():
             for provider, why in each.plan.passed_over.items():
                 log.info("%s: not using %s: %s", each.name, provider, why)
             each.log_once(each.plan.advice(self.config.daemon))
@@ -200,29 +211,49 @@ class Supervisor:
         is_watched = systemd.watchdog_seconds() is not None
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            for interface in self.channels.interfaces:
+            for interface in self._interfaces.values():
                 interface.tick()
-            self.consumers.release_the_dead()
-            self.channels.sweep_retired()
-            if is_watched and all(each.is_in_hand for each in self.channels.interfaces):
-                systemd.notify("WATCHDOG=1")
+            self.service.release_the_dead()
+            await self._mend_what_was_removed()
+            if is_watched and all(each.is_recoverable for each in self._interfaces.values()):
+                self._manager.notify("WATCHDOG=1")
+
+    def _complain_once(self, text: str) -> None:
+        if text not in self._complaints:
+            self._complaints.add(text)
+            log.error("%s", text)
+
+    async def _mend_what_was_removed(self) -> None:
+        if not self._directory.is_intact():
+            try:
+                await self._control.accept_from(self._directory.listen())
+                log.warning("made the control socket in %s again", self._directory.path)
+            except OSError as error:
+                self._complain_once(f"the control socket is gone, and no client can come: {error}")
+        pool = next(iter(self.service.holdings.tiles.values())).segment
+        if not os.fstat(pool.descriptor.fileno()).st_nlink:
+            self._complain_once(
+                f"something removed {pool.path}. All goes on, but a restart will not keep the "
+                "rings. If systemd-logind did it, run the daemon as a system user, or set "
+                "RemoveIPC=no in logind.conf."
+            )
 
     def _is_healthy(self) -> bool:
-        return all(each.is_beating for each in self.channels.interfaces)
+        return all(each.is_beating for each in self._interfaces.values())
 
     def _is_ready(self) -> bool:
-        return not self.stopping.is_set() and all(each.mode for each in self.channels.interfaces)
+        return not self.stopping.is_set() and all(each.mode for each in self._interfaces.values())
 
     def _reload_on_signal(self) -> None:
         async def quietly() -> None:
-            with suppress(TiledError):  # it is in the log
+            with suppress(TiledError, OSError):  # it is in the log
                 await self.reload()
 
         if self._is_started and not self.stopping.is_set():
             self._background.add(task := asyncio.create_task(quietly()))
             task.add_done_callback(self._background.discard)
 
-    async def run(self, folder_fd: int, on_ready: Callable[[], None]) -> None:
+    async def run(self, on_ready: Callable[[], None]) -> None:
         """Teardown runs from the bottom up."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, self._reload_on_signal)
@@ -234,7 +265,7 @@ class Supervisor:
                 web = Web(self.config.metrics.listen, self.status, self._is_healthy, self._is_ready)
                 stack.callback(web.close)
                 self._metrics = web.listen
-            memory = Memory(self._folder)
+            memory = Memory(self._directory.path)
             stack.push_async_callback(self._close_mirror)
             bound = [label.bound or {} for label, _ in memory.left(AccountLabel)]
             on_interfaces = [
@@ -244,8 +275,9 @@ class Supervisor:
             if self.config.interface or any(on_interfaces):
                 await self.follow_routes()
             try:
-                await self._start_interfaces(memory, Sockets())
-                self._control = Control(self, folder_fd)
+                await self._start_interfaces(memory, Sockets(self._manager))
+                limits.set_allowance(self.service.state.interfaces.values())
+                await self._control.accept_from(self._directory.listen())
             except BaseException:
                 await self._stop_interfaces()
                 memory.abandon_start()
@@ -254,7 +286,6 @@ class Supervisor:
                 log.warning("removed %d segments of an earlier daemon that no longer fit", removed)
             stack.push_async_callback(self._wind_down, memory)
             self._is_started = True
-            self.channels.sweep_retired()
             self._host_changed()
             stack.callback(asyncio.create_task(self._tick()).cancel)
             if web:
@@ -263,14 +294,14 @@ class Supervisor:
             where = f"; metrics on http://{self._metrics}/metrics" if web else ""
             log.info(
                 "ready: %d channels, control socket in %s%s",
-                len(self.channels.by_name),
-                self._folder,
+                len(self.service.state.channels),
+                self._directory.path,
                 where,
             )
-            systemd.notify("READY=1")
+            self._manager.notify("READY=1")
             on_ready()
             await self.stopping.wait()
-            systemd.notify("STOPPING=1")
+            self._manager.notify("STOPPING=1")
 
     async def _close_mirror(self) -> None:
         if self._mirror:
@@ -278,16 +309,18 @@ class Supervisor:
 
     async def _wind_down(self, memory: Memory) -> None:
         """Send what was accepted, stop the cards, and keep only what consumers come back for."""
-        await self._control.stop_listening()
+        await self._control.accept_from(None)
+        self._directory.remove_socket()
         await self._stop_interfaces()
-        self._is_started = False
-        for channel, consumer in self.consumers:
-            if has_hung_up(consumer):
-                self.consumers.release(channel, consumer)
-        self.consumers.release_the_dead()
+        self._is_started, service = False, self.service
+        for gone in those_gone(service, service.state.consumers.values()):
+            if gone.id in service.state.consumers:  # else it went with its channel's owner
+                service.apply(consumers.leave(service.state, gone))
+        service.release_the_dead()
         await self._control.hang_up()
-        memory.keep_only(self.consumers.segments_in_use())
-        kept = len(list(self.consumers))
+        memory.keep_only(service.holdings.in_use())
+        await self._manager.caught_up()
+        kept = len(service.state.consumers)
         log.info(
             "stopped%s", f"; kept the rings of {kept} consumers (see `tiled clean`)" if kept else ""
         )

@@ -1,6 +1,6 @@
 """What a supervisor tells a worker, and what it hears back.
 
-Orders describe state, so a new worker is brought up to date by being sent all that still hold.
+Commands describe state, so a new worker is brought up to date by being sent all that still hold.
 Where descriptors are "for each tile", that is each of this worker's.
 """
 
@@ -8,6 +8,7 @@ from tiled.abi.protocol import Message, Refused
 from tiled.config import ChannelConfig, InterfaceConfig
 from tiled.providers.base import Advice, Link, Needs, Steering
 from tiled.providers.socket.ports import Place
+from tiled.worker.pool import Pool
 
 TAP = -1  # in place of a shard: the lane that takes copies of sent frames
 
@@ -17,7 +18,7 @@ class Prepare(Message):
 
     settings: InterfaceConfig
     needs: Needs
-    chunks: list[int]  # in each pool
+    pools: list[Pool]
 
 
 class SetTables(Message):
@@ -31,27 +32,32 @@ class Steer(Message):
 class AddLane(Message):
     """Descriptors: a ring for each tile."""
 
-    lane: int
-    channel: int
+    lane: str
+    channel: str
     shard: int
 
 
 class DropLane(Message):
-    lane: int
+    lane: str
 
 
 class SetChannel(Message):
-    """Descriptors: sockets, which the lists name by position; then a pacer if it has a rate."""
+    """Descriptors: the new sockets; then a pacer if it has a rate. Sockets go by number."""
 
-    channel: int
+    channel: str
     config: ChannelConfig
     interface: int  # 0 for any
     rx_sockets: list[list[tuple[int, Place, bool]]]  # for each tile; the flag: it takes broadcasts
     tx_sockets: list[list[tuple[int, int, int]]]  # for each tile: port, IPv4 and IPv6 socket or -1
+    new_sockets: list[int]
+
+
+class CloseSockets(Message):
+    numbers: list[int]
 
 
 class DropChannel(Message):
-    channel: int
+    channel: str
 
 
 class SetRetired(Message):
@@ -65,8 +71,8 @@ class SetConsumer(Message):
     """Descriptors: its status; then, unless it has yet to come back, its control and doorbells."""
 
     consumer: str
-    channel: int
-    lane: int | None  # None if it only sends
+    channel: str
+    lane: str | None  # None if it only sends
     first_tile: int  # where this worker's tiles start among the status's
 
 
@@ -74,16 +80,21 @@ class DropConsumer(Message):
     consumer: str
 
 
-class Start(Message):
-    """Open the card and run. With no link, or no way to open it, serve by the kernel path."""
+class Open(Message):
+    """Open the card. With no link, or no way to open it, serve by the kernel path."""
 
     link: Link | None
     must_open: bool  # fail instead
+
+
+class Start(Message):
+    """Run the tiles. Until now the supervisor may write what is theirs to write."""
+
     sandbox: bool
 
 
 class Sync(Message):
-    """Answered with `Synced` once all earlier orders are in force."""
+    """Answered with `Synced` once all earlier commands are in force."""
 
     audit: bool = False
 
@@ -96,7 +107,7 @@ class Hello(Message):
     """The worker has done its imports and loaded its loop."""
 
 
-class Started(Message):
+class Opened(Message):
     mode: str | None  # None: it has only the kernel path
     trouble: str | None  # and why, if it tried for more
     offloads: list[str]
@@ -122,11 +133,13 @@ Command = (
     | DropLane
     | SetChannel
     | DropChannel
+    | CloseSockets
     | SetRetired
     | SetConsumer
     | DropConsumer
+    | Open
     | Start
     | Sync
     | Stop
 )
-Reply = Hello | Started | Synced | Advised | Upstream | Refused
+Reply = Hello | Opened | Synced | Advised | Upstream | Refused

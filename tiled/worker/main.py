@@ -38,7 +38,7 @@ class Worker:
             self._open_card = importlib.import_module(f"tiled.providers.{provider}.card").open_card
         self._runners: list[Runner] = []
         self._wirings: list[Wiring] = []
-        self._sockets: dict[int, list[int]] = {}  # by channel
+        self._sockets: dict[int, int] = {}  # descriptors, by number
         self._tables: Mapping | None = None
         self._steering = Steering()
         self._card: Card | None = None
@@ -47,8 +47,8 @@ class Worker:
         self._tile_ended = os.eventfd(0)
         self._waiter = select.poll()
 
-    def tell(self, news: Message) -> None:
-        protocol.block_on(protocol.sending(self._link, news), self._link, select.POLLOUT, None)
+    def tell(self, reply: Message) -> None:
+        protocol.block_on(protocol.sending(self._link, reply), self._link, select.POLLOUT, None)
 
     def serve(self, signals: int) -> None:
         """Until told to stop. The descriptor `signals` turns readable on SIGTERM."""
@@ -91,9 +91,10 @@ class Worker:
         match command:
             case commands.Prepare():
                 self._prepared = command
-                for tile, chunks in enumerate(command.chunks):
-                    geometry, own = (command.settings, command.needs, chunks), fds[2 * tile :]
-                    self._runners.append(Runner(self._loop, *geometry, own[:2]))
+                for tile, pool in enumerate(command.pools):
+                    self._runners.append(
+                        Runner(self._loop, command.settings, pool, fds[2 * tile :])
+                    )
                 self._wirings = [Wiring(runner) for runner in self._runners]
             case commands.SetTables():
                 tables = Mapping(os.fstat(fds[0]).st_size, fds[0])
@@ -113,17 +114,15 @@ class Worker:
                     wiring.drop_lane(command.lane)
             case commands.SetChannel():
                 pacer = Mapping(PAGE, fds[-1]) if command.config.send_rate else None
+                self._sockets.update(zip(command.new_sockets, fds, strict=False))
+                del fds[: len(command.new_sockets)]
                 for tile, wiring in enumerate(self._wirings):
-                    wiring.set_channel(command, tile, fds, pacer)
-                # The caller closes the old ones in place of these.
-                self._sockets[command.channel], fds[:] = (
-                    fds[:],
-                    self._sockets.get(command.channel, []),
-                )
+                    wiring.set_channel(command, tile, self._sockets, pacer)
             case commands.DropChannel():
                 for wiring in self._wirings:
                     wiring.drop_channel(command.channel)
-                fds += self._sockets.pop(command.channel, [])
+            case commands.CloseSockets():
+                fds += map(self._sockets.pop, command.numbers)
             case commands.SetRetired():
                 self._wirings[command.tile].set_retired(fds)
             case commands.SetConsumer():
@@ -131,6 +130,8 @@ class Worker:
             case commands.DropConsumer():
                 for wiring in self._wirings:
                     wiring.drop_consumer(command.consumer)
+            case commands.Open():
+                self._open(command)
             case commands.Start():
                 self._start(command)
             case commands.Sync():
@@ -169,7 +170,7 @@ class Worker:
             counts.append(runner.audit(wiring.swapping_rings(), held))
         return counts
 
-    def _start(self, command: commands.Start) -> None:
+    def _open(self, command: commands.Open) -> None:
         settings, needs = self._prepared.settings, self._prepared.needs
         memory = [
             runner.deal_chunks(wiring.swapping_rings())
@@ -192,10 +193,14 @@ class Worker:
                 self._card = card
                 self._report_advice(card)
                 for runner, queues in zip(self._runners, card.tiles, strict=True):
-                    runner.connect(queues, command.link.index)
+                    runner.connect(queues, command.link.index, queues.max_frame or needs.max_frame)
                 for fd in card.event_fds:
                     self._waiter.register(fd, select.POLLIN)
+        mode, offloads = (self._card.mode, self._card.offloads) if self._card else (None, ())
+        self.tell(commands.Opened(mode, trouble, list(offloads)))
 
+    def _start(self, command: commands.Start) -> None:
+        settings, needs = self._prepared.settings, self._prepared.needs
         self._stack.callback(self._stop_tiles)  # before the card closes
         prepare = sandbox.drop_thread_capabilities if command.sandbox else lambda: None
         for number, runner in enumerate(self._runners):
@@ -205,8 +210,6 @@ class Worker:
             sandbox.close_sandbox(
                 needs.steering_capabilities if self._card else (), needs.system_calls
             )
-        mode, offloads = (self._card.mode, self._card.offloads) if self._card else (None, ())
-        self.tell(commands.Started(mode, trouble, list(offloads)))
 
     def hand_back_ports(self) -> None:
         """From now on the kernel's sockets queue what comes, and the tiles drain the card."""
@@ -241,5 +244,4 @@ def main() -> None:
                 protocol.block_on(steps, link, select.POLLOUT, None)
     except ConnectionError:
         pass  # the supervisor is gone
-    sys.stderr.flush()
     os._exit(0)  # the interpreter's own teardown would make calls that the sandbox forbids

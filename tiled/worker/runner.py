@@ -12,16 +12,17 @@ from typing import Any, Final
 
 from tiled import jit
 from tiled.abi.counters import Counters, settle
-from tiled.abi.layout import COUNTERS, PAGE, POOL
+from tiled.abi.layout import COUNTERS, POOL
 from tiled.config import InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.host.capabilities import prctl
 from tiled.jit.layout import Layout, address_of, offset_of
-from tiled.providers.base import Needs, TileMemory, TileQueues
+from tiled.providers.base import TileMemory, TileQueues
 from tiled.providers.socket.messages import HEADROOM, prepare_inbox
 from tiled.shm.mapping import Mapping, map_segment
 from tiled.worker import layout
 from tiled.worker.layout import NEVER, Tile
+from tiled.worker.pool import Pool
 
 DRAIN_NS: Final = 1_000_000_000
 PR_SET_NAME, PR_SET_TIMERSLACK = 15, 29
@@ -37,17 +38,12 @@ def warm_loop(provider: str) -> None:
 
 class Runner:
     def __init__(
-        self,
-        loop: jit.Library,
-        settings: InterfaceConfig,
-        needs: Needs,
-        chunks: int,
-        fds: list[int],
+        self, loop: jit.Library, settings: InterfaceConfig, pool: Pool, fds: list[int]
     ) -> None:
         """`fds` are the pool and the counters. The pool's lock lasts as long as its mapping."""
-        self.loop, self.needs, self.chunk_count = loop, needs, chunks
+        self.loop, self.pool = loop, pool
         fcntl.flock(fds[0], fcntl.LOCK_EX)
-        self.pool = map_segment(fds[0], POOL, populate=True)
+        self.memory = map_segment(fds[0], POOL, populate=True)
         self._counters = map_segment(fds[1], COUNTERS)
         self.counters = Counters.at(self._counters.address)
         settle(self.counters)
@@ -95,43 +91,38 @@ class Runner:
                 pause = min(2 * pause, 0.005)
         del self._edits[:]
 
-    def _chunk(self, number: int) -> int:
-        return self.pool.address + PAGE + number * self.needs.stride
+    def chunk(self, number: int) -> int:
+        return self.memory.address + self.pool.offset(number)
 
     def _marks(self, rings: Iterable[int]) -> tuple[bytearray, int]:
         """How many slots name each chunk, and how many name none."""
-        marks = bytearray(self.chunk_count)
+        marks = bytearray(self.pool.chunks)
         start = ctypes.addressof(ctypes.c_char.from_buffer(marks))
-        geometry = self.needs.stride, PAGE, start, self.chunk_count
+        geometry = self.pool.stride, self.pool.offset(0), start, len(marks)
         return marks, sum(self.loop.mark_chunks(ring, *geometry) for ring in rings)
 
     def deal_chunks(self, rings: Iterable[int]) -> TileMemory:
         """Share out the chunks that no slot of these swapping rings names."""
-        marks, strays = self._marks(rings)
-        free, number = [], self.needs.tx_chunks - 1
+        (marks, strays), pool = self._marks(rings), self.pool
+        free, number = [], pool.fixed - 1
         while (number := marks.find(0, number + 1)) >= 0:
-            free.append(self._chunk(number))
-        staged, wanted = self.tile.batch, self.tile.batch + self.needs.rx_chunks
-        if strays or len(free) < wanted:
+            free.append(self.chunk(number))
+        if strays or len(free) < pool.staged + pool.receiving:
             raise ResourceError("a pool is damaged. Stop the daemon, and run `tiled clean`.")
-        self._overflow = prepare_inbox(
-            self.tile.inbox, free[:staged], self.needs.stride, self._tiles
-        )
-        self.spare = free[staged:]
-        events = address_of(self.counters.events)
-        return TileMemory(
-            self.pool.address, self.pool.size, free[staged:wanted], self._chunk(0), events
-        )
+        staged, self.spare = free[: pool.staged], free[pool.staged :]
+        self._overflow = prepare_inbox(self.tile.inbox, staged, pool.stride, self._tiles)
+        for_card, events = self.spare[: pool.receiving], address_of(self.counters.events)
+        return TileMemory(self.memory.address, self.memory.size, for_card, self.chunk(0), events)
 
     def take_back(self, ring: int) -> None:
         """The chunks of a swapping ring that is gone."""
         marks, _ = self._marks([ring])
-        self.spare += [self._chunk(number) for number, mark in enumerate(marks) if mark]
+        self.spare += [self.chunk(number) for number, mark in enumerate(marks) if mark]
 
-    def connect(self, queues: TileQueues, interface: int) -> None:
-        del self.spare[: self.needs.rx_chunks]
+    def connect(self, queues: TileQueues, interface: int, max_frame: int) -> None:
+        del self.spare[: self.pool.receiving]
         self.tile.queues, self.tile.interface = queues.address, interface
-        self.tile.max_frame = queues.max_frame or self.needs.max_frame
+        self.tile.max_frame = max_frame
         for fd in queues.wait_fds:
             self.epoll.register(fd, select.EPOLLIN)
 
@@ -145,18 +136,17 @@ class Runner:
             staged = [self.tile.inbox.landings[n].payload for n in range(self.tile.batch)]
         finally:
             self.tile.paused.store(0)
-        counts = {"total": self.chunk_count, "slots": self.chunk_count - marks.count(0)}
-        card += map(self._chunk, range(self.needs.tx_chunks))
+        counts = {"total": len(marks), "slots": len(marks) - marks.count(0)}
+        card += map(self.chunk, range(self.pool.fixed))
         free = self.spare + [base - HEADROOM for base in staged]
         for owner, chunks in ("card", card), ("free", free):
             counts[owner] = len(set(chunks))
             for chunk in chunks:
-                number, rest = divmod(chunk - self._chunk(0), self.needs.stride)
-                if rest or not 0 <= number < self.chunk_count:
+                if (number := self.pool.number_at(chunk - self.memory.address)) is None:
                     strays += 1
                 else:
                     marks[number] += 1
-        return counts | {"misplaced": strays + self.chunk_count - marks.count(1)}
+        return counts | {"misplaced": strays + len(marks) - marks.count(1)}
 
     def start(self, name: str, cpu: int | None, prepare: Callable[[], None], ended: int) -> None:
         """Run the loop in a thread, after `prepare`. The eventfd `ended` tells when it returns."""

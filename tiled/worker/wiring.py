@@ -34,7 +34,8 @@ Chain = tuple[str, int]  # a table of `Tile`, and an index into it
 
 @dataclass
 class _Lane:
-    channel: int
+    id: str
+    channel: str
     shard: int
     memory: Mapping
     producer: RingProducer
@@ -80,10 +81,11 @@ def _settings(config: ChannelConfig, interface: int) -> dict[str, int]:
 class Wiring:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._channels: defaultdict[int, _Channel] = defaultdict(_Channel)
-        self._lanes: dict[int, _Lane] = {}
+        self._channels: defaultdict[str, _Channel] = defaultdict(_Channel)
+        self._lanes: dict[str, _Lane] = {}
         self._consumers: dict[str, _Consumer] = {}
         self._chains: defaultdict[Chain, list[Binding]] = defaultdict(list)
+        self._rx_sockets: dict[int, RxSocket] = {}  # by descriptor
         self._exact_bindings = 0
         self._retired: dict[int, Mapping] = {}  # by inode
 
@@ -109,16 +111,18 @@ class Wiring:
             limit=NEVER,
             mask=ring.depth - 1,
             slots=memory.address + Ring.SIZE,
-            base=memory.address if ring.stride else self._runner.pool.address,
+            base=memory.address if ring.stride else self._runner.memory.address,
             stride=ring.stride,
             ring=memory.address,
         )
-        lane = self._lanes[command.lane] = _Lane(command.channel, command.shard, memory, producer)
+        lane = self._lanes[command.lane] = _Lane(
+            command.lane, command.channel, command.shard, memory, producer
+        )
         self._channels[command.channel].lanes.append(lane)
         self._relink_producers(lane)
 
-    def drop_lane(self, number: int) -> None:
-        lane = self._lanes.pop(number)
+    def drop_lane(self, id: str) -> None:
+        lane = self._lanes.pop(id)
         channel = self._channels[lane.channel]
         channel.lanes = [other for other in channel.lanes if other is not lane]
         self._relink_producers(lane)
@@ -179,22 +183,25 @@ class Wiring:
     ) -> None:
         runner = self._runner
         self._rebind(channel, bindings)
-        for rx_socket in channel.rx_sockets:
-            runner.epoll.unregister(rx_socket.fd)
-            runner.set_item(runner.tile.watchers, rx_socket.fd, 0)
-        for rx_socket in rx_sockets:
-            runner.set_item(
-                runner.tile.watchers, rx_socket.fd, address_of(rx_socket) | layout.RX_SOCKET
-            )
+        # A port that moves to another channel keeps its socket, which that one may read already.
+        old = [each.fd for each in channel.rx_sockets if self._rx_sockets.get(each.fd) is each]
+        for fd in old:
+            del self._rx_sockets[fd]
+            runner.epoll.unregister(fd)
+            runner.set_item(runner.tile.watchers, fd, 0)
+        for each in rx_sockets:
+            runner.set_item(runner.tile.watchers, each.fd, address_of(each) | layout.RX_SOCKET)
         runner.commit()
-        for rx_socket in rx_sockets:
-            runner.epoll.register(rx_socket.fd, select.EPOLLIN)
+        for each in rx_sockets:
+            if each.fd not in self._rx_sockets:
+                runner.epoll.register(each.fd, select.EPOLLIN)
+            self._rx_sockets[each.fd] = each
         channel.bindings, channel.rx_sockets, channel.kept = bindings, rx_sockets, kept
 
     def set_channel(
-        self, command: commands.SetChannel, tile: int, fds: list[int], pacer: Mapping | None
+        self, command: commands.SetChannel, tile: int, fds: dict[int, int], pacer: Mapping | None
     ) -> None:
-        """The caller keeps the descriptors open until the channel is set again or dropped."""
+        """`fds` are the sockets, by number. The caller keeps them open while a channel has them."""
         channel = self._channels[command.channel]
         positions = {port: position for position, port in enumerate(command.config.ports)}
 
@@ -224,11 +231,11 @@ class Wiring:
         rx_sockets = [rx_socket(*each) for each in command.rx_sockets[tile]]
         self._replace(channel, list(self._bindings(command)), rx_sockets, [tx_sockets, pacer])
 
-    def drop_channel(self, number: int) -> None:
-        channel = self._channels.pop(number)
+    def drop_channel(self, id: str) -> None:
+        channel = self._channels.pop(id)
         self._replace(channel, [], [], [])
-        for key in [key for key, lane in self._lanes.items() if lane.channel == number]:
-            del self._lanes[key]
+        for lane in channel.lanes:
+            del self._lanes[lane.id]
 
     def set_consumer(
         self, command: commands.SetConsumer, tile: int, memory: list[Mapping], doorbell: int

@@ -21,8 +21,8 @@ from tiled.providers.xdp.permission import setup_capabilities
 from tiled.providers.xdp.probe import check_kernel
 from tiled.shm import segment
 from tiled.shm.mapping import HUGE_PAGE, mib
+from tiled.supervisor.plan import Plan, pin_limit, pinned_size
 from tiled.supervisor.resources import privileges
-from tiled.supervisor.state.plan import Plan, pin_limit, pinned_size
 
 HUGE_MOUNT: Final = "/dev/hugepages-tiled"  # under /dev, which the unit leaves writable
 SPARE_DESCRIPTORS: Final = 256
@@ -107,7 +107,7 @@ def _has_transparent_pages() -> bool:
 def huge_pages(config: Config, plan: Plan, in_use: Sequence[Path]) -> Iterator[Finding]:
     """`in_use` are the segments that this config's daemon has now."""
     wanting = [each for each in plan.interfaces if each.settings.huge_pages]
-    needed = sum(each.settings.tiles * math.ceil(each.pool_size / HUGE_PAGE) for each in wanting)
+    needed = sum(each.settings.tiles * math.ceil(each.pool.size / HUGE_PAGE) for each in wanting)
     if not needed or all(each.provider == "socket" for each in plan.interfaces):
         yield Finding("huge pages", "ok", "not needed")
         return

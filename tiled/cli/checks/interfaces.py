@@ -10,7 +10,7 @@ from tiled.host import sysfs
 from tiled.host.names import function_of
 from tiled.providers.xdp import bpf
 from tiled.providers.xdp.device import Device, occupied
-from tiled.supervisor.state.plan import InterfacePlan
+from tiled.supervisor.state.interfaces import InterfacePlan
 
 
 def provider(plan: InterfacePlan, daemon: DaemonConfig) -> Iterator[Finding]:

@@ -23,7 +23,7 @@ def is_mlx5(device: Device) -> bool:
 def link_named(name: str) -> Link:
     """For a command that has no mirror of the host."""
     found = describe_interface(name)
-    return Link(name, found.number, found.mtu, found.mac, found.members)
+    return Link(name, found.index, found.mtu, found.mac, found.members)
 
 
 def find_port(link: Link) -> Port:

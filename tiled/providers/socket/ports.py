@@ -4,6 +4,7 @@ import errno
 import socket
 import struct
 from contextlib import suppress
+from ipaddress import ip_address
 from typing import Final
 
 from msgspec import Struct
@@ -143,6 +144,11 @@ def open_socket(place: Place) -> socket.socket:
         return _bound(place, shared=True)
     except OSError as error:
         raise _explain(place, error) from error
+
+
+def same_address(made: socket.socket, address: str, port: int) -> bool:
+    host, bound_port = made.getsockname()[:2]
+    return (ip_address(host.partition("%")[0]), bound_port) == (ip_address(address), port)
 
 
 def set_marks(made: socket.socket, ttl: int | None, dscp: int) -> None:

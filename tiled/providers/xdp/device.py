@@ -13,7 +13,7 @@ from typing import Final
 
 from tiled.errors import ResourceError
 from tiled.host import sysfs
-from tiled.host.links import has_vlans, interface_at
+from tiled.host.links import HostLinks, attributes_of, message_of, parse_link
 from tiled.host.netlink import attributes
 from tiled.providers.base import Link
 from tiled.providers.xdp import bpf
@@ -114,7 +114,7 @@ def read_queues(control: socket.socket, name: str) -> Queues:
 
 def read_losses(index: int) -> tuple[int, int]:
     """How many frames the card missed for lack of a buffer, and how many were bad."""
-    counters = struct.unpack_from("=16Q", interface_at(index).attributes[IFLA_STATS64])
+    counters = struct.unpack_from("=16Q", attributes_of(message_of(index))[IFLA_STATS64])
     return counters[_RX_MISSED_ERRORS], counters[_RX_ERRORS]
 
 
@@ -129,11 +129,17 @@ def _stamps_all(control: socket.socket, name: str) -> bool:
     return bool(receive_filter == HWTSTAMP_FILTER_ALL)
 
 
+def _has_vlans(index: int) -> bool:
+    return any(link.parent == index for link in HostLinks().all)
+
+
 def describe(index: int, upper: int = 0) -> Device:
     """`upper` is the bond that it is a member of."""
-    interface, reported = interface_at(index), read_features(index)
+    message, reported = message_of(index), read_features(index)
+    interface = parse_link(message)
+    assert interface is not None
     name = interface.name
-    xdp = attributes(interface.attributes.get(IFLA_XDP, b""))
+    xdp = attributes(attributes_of(message).get(IFLA_XDP, b""))
     program = xdp.get(IFLA_XDP_DRV_PROG_ID) or xdp.get(IFLA_XDP_SKB_PROG_ID) or b""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
         about = _DRVINFO.unpack(_ioctl(control, name, SIOCETHTOOL, ETHTOOL_GDRVINFO, _DRVINFO.size))
@@ -153,7 +159,7 @@ def describe(index: int, upper: int = 0) -> Device:
             ring=_ethtool(control, name, ETHTOOL_GRINGPARAM, 9)[5],
             has_lro=bool(flags & ETH_FLAG_LRO),
             has_dma_api=not known.needs_dma_api or _offers_access_platform(bus_address),
-            hides_vlans=bool(flags & ETH_FLAG_RXVLAN) and has_vlans(upper or index),
+            hides_vlans=bool(flags & ETH_FLAG_RXVLAN) and _has_vlans(upper or index),
             strips_vlan_tags=bool(flags & ETH_FLAG_RXVLAN),
             clock=_ethtool(control, name, ETHTOOL_GET_TS_INFO, 11)[2] if has_clock else -1,
             stamps_all=has_clock and _stamps_all(control, name),

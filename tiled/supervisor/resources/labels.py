@@ -1,14 +1,14 @@
 """The note at the end of each segment, from which the next daemon learns what it is."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from tiled.abi.protocol import Role
-from tiled.supervisor.state.access import Peer
-
-LaneKind = Literal["first", "copy", "observers", "tap"]
+from tiled.supervisor.state.access import Credentials
+from tiled.supervisor.state.interfaces import Tile
+from tiled.supervisor.state.model import Consumer, Lane, LaneKind
 
 
 class Label(Struct, frozen=True, tag=True):
@@ -47,7 +47,7 @@ class RingLabel(Label, frozen=True):
 
 class AccountLabel(Label, frozen=True):
     id: str
-    made: int  # of two accounts for one lane, the later one counts
+    made: int  # of two for one lane, the later one counts
     channel: str
     lanes: tuple[str, ...]
     tiles: tuple[tuple[str, int], ...]
@@ -56,12 +56,28 @@ class AccountLabel(Label, frozen=True):
     uid: int
     pid: int
     groups: tuple[int, ...]
-    desk: tuple[int, int]  # its device and inode
+    desk: tuple[int, int]  # the device and inode of its control block
     bound: dict[str, Any] | None  # the keys of the channel that it opened, if it did
 
     @property
-    def peer(self) -> Peer:
-        return Peer(self.uid, self.pid, frozenset(self.groups))
+    def user(self) -> Credentials:
+        return Credentials(self.uid, self.pid, frozenset(self.groups))
+
+
+def of_ring(lane: Lane, tile: Tile, pool: str | None) -> RingLabel:
+    config = lane.channel.config
+    shape = config.shards, config.depth or 0, config.max_datagram or 0
+    return RingLabel(config.name, lane.id, lane.kind, lane.shard, *shape, *tile, pool)
+
+
+def of_consumer(consumer: Consumer, control: tuple[int, int]) -> AccountLabel:
+    user, lanes = consumer.user, tuple(lane.id for lane in consumer.lanes)
+    return AccountLabel(
+        *(consumer.id, consumer.made, consumer.channel.config.name, lanes, consumer.tiles),
+        *(consumer.role, consumer.name, user.uid, user.pid, tuple(sorted(user.groups))),
+        desk=control,
+        bound=consumer.bound,
+    )
 
 
 def decode(label: bytes) -> Label | None:

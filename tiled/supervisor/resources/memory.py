@@ -1,11 +1,11 @@
 """The daemon's shared memory: adopted from an earlier daemon where it fits, else made."""
 
-import fcntl
 import os
 import select
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Final, TypeVar
 
@@ -23,7 +23,8 @@ from tiled.supervisor.resources.labels import (
     PoolLabel,
     RingLabel,
 )
-from tiled.supervisor.state.plan import InterfacePlan
+from tiled.supervisor.state.interfaces import InterfacePlan, Tile
+from tiled.worker.pool import Pool
 
 Kind = TypeVar("Kind", bound=Label)
 RETIRED: Final = ".retired"  # ends the name of a ring that no channel may adopt
@@ -31,34 +32,33 @@ RETIRED: Final = ".retired"  # ends the name of a ring that no channel may adopt
 
 @dataclass(eq=False)
 class TileSegments:
-    """A tile, from the supervisor's side: the shared memory that outlives its workers."""
+    """The shared memory of one tile, which outlives its workers."""
 
-    plan: InterfacePlan
-    number: int  # within its interface
-    pool: ShmSegment
-    counters: ShmSegment
-    chunks: int
-    unused: Sequence[int]  # chunks that a ring may still be given
-    retired: list[ShmSegment] = field(default_factory=list)  # see orders.SetRetired
+    pool: Pool
+    segment: ShmSegment
+    counters_segment: ShmSegment
+    spare: Sequence[int]  # chunks that a ring may still be given
+    retired: list[ShmSegment] = field(default_factory=list)  # see commands.SetRetired
 
     @property
-    def key(self) -> tuple[str, int]:
-        return self.plan.settings.name, self.number
+    def counters(self) -> Counters:
+        return Counters.at(self.counters_segment.address)
 
-    @property
-    def books(self) -> Counters:
-        return Counters.at(self.counters.address)
+    def retire(self, ring: ShmSegment) -> None:
+        self.retired.append(ring)
+        if ring.path.suffix != RETIRED:
+            with suppress(OSError):  # something has removed the name
+                ring.path = ring.path.rename(ring.path.with_suffix(RETIRED))
 
-
-def is_held(segment: ShmSegment) -> bool:
-    """Whether a consumer has it. A descriptor is locked when it is handed out, and that lock lasts
-    as long as any mapping of it, with or without a daemon."""
-    with suppress(OSError), open(segment.open(), "rb", buffering=0) as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+    def sweep_retired(self) -> bool:
+        """Remove those that nobody reads any more. Returns whether there were any."""
+        before, self.retired = self.retired, []
+        for ring in before:
+            if ring.is_held():
+                self.retire(ring)
+            else:
+                ring.remove()
+        return len(self.retired) < len(before)
 
 
 def _outlive(pid: int) -> None:
@@ -75,6 +75,7 @@ def _outlive(pid: int) -> None:
 class Memory:
     def __init__(self, run_dir: Path) -> None:
         self.store = Store(run_dir)
+        self.store.check_unused(os.geteuid())
         self._left: dict[Path, tuple[Label | None, ShmSegment]] = {
             segment.path: (labels.decode(segment.label), segment) for segment in self.store.adopt()
         }
@@ -83,7 +84,7 @@ class Memory:
             if pid not in (0, os.getpid()):
                 _outlive(pid)
         for label, account in self.left(AccountLabel):
-            if not (label.name or is_held(account)):
+            if not (label.name or account.is_held()):
                 self._left.pop(account.path)[1].remove()
         if not self.left(AccountLabel):  # nobody is waiting for any of it
             self.remove_leftovers()
@@ -113,9 +114,13 @@ class Memory:
         """Remove what this start made, and leave what it adopted for the next."""
         self._left |= self._taken
         self._taken.clear()
-        self.keep_only(self._left)
+        for segment in self.store.opened():
+            if segment.path not in self._left:
+                segment.remove()
 
     def keep_only(self, kept: Container[Path]) -> None:
+        """For a daemon that stops."""
+        self.store.unlock()
         for path in self.store.paths():
             if path not in kept:
                 with suppress(OSError):
@@ -148,41 +153,34 @@ class Memory:
             same = (label.interface, label.tx_chunks) == (settings.name, settings.tx_depth)
             is_xdps = label.stride in (2048, 4096) and receiving % settings.rx_depth == 0
             if label.private is None and same and is_xdps:
-                plan.chunks += label.own_chunks - plan.own_chunks
                 sizes = {"rx_chunks": receiving, "tx_chunks": label.tx_chunks, "queue_chunks": 0}
                 plan.needs = replace(
                     plan.needs, stride=label.stride, keeps_pool_private=False, **sizes
                 )
 
-    def tile(self, plan: InterfacePlan, number: int) -> TileSegments:
-        name, needs = plan.settings.name, plan.needs
-        mark = CountersLabel(name, number)
+    def tile(self, plan: InterfacePlan, tile: Tile) -> TileSegments:
+        mark, pool = CountersLabel(*tile), plan.pool
         kept = [self.take(each) for label, each in self.left(CountersLabel) if label == mark]
         counters = kept[0] if kept else self.make(layout.COUNTERS, Counters.SIZE, mark)
 
-        shape = name, number, needs.stride, needs.tx_chunks, plan.own_chunks
-        wanted = PoolLabel(*shape, plan.chunks, needs.keeps_pool_private)
-        first = layout.PAGE + needs.tx_chunks * needs.stride
-        for label, pool in self.left(PoolLabel):
+        shape = pool.stride, pool.fixed, pool.own_chunks, pool.chunks
+        wanted = PoolLabel(*tile, *shape, plan.needs.keeps_pool_private)
+        for label, segment in self.left(PoolLabel):
             if replace(label, private=bool(label.private)) == replace(wanted, chunks=label.chunks):
                 in_slots: set[int] = set()
                 for ring_label, ring in self.left(RingLabel):
-                    if ring_label.pool == pool.path.name:
+                    if ring_label.pool == segment.path.name:
                         in_slots.update(rings.slot_chunks(ring.address))
-                chunks = rings.chunk_ids(first, needs.stride, label.chunks - needs.tx_chunks)
-                unused = [chunk for chunk in chunks if chunk not in in_slots]
-                reserved = plan.own_chunks - needs.tx_chunks
+                pool = pool.with_chunks(label.chunks)
                 return TileSegments(
-                    plan, number, self.take(pool), counters, label.chunks, unused[reserved:]
+                    pool, self.take(segment), counters, pool.spare_for_rings(in_slots)
                 )
 
-        size = plan.pool_size
+        make = partial(self.make, layout.POOL, pool.size, wanted, plan=plan, holds_frames=True)
         try:
-            pool = self.make(layout.POOL, size, wanted, plan=plan, holds_frames=True)
+            segment = make()
         except NoSpace:
             if not self.remove_leftovers():
                 raise
-            pool = self.make(layout.POOL, size, wanted, plan=plan, holds_frames=True)
-        start = layout.PAGE + plan.own_chunks * needs.stride
-        fresh = rings.chunk_ids(start, needs.stride, plan.chunks - plan.own_chunks)
-        return TileSegments(plan, number, pool, counters, plan.chunks, fresh)
+            segment = make()
+        return TileSegments(pool, segment, counters, pool.spare_for_rings())

@@ -2,8 +2,8 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import socket
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Final
 
@@ -40,45 +40,82 @@ def _unusable(path: Path, error: OSError) -> ResourceError:
     )
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[int]:
-    """Yields a descriptor of the folder."""
-    with ExitStack() as stack:
-        try:
-            folder = os.open(path, os.O_PATH | os.O_DIRECTORY)
-            stack.callback(os.close, folder)
-            while True:
-                lock = os.open(
-                    LOCK_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder
-                )
-                stack.callback(os.close, lock)
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if os.fstat(lock).st_nlink:  # else its last holder removed it as we opened it
-                    break
-        except BlockingIOError:
-            raise InUse(
-                f"a daemon is already running in {path} (pid {os.read(lock, 20).decode() or '?'}). "
-                "Stop it first, or use another run_dir."
-            ) from None
-        except OSError as error:
-            raise _unusable(path, error) from error
-        os.ftruncate(lock, 0)
-        os.write(lock, str(os.getpid()).encode())
-        try:
-            yield folder
-        finally:
-            with suppress(OSError):
-                os.unlink(LOCK_NAME, dir_fd=folder)
+class RunDirectory:
+    """Locked from its making until `close`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._stack = path, ExitStack()
+        self._socket_inode = 0
+        self._lock()
+
+    def _lock(self) -> None:
+        with ExitStack() as stack:
+            try:
+                folder = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
+                stack.callback(os.close, folder)
+                while True:
+                    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+                    stack.callback(
+                        os.close, lock := os.open(LOCK_NAME, flags, 0o600, dir_fd=folder)
+                    )
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    if os.fstat(lock).st_nlink:  # else its last holder removed it as we opened it
+                        break
+            except BlockingIOError:
+                pid = os.read(lock, 20).decode() or "?"
+                raise InUse(
+                    f"a daemon is already running in {self.path} (pid {pid}). "
+                    "Stop it first, or use another run_dir."
+                ) from None
+            except OSError as error:
+                raise _unusable(self.path, error) from error
+            os.ftruncate(lock, 0)
+            os.write(lock, str(os.getpid()).encode())
+            self._stack.close()
+            self._stack, self._folder, self._lock_file = stack.pop_all(), folder, lock
+
+    def _inode_of(self, name: str) -> int:
+        with suppress(OSError):
+            return (self.path / name).lstat().st_ino
+        return -1
+
+    def _is_locked(self) -> bool:
+        return self._inode_of(LOCK_NAME) == os.fstat(self._lock_file).st_ino
+
+    def is_intact(self) -> bool:
+        return self._is_locked() and self._inode_of(protocol.SOCKET_NAME) == self._socket_inode
+
+    def remove_socket(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(protocol.SOCKET_NAME, dir_fd=self._folder)
+
+    def listen(self) -> socket.socket:
+        """Make the control socket, and whatever else has been removed."""
+        if not self._is_locked():
+            make(self.path, None)
+            self._lock()
+        self.remove_socket()
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as listener:
+            listener.bind(protocol.socket_path(self._folder))
+            os.chmod(protocol.SOCKET_NAME, 0o666, dir_fd=self._folder)  # each request is checked
+            listener.listen(1024)
+            self._socket_inode = self._inode_of(protocol.SOCKET_NAME)
+            return listener.dup()
+
+    def close(self) -> None:
+        if self._is_locked():
+            os.unlink(LOCK_NAME, dir_fd=self._folder)
+        self._stack.close()
 
 
 def clean(path: Path) -> tuple[int, int]:
     """Remove what a stopped daemon kept. Returns how many segments, and how many bytes."""
     with ExitStack() as stack:
         if path.exists():
-            folder = stack.enter_context(locked(path))
-            with suppress(FileNotFoundError):
-                os.unlink(protocol.SOCKET_NAME, dir_fd=folder)
-        segments = Store(path).paths()
+            stack.enter_context(closing(RunDirectory(path))).remove_socket()
+        store = Store(path)
+        store.check_unused()
+        segments = store.paths()
         size = sum(segment.lstat().st_size for segment in segments)
         try:
             for segment in segments:

@@ -1,126 +1,134 @@
 """The kernel sockets of every channel. The supervisor holds them, so they outlive workers."""
 
+import base64
+import hashlib
+import itertools
 import socket
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Final
 
-from tiled.abi.protocol import close_all
-from tiled.config import ChannelConfig
-from tiled.config.consistency import unicast_addresses
 from tiled.providers.socket import ports
-from tiled.providers.socket.ports import Place
-from tiled.supervisor.resources import systemd
-from tiled.supervisor.resources.memory import TileSegments
+from tiled.shm.descriptor import Descriptor
+from tiled.supervisor.resources.systemd import Manager
+from tiled.supervisor.state.arrangement import SocketKey
 
-Key = tuple[Place, tuple[str, int]]  # and the tile that reads it
-
-
-@dataclass
-class Arrangement:
-    """Which sockets a channel has, and which of them each tile sends from."""
-
-    device: int = 0
-    inlets: dict[Key, bool] = field(default_factory=dict)  # whether it takes broadcasts
-    endpoints: dict[tuple[tuple[str, int], int, bool], Key] = field(default_factory=dict)
-    indexes: dict[str, int] = field(default_factory=dict, compare=False)  # that it was made for
+NAME_LENGTH: Final = 6
 
 
-def arrange(
-    channel: ChannelConfig,
-    tiles: Sequence[TileSegments],
-    indexes: Mapping[str, int],
-    has_ipv6: bool,
-) -> Arrangement:
-    """The first interface's sockets hear every interface that no other tile's socket names.
-
-    A socket that names a device also sends only there, so all tiles send from the first's.
-    """
-    made = Arrangement(indexes[channel.interface] if channel.interface else 0)
-    names = channel.interface, *(tile.key[0] for tile in tiles)
-    made.indexes = {name: indexes[name] for name in names if name and name in indexes}
-    senders = [tile for tile in tiles if made.device or tile.plan is tiles[0].plan]
-    addresses = unicast_addresses(channel)
-    for address in (each for each in addresses if has_ipv6 or each != "::" or channel.address):
-        for port in channel.ports:
-            for number, tile in enumerate(tiles):
-                device = made.device if tile in senders else indexes[tile.key[0]]
-                made.inlets[Place(address, port, device), tile.key] = number == 0
-                sender = Place(address, port, made.device), senders[number % len(senders)].key
-                made.endpoints[tile.key, port, ":" in address] = sender
-    device = made.device or indexes.get(tiles[0].key[0], 0)
-    for number, group in enumerate(channel.groups):
-        for port in channel.ports:
-            place = Place(group.group, port, device, True, group.source)
-            key = place, tiles[number % len(tiles)].key
-            made.inlets[key] = True
-            for tile in tiles:
-                made.endpoints.setdefault((tile.key, port, ":" in group.group), key)
-    return made
-
-
-def _stored_name(key: Key) -> str:
+def _long_name(key: SocketKey) -> str:
+    """As older daemons stored it."""
     place, (interface, tile) = key
     return f"{place.address}_{place.port}_{place.device}_{place.source or ''}_{interface}_{tile}"
 
 
-class Sockets:
-    def __init__(self) -> None:
-        self.has_ipv6 = ports.has_ipv6()
-        self._open: dict[Key, socket.socket] = {}
-        self._on_port: Counter[tuple[int, int]] = Counter()
-        self._stored = systemd.stored_descriptors()
-        self._drops_seen: dict[Key, int] = {}
-        self._drops: Counter[str] = Counter()  # by interface
+def _stored_name(key: SocketKey) -> str:
+    """Short, since systemd passes them all in one variable, of which Linux allows 128 KiB."""
+    digest = hashlib.sha256(_long_name(key).encode(errors="replace")).digest()
+    return base64.urlsafe_b64encode(digest)[:NAME_LENGTH].decode()
 
-    def __getitem__(self, key: Key) -> socket.socket:
+
+@dataclass(eq=False)
+class HeldSocket:
+    number: int  # by which workers know it
+    descriptor: Descriptor[socket.socket]
+    port: tuple[int, int]  # with its family
+    stored_as: str | None
+    channels: int = 0
+    drops_seen: int = 0
+
+
+class Sockets:
+    def __init__(self, manager: Manager) -> None:
+        self.has_ipv6, self._manager = ports.has_ipv6(), manager
+        self._numbers = itertools.count()
+        self._open: dict[SocketKey, HeldSocket] = {}
+        self._on_port: Counter[tuple[int, int]] = Counter()  # those that are closing too
+        self._drops: Counter[str] = Counter()  # by interface
+        self._inherited = {  # until a channel takes them
+            name: self._hold(socket.socket(fileno=fd), name)
+            for name, fd in manager.stored_descriptors().items()
+        }
+
+    def __getitem__(self, key: SocketKey) -> HeldSocket:
         return self._open[key]
 
-    def take_stored(self, keys: Iterable[Key]) -> None:
-        """Take over the sockets that systemd kept for us, and let go of those not wanted."""
+    def _hold(self, made: socket.socket, stored_as: str | None) -> HeldSocket:
+        port = made.family, made.getsockname()[1]
+        held = HeldSocket(next(self._numbers), Descriptor(made), port, stored_as)
+        self._on_port[port] += 1
+        return held
+
+    def _inherit(self, key: SocketKey) -> HeldSocket | None:
+        bound_to = key.place.address, key.place.port
+        for name in (_stored_name(key), _long_name(key)) if self._inherited else ():
+            held = self._inherited.get(name)
+            if held and ports.same_address(held.descriptor.file, *bound_to):  # hashes can collide
+                return self._inherited.pop(name)
+        return None
+
+    def acquire(self, key: SocketKey) -> None:
+        if (held := self._open.get(key) or self._inherit(key)) is None:
+            if not self._on_port[key.place.family, key.place.port]:
+                ports.check_free(key.place)
+            held = self._hold(ports.open_socket(key.place), None)
+        held.channels += 1
+        self._open[key] = held
+
+    def undo_acquire(self, key: SocketKey) -> None:
+        """Nobody else has heard of a socket that was opened for this, so it closes at once."""
+        for held in self._give_up([key]):
+            if held.stored_as:
+                self._inherited[held.stored_as] = held
+            else:
+                held.descriptor.close()
+                self.closed([held])
+
+    def store(self, key: SocketKey) -> None:
+        held = self._open[key]
+        if held.stored_as is None or len(held.stored_as) > NAME_LENGTH:
+            self._manager.forget(held.stored_as)
+            held.stored_as = self._manager.store(_stored_name(key), held.descriptor)
+
+    def _give_up(self, keys: Iterable[SocketKey]) -> list[HeldSocket]:
+        unused = []
         for key in keys:
-            if (fd := self._stored.pop(_stored_name(key), None)) is not None:
-                self._add(key, socket.socket(fileno=fd))
-        close_all(self._stored.values())
-        systemd.forget(*self._stored)
-        self._stored.clear()
+            self._open[key].channels -= 1
+            if not self._open[key].channels:
+                self._count_drops(key)
+                unused.append(self._open.pop(key))
+        return unused
 
-    def _add(self, key: Key, made: socket.socket) -> None:
-        self._open[key], self._drops_seen[key] = made, 0
-        self._on_port[made.family, key[0].port] += 1
+    def _close(self, unused: list[HeldSocket]) -> list[HeldSocket]:
+        for held in unused:
+            self._manager.forget(held.stored_as)
+            held.descriptor.close()
+        return unused
 
-    def open(self, keys: Iterable[Key]) -> list[Key]:
-        """All of them or none. Returns those that were not open already."""
-        opened: list[Key] = []
-        try:
-            for key in (key for key in keys if key not in self._open):
-                place = key[0]
-                if not self._on_port[place.family, place.port]:
-                    ports.check_free(place)
-                self._add(key, ports.open_socket(place))
-                opened.append(key)
-                systemd.store(_stored_name(key), self._open[key].fileno())
-        except OSError:
-            self.close(opened)
-            raise
-        return opened
+    def release(self, keys: Iterable[SocketKey]) -> list[HeldSocket]:
+        """Returns those that no channel has any more, for `closed`."""
+        return self._close(self._give_up(keys))
 
-    def close(self, keys: Iterable[Key]) -> None:
-        keys = list(keys)
-        for key in keys:
-            self._count_drops(key)
-            del self._drops_seen[key]
-            with self._open.pop(key) as closing:
-                self._on_port[closing.family, key[0].port] -= 1
-        systemd.forget(*map(_stored_name, keys))
+    def release_inherited(self) -> list[HeldSocket]:
+        unused, self._inherited = list(self._inherited.values()), {}
+        return self._close(unused)
 
-    def keep_only(self, keys: Iterable[Key]) -> None:
-        self.close(self._open.keys() - keys)
+    def closed(self, released: Iterable[HeldSocket]) -> None:
+        """Workers and systemd have closed their copies too. Until then the ports count as ours."""
+        for held in released:
+            self._on_port[held.port] -= 1
 
-    def _count_drops(self, key: Key) -> None:
-        drops = ports.drops_of(self._open[key])
-        self._drops[key[1][0]] += (drops - self._drops_seen[key]) % (1 << 32)
-        self._drops_seen[key] = drops
+    def start_over(self) -> None:
+        """Keep them all for the channels of another try at the start."""
+        while self._open:
+            key, held = self._open.popitem()
+            held.channels, self._inherited[_stored_name(key)] = 0, held
+
+    def _count_drops(self, key: SocketKey) -> None:
+        held = self._open[key]
+        before, held.drops_seen = held.drops_seen, ports.drops_of(held.descriptor.file)
+        self._drops[key.reader.interface] += (held.drops_seen - before) % (1 << 32)
 
     def drops(self) -> Counter[str]:
         for key in self._open:

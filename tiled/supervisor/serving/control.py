@@ -2,38 +2,31 @@
 
 import asyncio
 import logging
-import os
+import math
 import socket
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import closing
 from typing import Any, Final, Protocol
 
 from tiled.abi import protocol
-from tiled.abi.protocol import Attach, Attached, Bind, Message, Refused, Report
-from tiled.errors import (
-    AccessDenied,
-    ChannelClosed,
-    InUse,
-    ProtocolError,
-    ResourceError,
-    TiledError,
-)
-from tiled.supervisor.binding import bind
-from tiled.supervisor.consumers import Consumers, has_hung_up
-from tiled.supervisor.links import drive, ready, refuse_descriptors
-from tiled.supervisor.state.access import Peer
-from tiled.supervisor.state.channel import Channel, Consumer
+from tiled.abi.protocol import Attach, Bind, Refused, Report
+from tiled.errors import AccessDenied, InUse, ResourceError, TiledError
+from tiled.shm.descriptor import Descriptor
+from tiled.supervisor.links import PATIENCE_SECONDS, drive, ready, refuse_descriptors, reply
+from tiled.supervisor.resources.limits import SPARE_FOR_REQUESTS
+from tiled.supervisor.service import Service
+from tiled.supervisor.serving import hosting
+from tiled.supervisor.state.access import Credentials
+from tiled.supervisor.users import credentials_of
 
 log = logging.getLogger("tiled")
 
-PATIENCE_SECONDS: Final = 5.0  # for a request to come, or a reply to be taken
-DRAIN_SECONDS: Final = 1.0  # for the sends of a consumer that has left
 SPARE_CONNECTIONS: Final = 64  # for each user, beyond its consumers
 ACCEPTS_AT_ONCE: Final = 16
 
 
 class Daemon(Protocol):
-    consumers: Consumers
+    service: Service
 
     async def status(self, audit: bool) -> dict[str, Any]: ...
     async def reload(self) -> dict[str, Any]: ...
@@ -41,96 +34,87 @@ class Daemon(Protocol):
     async def follow_routes(self) -> object: ...
 
 
-class Control:
-    def __init__(self, daemon: Daemon, folder_fd: int) -> None:
-        self._daemon, self._folder_fd = daemon, folder_fd
-        self.refused = 0
+class ControlServer:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon, self.refused = daemon, 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._connections: Counter[int] = Counter()
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        self._unlink()
-        self._listener.bind(protocol.socket_path(folder_fd))
-        os.chmod(protocol.SOCKET_NAME, 0o666, dir_fd=folder_fd)  # each request is checked instead
-        self._listener.listen(1024)
-        self._accepting = asyncio.create_task(self._accept())
+        self._accepting: asyncio.Task[None] | None = None
 
-    def _unlink(self) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(protocol.SOCKET_NAME, dir_fd=self._folder_fd)
-
-    async def stop_listening(self) -> None:
-        self._accepting.cancel()
-        await asyncio.wait([self._accepting])
-        self._unlink()
-        self._listener.close()
+    async def accept_from(self, listener: socket.socket | None) -> None:
+        """In place of any earlier one."""
+        if self._accepting:
+            self._accepting.cancel()
+            await asyncio.wait([self._accepting])
+        self._accepting = asyncio.create_task(self._accept(listener)) if listener else None
 
     async def hang_up(self) -> None:
-        """Consumers keep their accounts, and wait for the next daemon."""
+        """Consumers keep their places, and wait for the next daemon."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _accept(self) -> None:
-        while True:
-            await ready(self._listener)
-            try:
-                for _ in range(ACCEPTS_AT_ONCE):
-                    task = asyncio.create_task(self._serve(self._listener.accept()[0]))
-                    self._tasks.add(task)
-                    task.add_done_callback(self._tasks.discard)
-            except BlockingIOError:
-                pass
-            except OSError as error:
-                log.error("cannot accept a control connection: %s", error)
-                await asyncio.sleep(0.1)
+    async def _accept(self, listener: socket.socket) -> None:
+        with listener:
+            while True:
+                await ready(listener)
+                try:
+                    for _ in range(ACCEPTS_AT_ONCE):
+                        if Descriptor.held >= Descriptor.allowance + SPARE_FOR_REQUESTS:
+                            await asyncio.sleep(0.01)  # it waits in the backlog
+                            break
+                        link = Descriptor(listener.accept()[0], beyond_allowance=math.inf)
+                        self._tasks.add(task := asyncio.create_task(self._serve(link)))
+                        task.add_done_callback(self._tasks.discard)
+                except BlockingIOError:
+                    pass
+                except OSError as error:
+                    log.error("cannot accept a control connection: %s", error)
+                    await asyncio.sleep(0.1)
 
-    async def _serve(self, link: socket.socket) -> None:
-        with link:
-            peer = Peer.of(link)
-            self._connections[peer.uid] += 1
+    async def _serve(self, held: Descriptor[socket.socket]) -> None:
+        with closing(held):
+            link, user = held.file, await credentials_of(held.file)
+            self._connections[user.uid] += 1
             try:
                 try:
-                    await self._answer(link, peer)
+                    await self._answer(link, user)
                 except (TiledError, OSError) as error:
-                    if isinstance(error, ConnectionError | TimeoutError):
-                        raise
                     if not isinstance(error, TiledError):
+                        if isinstance(error, ConnectionError | TimeoutError):
+                            raise
                         error = ResourceError(f"the daemon could not do that: {error}")
                     self.refused += 1
-                    log.debug("refused user %d, process %d: %s", peer.uid, peer.pid, error)
-                    await self._reply(link, Refused.because(error))
+                    log.debug("refused user %d, process %d: %s", user.uid, user.pid, error)
+                    await reply(link, Refused.because(error))
             except (ConnectionError, TimeoutError):
                 pass
             except Exception:
-                log.exception("a request of user %d failed", peer.uid)
+                log.exception("a request of user %d failed", user.uid)
             finally:
-                self._connections[peer.uid] -= 1
+                self._connections[user.uid] -= 1
 
-    @staticmethod
-    async def _reply(link: socket.socket, reply: Message, fds: list[int] | None = None) -> None:
-        async with asyncio.timeout(PATIENCE_SECONDS):
-            await drive(protocol.sending(link, reply, fds or []), link, to_write=True)
-
-    async def _answer(self, link: socket.socket, peer: Peer) -> None:
-        daemon = self._daemon
-        limit = daemon.consumers.access.config.user_consumers + SPARE_CONNECTIONS
-        if self._connections[peer.uid] > limit and not peer.is_admin:
-            raise InUse(f"user {peer.uid} has {limit} connections to the daemon. Close some.")
+    async def _answer(self, link: socket.socket, user: Credentials) -> None:
+        daemon, access = self._daemon, self._daemon.service.state.access
+        limit = access.config.user_consumers + SPARE_CONNECTIONS
+        if self._connections[user.uid] > limit and not user.is_admin:
+            raise InUse(f"user {user.uid} has {limit} connections to the daemon. Close some.")
         async with asyncio.timeout(PATIENCE_SECONDS):
             body, fds = await drive(protocol.receiving(link, protocol.MAX_REQUEST, 1), link)
         refuse_descriptors(link)
         try:
             request = protocol.decode(body, protocol.Request)
+            if isinstance(request, Bind):
+                access.check_bind(user)
+                if request.keys.get("interface"):
+                    await daemon.follow_routes()
             if isinstance(request, Attach | Bind):
-                admitted = await self._admit(request, peer, fds)
+                await hosting.host(daemon.service, link, request, user, fds)
+                return
         finally:
             protocol.close_all(fds)
-        if isinstance(request, Attach | Bind):
-            await self._host(link, *admitted)
-            return
-        if (
-            isinstance(request, protocol.Reload) or getattr(request, "audit", False)
-        ) and not peer.is_admin:
+        is_privileged = isinstance(request, protocol.Reload) or getattr(request, "audit", False)
+        if is_privileged and not user.is_admin:
             raise AccessDenied("only root and the daemon's own user may do that. Use sudo.")
         if isinstance(request, protocol.Status):
             report = await daemon.status(request.audit)
@@ -138,64 +122,4 @@ class Control:
             report = await daemon.reload()
         else:
             report = await daemon.route(request.address, request.source)
-        await self._reply(link, Report(report))
-
-    async def _admit(
-        self, request: Attach | Bind, peer: Peer, fds: list[int]
-    ) -> tuple[Channel, Consumer, bool]:
-        consumers = self._daemon.consumers
-        if request.resume is not None:
-            if not fds:
-                raise ProtocolError("a request to resume must bring its desk")
-            if resumed := consumers.resume(request.resume, peer, fds[0]):
-                return *resumed, True
-        # One that has just been killed may still hold the name, the lane or the port.
-        for channel, consumer in consumers:
-            in_the_way = isinstance(request, Bind) or channel.config.name == request.channel
-            if in_the_way and consumer.state == "attached" and has_hung_up(consumer):
-                await self._see_off(channel, consumer)
-        if isinstance(request, Attach):
-            channel = consumers.find(request.channel, peer)
-            return channel, consumers.attach(channel, request, peer), False
-
-        consumers.access.check_bind(peer, ())
-        if request.keys.get("interface"):
-            await self._daemon.follow_routes()
-        await consumers.channels.synced()  # so that workers have closed the ports that are free
-        channel, keys = bind(consumers, request.keys, peer)
-        try:
-            attach = Attach(channel.config.name, shard=0)
-            return channel, consumers.attach(channel, attach, peer, keys), False
-        except BaseException:
-            consumers.channels.commit([], [channel])
-            raise
-
-    async def _host(
-        self, link: socket.socket, channel: Channel, consumer: Consumer, resumed: bool
-    ) -> None:
-        """Hand over the descriptors once the tiles are ready, and stay until it leaves."""
-        consumers, config = self._daemon.consumers, channel.config
-        try:
-            with ExitStack() as closing:
-                fds = consumers.connect(channel, consumer, closing)
-                consumer.link = link
-                await consumers.channels.synced()
-                if consumer.state != "attached":
-                    raise ChannelClosed(f"a reload has just changed {config.name!r}. Try again.")
-                reply = Attached(
-                    consumer.label.id, config.name, list(config.ports), config.address, resumed
-                )
-                await self._reply(link, reply, fds)
-            await ready(link)  # it has nothing more to say, so anything at all is goodbye
-        except Exception:
-            consumers.release(channel, consumer)
-            raise
-        await self._see_off(channel, consumer)
-        await consumers.channels.synced()
-
-    async def _see_off(self, channel: Channel, consumer: Consumer) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(DRAIN_SECONDS):
-                while consumer.state == "attached" and consumer.has_unsent():
-                    await asyncio.sleep(0.005)
-        self._daemon.consumers.release(channel, consumer)
+        await reply(link, Report(report))

@@ -14,11 +14,11 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any, Final
 
 from tiled.errors import InUse, ResourceError
+from tiled.supervisor.resources.limits import most_scrapers
 from tiled.supervisor.serving.metrics import Status, render
 
 log = logging.getLogger("tiled")
 
-MAX_CONNECTIONS: Final = 256
 TEXT: Final = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -88,7 +88,7 @@ class Web(socketserver.ThreadingTCPServer):
         """With too many open, the oldest goes: scrapers that hang must not keep out the rest."""
         with self._lock:
             self._open[request] = None
-            if len(self._open) > MAX_CONNECTIONS:
+            if len(self._open) > most_scrapers():
                 oldest = next(iter(self._open))
                 del self._open[oldest]
                 with suppress(OSError):

@@ -1,1 +1,1 @@
-"""What the daemon serves, and the decisions about it. Nothing here makes a system call."""
+"""What the daemon serves, and the decisions about it. Nothing here does I/O."""

@@ -4,21 +4,26 @@ A rule only ever takes what the kernel would have delivered to a channel's socke
 takes still arrives, by the kernel path.
 """
 
+import re
 import socket
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Final, Protocol
 
 from msgspec import structs
 
 from tiled.config.schema import ChannelConfig
+from tiled.host.links import LinkInfo
 from tiled.providers.base import Rule, Steering
-from tiled.routing.host import Host, LinkInfo, packed
+from tiled.routing.host import Host, packed
 from tiled.routing.ipsec import Policy
 from tiled.routing.layout import LOOPBACK_INDEX, RT_SCOPE_LINK
 
 BROADCAST_MAC: Final = b"\xff" * 6
 BROADCAST: Final = b"\xff" * 4
+
+# A bit for each port of the channels that have one address, interface and list of groups.
+PortSets = dict[ChannelConfig, int]
 
 
 class HostView(Protocol):
@@ -37,10 +42,16 @@ def group_mac(group: bytes) -> bytes:
     return b"\x33\x33" + group[12:]
 
 
-def _ranges(ports: set[int]) -> Iterator[tuple[int, int]]:
-    firsts = sorted(port for port in ports if port - 1 not in ports)
-    lasts = sorted(port for port in ports if port + 1 not in ports)
-    return zip(firsts, lasts, strict=True)
+def toggle_ports(port_sets: PortSets, channel: ChannelConfig) -> None:
+    """Add a channel's ports, or take them out again. No port is in one set twice."""
+    alike = ChannelConfig("", (), channel.address, channel.interface, channel.groups)
+    port_sets[alike] = port_sets.get(alike, 0) ^ sum(1 << port for port in channel.ports)
+    if not port_sets[alike]:
+        del port_sets[alike]
+
+
+def _ranges(ports: int) -> Iterator[tuple[int, int]]:
+    return ((run.start(), run.end() - 1) for run in re.finditer("1+", f"{ports:b}"[::-1]))
 
 
 def _addresses(host: Host, *links: LinkInfo) -> list[bytes]:
@@ -80,36 +91,36 @@ class _Rules:
     """Ports, by the rest of their rule."""
 
     def __init__(self, policies: tuple[Policy, ...]) -> None:
-        self._ports: dict[Rule, set[int]] = defaultdict(set)
+        self._ports: dict[Rule, int] = defaultdict(int)
         self._policies = policies
 
-    def add(self, rule: Rule, ports: Iterable[int]) -> None:
+    def add(self, rule: Rule, ports: int) -> None:
         for policy in self._policies:
             if policy.guards(rule.address, socket.IPPROTO_UDP):
                 return
             if rule.tunnel_local and policy.guards(rule.tunnel_local, socket.IPPROTO_GRE):
                 return
-        self._ports[rule].update(ports)
+        self._ports[rule] |= ports
 
     def merged(self) -> Iterator[Rule]:
         for rule, ports in self._ports.items():
             if rule.source:  # a rule for any source already covers it
-                ports = ports - self._ports.get(structs.replace(rule, source=b""), set())
+                ports &= ~self._ports.get(structs.replace(rule, source=b""), 0)
             for first, last in _ranges(ports):
                 yield structs.replace(rule, first_port=first, last_port=last)
 
 
-def _add_link(rules: _Rules, host: Host, link: LinkInfo, channels: list[ChannelConfig]) -> None:
+def _add_link(rules: _Rules, host: Host, link: LinkInfo, channels: PortSets) -> None:
     broadcasts = _broadcasts(host, link)
     addresses = [*_addresses(host, link), *broadcasts]
     for channel in (each for each in channels if each.interface in (None, link.name)):
         for address in _taken(channel, addresses):
             mac = BROADCAST_MAC if address in broadcasts else link.mac
-            rules.add(Rule(address, 0, 0, mac, link.vlan), channel.ports)
+            rules.add(Rule(address, 0, 0, mac, link.vlan), channels[channel])
         # Groups are joined on one link: the channel's, or else the only configured one.
         for group in channel.groups if channel.interface or link.vlan < 0 else ():
             address, source = packed(group.group), packed(group.source) if group.source else b""
-            rules.add(Rule(address, 0, 0, group_mac(address), link.vlan, source), channel.ports)
+            rules.add(Rule(address, 0, 0, group_mac(address), link.vlan, source), channels[channel])
 
 
 def _tunnels_over(host: Host, link: LinkInfo) -> Iterator[tuple[LinkInfo, Rule]]:
@@ -122,9 +133,9 @@ def _tunnels_over(host: Host, link: LinkInfo) -> Iterator[tuple[LinkInfo, Rule]]
                 yield tunnel, Rule(b"", 0, 0, link.mac, link.vlan, b"", end, remote, key)
 
 
-def steering_for(mirror: HostView, interface: str, channels: Iterable[ChannelConfig]) -> Steering:
+def steering_for(mirror: HostView, interface: str, channels: PortSets) -> Steering:
     """The rules for one interface's card."""
-    host, channels = mirror.host, list(channels)
+    host = mirror.host
     card = host.named(interface)
     if card is None or not card.is_ethernet:
         return Steering()
@@ -139,5 +150,5 @@ def steering_for(mirror: HostView, interface: str, channels: Iterable[ChannelCon
             for channel in channels:
                 if channel.interface in (None, tunnel.name):
                     for address in _taken(channel, inner):
-                        rules.add(structs.replace(outer, address=address), channel.ports)
+                        rules.add(structs.replace(outer, address=address), channels[channel])
     return Steering(tuple(sorted(rules.merged())), card.active_members)

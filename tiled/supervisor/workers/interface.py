@@ -2,40 +2,44 @@
 
 import asyncio
 import logging
+import math
+import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import Final, Protocol
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from io import FileIO
+from typing import TYPE_CHECKING, Final
 
-from tiled.errors import ResourceError
+from tiled.abi.counters import Counters
+from tiled.errors import ResourceError, Timeout
 from tiled.providers.base import Advice, Link, Steering
-from tiled.supervisor.resources.memory import TileSegments
-from tiled.supervisor.state.channel import Parcel
-from tiled.supervisor.state.plan import InterfacePlan, probe_of
+from tiled.shm.descriptor import Descriptor
+from tiled.supervisor.plan import link_of, probe_of
+from tiled.supervisor.resources.holdings import Holdings
+from tiled.supervisor.resources.sockets import HeldSocket
+from tiled.supervisor.state.interfaces import InterfacePlan, serving
+from tiled.supervisor.state.model import Change, Consumer, State
+from tiled.supervisor.state.steering import steering_for
+from tiled.supervisor.workers.feed import Feed
 from tiled.supervisor.workers.process import WorkerGone, WorkerProcess
 from tiled.worker import commands
+
+if TYPE_CHECKING:
+    from tiled.routing.mirror import Mirror
 
 log = logging.getLogger("tiled")
 
 TICK_SECONDS: Final = 0.5
 HUNG_TICKS: Final = 6  # with a tile's heartbeat standing still
-SILENT_TICKS: Final = 240  # with a worker owing an answer: it may be compiling
+SILENT_TICKS: Final = 240  # for a worker that starts: it may be compiling
+LATE_TICKS: Final = 40  # for a running one to take a command or give an answer
+AUDIT_SECONDS: Final = 25.0
 SHORT_LIFE_SECONDS: Final = 1.0
 FAULTS_BEFORE_RESTING: Final = 5
 LONGEST_PAUSE: Final = 5.0
 LONGEST_REST: Final = 30.0
 KERNEL_ONLY: Final = "kernel-only"
-
-
-class Host(Protocol):
-    """What an interface needs of the supervisor."""
-
-    sandbox: bool
-
-    def link(self, name: str) -> Link | None: ...
-    def link_state(self, name: str) -> object: ...
-    def orders_for(self, plan: InterfacePlan) -> Iterable[Parcel]: ...
 
 
 def _identity(link: Link | None) -> object:
@@ -54,14 +58,19 @@ async def _hear_from(worker: WorkerProcess) -> None:
         )
         worker.kill()
     if not await asyncio.shield(worker.hello):
-        raise WorkerGone
+        raise WorkerGone(worker)
 
 
 class Interface:
-    def __init__(self, plan: InterfacePlan, tiles: list[TileSegments], host: Host) -> None:
-        self.plan, self.tiles, self._host = plan, tiles, host
-        self.name = plan.settings.name
+    def __init__(
+        self, plan: InterfacePlan, state: State, holdings: Holdings, mirror: "Mirror | None"
+    ) -> None:
+        self.plan, self._state, self._holdings, self._mirror = plan, state, holdings, mirror
+        self.name, self.tiles = plan.settings.name, plan.tiles
+        self.counters: list[Counters] = [holdings.tiles[tile].counters for tile in self.tiles]
         self.worker: WorkerProcess | None = None
+        self._feed: Feed | None = None
+        self._runs_tiles = False  # the worker has been told to, and has not been seen to end
         self.mode: str | None = None  # None while no tile runs
         self.trouble: str | None = None  # why it has only the kernel path
         self.offloads: list[str] = []
@@ -75,47 +84,101 @@ class Interface:
         self._changed = asyncio.Event()
         self._serving = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
-        self._down_since = max(tile.books.heartbeat.load() for tile in tiles)
+        self._down_since = max(each.heartbeat.load() for each in self.counters)
         self._beats: list[int] = []
-        self._still_ticks = [0] * len(tiles)
-        self._silence = (0, 0)  # answers so far, and ticks since the last
+        self._still_ticks = [0] * len(self.tiles)
+        self._silence = (0, 0)  # the worker's progress, and ticks since it last made any
         self._losses: Counter[str] = Counter()
         self._card_losses = self._read_card_losses()
 
-    def send(self, make: Callable[[], Parcel]) -> None:
-        """With no worker there is nothing to do: the next one is told everything."""
-        if self.worker:
-            try:
-                self.worker.send(make())
-            except OSError as error:
-                log.error("%s: cannot update the worker, so it is replaced: %s", self.name, error)
-                self.worker.kill()
+    def _place(self, consumers: Iterable[Consumer]) -> None:
+        """Only while no tile runs, since a tile does this itself."""
+        for consumer in consumers:
+            if consumer.holds_lane and consumer.state == "attached":
+                for index, tile in enumerate(consumer.tiles):
+                    if tile.interface == self.name:
+                        self._holdings.attachments[consumer.id].place(index)
 
-    def steer(self, steering: Steering) -> None:
-        if steering != self.steering:
-            self.steering = steering
-            self.send(lambda: (commands.Steer(steering), []))
+    def update(self, change: Change) -> None:
+        """With no worker there is little to do: the next one is told everything."""
+        if not self._runs_tiles:
+            self._place(change.consumers)
+        if self._feed:
+            self._feed.add(change)
+        if change.channels or change.dropped_channels:
+            self._steer()  # after new channels can take packets, and before old ones cannot
+        if self._feed:
+            self._feed.remove(change)
+            for tile in self.tiles:
+                if any(tile in lane.swaps for lane in change.dropped_lanes):
+                    self._feed.set_retired(tile)
+        if any(lane.swaps for lane in change.dropped_lanes):
+            self._sweep_retired()
 
-    async def synced(self, *, audit: bool = False) -> commands.Synced:
-        """Wait until a running worker has obeyed every order so far."""
-        while True:
-            await self._serving.wait()
-            assert self.worker is not None
+    def close_sockets(self, closing: Iterable[HeldSocket]) -> None:
+        if self._feed:
+            self._feed.close_sockets(closing)
+
+    def _sweep_retired(self) -> None:
+        for tile in self.tiles:
+            if self._holdings.tiles[tile].sweep_retired() and self._feed:
+                self._feed.set_retired(tile)
+
+    def _steer(self) -> None:
+        if self._mirror and self.plan.provider != "socket":
+            plans, every = self._state.interfaces.values(), self._state.port_sets
+            mine = {
+                alike: ports
+                for alike, ports in every.items()
+                if any(plan is self.plan for plan in serving(plans, alike))
+            }
+            before, self.steering = self.steering, steering_for(self._mirror, self.name, mine)
+            if self.worker and self.steering != before:
+                self.worker.send(commands.Steer(self.steering))
+
+    async def synced(self) -> None:
+        """Wait until running tiles have all changes so far. `tick` kills a worker that is late."""
+        if (worker := self.worker) and self._runs_tiles:
             try:
-                answer: commands.Synced = await self.worker.ask(commands.Sync(audit))
+                await worker.ask(commands.Sync())
             except WorkerGone:
-                await asyncio.sleep(0.01)
-            else:
-                return answer
+                if self.worker is worker:
+                    self._note_end()
+
+    def _note_end(self) -> None:
+        if self._runs_tiles:
+            self._runs_tiles = False
+            self._place(self._state.consumers.values())
+
+    async def audit(self) -> list[dict[str, int]]:
+        """Only a worker can count chunks, so this waits for one."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(AUDIT_SECONDS):
+                while True:
+                    await self._serving.wait()
+                    assert self.worker is not None
+                    with suppress(WorkerGone):
+                        answer: commands.Synced = await self.worker.ask(commands.Sync(audit=True))
+                        return answer.chunks
+                    await asyncio.sleep(0.01)
+        raise Timeout(f"{self.name} has no worker to count its chunks. The daemon's log says why.")
+
+    def _link_now(self) -> Link | None:
+        return link_of(self._mirror, self.name)
+
+    def _link_state_now(self) -> object:
+        return self._mirror and self._mirror.link(self.name)
 
     async def start(self) -> None:
+        self._steer()
+        self._sweep_retired()
         try:
             await self._replace(self.plan.link, must_open=True)
         except WorkerGone as gone:
-            raise gone.args[0].error or ResourceError(
-                f"the worker for {self.name} ended as it started: {gone.args[0].cause_of_death()}."
+            raise gone.worker.error or ResourceError(
+                f"the worker for {self.name} ended as it started: {gone.worker.cause_of_death()}."
             ) from None
-        self._link_state = self._host.link_state(self.name)
+        self._link_state = self._link_state_now()
         self._task = asyncio.create_task(self._supervise())
 
     async def stop(self) -> None:
@@ -123,10 +186,11 @@ class Interface:
             self._task.cancel()
             await asyncio.wait([self._task])
         await self._retire()
-        for tile in self.tiles:
-            tile.books.worker_pid = 0
+        for each in self.counters:
+            each.worker_pid = 0
 
     def host_changed(self) -> None:
+        self._steer()
         self._changed.set()
 
     async def _retire(self) -> None:
@@ -137,33 +201,52 @@ class Interface:
         if self.worker:
             await self.worker.stop()
             self._losses.update(self.worker.losses)
-            self.worker = None
+            self.worker = self._feed = None
+            self._note_end()
+
+    def _prepare(self, new: WorkerProcess) -> None:
+        """Tell a new worker all that holds now."""
+        feed, own = Feed(new, self.tiles, self._holdings), self._holdings.tiles
+        with ExitStack() as closing:
+            descriptors: list[Descriptor[FileIO]] = []
+            for each in (own[tile] for tile in self.tiles):
+                pool = Descriptor(each.segment.open(writable=True), beyond_allowance=math.inf)
+                closing.callback(pool.close)
+                descriptors += pool, each.counters_segment.descriptor
+                each.counters.worker_pid = new.pid
+            pools = [own[tile].pool for tile in self.tiles]
+            new.send(commands.Prepare(self.plan.settings, self.plan.needs, pools), descriptors)
+            if self._mirror and self.plan.link:
+                tables = Descriptor(
+                    FileIO(os.dup(self._mirror.tables_fd)), beyond_allowance=math.inf
+                )
+                closing.callback(tables.close)
+                new.send(commands.SetTables(), [tables])
+        for tile in self.tiles:
+            feed.set_retired(tile)
+        feed.add(self._state.everything())
+        new.send(commands.Steer(self.steering))
+        self.worker, self._feed = new, feed
 
     async def _replace(self, link: Link | None, *, must_open: bool = False) -> None:
         """The old worker, if it lives, serves until the new one has loaded its code."""
-        plan, new = self.plan, WorkerProcess(self.plan.provider, self._take_advice)
+        new = WorkerProcess(self.plan.provider, self._take_advice)
         try:
             await _hear_from(new)
             await self._retire()
-            self.worker, self._link = new, link
-            for tile in self.tiles:
-                tile.books.worker_pid = new.pid
-            fds = [each.open(writable=True) for t in self.tiles for each in (t.pool, t.counters)]
-            chunks = [tile.chunks for tile in self.tiles]
-            new.send((commands.Prepare(plan.settings, plan.needs, chunks), fds))
-            for parcel in self._host.orders_for(plan):
-                new.send(parcel)
-            new.send((commands.Steer(self.steering), []))
-            started: commands.Started = await new.ask(
-                commands.Start(link, must_open, self._host.sandbox)
-            )
+            self._prepare(new)
+            self._link = link
+            opened: commands.Opened = await new.ask(commands.Open(link, must_open))
+            new.send(commands.Start(self._state.access.config.sandbox))
+            self._runs_tiles = True
+            await new.ask(commands.Sync())
         except WorkerGone:
-            raise WorkerGone(new) from None
+            raise
         except BaseException:
             new.kill()
             await asyncio.wait([new.ended])
             raise
-        self._note_start(started)
+        self._note_start(opened)
 
     def _take_advice(self, advice: list[Advice]) -> None:
         self.advice = advice
@@ -174,16 +257,16 @@ class Interface:
             self._logged.add(each)
             log.warning("%s", each)
 
-    def _note_start(self, started: commands.Started) -> None:
-        self.offloads = started.offloads
-        self.mode = started.mode or ("sockets" if self.plan.provider == "socket" else KERNEL_ONLY)
-        self.trouble = (started.trouble or self.trouble) if self.mode == KERNEL_ONLY else None
+    def _note_start(self, opened: commands.Opened) -> None:
+        self.offloads = opened.offloads
+        self.mode = opened.mode or ("sockets" if self.plan.provider == "socket" else KERNEL_ONLY)
+        self.trouble = (opened.trouble or self.trouble) if self.mode == KERNEL_ONLY else None
         self._still_ticks = [0] * len(self.tiles)
         self._serving.set()
         if self._down_since:
             outage, self._down_since = time.monotonic_ns() - self._down_since, 0
-            self.tiles[0].books.outage_ns += outage
-            self.tiles[0].books.restarts += 1
+            self.counters[0].outage_ns += outage
+            self.counters[0].restarts += 1
             log.warning(
                 "%s: packets flow again (%s, %s) after an outage of %.3f s",
                 *(self.name, self.plan.provider, self.mode, outage / 1e9),
@@ -193,14 +276,14 @@ class Interface:
 
     def outage_seconds(self) -> float:
         ongoing = time.monotonic_ns() - self._down_since if self._down_since else 0
-        return (self.tiles[0].books.outage_ns + ongoing) / 1e9
+        return (self.counters[0].outage_ns + ongoing) / 1e9
 
     def _usable_link(self) -> Link | None:
         """The link, if the provider can serve it from the pools that we have."""
         if self.plan.provider == "socket":
             return self.plan.link
         try:
-            if (link := self._host.link(self.name)) is None:
+            if (link := self._link_now()) is None:
                 raise ResourceError("the interface is gone. It is served again when it is back.")
             needs, have = (
                 probe_of(self.plan.provider).probe(link, self.plan.settings),
@@ -232,14 +315,14 @@ class Interface:
             finally:
                 changed.cancel()
             self._changed.clear()
-            state = self._host.link_state(self.name)
+            state = self._link_state_now()
             if degraded and (state != self._link_state or time.monotonic() >= retry_at):
                 self._link_state = state
                 if self._usable_link():
                     return
             elif not degraded and self.plan.provider != "socket":
                 self._link_state = state
-                if _identity(self._host.link(self.name)) != _identity(self._link):
+                if _identity(self._link_now()) != _identity(self._link):
                     log.warning(
                         "%s: the interface has changed, so its worker is replaced", self.name
                     )
@@ -267,7 +350,7 @@ class Interface:
             try:
                 await self._replace(link)
             except (WorkerGone, OSError) as error:
-                failed = error.args[0] if isinstance(error, WorkerGone) else None
+                failed = error.worker if isinstance(error, WorkerGone) else None
                 if failed is None or failed is not self.worker:
                     cause = failed.cause_of_death() if failed else error
                     log.error("%s: cannot start a worker: %s", self.name, cause)
@@ -276,29 +359,31 @@ class Interface:
                 self._patience = 0
 
     @property
-    def is_in_hand(self) -> bool:
-        """Its tiles run, or soon will. If not, a restart of the daemon is all that is left."""
+    def is_recoverable(self) -> bool:
+        """False once worker restarts have failed for too long. The watchdog then restarts us."""
         return self._patience > 0
 
     def tick(self) -> None:
         """Kill a worker that hangs. Ticks are counted, since we may have been stopped too."""
-        beats, worker = [tile.books.heartbeat.load() for tile in self.tiles], self.worker
+        beats, worker = [each.heartbeat.load() for each in self.counters], self.worker
         before, self._beats = self._beats or beats, beats
         counts = zip(beats, before, self._still_ticks, strict=True)
         self._still_ticks = [still + 1 if now == then else 0 for now, then, still in counts]
         self.is_beating = self.mode is not None and max(self._still_ticks) <= 1
         self._patience = SILENT_TICKS if self.is_beating else self._patience - 1
+        self._sweep_retired()
         if worker is None:
             return
-        waiting = worker.owes_answer and worker.answers == self._silence[0]
-        self._silence = worker.answers, self._silence[1] + 1 if waiting else 0
-        if (self.mode and max(self._still_ticks) >= HUNG_TICKS) or self._silence[1] >= SILENT_TICKS:
+        waiting = worker.owes_answer and worker.progress == self._silence[0]
+        self._silence = worker.progress, self._silence[1] + 1 if waiting else 0
+        is_late = self._silence[1] >= (LATE_TICKS if self._runs_tiles else SILENT_TICKS)
+        if is_late or (self.mode and max(self._still_ticks) >= HUNG_TICKS):
             log.error("%s: the worker (pid %d) hangs, so it is killed", self.name, worker.pid)
             self.mode, self._down_since = None, self._down_since or min(beats)
             worker.kill()
 
     def _read_card_losses(self) -> dict[str, int]:
-        link = self._host.link(self.name)
+        link = self._link_now()
         if link and self.plan.provider != "socket":
             with suppress(OSError):
                 losses: dict[str, int] = probe_of(self.plan.provider).upstream(link)
@@ -306,7 +391,7 @@ class Interface:
         return {}
 
     def upstream_losses(self) -> Counter[str]:
-        """Since the daemon started. A card's own counters start again when it is reset."""
+        """Since the daemon opened. A card's own counters start again when it is reset."""
         for reason, count in self._read_card_losses().items():
             before = self._card_losses.get(reason, 0)
             self._losses[reason] += count - before if count >= before else count

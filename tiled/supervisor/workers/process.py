@@ -7,16 +7,16 @@ import signal
 import socket
 import subprocess
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Final
 
 from tiled.abi import protocol
-from tiled.abi.protocol import Refused
+from tiled.abi.protocol import Message, Refused
 from tiled.children import command_for
 from tiled.errors import ResourceError, TiledError
 from tiled.providers.base import Advice
+from tiled.shm.descriptor import AnyDescriptor
 from tiled.supervisor.links import drive, ready
-from tiled.supervisor.state.channel import Parcel
 from tiled.worker import commands
 
 STOP_SECONDS: Final = 5.0
@@ -24,6 +24,9 @@ STOP_SECONDS: Final = 5.0
 
 class WorkerGone(Exception):
     """It ended before it answered."""
+
+    def __init__(self, worker: "WorkerProcess") -> None:
+        self.worker = worker
 
 
 class WorkerProcess:
@@ -41,10 +44,11 @@ class WorkerProcess:
                 start_new_session=True,  # Ctrl-C is for the supervisor, which stops it in order
             )
         self.pid = self._process.pid
-        self.error: TiledError | None = None  # its last words
+        self.error: TiledError | None = None  # what it reported as it ended
         self.losses: dict[str, int] = {}
-        self.answers = 0
-        self._queue: asyncio.Queue[Parcel] = asyncio.Queue()
+        self.progress = 0  # commands taken, and answers given
+        self._has_ended = False
+        self._queue: asyncio.Queue[tuple[Message, list[AnyDescriptor]]] = asyncio.Queue()
         self._waiting: deque[asyncio.Future[Any]] = deque()
         self.ended = asyncio.create_task(self._live(os.pidfd_open(self.pid)))
         self.hello = self._expect()
@@ -52,7 +56,7 @@ class WorkerProcess:
     def _expect(self) -> "asyncio.Future[Any]":
         """The worker answers in order. The result is None if it ends first."""
         answer = asyncio.get_running_loop().create_future()
-        if self.ended.done():
+        if self._has_ended:
             answer.set_result(None)
         else:
             self._waiting.append(answer)
@@ -62,23 +66,22 @@ class WorkerProcess:
     def owes_answer(self) -> bool:
         return bool(self._waiting)
 
-    def send(self, parcel: Parcel) -> None:
-        if self.ended.done():
-            protocol.close_all(parcel[1])
-        else:
-            self._queue.put_nowait(parcel)
+    def send(self, command: Message, descriptors: Iterable[AnyDescriptor] = ()) -> None:
+        """The descriptors stay open until it has left, whatever their owners do meanwhile."""
+        if not self._has_ended:
+            self._queue.put_nowait((command, [each.share() for each in descriptors]))
 
-    async def ask(self, order: commands.Start | commands.Sync) -> Any:
-        self.send((order, []))
+    async def ask(self, command: commands.Open | commands.Sync) -> Any:
+        self.send(command)
         if (answer := await self._expect()) is None:
-            raise WorkerGone
+            raise WorkerGone(self)
         return answer
 
     def kill(self) -> None:
         self._process.kill()
 
     async def stop(self) -> None:
-        self.send((commands.Stop(), []))
+        self.send(commands.Stop())
         if not (await asyncio.wait([self.ended], timeout=STOP_SECONDS))[0]:
             self.kill()
             await asyncio.wait([self.ended])
@@ -99,16 +102,21 @@ class WorkerProcess:
 
     async def _write(self) -> None:
         while True:
-            order, fds = await self._queue.get()
+            command, descriptors = await self._queue.get()
             try:
-                await drive(protocol.sending(self._link, order, fds), self._link, to_write=True)
+                steps = protocol.sending(
+                    self._link, command, [each.fileno() for each in descriptors]
+                )
+                await drive(steps, self._link, to_write=True)
+                self.progress += 1
             except ConnectionError:
                 return
-            except OSError as error:  # with an order missing, it would be wrong from now on
-                self.error = ResourceError(f"cannot send it an order: {error}")
+            except OSError as error:  # with a command missing, it would be wrong from now on
+                self.error = ResourceError(f"cannot send it a command: {error}")
                 self.kill()
             finally:
-                protocol.close_all(fds)
+                for each in descriptors:
+                    each.close()
 
     async def _read(self) -> None:
         while True:
@@ -121,7 +129,7 @@ class WorkerProcess:
                 case commands.Advised(advice=advice):
                     self._advise(advice)
                 case answer:
-                    self.answers += 1
+                    self.progress += 1
                     if not (waiter := self._waiting.popleft()).done():
                         waiter.set_result(answer)
 
@@ -143,8 +151,10 @@ class WorkerProcess:
             writer.cancel()
             await asyncio.wait([writer])
             self._link.close()
+            self._has_ended = True
             while not self._queue.empty():
-                protocol.close_all(self._queue.get_nowait()[1])
+                for each in self._queue.get_nowait()[1]:
+                    each.close()
             while self._waiting:
                 if not (waiter := self._waiting.popleft()).done():
                     waiter.set_result(None)

@@ -4,26 +4,23 @@ import importlib
 import os
 import resource
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Final
+from dataclasses import dataclass
+from typing import Any, Final, Protocol
 
 from msgspec.structs import replace
 
 from tiled.abi.layout import PAGE
-from tiled.config import ChannelConfig, Config, DaemonConfig, InterfaceConfig
+from tiled.config import ChannelConfig, Config, InterfaceConfig
 from tiled.config.consistency import check_channels
 from tiled.config.schema import MAX_DATAGRAM
 from tiled.config.values import Invalid
 from tiled.errors import ConfigError, ResourceError
 from tiled.host import capabilities, numa_node, resolve_interface
-from tiled.jit.layout import round_up
-from tiled.providers.base import CHUNK_SLACK, Advice, Link, Needs
-from tiled.providers.socket.messages import HEADROOM
+from tiled.host.links import LinkInfo
+from tiled.providers.base import CHUNK_SLACK, Link, Needs
 from tiled.shm import rings, segment
 from tiled.shm.mapping import mib
-
-if TYPE_CHECKING:
-    from tiled.routing.mirror import Mirror
+from tiled.supervisor.state.interfaces import InterfacePlan, copy_lane_size, ring_size, serving
 
 NO_INTERFACE: Final = InterfaceConfig("any", provider="socket")
 FAST_PROVIDERS: Final = ("mlx5", "xdp")
@@ -36,49 +33,6 @@ DEFAULT_MEMORY: Final = 1 << 30
 
 
 @dataclass
-class InterfacePlan:
-    settings: InterfaceConfig
-    link: Link | None
-    provider: str
-    needs: Needs
-    passed_over: dict[str, str] = field(default_factory=dict)  # by `auto`, and why
-    node: int | None = None
-    chunks: int = 0  # in each tile's pool
-
-    def swaps(self, channel: ChannelConfig) -> bool:
-        return (channel.max_datagram or 0) <= self.needs.stride - HEADROOM
-
-    @property
-    def own_chunks(self) -> int:
-        """Those that no ring has."""
-        return self.needs.tx_chunks + self.needs.rx_chunks + self.settings.batch
-
-    @property
-    def pool_size(self) -> int:
-        return rings.pool_size(self.chunks, self.needs.stride)
-
-    @property
-    def kernel_memory(self) -> int:
-        fixed, per_chunk = self.needs.kernel_memory
-        return fixed + per_chunk * (self.chunks - self.needs.queue_chunks)
-
-    def advice(self, daemon: DaemonConfig) -> list[Advice]:
-        """On the plan's own choices. The provider has its own."""
-        name = self.settings.name
-        if self.provider == "socket" and self.passed_over:
-            reasons = " ".join(f"Not {other}: {why}" for other, why in self.passed_over.items())
-            return [Advice(f"{name} gets only kernel sockets. {reasons}")]
-        if self.needs.keeps_pool_private and daemon.trusted:
-            text = (
-                f"trusted users read {name}'s channels from copy rings, since in zero copy its "
-                "pools hold the host's other traffic too. To let them see that, set xdp_mode = "
-                '"zero-copy".'
-            )
-            return [Advice(text)]
-        return []
-
-
-@dataclass
 class Plan:
     interfaces: list[InterfacePlan]
     channels: list[ChannelConfig]  # with interface, depth and max_datagram settled
@@ -86,22 +40,22 @@ class Plan:
     memory_at_worst: int  # with every consumer that the config allows
 
 
+class Links(Protocol):
+    """The routing mirror, or a snapshot of the host."""
+
+    def link(self, name: str) -> LinkInfo | None: ...
+
+
 def probe_of(provider: str) -> Any:
     return importlib.import_module(f"tiled.providers.{provider}.probe")
 
 
-def link_of(mirror: "Mirror | None", name: str) -> Link | None:
+def link_of(mirror: Links | None, name: str) -> Link | None:
     found = mirror.link(name) if mirror else None
     return Link(found.name, found.index, found.mtu, found.mac, found.members) if found else None
 
 
-def serving(interfaces: Sequence[InterfacePlan], channel: ChannelConfig) -> list[InterfacePlan]:
-    """The interfaces whose tiles have rings for the channel."""
-    own = [each for each in interfaces if each.link and each.link.name == channel.interface]
-    return own or list(interfaces)
-
-
-def _find_link(mirror: "Mirror | None", name: str) -> Link:
+def _find_link(mirror: Links | None, name: str) -> Link:
     if link := link_of(mirror, resolve_interface(name)):
         return link
     raise ResourceError(f"the interface {name!r} has gone. `tiled devices` lists the others.")
@@ -153,7 +107,7 @@ def _check_cpus(settings: InterfaceConfig) -> None:
 
 
 def settle_channel(
-    channel: ChannelConfig, links: Sequence[Link], mirror: "Mirror | None"
+    channel: ChannelConfig, links: Sequence[Link], mirror: Links | None
 ) -> ChannelConfig:
     """Fill in the interface's real name and the largest datagram."""
     if channel.interface:
@@ -166,34 +120,25 @@ def settle_channel(
     )
 
 
-def copy_lane_size(interfaces: Sequence[InterfacePlan], channel: ChannelConfig) -> int:
-    tiles = sum(each.settings.tiles for each in serving(interfaces, channel))
-    size = rings.ring_size(channel.depth or 0, rings.copy_stride(channel.max_datagram or 0))
-    return tiles * round_up(size + PAGE // 8, PAGE)
-
-
 def _measure(interfaces: list[InterfacePlan], channels: list[ChannelConfig]) -> Plan:
     now = later = 0
     for interface in interfaces:
-        interface.chunks = interface.own_chunks
+        interface.ring_chunks = 0
     for channel in channels:
-        depth = channel.depth or 0
         for interface in serving(interfaces, channel):
             swaps = interface.swaps(channel)
-            interface.chunks += swaps * channel.shards * depth
-            stride = 0 if swaps else rings.copy_stride(channel.max_datagram or 0)
-            size = round_up(rings.ring_size(depth, stride) + PAGE // 8, PAGE)
-            now += interface.settings.tiles * channel.shards * size
+            interface.ring_chunks += swaps * channel.shards * (channel.depth or 0)
+            now += interface.settings.tiles * channel.shards * ring_size(channel, swaps=swaps)
         # Users who are not trusted get only copies: one each, and one for their observers.
         copies = channel.max_consumers + (1 if channel.allow else -1)
         later += copies * channel.shards * copy_lane_size(interfaces, channel)
-    now += sum(each.settings.tiles * (each.pool_size + 2 * PAGE) for each in interfaces)
+    now += sum(each.settings.tiles * (each.pool.size + 2 * PAGE) for each in interfaces)
     return Plan(interfaces, channels, now, now + later)
 
 
 def pinned_size(interfaces: Sequence[InterfacePlan]) -> int:
     return sum(
-        each.settings.tiles * each.pool_size for each in interfaces if each.needs.pins_memory
+        each.settings.tiles * each.pool.size for each in interfaces if each.needs.pins_memory
     )
 
 
@@ -204,7 +149,9 @@ def pin_limit() -> float:
 
 
 def _fit(interfaces: list[InterfacePlan], channels: list[ChannelConfig], free: int) -> Plan:
-    queues = sum(each.settings.tiles * each.own_chunks * each.needs.stride for each in interfaces)
+    queues = sum(
+        each.settings.tiles * each.pool.own_chunks * each.pool.stride for each in interfaces
+    )
     for depth in DEFAULT_DEPTHS:
         plan = _measure(interfaces, [replace(each, depth=each.depth or depth) for each in channels])
         roomy = plan.memory_at_worst <= 0.9 * free or depth <= ROOMY_DEPTH
@@ -216,7 +163,7 @@ def _fit(interfaces: list[InterfacePlan], channels: list[ChannelConfig], free: i
 
 def make_plan(
     config: Config,
-    mirror: "Mirror | None",
+    mirror: Links | None,
     *,
     failed: Mapping[str, Mapping[str, str]] | None = None,
     reclaimable: int = 0,

@@ -1,0 +1,157 @@
+"""The one road for every change: resolve, decide, reserve, commit.
+
+*Resolving* asks the host what a request means. *Deciding* (`state/`) makes a `Change` of that, or
+refuses. *Reserving* gets all that the change needs, or nothing. *Committing* cannot fail. Nothing
+is awaited from the first of these to the last, so no request sees half of another.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace as changed
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from tiled.config import ChannelConfig, channel_from
+from tiled.providers.socket.ports import free_port
+from tiled.shm import segment
+from tiled.supervisor import plan as planning
+from tiled.supervisor.resources.holdings import Holdings
+from tiled.supervisor.resources.privileges import lowest_open_port
+from tiled.supervisor.resources.sockets import HeldSocket
+from tiled.supervisor.resources.systemd import Manager
+from tiled.supervisor.state import consumers
+from tiled.supervisor.state.access import Credentials, People
+from tiled.supervisor.state.arrangement import arrange
+from tiled.supervisor.state.interfaces import copy_lane_size, serving
+from tiled.supervisor.state.model import Change, Consumer, OpenChannel, State, new_id
+from tiled.supervisor.workers.interface import Interface
+
+if TYPE_CHECKING:
+    from tiled.routing.mirror import Mirror
+
+log = logging.getLogger("tiled")
+
+InForce = Callable[[], Awaitable[None]]  # waits for the running workers that a change concerns
+
+
+class Service:
+    def __init__(self, state: State, holdings: Holdings, manager: Manager) -> None:
+        self.state, self.holdings, self._manager = state, holdings, manager
+        self.mirror: Mirror | None = None
+        self.interfaces: dict[str, Interface] = {}
+        self._indexes: dict[str, int] = {}  # an interface that is gone keeps its last one
+        self._freeing: set[asyncio.Task[None]] = set()
+
+    # Resolving.
+
+    def settle(self, written: Sequence[ChannelConfig], room: float) -> list[ChannelConfig]:
+        """Fill in the defaults of channels that come after the start. New ones share `room`."""
+        plans = self.state.interfaces.values()
+        links = [planning.link_of(self.mirror, each.settings.name) or each.link for each in plans]
+        found = [link for link in links if link]
+        settled = [planning.settle_channel(each, found, self.mirror) for each in written]
+        for number, config in enumerate(settled):
+            if running := self.state.channels.get(config.name):
+                settled[number] = replace(config, depth=config.depth or running.config.depth)
+        room = min(room, segment.space()[1] // 4, planning.DEFAULT_MEMORY)
+        for depth in planning.DEFAULT_DEPTHS:
+            new = [replace(each, depth=depth) for each in settled if not each.depth]
+            if sum(each.shards * copy_lane_size(plans, each) for each in new) <= room:
+                break
+        return [replace(each, depth=each.depth or depth) for each in settled]
+
+    def _note_indexes(self, names: Iterable[str | None]) -> None:
+        for name in names:
+            if name and (link := planning.link_of(self.mirror, name)):
+                self._indexes[name] = link.index
+
+    def resolve(
+        self, config: ChannelConfig, allowed: People | None, owner: int | None = None
+    ) -> OpenChannel:
+        plans = serving(self.state.interfaces.values(), config)
+        tiles = tuple(tile for plan in plans for tile in plan.tiles)
+        self._note_indexes([config.interface, *(plan.link.name for plan in plans if plan.link)])
+        arrangement = arrange(config, tiles, self._indexes, self.holdings.sockets.has_ipv6)
+        return OpenChannel(config, tiles, allowed, arrangement, owner)
+
+    def resolve_keys(
+        self, keys: dict[str, Any], allowed: People | None, user: Credentials
+    ) -> OpenChannel:
+        """The channel that `bind` asks for."""
+        written = channel_from({"name": "unnamed", **keys})
+        self.state.access.check_bind(user, written.ports, lowest_open_port())
+        ports = tuple(port or free_port() for port in written.ports)
+        name = keys.get("name") or f"port-{ports[0]}"
+        if "name" not in keys and name in self.state.channels:
+            name += f"-{new_id()[-6:]}"
+        room = consumers.memory_left(self.state, user) / 2
+        (config,) = self.settle([replace(written, name=name, ports=ports)], room)
+        return self.resolve(config, allowed, user.uid)
+
+    # Reserving and committing.
+
+    def apply(self, change: Change, control: int | None = None) -> InForce:
+        """Raises, with nothing changed, if the host lacks something."""
+        self.holdings.reserve(change, control)
+
+        closing = self.holdings.commit(change)
+        self.state.apply(change)
+        touched = [self.interfaces[name] for name in change.interfaces() & self.interfaces.keys()]
+        for interface in touched:
+            interface.update(change)
+        freeing = self.close_sockets(closing, touched) if closing else None
+        for warning in change.warnings:
+            log.warning("%s", warning)
+
+        async def in_force() -> None:
+            if self.mirror and any(each.config.groups for each in change.channels):
+                # Older kernels announce no join, and tiles would send past the group's new member.
+                await self.mirror.catch_up(timeout=1.0)
+            if freeing:
+                await asyncio.shield(freeing)
+            else:
+                for interface in touched:
+                    await interface.synced()
+
+        return in_force
+
+    def close_sockets(
+        self, sockets: list[HeldSocket], readers: Iterable[Interface] = ()
+    ) -> "asyncio.Task[None]":
+        """The task ends once their ports are free."""
+
+        async def free_ports() -> None:
+            for interface in readers:
+                await interface.synced()
+            await self._manager.caught_up()
+            self.holdings.sockets.closed(sockets)
+
+        for interface in self.interfaces.values():
+            interface.close_sockets(sockets)
+        self._freeing.add(task := asyncio.create_task(free_ports()))
+        task.add_done_callback(self._freeing.discard)
+        return task
+
+    # What happens with no request.
+
+    def follow_host(self) -> None:
+        """Give sockets to interfaces that came back under a new index, and steer anew."""
+        self._note_indexes(list(self._indexes))
+        for old in list(self.state.channels.values()):
+            if not old.arrangement.indexes.items() <= self._indexes.items():
+                new = changed(self.resolve(old.config, old.allowed, old.owner), id=old.id)
+                try:
+                    self.apply(Change([new]))
+                except OSError as error:  # its address may be yet to come
+                    log.warning("%s", error)
+        for interface in self.interfaces.values():
+            interface.host_changed()
+
+    def release_the_dead(self, among: Iterable[Consumer] | None = None) -> None:
+        """Those of an earlier daemon that ended before they came back."""
+        for consumer in list(self.state.returning.values() if among is None else among):
+            is_returning = consumer.id in self.state.returning
+            if is_returning and not self.holdings.attachments[consumer.id].status.is_held():
+                self.apply(consumers.leave(self.state, consumer))

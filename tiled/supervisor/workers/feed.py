@@ -1,0 +1,100 @@
+"""Turns changes of the state into commands for one worker, which converges by obeying them."""
+
+from collections.abc import Iterable
+
+from tiled.providers.socket.ports import Place
+from tiled.shm.descriptor import AnyDescriptor
+from tiled.supervisor.resources.holdings import Holdings
+from tiled.supervisor.resources.sockets import HeldSocket
+from tiled.supervisor.state.arrangement import SocketKey
+from tiled.supervisor.state.interfaces import Tile
+from tiled.supervisor.state.model import Change, Consumer, OpenChannel
+from tiled.supervisor.workers.process import WorkerProcess
+from tiled.worker import commands
+
+
+class Feed:
+    """A worker is told to drop only what it was told of."""
+
+    def __init__(self, worker: WorkerProcess, tiles: list[Tile], holdings: Holdings) -> None:
+        self.worker, self._tiles, self._holdings = worker, tiles, holdings
+        self._consumers: set[str] = set()
+        self._sockets: set[int] = set()
+
+    def _serves(self, channel: OpenChannel) -> bool:
+        return self._tiles[0] in channel.tiles
+
+    def add(self, change: Change) -> None:
+        """The half that comes before the card's new rules."""
+        leaving = [each for each in change.consumers if each.state == "away"]
+        for consumer in (*change.dropped_consumers, *leaving):
+            if consumer.id in self._consumers:
+                self._consumers.remove(consumer.id)
+                self.worker.send(commands.DropConsumer(consumer.id))
+        for lane in (lane for lane in change.lanes if self._serves(lane.channel)):
+            rings = [self._holdings.rings[lane.id][tile].descriptor for tile in self._tiles]
+            self.worker.send(commands.AddLane(lane.id, lane.channel.id, lane.shard), rings)
+        for channel in filter(self._serves, change.channels):
+            self._set_channel(channel)
+        for consumer in change.consumers:
+            if consumer.state != "away" and self._tiles[0] in consumer.tiles:
+                self._set_consumer(consumer)
+
+    def remove(self, change: Change) -> None:
+        """The half that comes after them."""
+        dropped = {each.id for each in change.dropped_channels if self._serves(each)}
+        for lane in change.dropped_lanes:
+            if self._serves(lane.channel) and lane.channel.id not in dropped:
+                self.worker.send(commands.DropLane(lane.id))
+        for channel in dropped:
+            self.worker.send(commands.DropChannel(channel))
+
+    def close_sockets(self, closing: Iterable[HeldSocket]) -> None:
+        if numbers := self._sockets.intersection(held.number for held in closing):
+            self._sockets -= numbers
+            self.worker.send(commands.CloseSockets(sorted(numbers)))
+
+    def set_retired(self, tile: Tile) -> None:
+        rings = [ring.descriptor for ring in self._holdings.tiles[tile].retired]
+        self.worker.send(commands.SetRetired(tile.number), rings)
+
+    def _set_channel(self, channel: OpenChannel) -> None:
+        sockets, made = self._holdings.sockets, channel.arrangement
+        new: dict[int, AnyDescriptor] = {}
+
+        def number(key: SocketKey | None) -> int:
+            if key is None:
+                return -1
+            if (held := sockets[key]).number not in self._sockets:
+                new[held.number] = held.descriptor
+            return held.number
+
+        receiving: list[list[tuple[int, Place, bool]]] = [[] for _ in self._tiles]
+        for key, takes_broadcast in made.sockets.items():
+            if key.reader.interface == self._tiles[0].interface:
+                receiving[key.reader.number].append((number(key), key.place, takes_broadcast))
+        sender = made.senders.get
+        sending = [
+            [
+                (port, number(sender((tile, port, False))), number(sender((tile, port, True))))
+                for port in channel.config.ports
+            ]
+            for tile in self._tiles
+        ]
+        self._sockets.update(new)
+        pacer = [self._holdings.pacers[channel.id]] if channel.config.send_rate else []
+        command = commands.SetChannel(
+            channel.id, channel.config, made.device, receiving, sending, list(new)
+        )
+        self.worker.send(command, [*new.values(), *pacer])
+
+    def _set_consumer(self, consumer: Consumer) -> None:
+        attachment = self._holdings.attachments[consumer.id]
+        first = consumer.tiles.index(self._tiles[0])
+        descriptors: list[AnyDescriptor] = [attachment.status.descriptor]
+        if connection := attachment.connection:
+            descriptors += connection.control, *connection.doorbells[first:][: len(self._tiles)]
+        lane = consumer.lanes[0].id if consumer.holds_lane else None
+        self._consumers.add(consumer.id)
+        command = commands.SetConsumer(consumer.id, consumer.channel.id, lane, first)
+        self.worker.send(command, descriptors)
