@@ -4,18 +4,26 @@ import fcntl
 import os
 import signal
 import socket
+import sys
 import textwrap
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 from tests.daemon.test_restarts import in_thread
 from tests.support.daemon import PORT, prepared
-from tests.support.needs import need_tool
 from tests.support.rig import HOST, veth_rig
 from tests.support.traffic import LOOPBACK
 from tests.support.waiting import wait_until
 
 IS_WORKER = "'tiled.worker.main' in ''.join(sys.orig_argv)"
+PASS_ON = """
+import os, sys
+fds = [*map(int, sys.argv[1].split())]
+for to, fd in enumerate(fds, 3):
+    os.dup2(fd, to)
+    os.close(fd)
+os.execve(sys.argv[2], sys.argv[2:], {**os.environ, "LISTEN_PID": str(os.getpid())})
+"""
 
 
 def on_start(daemon, source):
@@ -47,10 +55,9 @@ def managed(daemon):
 
     def popen(*command, env, **options):
         fds = list(manager.stored.values())
-        moves = " ".join(f"{to}<&{fd} {fd}<&-" for to, fd in enumerate(fds, 3))
         env = env | {"LISTEN_FDS": str(len(fds)), "LISTEN_FDNAMES": ":".join(manager.stored)}
-        shell = need_tool("bash"), "-c", f'LISTEN_PID=$$ exec "$@" {moves}', "bash"
-        return host.popen(*shell, *command, env=env, pass_fds=fds, **options)
+        launcher = sys.executable, "-c", PASS_ON, " ".join(map(str, fds))
+        return host.popen(*launcher, *command, env=env, pass_fds=fds, **options)
 
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listening:
         listening.bind(address := str(daemon.file.parent / "notify"))

@@ -94,6 +94,19 @@ def check_lone_datagrams(rig):
     print(f"lone datagrams: median {statistics.median(delays):.4f} s, most {max(delays):.4f} s")
 
 
+def echo_all(daemon, client, datagrams):
+    """In any order, since a few may take the kernel path, as while a neighbour is confirmed."""
+    for start in range(0, len(datagrams), 16):
+        sent, back = datagrams[start : start + 16], []
+        for datagram in sent:
+            client.sendto(datagram, TO)
+        with suppress(TimeoutError):
+            while len(back) < len(sent):
+                back.append(client.recv(65536))
+        if sorted(back) != sorted(sent):
+            pytest.fail(f"sent {[*map(len, sent)]}, got {[*map(len, back)]}: {daemon.books()}")
+
+
 def mode_in(daemon):
     return daemon.status()["interfaces"][0]["mode"]
 
@@ -120,15 +133,14 @@ def test_echoes_beside_the_hosts_own_traffic(card, mtu):
             before, every, fitting = daemon.settled_books(), [*payloads(10_000, mtu - 28)], 0
             for flow in range(10):  # each on whichever queue its port gives it
                 datagrams = [*every[flow:-10:10], NOISE[: mtu - 28]]
-                fast = [each for each in datagrams if len(each) <= longest_fast(mtu)]
-                fitting += len(fast)
-                with rig.peer.socket() as client:  # order holds only within a path
-                    exchange(client, TO, fast, 16)
-                    exchange(client, TO, [e for e in datagrams if len(e) > longest_fast(mtu)], 16)
+                fitting += sum(len(each) <= longest_fast(mtu) for each in datagrams)
+                with rig.peer.socket() as client:
+                    echo_all(daemon, client, datagrams)
             with rig.peer.socket(AF_INET6) as client:
                 for size in 0, 1, 1452, mtu - 48:
                     exchange(client, (HOST[AF_INET6], PORT), [NOISE[:size]], 1)
             after = daemon.settled_books()
+            print(after.rx_packets, after.tx_packets, after.kernel_path_reasons)
             assert (after.rx_packets - before.rx_packets)["fast"] > 0.99 * fitting
             assert (after.tx_packets - before.tx_packets)["fast"] > 0.99 * fitting
             assert not (after.rx_dropped + after.tx_dropped + after.upstream_dropped)
