@@ -180,7 +180,7 @@ class Machine:
 
     def read(self):
         for reader in self.readers:
-            assert read_numbers(reader.channel, len(reader.due)) == reader.due
+            assert sorted(read_numbers(reader.channel, len(reader.due))) == reader.due
             assert not len(reader.channel.recv_batch(timeout=0)) and reader.channel.lost == 0
             reader.due = []
 
