@@ -10,6 +10,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+from benchmarks import release
 from benchmarks.harness import Result
 
 NAMES = (
@@ -64,6 +65,7 @@ def main() -> int:
     parser.add_argument("--quick", action="store_true", help="fewer rounds and cases")
     parser.add_argument("--json", action="store_true", help="print a list of results")
     parser.add_argument("--chart", metavar="FILE", help="also draw the results, as SVG")
+    parser.add_argument("--release", action="store_true", help="run the last release's too")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
@@ -77,9 +79,11 @@ def main() -> int:
     results, broken = [], []
     for name in options.names or NAMES:
         command = [sys.executable, "-m", "benchmarks", "--here", name, *["--quick"] * options.quick]
+        before = release.results_of_release(name, options.quick) if options.release else {}
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
             for line in child.stdout or ():
-                results.append(Result(**json.loads(line)))
+                new = Result(**json.loads(line))
+                results.append(release.beside(new, before[new.name]) if new.name in before else new)
                 print(describe(results[-1]), file=report, flush=True)
         broken += [name] * bool(child.returncode)
     if options.json:

@@ -14,6 +14,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+from benchmarks import scaling
 from benchmarks.harness import compare, cpu_seconds, interleave, two_cpus
 from benchmarks.peers import numbers_from, pin, udp_peer
 from tests.support.daemon import PORT, prepared, running
@@ -76,7 +77,7 @@ def starting(provider, rounds):
 
 
 def own_megabytes(pid):
-    """Resident, without the named shared memory: pools, rings, counters and accounts."""
+    """Resident, without the named shared memory: pools, rings, counters and status blocks."""
     total = 0
     for region in re.split(r"\n(?=[0-9a-f]+-)", Path(f"/proc/{pid}/smaps").read_text()):
         if "/dev/shm/tiled-" not in region.partition("\n")[0]:
@@ -199,5 +200,7 @@ def run(quick):
         yield from idling(provider, 2 if quick else 5)
     with Namespace() as host:
         yield from overload(host, rounds)
+    for provider in ["xdp"] if quick else ["xdp", "socket"]:
+        yield from scaling.run(provider, rounds)
     if not quick:
         yield many_channels(rounds)

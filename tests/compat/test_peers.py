@@ -2,11 +2,14 @@
 
 import signal
 from contextlib import ExitStack
+from socket import AF_INET
 
 import pytest
 
 from tests.compat.versions import HERE
-from tests.support.daemon import PORT
+from tests.daemon.test_supervision import managed
+from tests.support.daemon import PORT, prepared
+from tests.support.rig import HOST, veth_rig
 from tests.support.waiting import wait_until
 
 PROGRAMS = HERE / "programs"
@@ -89,3 +92,28 @@ def test_todays_daemon_adopts_the_releases_memory_under_live_consumers(
         in_c.send_signal(signal.SIGINT)
         assert in_c.finish() == "4 answered, 0 lost"
         assert "Traceback" not in daemon.log
+
+
+@pytest.mark.parametrize("mtu", [1500, 3000])
+def test_the_releases_xdp_pools_and_stored_sockets_serve_on(release, today, mtu):
+    """The release sized those pools by another rule, and gave its sockets longer names."""
+    with (
+        veth_rig("xdp", mtu=mtu) as rig,
+        prepared(rig, depth=64) as daemon,
+        managed(daemon) as manager,
+        rig.peer.socket() as peer,
+    ):
+        to = HOST[AF_INET], PORT
+        with release.start_daemon(daemon).attach() as consumer:
+            peer.sendto(b"before", to)
+            wait_until(lambda: daemon.books().published)
+            segments, names = daemon.segments(), set(manager.stored)
+            daemon.stop()
+            peer.sendto(b"between", to)
+            today.start_daemon(daemon)
+            wait_until(lambda: daemon.books().published == 2)
+            peer.sendto(b"after", to)
+            got = [consumer.recvfrom(timeout=10)[0] for _ in range(3)]
+            assert got == [b"before", b"between", b"after"] and daemon.segments() == segments
+            assert daemon.settled_books().rx_packets == {"fast": 2, "kernel": 1}
+            wait_until(lambda: len(manager.stored) == 2 and names.isdisjoint(manager.stored))

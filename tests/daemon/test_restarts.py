@@ -246,7 +246,7 @@ def test_sigterm_sends_what_was_accepted_and_leaves_nothing(provider):
             channel.send_batch([b"parting"] * 400, ("192.0.2.2", 7000))
             assert daemon.stop() == 0
             assert [peer.recv(10) for _ in range(400)] == [b"parting"] * 400
-        assert "Removed 2 segments" in daemon.command("clean").stdout  # its account, and the books
+        assert "Removed 2 segments" in daemon.command("clean").stdout  # its status, the counters
         daemon.start().attach().close()
         assert daemon.stop() == 0 and is_gone(worker)
         assert not daemon.segments() and not os.listdir(daemon.run_dir)

@@ -162,7 +162,7 @@ def test_transparent_huge_pages_will_do(write, monkeypatch, setting, collapses, 
 
 
 def test_low_limits_on_socket_buffers_are_named(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(host_checks.privileges, "missing", list)
+    monkeypatch.setattr(host_checks, "missing", list)
     write({"proc/sys/net/core/rmem_max": 212992, "proc/sys/net/core/wmem_max": 1 << 30})
     (finding,) = host_checks.socket_buffers(tmp_path / "proc")
     assert finding.cure == "sudo sysctl net.core.rmem_max=16777216"

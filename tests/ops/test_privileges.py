@@ -47,7 +47,7 @@ def test_what_the_process_lacks_is_reported_and_passed_over():
     script = "become(None, ['net_raw', 'bpf']); print(*missing(['bpf', 'net_raw', 'chown']))"
     assert output_of(IMPORTS, script, prefix=prefix) == ["bpf", "chown"]
     refused = run_python(IMPORTS, "become('nobody', [])", prefix=prefix)
-    assert "Start tiled as root or as that user" in refused.stderr
+    assert "without CAP_SETUID. Grant that, start tiled as that user" in refused.stderr
 
 
 @pytest.mark.parametrize("user", ["no such user", "", "a\0b", "4294967295"])

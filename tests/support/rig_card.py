@@ -51,5 +51,7 @@ def card_rig(card, *, mtu=1500, **settings):
             with host.entered():
                 if describe(index).queues.receive < settings.get("tiles", 1):
                     pytest.skip(f"{card} has too few queues")
+            if card == "igb":  # QEMU's model makes IP fragments of what it should make datagrams
+                host.run("ethtool", "-K", "eth0", "tx-udp-segmentation", "off")
             settings = {"provider": "xdp", **settings}
             yield CardRig(host, peer, "eth0", "wire0", settings, card=card).bring_up(mtu)

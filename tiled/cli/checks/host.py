@@ -152,11 +152,13 @@ def open_files(config: Config) -> Iterator[Finding]:
     tiles = sum(each.tiles for each in config.interface) or 1
     sockets = sum(len(each.ports) * (2 * tiles + len(each.groups)) for each in config.channel)
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    text = f"the ports take up to {sockets} sockets, and the limit is {limit}"
-    if sockets + SPARE_DESCRIPTORS <= limit:
+    rings = tiles * sum(each.shards for each in config.channel)
+    needed = sockets + rings + SPARE_DESCRIPTORS
+    text = f"the channels take up to {sockets} sockets and {rings} rings, and the limit is {limit}"
+    if needed <= limit:
         yield Finding("open files", "ok", text)
     else:
-        cure = f"sudo prlimit --pid $$ --nofile={2 * (sockets + SPARE_DESCRIPTORS)}"
+        cure = f"sudo prlimit --pid $$ --nofile={2 * needed}"
         yield Finding("open files", "problem", f"{text}. {UNIT_NOTE}", cure)
 
 

@@ -1,11 +1,11 @@
 """What pyverbs keeps to itself: its objects' C structs, and through them the queues' addresses."""
 
 import ctypes
-import functools
 import os
 from typing import Any, Final, TypeVar
 
 from tiled.errors import ResourceError
+from tiled.jit import once
 from tiled.jit.layout import I32, I64, U32, Array, Layout, address_of, array
 from tiled.providers.mlx5.library import pyverbs
 
@@ -105,7 +105,7 @@ def struct_of(thing: Any, layout: type[Record], **known: int) -> Record:
     )
 
 
-@functools.cache
+@once
 def _library(name: str) -> ctypes.CDLL:
     pyverbs()  # the name then finds the copy that pyverbs has loaded
     return ctypes.CDLL(name)

@@ -1,6 +1,5 @@
 """Finds pyverbs, which comes from the host's distribution because it must match libibverbs."""
 
-import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -14,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any, Final
 
 from tiled.errors import ResourceError
+from tiled.jit import once
 
 # Where distributions put it. A virtual environment does not look there by itself.
 SYSTEM_FOLDERS: Final = (
@@ -57,7 +57,7 @@ def _import_package(folder: Path) -> None:
     sys.modules.setdefault("pyverbs", importlib.util.module_from_spec(spec))
 
 
-@functools.cache
+@once
 def pyverbs() -> Any:
     """Its modules as attributes, such as `pyverbs().qp.QP`."""
     folder = find_pyverbs()

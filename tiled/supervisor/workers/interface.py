@@ -391,7 +391,7 @@ class Interface:
         return {}
 
     def upstream_losses(self) -> Counter[str]:
-        """Since the daemon opened. A card's own counters start again when it is reset."""
+        """Since the daemon started. A card's own counters start again when it is reset."""
         for reason, count in self._read_card_losses().items():
             before = self._card_losses.get(reason, 0)
             self._losses[reason] += count - before if count >= before else count
