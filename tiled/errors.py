@@ -34,7 +34,7 @@ class InUse(TiledError, OSError):
 
 
 class BadKeys(InUse, ConfigError):
-    """A mistake in the keys of `bind` that the daemon reports as InUse. Never on the wire."""
+    """Keys of `bind` that contradict each other. Older clients know it only as InUse."""
 
 
 class VersionMismatch(TiledError, OSError):

@@ -136,6 +136,8 @@ def test_odd_frames_are_delivered_exactly_when_the_kernel_delivers_them(provider
 def test_tshark_finds_nothing_wrong_with_what_we_send(provider, tmp_path):
     tshark, count = need_tool("tshark"), 150
     with rig_for(provider) as rig, running(rig, ttl=9, dscp=46) as daemon, echoing(daemon):
+        if provider == "xdp":  # or the veth would leave the sum to a card that never comes
+            rig.host.run("ethtool", "-K", rig.interface, "tx", "off")
         frames = []
         for family in AF_INET, AF_INET6:
             with rig.peer.socket(family) as client:

@@ -43,8 +43,8 @@ def longest_fast(mtu):
 
 
 def pings(rig, size, count=1):
-    command = "ping", "-qA", f"-c{count}", "-W2", "-Mdo", f"-s{size}", HOST[AF_INET]
-    return f" {count} received" in rig.peer.run(*command, check=False).stdout
+    command = "ping", "-qA", f"-c{count}", "-w4", "-i3", "-Mdo", f"-s{size}", HOST[AF_INET]
+    return f" {count} received, 0% packet loss" in rig.peer.run(*command, check=False).stdout
 
 
 def check_host(rig, mtu=1500):

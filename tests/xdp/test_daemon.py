@@ -13,6 +13,7 @@ from scapy.layers.inet import IP, UDP, IPOption_NOP
 from scapy.layers.l2 import Ether
 
 from tests.daemon.test_echo import NOISE, exchange, payloads
+from tests.daemon.test_supervision import on_start
 from tests.support.daemon import PORT, TILED, prepared, running
 from tests.support.needs import need_tool, size
 from tests.support.programs import echoing
@@ -103,6 +104,22 @@ def test_jumbo_frames_and_fragmented_datagrams_come_back_whole(mode):
                     echo(peer, bytes(at * 7 % 251 for at in range(length)))
         books = daemon.settled_books()
         assert not (books.rx_dropped + books.tx_dropped + books.upstream_dropped)
+
+
+def test_jumbo_frames_leave_in_aligned_pieces_where_the_card_finishes_no_checksums():
+    as_other_drivers = """
+        from tiled.providers.xdp.drivers import DRIVERS
+        DRIVERS["veth"] = DRIVERS["veth"]._replace(sums_copied_frames=False)
+    """
+    with veth_rig("xdp", mtu=9000) as rig, prepared(rig, depth=64) as daemon:
+        on_start(daemon, as_other_drivers)
+        with echoing(daemon.start()), rig.peer.socket() as peer:
+            assert daemon.status()["interfaces"][0]["offloads"] == ["multi-buffer"]
+            wait_for_the_fast_path(rig, daemon)
+            before = daemon.settled_books().tx_packets["fast"]
+            for length in 4054, 4055, 4340, 8150, 8151, 8972:
+                echo(peer, bytes(at * 7 % 251 for at in range(length)))
+            assert daemon.settled_books().tx_packets["fast"] == before + 6
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -74,14 +74,17 @@ class Report(Message):
 class Refused(Message):
     error: str  # the name of a class in tiled.errors
     message: str
+    bad_keys: bool | msgspec.UnsetType = msgspec.UNSET  # an InUse that is a ConfigError too
 
     @classmethod
     def because(cls, error: errors.TiledError) -> "Refused":
+        if isinstance(error, errors.BadKeys):
+            return cls(errors.InUse.__name__, str(error), bad_keys=True)
         kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
         return cls(kind.__name__, str(error))
 
     def exception(self) -> errors.TiledError:
-        kind = getattr(errors, self.error, None)
+        kind = errors.BadKeys if self.bad_keys is True else getattr(errors, self.error, None)
         known = isinstance(kind, type) and issubclass(kind, errors.TiledError)
         error: errors.TiledError = kind(self.message) if known else errors.TiledError(self.message)  # type: ignore[misc]
         return error

@@ -12,10 +12,10 @@ from tiled.client.address import Address
 from tiled.client.batch import Batch
 from tiled.client.connection import Connection, deadline_after
 from tiled.client.control import RunDir
-from tiled.client.keys import are_wrong_alone, plain_keys
+from tiled.client.keys import plain_keys
 from tiled.client.port import Port
 from tiled.client.sending import Payloads, headers_of, payloads_of
-from tiled.errors import BadKeys, ConfigError, InUse, Timeout
+from tiled.errors import ConfigError, Timeout
 
 Buffer = Any  # whatever has contiguous bytes; Python 3.11 has no name for that
 Place = tuple[Any, ...]  # (host, port)
@@ -274,10 +274,4 @@ def bind(
 
     `keys` are those of a `[[channel]]`.
     """
-    given = plain_keys(port, keys)
-    try:
-        return Channel(Connection(run_dir, Bind(given), timeout, reconnect))
-    except InUse as error:
-        if are_wrong_alone(given, run_dir):
-            raise BadKeys(*error.args) from None
-        raise
+    return Channel(Connection(run_dir, Bind(plain_keys(port, keys)), timeout, reconnect))

@@ -10,7 +10,7 @@ from typing import Any
 from tiled.config import Config
 from tiled.config.consistency import check_channels, check_totals, ports_counted
 from tiled.config.values import Invalid
-from tiled.errors import ConfigError, InUse
+from tiled.errors import BadKeys, ConfigError, InUse
 from tiled.supervisor.state import consumers
 from tiled.supervisor.state.access import Access, Credentials
 from tiled.supervisor.state.model import Change, Consumer, Lane, OpenChannel, State
@@ -23,6 +23,10 @@ def first_lanes(channel: OpenChannel) -> list[Lane]:
 def check_bound(state: State, channel: OpenChannel, user: Credentials) -> None:
     """Whether `user` may open this channel beside the others."""
     config, limit = channel.config, state.access.config.user_channels
+    try:
+        check_channels([config], len(state.interfaces))
+    except Invalid as error:
+        raise BadKeys(str(error)) from None
     if state.channel_counts[user.uid] >= limit and not user.is_admin:
         raise InUse(
             f"user {user.uid} has {limit} channels, which is user_channels. "

@@ -129,10 +129,16 @@ def describe(xsk: Socket, start: int, length: int, options: int) -> None:
 
 @routine
 def describe_in_pieces(own: Queues, xsk: Socket, start: int, length: int, options: int) -> None:
-    """The short piece goes first: in copy mode each later one costs a page, however short."""
+    """The short piece goes first where it may: in copy mode each later one costs a page.
+
+    It may only with checksums, whose pool is registered as unaligned. Elsewhere the kernel skips
+    a piece that crosses a chunk's end.
+    """
     pieces = (length + own.piece - 1) // own.piece
     raw.store8(own.pieces_out + (start - own.send_area) // own.buffer_size, pieces)
-    size = max(length - (pieces - 1) * own.piece, HEADER_ROOM)
+    size = own.piece
+    if own.state.offloads_checksum:
+        size = max(length - (pieces - 1) * own.piece, HEADER_ROOM)
     for _ in range(pieces - 1):
         describe(xsk, start, size, options | CONTINUED)
         start, length, size, options = start + size, length - size, own.piece, 0
