@@ -233,7 +233,12 @@ def junk_requests(rng):
 def test_junk_or_silence_on_the_control_socket_harms_no_one_else(host):
     with running(host, depth=64) as daemon, daemon.attach() as honest, ExitStack() as stack:
         daemon.command("route", LOOPBACK, timeout=240)  # the mirror's descriptors stay
-        descriptors = len(os.listdir(f"/proc/{daemon.process.pid}/fd"))
+
+        def descriptors():
+            """Beyond one for each segment: some junk leaves a name with its place."""
+            return len(os.listdir(f"/proc/{daemon.process.pid}/fd")) - len(daemon.segments())
+
+        before = descriptors()
         for _ in range(50):
             stack.enter_context(control.connect(daemon.run_dir)[0])
         for request in junk_requests(random.Random(4)):
@@ -246,7 +251,7 @@ def test_junk_or_silence_on_the_control_socket_harms_no_one_else(host):
         assert read_numbers(honest, 5) == list(range(5))
         assert daemon.status()["refused_requests"] > 100
         # The silent ones are shown the door too.
-        wait_until(lambda: len(os.listdir(f"/proc/{daemon.process.pid}/fd")) <= descriptors)
+        wait_until(lambda: descriptors() <= before)
 
 
 def test_another_protocol_version_is_named(host):

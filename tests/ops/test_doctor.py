@@ -64,7 +64,9 @@ def test_every_lack_is_reported_at_once_with_its_cure():
             daemon, *limits, "setpriv", "--bounding-set=-all,+dac_read_search"
         )
     assert status == 1
-    assert "+net_raw,+net_admin,+bpf,+net_bind_service" in findings["capabilities"]["cure"]
+    lacks = findings["capabilities"]  # as root, whom no command would help
+    assert "CAP_NET_RAW, CAP_NET_ADMIN, CAP_BPF, CAP_NET_BIND_SERVICE" in lacks["text"]
+    assert "container or unit" in lacks["text"] and lacks["cure"] is None
     assert "--memlock=unlimited" in findings["locked memory"]["cure"]
     assert "1096 sockets" in findings["open files"]["text"]
 
