@@ -8,14 +8,15 @@ import statistics
 import subprocess
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from socket import AF_INET, AF_INET6
 
 import pytest
 
 from tests.daemon.test_echo import NOISE, exchange, payloads
+from tests.daemon.test_restarts import in_thread
 from tests.support.daemon import PORT, TILED, prepared, running
-from tests.support.programs import echoing, program
+from tests.support.programs import program
 from tests.support.rig import HOST, PEER
 from tests.support.rig_card import PLUGGED_IN, card_rig
 from tests.support.waiting import wait_until
@@ -30,16 +31,26 @@ NOBODY = 65534
 
 def mode_of(card, mtu):
     """As docs/xdp.md has it."""
-    if card == "e1000e" or (card == "vmxnet3" and KERNEL < (6, 12)):
+    if mtu == 9000 or card == "e1000e" or (card == "vmxnet3" and KERNEL < (6, 12)):
         return "generic"
-    if mtu == 9000:
-        return "copy" if card.startswith("virtio") and KERNEL >= (6, 12) else "generic"
     return "zero-copy" if card != "vmxnet3" and KERNEL >= (6, 18) else "copy"
 
 
 def longest_fast(mtu):
     """Before multi-buffer, one chunk is all that a frame can have."""
     return min(mtu, mtu if KERNEL >= (6, 6) else 4096 - 256 - 18) - 28
+
+
+@contextmanager
+def echoing(daemon, **options):
+    """In a thread, since another interpreter takes ten seconds to start here."""
+
+    def echo(stop):
+        while not stop.is_set():
+            channel.reply(channel.recv_batch(timeout=0.5))
+
+    with daemon.attach(**options) as channel, in_thread(echo):
+        yield
 
 
 def pings(rig, size, count=1):
@@ -122,6 +133,9 @@ def the_kernel_has_no_complaint():
 @pytest.mark.parametrize("mtu", [1500, 3000, 9000])
 def test_echoes_beside_the_hosts_own_traffic(card, mtu):
     with card_rig(card, mtu=mtu) as rig:
+        wait_until(lambda: pings(rig, 56), PATIENCE, "the link")
+        if (card, mtu) == ("vmxnet3", 9000) and not pings(rig, mtu - 28):
+            pytest.skip("QEMU's vmxnet3 carries no such frame, even without tiled")
         check_host(rig, mtu)
         with running(rig) as daemon, echoing(daemon):
             worker, (interface,) = daemon.worker_pid(), daemon.status()["interfaces"]
@@ -168,13 +182,13 @@ def test_the_card_survives_kills_and_flaps_and_tiled_comes_back(card):
         with echoing(daemon, reconnect=PATIENCE):
 
             def check_both():
-                check_host(rig)
+                """Some drivers reset the link as a program comes, so the host's turn is last."""
+                wait_until(lambda: mode_in(daemon) == mode_of(card, 1500), PATIENCE)
                 wait_for_echoes(rig, daemon)
-                assert mode_in(daemon) == mode_of(card, 1500)
+                check_host(rig)
 
             check_both()
             os.kill(worker := daemon.worker_pid(), signal.SIGKILL)
-            check_host(rig)
             wait_until(lambda: daemon.worker_pid() not in (None, worker), PATIENCE)
             check_both()
 

@@ -58,6 +58,7 @@ def test_auto_takes_zero_copy_only_where_it_is_safe(device, mode, stride, max_fr
         card("hv_netvsc", (6, 12), reported=NATIVE),
         card("ena", (5, 10), queues=Queues(2, 2, 8, True)),
         card("ixgbevf", (6, 1)),
+        card("virtio_net", (6, 18), 9000, CHAINING),
         card("brand_new", (7, 3), reported=Features(False, False, False)),
     ],
 )

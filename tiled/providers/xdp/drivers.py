@@ -29,6 +29,8 @@ class Driver(NamedTuple):
 
     needs_half_its_queues: bool = False  # it keeps the other half for XDP to send on
     adds_queues: bool = False  # a pair for each CPU while it has a program, if it has that many
+    # In native mode it drops frames above `largest_mtu` that land in buffers from before that.
+    keeps_old_buffers: bool = False
     refuses_merging: bool = False  # LRO and hardware GRO must be off
     passes_program_on: bool = False  # to a VF, whose frames our sockets reject with no count
 
@@ -125,12 +127,13 @@ DRIVERS: Final = {
     ),
     "vif": Driver("xennet_run_xdp", paravirtual=True),
     "virtio_net": Driver(
-        "virtnet_xdp_set, virtnet_xsk_pool_enable, virtnet_xsk_pool_disable, virtnet_xsk_wakeup",
+        "virtnet_xdp_set, mergeable_xdp_get_buf, virtnet_xsk_{pool_enable,pool_disable,wakeup}",
         largest_mtu=3506,
         multi_buffer=(6, 12),
         zero_copy=(6, 18),
         needs_dma_api=True,
         adds_queues=True,
+        keeps_old_buffers=True,
         unfinished_checksums=True,
     ),
     "vmxnet3": Driver("vmxnet3_xdp_set", native=(6, 12), largest_mtu=3494),

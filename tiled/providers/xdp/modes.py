@@ -94,14 +94,28 @@ def _too_long_for_zero_copy(device: Device) -> Iterator[Advice]:
         yield _lower_mtu(device, mtu, "zero copy")
 
 
+def _reason_for_generic(device: Device) -> Advice | None:
+    """Why `auto` stays out of a native mode that the driver would grant."""
+    known, driver = device.known, device.driver
+    if known.passes_program_on:
+        text = f"native XDP on {driver} would leave its VF's frames to the kernel"
+        return Advice(f'{text} (with no VF, set xdp_mode = "copy")')
+    if known.keeps_old_buffers and device.mtu > known.largest_mtu and device.features.multi_buffer:
+        text = (
+            f"native XDP on {driver} would drop the host's jumbo frames too, until each queue has "
+            'used up its old buffers (to accept that, set xdp_mode = "copy")'
+        )
+        return Advice(text, f"ip link set {device.quoted} mtu {known.largest_mtu}")
+    return None
+
+
 def obstacles(device: Device, mode: Mode, *, named: bool) -> list[Advice]:
     """Why the mode will not work, or why `auto` does not take it."""
     if mode == "generic":
         return []
     found = list(native_obstacles(device))
-    if device.known.passes_program_on and not named:
-        text = f"native XDP on {device.driver} would leave its VF's frames to the kernel"
-        return [Advice(f'{text} (with no VF, set xdp_mode = "copy")')]
+    if not named and (reason := _reason_for_generic(device)):
+        return [reason]
     return found if found or mode == "copy" else list(_zero_copy_obstacles(device))
 
 
@@ -113,7 +127,7 @@ def _is_worth_trying(device: Device, mode: Mode, *, named: bool) -> bool:
         return False
     if not named:
         is_known_safe = mode == "copy" or not obstacles(device, mode, named=False)
-        return is_known_safe and not device.known.passes_program_on
+        return is_known_safe and not _reason_for_generic(device)
     return mode == "copy" or not any(_too_long_for_zero_copy(device))
 
 
