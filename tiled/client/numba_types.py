@@ -25,10 +25,13 @@ from tiled.jit.lowering import POINTER
 
 BATCH_FIELDS: Final = ("context", "session", "packets", "count", "origin", "generation")
 
+_INLINED_FROM: Final = ("abi", "client", "jit", "ring", "wire")
+
 
 def _revision() -> str:
     """In the types' names, so that numba's cache misses once the code that it inlined changes."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    folders = (Path(__file__).parents[1] / each for each in _INLINED_FROM)
+    sources = b"".join(path.read_bytes() for each in folders for path in sorted(each.rglob("*.py")))
     return hashlib.sha256(sources).hexdigest()[:12]
 
 

@@ -62,7 +62,7 @@ class Request:
         except StopIteration as done:
             view: View = done.value
             return view
-        except ChannelClosed:  # a reload changed the channel while the daemon prepared its answer
+        except ChannelClosed:  # an older daemon's answer, if a reload overtook the request
             self._connect(self.run_dir)
         return None
 

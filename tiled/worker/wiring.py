@@ -261,7 +261,7 @@ class Wiring:
                 asleep = address_of(ConsumerControl.at(memory[1].address).asleep)
                 runner.set(producer, cursor=address_of(control.cursor), asleep=asleep)
                 runner.set(producer, doorbell=doorbell, woken_for=0)
-        else:  # it may only be sending, and then a doorbell that nobody holds tells it the news
+        else:  # make a send-only consumer ring its doorbell: the write fails, and it reconnects
             mine.parked.store(mine.parked.load() + 1)
         if producer is not None:
             runner.post(layout.PROTECT, address_of(producer), address_of(mine))
