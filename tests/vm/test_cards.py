@@ -133,9 +133,7 @@ def the_kernel_has_no_complaint():
 @pytest.mark.parametrize("mtu", [1500, 3000, 9000])
 def test_echoes_beside_the_hosts_own_traffic(card, mtu):
     with card_rig(card, mtu=mtu) as rig:
-        wait_until(lambda: pings(rig, 56), PATIENCE, "the link")
-        if (card, mtu) == ("vmxnet3", 9000) and not pings(rig, mtu - 28):
-            pytest.skip("QEMU's vmxnet3 carries no such frame, even without tiled")
+        wait_until(lambda: pings(rig, mtu - 28), PATIENCE, "the link")
         check_host(rig, mtu)
         with running(rig) as daemon, echoing(daemon):
             worker, (interface,) = daemon.worker_pid(), daemon.status()["interfaces"]

@@ -16,7 +16,7 @@ from tiled.host.netlink import HEADER, Netlink, attributes
 RTM_GETLINK: Final = 18
 LINK_HEAD: Final = struct.Struct("=2xHiI4x")  # struct ifinfomsg: hardware type, index, flags
 IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_LINK, IFLA_MASTER, IFLA_LINKINFO = 1, 3, 4, 5, 10, 18
-IFLA_LINK_NETNSID: Final = 37
+IFLA_LINK_NETNSID, IFLA_CARRIER_DOWN_COUNT = 37, 48
 INFO_KIND, INFO_DATA, INFO_SLAVE_KIND, INFO_SLAVE_DATA = 1, 2, 4, 5
 VLAN_ID, VLAN_EGRESS_QOS, VLAN_PROTOCOL = 1, 3, 5
 GRE_LINK, GRE_IFLAGS, GRE_OFLAGS, GRE_IKEY, GRE_OKEY, GRE_LOCAL, GRE_REMOTE = range(1, 8)
@@ -170,6 +170,12 @@ def message_of(index: int) -> bytes:
     """Raises OSError as the kernel says."""
     with Netlink() as kernel:
         return kernel.request(RTM_GETLINK, LINK_HEAD.pack(0, index, 0))[0]
+
+
+def carrier_losses(kernel: Netlink, index: int) -> int:
+    """How often the link has lost its carrier, as it does in a reset too."""
+    (message,) = kernel.request(RTM_GETLINK, LINK_HEAD.pack(0, index, 0))
+    return _number(attributes_of(message), IFLA_CARRIER_DOWN_COUNT)
 
 
 class HostLinks:

@@ -12,6 +12,8 @@ from typing import Final
 
 from tiled.config.schema import InterfaceConfig
 from tiled.errors import ResourceError
+from tiled.host.links import carrier_losses
+from tiled.host.netlink import Netlink
 from tiled.providers.base import (
     Advice,
     Card,
@@ -78,6 +80,12 @@ class XdpCard:
         # With its maps empty the program passes everything, and some drivers want it there first.
         self._devices = [self._attach(stack, device, setup) for device in setup.devices]
         setup = setup._replace(devices=self._devices)
+        self._kernel = stack.enter_context(Netlink())
+        self._resets = {
+            device: carrier_losses(self._kernel, device.index)
+            for device in self._devices
+            if device.known.forgets_program and setup.mode != "generic"
+        }
         self.tile_sockets = [
             TileSockets(socket_stack, number, memory, setup)
             for number, memory in enumerate(memories)
@@ -189,6 +197,13 @@ class XdpCard:
             xsk.notice_driver_queue()
         with suppress(OSError):  # a card that is being reset
             self._update_clocks()
+        for device, resets in self._resets.items():
+            try:
+                was_reset = carrier_losses(self._kernel, device.index) != resets
+            except OSError as error:
+                raise CardFault(self.explain(0)) from error
+            if was_reset:
+                raise CardFault(f"{device.name} was reset, and {device.driver} forgets XDP then")
         for device in self._devices:
             queues = device.queues
             with suppress(OSError):  # renamed, or being reset: its sockets say if it is gone

@@ -31,6 +31,7 @@ class Driver(NamedTuple):
     adds_queues: bool = False  # a pair for each CPU while it has a program, if it has that many
     # In native mode it drops frames above `largest_mtu` that land in buffers from before that.
     keeps_old_buffers: bool = False
+    forgets_program: bool = False  # at each reset, though the kernel still lists it
     refuses_merging: bool = False  # LRO and hardware GRO must be off
     passes_program_on: bool = False  # to a VF, whose frames our sockets reject with no count
 
@@ -136,7 +137,12 @@ DRIVERS: Final = {
         keeps_old_buffers=True,
         unfinished_checksums=True,
     ),
-    "vmxnet3": Driver("vmxnet3_xdp_set", native=(6, 12), largest_mtu=3494),
+    "vmxnet3": Driver(
+        "vmxnet3_xdp_set, vmxnet3_rq_cleanup_all",
+        native=(6, 12),
+        largest_mtu=3494,
+        forgets_program=True,
+    ),
 }
 
 
