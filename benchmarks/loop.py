@@ -73,8 +73,8 @@ def theirs(bare, size):
     library, word = ctypes.CDLL(str(build_c("loop_peer.c", "-shared"))), ctypes.c_int64
     library.peer_open.restype = library.peer_run.restype = word
     peer = word(library.peer_open(ctypes.byref(bare.queue), PORT, word(max(size, 1472))))
-    for outlet in bare.wiring.outlets():
-        ring = outlet.slots, outlet.mask + 1, outlet.base, outlet.stride
+    for producer in bare.wiring.producers():
+        ring = producer.slots, producer.mask + 1, producer.base, producer.stride
         library.peer_add_ring(peer, PORT, *map(word, ring))
     return lambda batches: library.peer_run(peer, word(batches))
 

@@ -15,17 +15,17 @@ enum { HARDWARE_TIME = 1, TO_MANY = 8, CHECKSUM_GOOD = 1 << 8, UNUSABLE = 3 << 1
 struct queue { int64_t state[2]; uint8_t **chunks; uint64_t mask, position, length, flags; };
 struct frame { uint8_t *chunk, *start; uint32_t length, flags; int64_t timestamp; };
 struct slot { _Atomic int64_t sequence; int64_t timestamp; uint64_t place, shape; };
-struct outlet {
+struct producer {
     int64_t head, limit, announced, mask, stride;
     struct slot *slots;
     uint8_t *base;
-    struct outlet *next, *next_touched;
+    struct producer *next, *next_touched;
     _Alignas(64) _Atomic int64_t shown;
 };
-struct binding { int64_t interface, max_datagram; struct outlet *outlets; };
+struct binding { int64_t interface, max_datagram; struct producer *producers; };
 struct tile {
     struct queue *queue;
-    struct outlet *touched;
+    struct producer *touched;
     int64_t interface, received, published, dropped, bytes, batches[10];
     struct frame frames[BATCH];
     struct binding *ports[1 << 16];
@@ -59,12 +59,12 @@ static inline int checksums_hold(const uint8_t *ip, uint32_t udp_length)
     return is_intact(sum(ip, 20)) && (!load16(ip + 26) || is_intact(pseudo + sum(ip + 20, udp_length)));
 }
 
-static inline void fill_slots(struct outlet *outlet, struct frame *frames, int count,
+static inline void fill_slots(struct producer *producer, struct frame *frames, int count,
                               uint64_t interface, uint64_t flags, int64_t now, int swaps)
 {
-    int64_t sequence = outlet->head, mask = outlet->mask;
-    struct slot *slots = outlet->slots;
-    uint8_t *base = outlet->base;
+    int64_t sequence = producer->head, mask = producer->mask;
+    struct slot *slots = producer->slots;
+    uint8_t *base = producer->base;
     uint64_t shape = (uint64_t)HEADERS << 16 | (uint64_t)HEADERS << 32 | 28ull << 48 | flags << 56;
     for (struct frame *frame = frames; frame < frames + count; frame++, sequence++) {
         struct slot *slot = &slots[sequence & mask];
@@ -85,7 +85,7 @@ static inline void fill_slots(struct outlet *outlet, struct frame *frames, int c
         slot->shape = shape + length;
         atomic_store_explicit(&slot->sequence, sequence, memory_order_release);
     }
-    outlet->head = sequence;
+    producer->head = sequence;
 }
 
 /* How many frames from here on are sound, and for the same address and port as the first. */
@@ -128,17 +128,17 @@ static inline int take_run(struct tile *tile, struct frame *frames, int limit, i
                     : measure_run(tile, frames, limit, binding->max_datagram, 1);
     uint64_t flags = (frames->flags & HARDWARE_TIME) | (frames->start[0] & 1) * TO_MANY;
     int most = 0;
-    for (struct outlet *outlet = binding->outlets; outlet && count; outlet = outlet->next) {
-        if (unlikely(outlet->limit - outlet->head < count))
+    for (struct producer *producer = binding->producers; producer && count; producer = producer->next) {
+        if (unlikely(producer->limit - producer->head < count))
             continue;
-        if (outlet->head == outlet->announced) {
-            outlet->next_touched = tile->touched;
-            tile->touched = outlet;
+        if (producer->head == producer->announced) {
+            producer->next_touched = tile->touched;
+            tile->touched = producer;
         }
-        if (outlet->stride)
-            fill_slots(outlet, frames, count, tile->interface, flags, now, 0);
+        if (producer->stride)
+            fill_slots(producer, frames, count, tile->interface, flags, now, 0);
         else
-            fill_slots(outlet, frames, count, tile->interface, flags, now, 1);
+            fill_slots(producer, frames, count, tile->interface, flags, now, 1);
         most = count;
     }
     tile->published += most;
@@ -167,9 +167,9 @@ static void receive_batch(struct tile *tile)
         tile->dropped += !taken;
     }
 
-    for (struct outlet *outlet = tile->touched; outlet; outlet = outlet->next_touched) {
-        outlet->announced = outlet->head;
-        atomic_store_explicit(&outlet->shown, outlet->head, memory_order_release);
+    for (struct producer *producer = tile->touched; producer; producer = producer->next_touched) {
+        producer->announced = producer->head;
+        atomic_store_explicit(&producer->shown, producer->head, memory_order_release);
     }
     tile->touched = NULL;
     atomic_thread_fence(memory_order_seq_cst);
@@ -192,10 +192,10 @@ struct tile *peer_open(struct queue *queue, int port, int64_t max_datagram)
 void peer_add_ring(struct tile *tile, int port, struct slot *slots, int64_t depth, uint8_t *base,
                    int64_t stride)
 {
-    struct outlet *outlet = aligned_alloc(64, sizeof *outlet);
-    *outlet = (struct outlet){.limit = INT64_MAX, .mask = depth - 1, .stride = stride,
-                              .slots = slots, .base = base, .next = tile->ports[port]->outlets};
-    tile->ports[port]->outlets = outlet;
+    struct producer *producer = aligned_alloc(64, sizeof *producer);
+    *producer = (struct producer){.limit = INT64_MAX, .mask = depth - 1, .stride = stride,
+                              .slots = slots, .base = base, .next = tile->ports[port]->producers};
+    tile->ports[port]->producers = producer;
 }
 
 int64_t peer_run(struct tile *tile, int64_t batches)

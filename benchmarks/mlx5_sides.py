@@ -20,7 +20,7 @@ from tiled.providers.mlx5.selftest.frames import Datagram, packed
 from tiled.providers.mlx5.selftest.ours import open_ours
 from tiled.routing.answer import FAST
 from tiled.shm.mapping import Mapping
-from tiled.worker.layout import NEVER, Binding, Channel, RingProducer, Sender, Tile
+from tiled.worker.layout import NEVER, Binding, RingProducer, Sender, Tile, TileChannel
 
 DEPTH, BATCH, HEADERS, LAPS = 1024, 64, 42, 31
 SENDS = DEPTH // 2  # in one round: frames sent inline take more than one place in the queue
@@ -61,7 +61,7 @@ class OurSide:
         tile.batch, tile.interface = BATCH, link.index
         tile.max_frame, tile.epoch, tile.epoch_ends = needs.max_frame, 1, NEVER
         self.queues = Queues.at(tile.queues)
-        self.channel = Channel(max_datagram=link.mtu, shards=1)
+        self.channel = TileChannel(max_datagram=link.mtu, shards=1)
         self._add_ring(pool, ring.address, chunks[DEPTH : 2 * DEPTH])
         self._add_sender(template, records)
 

@@ -35,7 +35,7 @@ BATCH_BUCKETS: Final = 10  # up to 1, 2, 4, ... 256 packets, and more
 class Counters(Layout):
     """Packets are counted on the way in before they are counted on the way out.
 
-    So a killed tile leaves a difference, which `settle` counters. Bytes are those of UDP payloads.
+    So a killed tile leaves a difference, which `settle` counts. Bytes are those of UDP payloads.
     """
 
     header: Header

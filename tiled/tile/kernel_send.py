@@ -92,7 +92,7 @@ def send_gathered(tile: Tile, sender: Sender) -> None:
     """Make the call, and move the sender's tail past all that was sent or dropped."""
     outbox, counters, status = tile.outbox, Counters.at(tile.counters), TileStatus.at(sender.status)
     channel = TileChannel.at(sender.channel)
-    # If we die in the call, our successor skips these and counters them. None is sent twice.
+    # If we die in the call, our successor skips these and counts them. None is sent twice.
     counters.in_hand = outbox.used_vectors
     status.send_taken = outbox.outgoing[outbox.count - 1].note[END]
     done = 0

@@ -50,7 +50,7 @@ def apply_edits(tile: Tile) -> None:
             make_hot(tile, Sender.at(edit.target))
         elif edit.action == layout.REMOVE_SENDER:
             remove_sender(tile, Sender.at(edit.target))
-    tile.ready_count = 0  # an rx_socket may be gone
+    tile.ready_count = 0  # a socket may be gone
     tile.epoch += 1
     tile.applied.release(posted)
     while tile.paused.acquire():

@@ -183,7 +183,7 @@ class Tile(Layout):
     epoch_ends: I64
     generation: I64
     ready_count: I64
-    ready: Array[int] = array(I64, MAX_READY)  # rx_sockets that may hold more
+    ready: Array[int] = array(I64, MAX_READY)  # sockets that may hold more
 
     edits: I64 = new_line()
     edit_count: I64
