@@ -69,7 +69,9 @@ class OurSide:
         tile, slots = self.tile, ring + Ring.SIZE
         for index, chunk in enumerate(chunks):
             Slot.at(slots, index).chunk = chunk - pool >> CHUNK_SHIFT
-        self.producer = RingProducer(limit=NEVER, mask=DEPTH - 1, slots=slots, base=pool, ring=ring)
+        self.producer = RingProducer(
+            limit=NEVER, after_loss=NEVER, mask=DEPTH - 1, slots=slots, base=pool, ring=ring
+        )
         self.binding = Binding(channel=address_of(self.channel), port=OUR_PORT)
         self.channel.producers[0] = address_of(self.producer)
         tile.wildcards[2 * OUR_PORT] = address_of(self.binding)
@@ -86,6 +88,7 @@ class OurSide:
         ctypes.memmove(flow.key, records, ctypes.sizeof(flow.key))
         flow.channel, flow.epoch, flow.path = address_of(self.channel), 1, FAST
         flow.room, flow.header_length, flow.ip = self.channel.max_datagram, HEADERS, 14
+        flow.ident = address_of(self.tile.idents[0])
         flow.submit_flags, flow.template[:HEADERS] = SEND_CHECKSUM, template
 
     def receive_to_ring(self):

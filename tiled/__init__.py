@@ -29,12 +29,13 @@ from tiled.errors import (
 
 if TYPE_CHECKING:
     from tiled.client.address import Address
-    from tiled.client.batch import HARDWARE_TIME, KERNEL_PATH, Batch
+    from tiled.client.batch import AFTER_LOSS, HARDWARE_TIME, KERNEL_PATH, Batch
     from tiled.client.channel import Channel, attach, bind
     from tiled.client.embedded import Embedded, embedded
 
 __version__ = "0.1.0"
 __all__ = [
+    "AFTER_LOSS",
     "HARDWARE_TIME",
     "KERNEL_PATH",
     "AccessDenied",
@@ -65,7 +66,7 @@ __all__ = [
 # Loaded on first use, so that the daemon's processes do without NumPy.
 _HOMES = {
     "Address": "address",
-    **dict.fromkeys(("Batch", "HARDWARE_TIME", "KERNEL_PATH"), "batch"),
+    **dict.fromkeys(("Batch", "AFTER_LOSS", "HARDWARE_TIME", "KERNEL_PATH"), "batch"),
     **dict.fromkeys(("Channel", "attach", "bind"), "channel"),
     **dict.fromkeys(("Embedded", "embedded"), "embedded"),
 }

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
+from tiled.abi.layout import ICMP_ERRORS
 from tiled.abi.session import FULL, TOO_LARGE
 from tiled.client.channel import Buffer, Channel, Place, attach, port_of
 from tiled.client.port import STALLED_SECONDS
@@ -19,11 +20,15 @@ _READS_AT_ONCE: Final = 256  # and then the loop's other work has a turn
 _HIGH_WATER: Final = 64 << 10
 _ENTRY_BYTES: Final = 8  # a waiting datagram counts with its UDP header, so an empty one counts too
 _SOON, _LATER = 0.001, 0.05  # seconds; no tile tells us that it has made room
+_LAST_LOOK: Final = 4.0  # nor of an ICMP error, which may come this long after the last send
 _ERRNO_OF_DROP: Final = {
     "no_route": errno.ENETUNREACH,
     "too_large": errno.EMSGSIZE,
     "bad_source": errno.EADDRNOTAVAIL,
     "kernel_refused": errno.EPERM,
+    "port_unreachable": errno.ECONNREFUSED,
+    "path_mtu": errno.EMSGSIZE,
+    "unreachable": errno.EHOSTUNREACH,
 }
 
 
@@ -42,6 +47,7 @@ class _Transport(asyncio.DatagramTransport):
         self._backlog: deque[tuple[bytes, bytes]] = deque()
         self._backlog_bytes, self._low, self._high = 0, _HIGH_WATER // 4, _HIGH_WATER
         self._timer: asyncio.TimerHandle | None = None
+        self._pause = _LATER  # before the next look for errors, with nothing left to send
         self._drops: Counter[str] = self._connection.send_drops
         self._is_reading = self._is_writing_paused = self._is_closing = self._has_ended = False
 
@@ -91,7 +97,7 @@ class _Transport(asyncio.DatagramTransport):
             self._end(error)
         return self._has_ended
 
-    def sendto(self, data: Buffer, addr: Any = None) -> None:
+    def sendto(self, data: Buffer, addr: Any = None, *, tos: int | None = None) -> None:
         """Never waits: what the send ring has no room for is kept, in order."""
         if not isinstance(data, bytes | bytearray | memoryview):
             raise TypeError(f"data must be a bytes-like object, not {type(data).__name__!r}")
@@ -104,13 +110,16 @@ class _Transport(asyncio.DatagramTransport):
             if self._remote not in (None, addr) and headers.normalise(addr) != self._remote:
                 raise ValueError(f"the address must be None or {self._remote}")
             header = headers.get(addr)
+            if tos is not None:
+                header = self._port.marked(header, tos, 1)
             result = FULL if self._backlog else self._calls.send_one(data, header)
             if result < 0:
                 self._buffer(bytes(data), header)
         except TiledError as error:
             self._protocol.error_received(error)
-        if self._timer is None:
-            self._drain_in(_LATER)
+        if self._timer is None or self._pause > _LATER:
+            self._pause = _LATER
+            self._drain_in(_SOON if self._backlog else _LATER)
 
     def _buffer(self, data: bytes, header: bytes) -> None:
         self._port.check_can_send()
@@ -157,7 +166,7 @@ class _Transport(asyncio.DatagramTransport):
         self._timer = None if self._has_ended else self._loop.call_later(seconds, self._drain)
 
     def _drain(self) -> None:
-        """Runs for as long as anything that was accepted has not left."""
+        """Runs for as long as anything that was accepted has not left, or may draw an error."""
         self._timer = None
         if self._has_failed():
             return
@@ -173,6 +182,9 @@ class _Transport(asyncio.DatagramTransport):
         elif unsent:
             is_urgent = (self._backlog or self._is_closing) and not self._connection.is_down
             self._drain_in(_SOON if is_urgent else _LATER)
+        elif self._pause < _LAST_LOOK:
+            self._drain_in(self._pause)
+            self._pause *= 2
         self._update_flow_control()
 
     def _send_backlog(self) -> None:
@@ -185,8 +197,12 @@ class _Transport(asyncio.DatagramTransport):
     def _report_drops(self) -> None:
         before, self._drops = self._drops, self._connection.send_drops
         for reason, count in (self._drops - before).items():
-            message = f"{count} datagrams were not sent: {reason}. `tiled route` may say why."
-            error = ResourceError(_ERRNO_OF_DROP.get(reason, errno.EIO), message)
+            code = _ERRNO_OF_DROP.get(reason, errno.EIO)
+            if reason in ICMP_ERRORS:  # of the class that a socket's would have
+                error = OSError(code, f"ICMP reports {count} datagrams as lost: {reason}.")
+            else:
+                message = f"{count} datagrams were not sent: {reason}. `tiled route` may say why."
+                error = ResourceError(code, message)
             self._call_protocol("error_received", error)
 
     def close(self) -> None:

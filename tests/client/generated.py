@@ -15,7 +15,8 @@ BEGIN, END = "<!-- from tiled/abi/layout.py -->\n", "<!-- end -->\n"
 
 RECORDS = [each for each in vars(layout).values() if each in Layout.__subclasses__()]
 _SHOWN = """MAGIC LAYOUT_VERSION POOL RING ACCOUNT DESK CHUNK_SHIFT SLOT_BUSY HARDWARE_TIME
-    KERNEL_PATH IPV6 TO_MANY SENT MAX_DROPS SEND_ALIGN SEND_OVERRUN"""
+    KERNEL_PATH IPV6 TO_MANY SENT AFTER_LOSS TAKES_TOS MAX_DROPS SEND_ALIGN SEND_OVERRUN
+    SEND_HAS_TOS SEND_TOS_SHIFT"""
 CONSTANTS = {name: getattr(layout, name) for name in _SHOWN.split()} | {
     "PROTOCOL_VERSION": protocol.PROTOCOL_VERSION,
     "FDS_AT_ONCE": protocol.FDS_AT_ONCE,
@@ -49,7 +50,7 @@ def _c_type(ctype):
 
 
 def _number(value):
-    return hex(value) if value >> 32 > 0 else str(value)
+    return hex(value) if value >> 31 > 0 else str(value)
 
 
 def header():
@@ -68,7 +69,7 @@ def tables():
     lines += [f"| `{name}` | {_number(value)} |" for name, value in CONSTANTS.items()]
     for record in RECORDS:
         notes = dict(re.findall(r"(?m)^    (\w+): .*?  # (.*)$", inspect.getsource(record)))
-        notes["send_dropped"] = "by reason: " + ", ".join(layout.TX_DROPS)
+        notes["send_dropped"] = "by reason: " + ", ".join(layout.SEND_DROPS)
         about = " ".join((inspect.cleandoc(record.__doc__ or "")).split())
         lines += ["", f"### {record.__name__}", "", f"{record.SIZE} bytes. {about}".strip(), ""]
         lines += ["| offset | field | type | |", "|---|---|---|---|"]

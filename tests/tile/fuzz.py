@@ -86,6 +86,7 @@ def feed_send_rings(code, bare, count, rng):
         flow.channel, flow.epoch, flow.path = sender.channel, tile.epoch, FAST
         flow.six, flow.submit_flags = rng.randrange(2), rng.choice([0, SEND_CHECKSUM])
         flow.room, flow.ip, flow.outer = LONGEST - 20 * flow.six, 14, 0
+        flow.ident = address_of(tile.idents[0])
         flow.header_length = 42 + 20 * flow.six
         keys = rng.choice([usual, 9 * usual[2:]])  # many flows, or runs of one
         sender.tail = position = rng.choice(

@@ -23,7 +23,8 @@ KTIME_GET_NS = 5
 def test_queues_beyond_the_first_few_register_only_their_own_chunks():
     """The kernel keeps a record for each queue and each chunk that it registered."""
 
-    subprocess.run(["modprobe", "xsk_diag"], check=True)
+    if subprocess.run(["modprobe", "xsk_diag"]).returncode and KERNEL < (6, 12):
+        pytest.skip("this kernel cannot list AF_XDP sockets")
 
     def registered(queues):
         with veth_rig("xdp", queues=queues) as rig, opened(rig.host, link_of(rig.host, "eth0")):

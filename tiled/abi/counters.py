@@ -2,8 +2,8 @@
 
 from typing import Final
 
-from tiled.abi.layout import MAX_DROPS, RX_DROPS, TX_DROPS, Header
-from tiled.jit.layout import I64, Array, Atomic, Layout, array, new_line
+from tiled.abi.layout import ICMP_ERRORS, MAX_DROPS, RX_DROPS, TX_DROPS, Header
+from tiled.jit.layout import I64, U8, Array, Atomic, Layout, array, new_line
 
 PATHS: Final = ("fast", "kernel", "local")
 BY_FAST, BY_KERNEL, BY_LOCAL = range(len(PATHS))
@@ -20,6 +20,7 @@ BATCH_BUCKETS: Final = 10  # up to 1, 2, 4, ... 256 packets, and more
     RX_BAD_TUNNEL,
     RX_CARD_ERROR,
     RX_RESTART,
+    RX_SOURCE_DENIED,
 ) = range(len(RX_DROPS))
 (
     TX_NO_ROUTE,
@@ -30,6 +31,8 @@ BATCH_BUCKETS: Final = 10  # up to 1, 2, 4, ... 256 packets, and more
     TX_CONSUMER_GONE,
     TX_RESTART,
 ) = range(len(TX_DROPS))
+ICMP_PORT_UNREACHABLE, ICMP_PATH_MTU, ICMP_UNREACHABLE = range(len(ICMP_ERRORS))
+INBOX_BYTES: Final = 256 * 64  # a struct mmsghdr for each datagram of the largest batch
 
 
 class Counters(Layout):
@@ -62,13 +65,27 @@ class Counters(Layout):
     tx_dropped: Array[int] = array(I64, MAX_DROPS)
     kernel_reasons: Array[int] = array(I64, 32)  # by tiled.routing.answer.REASONS
     events: Array[int] = array(I64, 64)  # the provider's own
+    # An older daemon's segment ends here.
+    icmp_errors: Array[int] = array(I64, 8)
+    too_large_port: I64  # of the last datagram that was above `max_datagram`
+    too_large_length: I64
+    announcing: Atomic  # equal to `published` from when a batch is counted until its heads are out
+    receiving: Atomic  # during a turn on a socket, 1 above the kernel path's count before it
+    inbox: Array[int] = array(U8, INBOX_BYTES, new_line=True)  # shows what a killed tile had read
 
 
-def settle(counters: Counters) -> None:
-    """Book what the previous tile had in its hands when it died."""
+def settle(counters: Counters, in_inbox: int) -> int:
+    """Count what the previous tile had in its hands when it died. Returns how many it had received.
+
+    `in_inbox` is the number of messages that the kernel had put there.
+    """
+    if mark := counters.receiving.load():
+        counters.rx_packets[BY_KERNEL] = max(counters.rx_packets[BY_KERNEL], mark - 1 + in_inbox)
+        counters.receiving.store(0)
     missing = sum(counters.rx_packets) - counters.published - sum(counters.rx_dropped)
     counters.rx_dropped[RX_RESTART] += missing
     counters.accepted, counters.in_hand = counters.accepted + counters.in_hand, 0
     counters.tx_dropped[TX_RESTART] += (
         counters.accepted - sum(counters.tx_packets) - sum(counters.tx_dropped)
     )
+    return missing

@@ -19,7 +19,9 @@ TYPE_IPV6: Final = 0x86DD
 TYPE_VLAN: Final = 0x8100
 
 IPV4: Final = 20
+IPV4_TOS: Final = 1
 IPV4_LENGTH: Final = 2
+IPV4_ID: Final = 4
 IPV4_FRAGMENT: Final = 6
 IPV4_TTL: Final = 8
 IPV4_PROTOCOL: Final = 9
@@ -30,7 +32,12 @@ IPV4_PLAIN: Final = 0x45  # version 4, and no options
 DONT_FRAGMENT: Final = 0x4000
 IS_FRAGMENT: Final = 0x3FFF  # more fragments, or an offset
 
+ECN: Final = 3  # the low bits of a TOS byte, and their values
+NOT_ECT, ECT_1, ECT_0, CE = range(4)
+
 IPV6: Final = 40
+FLOW_LABEL: Final = 0xFFFFF
+STATELESS_LABEL: Final = 0x80000
 IPV6_LENGTH: Final = 4
 IPV6_NEXT: Final = 6
 IPV6_SOURCE: Final = 8

@@ -24,6 +24,14 @@ KERNEL_PATH: Final = 2
 IPV6: Final = 4
 TO_MANY: Final = 8  # sent to a group or by broadcast, so its destination cannot be a source
 SENT: Final = 16  # a capture's copy of a frame that the channel sent
+AFTER_LOSS: Final = 32  # packets were lost between the one before and this one
+
+# ConsumerStatus.features
+TAKES_TOS: Final = 1
+
+# Send.interface. With SEND_HAS_TOS, it holds the TOS byte too, above 23 bits of scope.
+SEND_HAS_TOS: Final = 1 << 31
+SEND_TOS_SHIFT: Final = 23
 
 RX_DROPS: Final = (
     "ring_full",
@@ -36,6 +44,7 @@ RX_DROPS: Final = (
     "bad_tunnel",
     "card_error",
     "restart",
+    "source_denied",
 )
 TX_DROPS: Final = (
     "no_route",
@@ -46,6 +55,8 @@ TX_DROPS: Final = (
     "consumer_gone",
     "restart",
 )
+ICMP_ERRORS: Final = ("port_unreachable", "path_mtu", "unreachable")  # of datagrams that were sent
+SEND_DROPS: Final = TX_DROPS + ICMP_ERRORS
 MAX_DROPS: Final = 16
 
 
@@ -67,6 +78,7 @@ class Ring(Layout, size=256):
     stride: I64  # of its own chunks; 0 if the chunks are in the tile's pool
     head: Atomic = new_line()  # every sequence number below this has been published
     dropped: Atomic = new_line()  # packets that found the ring full
+    loss_due: I64  # the daemon's own: 1 above the sequence number that is to get AFTER_LOSS
 
 
 class Slot(Layout, size=32):
@@ -91,6 +103,8 @@ class ConsumerStatus(Layout, size=192):
     max_datagram: I64
     send_ring_size: I64  # a power of two; 0 if it may not send
     control_stride: I64  # from one `TileControl` to the next
+    features: I64  # what this daemon understands: TAKES_TOS
+    upstream_lost: I64  # lost before the tiles that serve it, since it attached
 
 
 class TileStatus(Layout, size=320):
@@ -103,7 +117,7 @@ class TileStatus(Layout, size=320):
     parked: Atomic = new_line()  # changes when the tile stops watching the send ring
     send_tail: Atomic = new_line()  # the tile no longer needs the bytes below this position
     send_taken: I64  # a successor of the tile goes on from here
-    send_dropped: Array[int] = array(I64, MAX_DROPS, new_line=True)  # by TX_DROPS
+    send_dropped: Array[int] = array(I64, MAX_DROPS, new_line=True)  # by SEND_DROPS
 
 
 class ConsumerControl(Layout, size=128):
@@ -132,7 +146,7 @@ class Send(Layout, size=48):
     source_low: I64
     destination_port: U16
     source_port: U16  # 0: the channel's first port
-    interface: U32  # the scope of a link-local address; else 0
+    interface: U32  # the scope of a link-local address, else 0; and see SEND_HAS_TOS
     length: I64
 
 

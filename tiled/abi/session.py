@@ -30,7 +30,9 @@ ROWS, PACKETS, BUFFERS = range(3)  # TxRequest.kind
     REFUSE,
     BAD_LENGTHS,
     STALE,
-) = range(10)
+    COUNT_UPSTREAM_LOST,
+    REFUSE_TOS,
+) = range(12)
 FAILED: Final = -1
 
 
@@ -44,6 +46,7 @@ class RxRing(Layout):
     base: I64  # what its slots count their chunks from, as an offset from `Session.origin`
     release: I64  # the address of our cursor on the control block; 0 for an observer
     first_sibling: I64
+    after_loss: I64  # we missed the packets before the cursor, and no slot says so
 
 
 class TxRing(Layout):
@@ -102,6 +105,7 @@ class Session(Layout):
     sinks: I64
     unannounced: I64  # a bit for each sink whose head is ahead of the control block's
     max_datagram: I64
+    takes_tos: I64
     doorbell_failed: I64  # a write to a doorbell failed, so the daemon may be gone
     has_interfaces: I64  # the tiles belong to more than one interface
 
@@ -152,3 +156,4 @@ class TxRequest(Layout):
     rows: I64  # the rows of an array, or a Py_buffer for each payload
     width: I64
     lengths: I64  # an int64 for each row; 0 for whole rows
+    marks: I64  # for answers: the bits of `Send.interface` that set their TOS

@@ -8,6 +8,7 @@ from typing import Annotated, Final
 from cyclopts import Parameter, validators
 
 import tiled
+from tiled.abi.layout import TX_DROPS
 from tiled.cli.options import Count, Format, RunDir
 
 READ_BYTES: Final = 1 << 16
@@ -93,5 +94,6 @@ def main(
             if sent == count:
                 break
         sink.flush()
-        if drops := ", ".join(f"{number} {why}" for why, number in sink.send_drops.items()):
+        unsent = {why: number for why, number in sink.send_drops.items() if why in TX_DROPS}
+        if drops := ", ".join(f"{number} {why}" for why, number in unsent.items()):
             raise tiled.ResourceError(f"not all were sent: {drops}. Try `tiled route {to[0]}`.")

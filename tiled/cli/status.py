@@ -44,11 +44,14 @@ def _tiles(status: Row, earlier: Row) -> Iterator[Sequence[object]]:
 def _drops(status: Row) -> Iterator[tuple[str, str, str, int]]:
     for interface in status["interfaces"]:
         for reason, count in interface["upstream_dropped"].items():
-            yield interface["name"], "upstream", reason, count
+            note = " (a lower bound)" * (reason == "socket_full" and interface.get("gro", True))
+            yield interface["name"], "upstream", reason + note, count
     for tile in status["tiles"]:
         for direction in "rx", "tx":
             for reason, count in tile[f"{direction}_dropped"].items():
                 yield f"{tile['interface']}/{tile['tile']}", direction, reason, count
+        for reason, count in tile.get("icmp_errors", {}).items():
+            yield f"{tile['interface']}/{tile['tile']}", "by ICMP", reason, count
 
 
 def _channel(channel: Row) -> Sequence[object]:
@@ -92,6 +95,8 @@ def main(
     )
     for interface in (each for each in status["interfaces"] if each["trouble"]):
         console.print(f"{interface['name']} has only the kernel path: {interface['trouble']}")
+    for interface in (each for each in status["interfaces"] if not each.get("carrier", True)):
+        console.print(f"{interface['name']} has no carrier.")
     for advice in (each for interface in status["interfaces"] for each in interface["advice"]):
         console.print(str(Advice(**advice)), soft_wrap=True)
     consumers = [_consumer(channel, each) for channel in channels for each in channel["consumers"]]

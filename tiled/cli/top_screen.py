@@ -152,11 +152,13 @@ class Screen:
 
     def _drops(self, history: int) -> Iterator[Row]:
         keys = [key for key, count in self._counts.items() if key[0] == "drop" and count]
+        merging = {each["name"] for each in self._status["interfaces"] if each.get("gro", True)}
         for key in sorted(keys, key=lambda key: (-self._rate(*key), -self._counts[key])):
             _, interface, where, reason = key
             rate = _cell(short(self._rate(*key)), "bold red" if self._rate(*key) else "")
             line = self._line(history, *key, style="red")
-            yield [reason, interface, where, rate, short(self._counts[key]), line]
+            at_least = ">=" * (reason == "socket_full" and interface in merging)
+            yield [reason, interface, where, rate, at_least + short(self._counts[key]), line]
 
     def _channels(self, history: int) -> Iterator[Row]:
         channels = self._status["channels"]
@@ -199,7 +201,7 @@ class Screen:
                 list(self._tiles(history)),
             ),
             (
-                {"DROPPED": 0, "INTERFACE": name, "WHERE": 8, "NOW/S": -6, "TOTAL": -6}
+                {"DROPPED": 0, "INTERFACE": name, "WHERE": 8, "NOW/S": -6, "TOTAL": -7}
                 | {"DROPS/S": history},
                 list(self._drops(history)) or [[_cell("none", "dim")]],
             ),

@@ -16,6 +16,8 @@ from tiled.jit.layout import offset_of
 
 HARDWARE_TIME: Final = layout.HARDWARE_TIME
 KERNEL_PATH: Final = layout.KERNEL_PATH
+AFTER_LOSS: Final = layout.AFTER_LOSS
+PUBLIC_FLAGS: Final = HARDWARE_TIME | KERNEL_PATH | AFTER_LOSS
 
 PACKET: Final = np.dtype(Packet)
 _PACKET_SIZE: Final = Packet.SIZE
@@ -94,9 +96,14 @@ class Batch:
 
     @property
     def flags(self) -> NDArray[np.uint8]:
-        """HARDWARE_TIME and KERNEL_PATH, or-ed."""
-        flags: NDArray[np.uint8] = self._field("flags") & np.uint8(HARDWARE_TIME | KERNEL_PATH)
+        """HARDWARE_TIME, KERNEL_PATH and AFTER_LOSS, or-ed."""
+        flags: NDArray[np.uint8] = self._field("flags") & np.uint8(PUBLIC_FLAGS)
         return flags
+
+    @property
+    def tos(self) -> NDArray[np.uint8]:
+        """IPv4's TOS byte or IPv6's traffic class: the DSCP, above two bits of ECN."""
+        return np.frombuffer(bytearray(self._calls.tos_bytes(*self._place())), np.uint8)
 
     @property
     def offsets(self) -> NDArray[np.int64]:

@@ -74,13 +74,18 @@ class Channel:
         return self._connection.lost
 
     @property
+    def upstream_lost(self) -> int:
+        """Packets lost before the tiles that serve it, since it attached. It may lag by 2 s."""
+        return self._connection.upstream_lost
+
+    @property
     def outages(self) -> int:
         """How often it has found the daemon gone."""
         return self._connection.outages
 
     @property
     def send_drops(self) -> dict[str, int]:
-        """Datagrams that were accepted and could not be sent, by reason."""
+        """Datagrams that were accepted and could not be sent, or drew an ICMP error, by reason."""
         return dict(self._connection.send_drops)
 
     def getsockname(self) -> tuple[str, int]:
@@ -135,11 +140,15 @@ class Channel:
         address: Place,
         timeout: float | None = None,
         source: Place | str | None = None,
+        *,
+        tos: int | None = None,
     ) -> int:
         """Send one datagram, and return its length. Waits while the send ring is full."""
         if self._session.doorbell_failed or self._connection.view.reply is not self._port.reply:
             self._port.before_sending()
         header = self._port.headers.get(address, source)
+        if tos is not None:
+            header = self._port.marked(header, tos, 1)
         result: int = self._send_one(data, header)
         if result < 0:
             deadline, since = deadline_after(timeout), time.monotonic()
@@ -180,6 +189,7 @@ class Channel:
         source: Place | str | None = None,
         *,
         lengths: Any = None,
+        tos: Any = None,
     ) -> int:
         """Send a list of buffers, or the rows of an array, to one address or to one each.
 
@@ -189,9 +199,8 @@ class Channel:
         if self._session.doorbell_failed or self._connection.view.reply is not self._port.reply:
             self._port.before_sending()
         many = payloads_of(self._calls, payloads, lengths)
-        return self._send_all(
-            many, headers_of(self._port.headers, address, source, many.count), timeout
-        )
+        headers = headers_of(self._port.headers, address, source, many.count)
+        return self._send_all(many, self._port.marked(headers, tos, many.count), timeout)
 
     def reply(
         self,
@@ -200,6 +209,7 @@ class Channel:
         timeout: float | None = None,
         *,
         lengths: Any = None,
+        tos: Any = None,
     ) -> int:
         """Answer each packet of a batch, from where it came to: with `payloads`, or with itself."""
         calls = self._calls
@@ -218,7 +228,8 @@ class Channel:
             )
         elif (many := payloads_of(calls, payloads, lengths)).count != len(batch):
             raise ValueError(f"there are {many.count} payloads for a batch of {len(batch)}")
-        return self._send_all(many, calls.reply_headers(*batch._place()), timeout)
+        headers = self._port.marked(calls.reply_headers(*batch._place()), tos, many.count)
+        return self._send_all(many, headers, timeout)
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until the tiles have sent or dropped all that was accepted."""

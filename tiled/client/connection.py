@@ -79,6 +79,7 @@ class Connection:
         self._asking: Request | None = None  # while RESUMING
         self._reconnect = math.inf if reconnect is None else reconnect
         self._lost, self._send_drops = 0, Counter[str]()
+        self._upstream_lost = 0
         self._next_try, self._last_refusal = 0.0, ""
         deadline_after(timeout), deadline_after(reconnect)
         self.view, self._run_dir = first_view(run_dir, request, timeout)
@@ -100,6 +101,11 @@ class Connection:
     def lost(self) -> int:
         with self.lock:
             return self._lost + self.session.overwritten + (0 if self.ended else self.view.lost())
+
+    @property
+    def upstream_lost(self) -> int:
+        with self.lock:
+            return self._upstream_lost + self.view.status.upstream_lost
 
     @property
     def send_drops(self) -> Counter[str]:
@@ -189,6 +195,9 @@ class Connection:
         else:
             self._lost += old.lost() + old.unread()
             self._send_drops += old.send_drops()
+            self._upstream_lost += old.status.upstream_lost
+            for source in new.sources if old.unread() else ():
+                source.after_loss = 1
             old.give_up_place()
         self.view, self.state, self.failure = new, State.ATTACHED, None
         new.install(self.calls)

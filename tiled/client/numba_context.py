@@ -55,6 +55,10 @@ class Callbacks:
                 port.after_sending()
             case state.COUNT_LOST:
                 return connection.lost
+            case state.COUNT_UPSTREAM_LOST:
+                return connection.upstream_lost
+            case state.REFUSE_TOS:
+                port.check_takes_tos()
             case state.COUNT_OUTAGES:
                 return connection.outages
             case state.REFUSE:

@@ -9,6 +9,7 @@ from typing import Any, Final
 import numpy as np
 
 from tiled.abi.formats import V4_PREFIX
+from tiled.abi.layout import SEND_HAS_TOS, SEND_TOS_SHIFT
 from tiled.client.address import Headers
 from tiled.client.batch import ADDRESS_RECORD
 from tiled.client.calls import Builtins
@@ -68,6 +69,25 @@ def payloads_of(calls: Builtins, payloads: Iterable[Any], lengths: Any) -> Paylo
         calls.longest(items),
         lambda headers, first: calls.send_items(headers, first, items),
     )
+
+
+def with_tos(headers: bytes, tos: Any, count: int) -> bytes:
+    """`tos` is one byte's value, or one for each of `count` datagrams."""
+    if type(tos) is int and len(headers) == _HEADER.itemsize and 0 <= tos <= 0xFF:
+        scope = int.from_bytes(headers[-4:], "little")
+        if not scope >> SEND_TOS_SHIFT:
+            return headers[:-4] + (SEND_HAS_TOS | tos << SEND_TOS_SHIFT | scope).to_bytes(
+                4, "little"
+            )
+    values, made = np.asarray(tos), np.frombuffer(headers, _HEADER)
+    is_whole = values.dtype.kind in "iu" or not values.size
+    if values.shape not in ((), (count,)) or not is_whole or ((values < 0) | (values > 0xFF)).any():
+        raise ValueError(f"tos must be a whole number from 0 to 255, or {count} of them")
+    if (made["scope"] >> SEND_TOS_SHIFT).any():
+        raise BadAddress(f"tos needs an interface whose index is below {1 << SEND_TOS_SHIFT}.")
+    made = np.broadcast_to(made, np.broadcast_shapes(made.shape, values.shape)).copy()
+    made["scope"] |= np.uint32(SEND_HAS_TOS) | values.astype(np.uint32) << np.uint32(SEND_TOS_SHIFT)
+    return made.tobytes()
 
 
 def headers_of(headers: Headers, address: Any, source: Any, count: int) -> bytes:

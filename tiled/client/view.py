@@ -106,7 +106,7 @@ class View:
                 mine = self._tile_status(index)
                 source.cursor, dropped = mine.cursor.load(), mine.dropped_before - mine.overwritten
                 source.release = address_of(self._tile_control(index).cursor)
-                source.first_sibling = mine.first_sibling
+                source.first_sibling, source.after_loss = mine.first_sibling, mine.overwritten > 0
             source.head = source.cursor
             self.dropped_before.append(dropped)
 
@@ -122,6 +122,7 @@ class View:
         """Take over the positions of an uninstalled view of the same rings and control block."""
         for source, old in zip(self.sources, earlier.sources, strict=True):
             source.cursor = source.head = old.cursor
+            source.after_loss = old.after_loss
         for sink, old_sink in zip(self.sinks, earlier.sinks, strict=True):
             sink.head = old_sink.head
         self.dropped_before = earlier.dropped_before
@@ -142,6 +143,7 @@ class View:
         session.origin, session.scratch, session.next_source = self.origin, self.scratch, 0
         session.sources, session.sinks = address_of(self.sources), address_of(self.sinks)
         session.max_datagram, session.doorbell_failed = self.status.max_datagram, 0
+        session.takes_tos = self.status.features & layout.TAKES_TOS
         session.has_interfaces = any(sink.siblings < len(self.sinks) for sink in self.sinks)
         if not self.reply.resumed:
             ctypes.memset(address_of(session.heard), 0, len(session.heard))
@@ -166,7 +168,7 @@ class View:
         drops: Counter[str] = Counter()
         for sink in self.sinks:
             counts = TileStatus.at(sink.status).send_dropped
-            drops.update(dict(zip(layout.TX_DROPS, counts, strict=False)))
+            drops.update(dict(zip(layout.SEND_DROPS, counts, strict=False)))
         return drops
 
     def unsent_bytes(self) -> int:

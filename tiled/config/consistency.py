@@ -20,6 +20,24 @@ def check_interface(interface: InterfaceConfig) -> InterfaceConfig:
     return interface
 
 
+def _check_sources(channel: ChannelConfig, sources: tuple[str, ...]) -> None:
+    if not sources:
+        raise Invalid("the list is empty, so nothing could arrive. Remove the key.", "sources")
+    networks = [each for each in map(ipaddress.ip_network, sources) if not each.is_multicast]
+    if not networks:
+        raise Invalid("no datagram comes from a group. Move those to 'groups'.", "sources")
+    anyone = [*unicast_addresses(channel), *(g.group for g in channel.groups if not g.source)]
+    versions = {ipaddress.ip_address(each).version for each in anyone}
+    named = [ipaddress.ip_address(each.source) for each in channel.groups if each.source]
+    if not any(each.version in versions or any(one in each for one in named) for each in networks):
+        takes = [*(f"IPv{version}" for version in sorted(versions)), *map(str, named[:3])]
+        raise Invalid(
+            f"none of them can match: the channel takes datagrams only from {', '.join(takes)}. "
+            "Add such a network, or change its 'address' or 'groups'.",
+            "sources",
+        )
+
+
 def check_channel(channel: ChannelConfig) -> ChannelConfig:
     for group in channel.groups:
         if group.source and (":" in group.source) != (":" in group.group):
@@ -32,6 +50,8 @@ def check_channel(channel: ChannelConfig) -> ChannelConfig:
     field = channel.shard_by
     if isinstance(field, PayloadField) and field.shift >= 8 * field.bytes:
         raise Invalid(f"a shift of {field.shift} leaves none of {field.bytes} bytes.", "shard_by")
+    if channel.sources is not None:
+        _check_sources(channel, channel.sources)
     return channel
 
 

@@ -52,6 +52,8 @@ _CHANNEL: dict[str, Reader[Any]] = {
     "ttl": integer(1, 255),
     "dscp": integer(0, 63),
     "send_rate": values.rate,
+    "sources": values.networks,
+    "fast_path": values.boolean,
 }
 _INTERFACE: dict[str, Reader[Any]] = {
     "name": values.name,
@@ -66,6 +68,7 @@ _INTERFACE: dict[str, Reader[Any]] = {
     "tx_depth": values.power_of_two(64, 32768),
     "batch": integer(1, 256),
     "huge_pages": values.boolean,
+    "gro": values.boolean,
 }
 _DAEMON: dict[str, Reader[Any]] = {
     "run_dir": values.text,

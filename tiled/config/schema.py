@@ -13,6 +13,7 @@ MAX_DEPTH: Final = 1 << 20
 MAX_CONSUMERS: Final = 64
 MAX_SHARDS: Final = 64
 MAX_DATAGRAM: Final = 65507
+MAX_SOURCES: Final = 8192  # of one channel
 
 ProviderName = Literal["auto", "mlx5", "xdp", "socket"]
 Wait = Literal["spin", "adaptive", "sleep"]
@@ -47,6 +48,7 @@ class InterfaceConfig(Struct, frozen=True):
     tx_depth: int = 1024
     batch: int = 64
     huge_pages: bool = True
+    gro: bool = True
 
 
 class Group(Struct, frozen=True):
@@ -81,6 +83,8 @@ class ChannelConfig(Struct, frozen=True):
     ttl: int | None = None  # as the kernel would choose
     dscp: int = 0
     send_rate: Rate | None = None
+    sources: tuple[str, ...] | None = None  # any
+    fast_path: bool = True
 
     @property
     def takes_unicast(self) -> bool:

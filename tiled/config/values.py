@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, Literal, TypeVar
 
-from tiled.config.schema import MAX_PORTS, Rate
+from tiled.config.schema import MAX_PORTS, MAX_SOURCES, Rate
 
 Value = TypeVar("Value")
 Reader = Callable[[Any], Value]
@@ -171,6 +171,28 @@ def multicast(value: Any) -> str:
     if not address.is_multicast:
         raise Invalid(f"{address} is not a multicast group: those are in 224.0.0.0/4 and ff00::/8.")
     return str(address)
+
+
+def _network(value: Any) -> str:
+    try:
+        given = ipaddress.ip_interface(text(value).strip())
+    except ValueError:
+        raise Invalid(f'{shown(value)} is not a network such as "192.0.2.0/24".') from None
+    if "%" in value:
+        raise Invalid(f"{shown(value)} names an interface. Move that to the key 'interface'.")
+    network = given.network
+    if given.ip != network.network_address:
+        raise Invalid(f'{shown(value)} has host bits. Write "{network}", or "{given.ip}" alone.')
+    if mapped := getattr(given.ip, "ipv4_mapped", None):
+        return f"{mapped}/{network.prefixlen - 96}"
+    return str(network)
+
+
+def networks(value: Any) -> tuple[str, ...]:
+    found = tuple(dict.fromkeys(several(_network)(value)))
+    if len(found) > MAX_SOURCES:
+        raise Invalid(f"there are {len(found)}, and the limit is {MAX_SOURCES}. Use wider ones.")
+    return found
 
 
 def listen(value: Any) -> str | Literal[False]:

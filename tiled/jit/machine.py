@@ -36,11 +36,13 @@ ASSEMBLY: Final = {
 _NUMBERS: Final = {  # in the order of ARCHES
     "bpf": (321, 280),
     "epoll_pwait": (281, 22),
+    "getsockopt": (55, 209),
     "mbind": (237, 235),
     "ppoll": (271, 73),
     "read": (0, 63),
     "recvfrom": (45, 207),
     "recvmmsg": (299, 243),
+    "recvmsg": (47, 212),
     "sched_yield": (24, 124),
     "sendmmsg": (307, 269),
     "sendto": (44, 206),

@@ -43,6 +43,7 @@ from tiled.errors import ResourceError
 from tiled.jit.layout import I64, U32, Atomic, Layout
 
 MAX_BATCH: Final = 256
+TALLY_STRIDE: Final = 64
 CHUNK_SLACK: Final = 128  # the loop may read this far beyond a frame's end, or write beyond a send
 
 # Frame.flags, when receiving. With no CHECKSUM flag, the loop verifies both checksums itself.
@@ -185,6 +186,11 @@ class Card(Protocol):
     @property
     def event_fds(self) -> Sequence[int]:
         """When one turns readable, the worker calls `check`."""
+
+    @property
+    def tally(self) -> tuple[int, int] | None:
+        """A descriptor and a size to map. Its words, TALLY_STRIDE apart, add up to the frames that
+        were steered to the tiles, so the supervisor can count what a dead worker never read."""
 
     def steer(self, steering: Steering) -> None:
         """Make these the rules. Those that stay must lose no packet meanwhile."""

@@ -4,6 +4,7 @@ from typing import Final, NamedTuple
 
 from tiled.abi.counters import RX_RING_FULL, Counters
 from tiled.abi.layout import (
+    AFTER_LOSS,
     CHUNK_SHIFT,
     HARDWARE_TIME,
     SLOT_BUSY,
@@ -16,7 +17,7 @@ from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
 from tiled.providers.base import Frame
 from tiled.ring.doorbell import ring_doorbell
-from tiled.worker.layout import RingProducer, Tile
+from tiled.worker.layout import NEVER, RingProducer, Tile
 
 LONG_FRAME: Final = 2048  # above this, the C library's copy is quicker than ours
 SLOT_PLACE: Final = offset_of(Slot, "chunk")  # and the interface, as one word
@@ -107,6 +108,21 @@ def _room_after_all(producer: RingProducer, wanted: int) -> int:
     return room
 
 
+@routine
+def _flag_after_loss(producer: RingProducer) -> None:
+    """Before that slot is announced."""
+    Slot.at(producer.slots, producer.after_loss & producer.mask).flags |= AFTER_LOSS
+    producer.after_loss, Ring.at(producer.ring).loss_due = NEVER, 0
+
+
+@routine
+def note_loss(producer: RingProducer) -> None:
+    """The ring's next packet gets AFTER_LOSS."""
+    if producer.after_loss < producer.head:
+        _flag_after_loss(producer)
+    producer.after_loss, Ring.at(producer.ring).loss_due = producer.head, producer.head + 1
+
+
 @inline
 def offer(tile: Tile, first_producer: int, run: Run) -> int:
     """Publish to each ring what it has room for. Returns how many at least one took.
@@ -121,6 +137,7 @@ def offer(tile: Tile, first_producer: int, run: Run) -> int:
         if raw.unlikely(producer.limit - producer.head < count):
             count = _room_after_all(producer, count)
             if not count:
+                note_loss(producer)
                 continue
         if producer.head == producer.announced:
             producer.next_touched, tile.touched = tile.touched, address_of(producer)
@@ -128,6 +145,8 @@ def offer(tile: Tile, first_producer: int, run: Run) -> int:
             _copy_into(producer, run, count)
         else:
             _fill_slots(producer, run, count, True)
+        if raw.unlikely(count < run.size):
+            note_loss(producer)
         most = max(most, count)
     return most
 
@@ -144,14 +163,19 @@ def publish(tile: Tile, first_producer: int, run: Run) -> None:
 def announce(tile: Tile) -> None:
     """Make the batch visible, and wake the consumers that have said that they sleep."""
     counters = Counters.at(tile.counters)
-    address = tile.touched
+    # If we die between the count and the last head, our successor moves the other heads.
+    counters.announcing.store(counters.published + tile.delivered)
+    raw.fence_release()
+    counters.published += tile.delivered
+    address, tile.delivered = tile.touched, 0
     while address:
         producer = RingProducer.at(address)
+        if raw.unlikely(producer.after_loss < producer.head):
+            _flag_after_loss(producer)
         producer.announced = producer.head
         Ring.at(producer.ring).head.release(producer.head)
         address = producer.next_touched
-    counters.published += tile.delivered
-    tile.delivered = 0
+    counters.announcing.release(0)
 
     # A consumer says that it sleeps, then looks at the head. We did the reverse, so with a
     # full fence on each side at least one of us sees the other.

@@ -3,7 +3,7 @@
 from typing import Final
 
 from tiled.abi import formats as f
-from tiled.abi.layout import CHUNK_SHIFT, IPV6, TO_MANY, Ring, Send, Slot
+from tiled.abi.layout import AFTER_LOSS, CHUNK_SHIFT, IPV6, TO_MANY, Ring, Send, Slot
 from tiled.abi.session import HEARD_PEERS, OBSERVER_ROOM, Packet, RxRing, Session
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
@@ -91,6 +91,8 @@ def _take_copies(
             raw.fence_acquire()  # pairs with the fence after the tile's SLOT_BUSY
             if slot.sequence.load() == source.cursor:
                 packet.offset = target + packet.frame_back
+                packet.flags |= source.after_loss * AFTER_LOSS
+                source.after_loss = 0
                 used += (length + 63) & ~63
                 count += 1
                 source.cursor += 1
@@ -101,6 +103,7 @@ def _take_copies(
         skipped = max(1, oldest + margin - source.cursor)
         session.overwritten += skipped
         source.cursor += skipped
+        source.after_loss = 1
     return count, used
 
 
@@ -117,6 +120,9 @@ def take_inline(session: Session, packets: int, limit: int) -> int:
         elif taken:
             _take_in_place(session.origin, source, into, taken)
             session.unreleased |= 1 << index
+            if raw.unlikely(source.after_loss != 0):
+                Packet.at(into).flags |= AFTER_LOSS
+                source.after_loss = 0
             if session.has_interfaces:
                 _note_interface(session, source, into, taken)
         count += taken

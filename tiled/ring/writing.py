@@ -121,6 +121,7 @@ def put_many(session: Session, request: TxRequest, index: int, kind: int, answer
         if answers:
             header = Send.at(reply)
             write_reply_header(header, origin, packet)
+            header.interface |= request.marks
         if kind == PACKETS:
             payload, length = origin + packet.offset, packet.length
         elif kind == BUFFERS:

@@ -27,6 +27,8 @@ REASONS: Final = (
     "local_listener",  # a local socket may want this datagram, alone or as well as the wire
     "unknown_source",  # the source is not the host's, or the kernel's choice cannot be known
     "no_net_admin",  # without CAP_NET_ADMIN, IPsec policies cannot be seen
+    "translated",  # NAT may have changed the peer's datagrams, and must change ours back
+    "fast_path_off",
     "no_route",
     "blackhole",
     "unreachable",
@@ -48,6 +50,8 @@ REASONS: Final = (
     LOCAL_LISTENER,
     UNKNOWN_SOURCE,
     NO_NET_ADMIN,
+    TRANSLATED,
+    FAST_PATH_OFF,
     NO_ROUTE,  # this one and those after it come with DROP
     BLACKHOLE,
     UNREACHABLE,
@@ -78,6 +82,8 @@ class Route(Layout):
     carrier: I64  # the interface under any tunnel and VLAN: the one whose tiles can send this
     mtu: I64  # of the inner IP packet
     ttl: I64  # the route's or the host's default, for unicast
+    dont_fragment: I64
+    flow_label: I64
     vlan: I64  # the 802.1Q tag control field; -1 for none
     macs: Array[int] = array(U8, 12)  # destination, then source
     # For GRE in IPv4. The addresses are four bytes in network order, as `load32` reads them.

@@ -26,6 +26,8 @@ MAX_CHAIN: Final = 8192  # a reader gives up on a longer list: it may be reading
 MAX_BORDERS: Final = 1 << 14
 WANTED_SLOTS: Final = 256
 RECENT_SLOTS: Final = 1024
+NARROW_SLOTS: Final = 1024
+TRANSLATED_SLOTS: Final = 1 << 16
 BUFFER_BYTES: Final = 1 << 17
 STRIDE: Final = 4  # address bits for each level of a trie
 FANOUT: Final = 1 << STRIDE
@@ -81,6 +83,10 @@ class Settings(Layout):
     odd_sources: U8  # an IPv6 address is optimistic or a home address
     stock_rules: U8  # the IPv4 rules are the three that every host starts with
     source_rules: U8  # an IPv6 rule looks at the source
+    discovers_mtu: U8  # IPv4 packets get "don't fragment"
+    labels_flows: U8  # IPv6 packets get a flow label
+    stateless_labels: U8  # from the upper half of the range
+    label_secret: I64
 
 
 OTHER_LINK, ETHERNET, GRE = range(3)
@@ -231,6 +237,22 @@ class Wanted(Layout, size=32):
     check: I64  # the sum of the others, so that a mix of two requests is seen
 
 
+class Hints(Layout):
+    """See `native.hints`.
+
+    A slot of `translated` holds the last round in which a tile or conntrack named one of its flows.
+    A round starts with each dump of conntrack, and a whole dump makes earlier rounds void.
+    """
+
+    changes: Atomic
+    translates: Atomic  # the host may have NAT
+    round: Atomic
+    oldest_round: Atomic
+    any_translated: Atomic = new_line()  # set with a slot, and cleared before a dump
+    narrow: Array[Atomic] = array(Atomic, NARROW_SLOTS, new_line=True)  # expiry, hash and MTU
+    translated: Array[int] = array(U32, TRANSLATED_SLOTS)
+
+
 class Header(Layout):
     generation: Atomic  # odd during a change
     doubt: Array[int] = array(U32, 2)  # by family: why every answer is KERNEL, or 0
@@ -240,6 +262,7 @@ class Header(Layout):
     recent: Array[int] = array(I64, RECENT_SLOTS)  # IPv4 flows: source << 32 | destination
     roots: Array[Root] = array(Root, 2 * MAX_TABLES)
     buckets: Array[int] = array(U32, RECORD_BUCKETS)
+    hints: Hints = new_line()
 
 
 # The rest is private to the mirror.

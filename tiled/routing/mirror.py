@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from typing import Any, Final
 
 from tiled.errors import BadAddress, ResourceError
+from tiled.host.firewall import Chain
 from tiled.host.links import LinkInfo
 from tiled.host.netlink import Netlink
 from tiled.jit.layout import address_of
@@ -47,7 +48,7 @@ class Mirror:
     """Its work is done in a thread; the callback runs in the event loop that started it.
 
     A rebuild happens in place, while every answer is KERNEL. `on_host_change()` follows each change
-    of links, addresses or IPsec policies.
+    of links, addresses, IPsec policies or the firewall's chains.
 
     Start it in a thread that has CAP_NET_ADMIN. Without that, only local answers are not KERNEL.
     """
@@ -111,6 +112,10 @@ class Mirror:
     @property
     def policies(self) -> tuple[Policy, ...]:
         return self._state.policies
+
+    @property
+    def chains(self) -> tuple[Chain, ...]:
+        return self._state.chains
 
     def link(self, name: str) -> LinkInfo | None:
         return self.host.named(name)
@@ -251,7 +256,7 @@ class Mirror:
             if self._changed:
                 self._changed, follower.unpublished = False, True
             pause = follower.turn()
-            if self.host.links and told != (now := (self.host, self.policies)):
+            if self.host.links and told != (now := (self.host, self.policies, self.chains)):
                 if self._started.done():
                     self._loop.call_soon_threadsafe(self._tell_of_change)
                 else:

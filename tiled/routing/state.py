@@ -1,5 +1,6 @@
 """All that the mirror knows but routes and neighbours: how it is dumped and published."""
 
+import os
 from typing import Final
 
 from pyroute2.netlink.rtnl import RTM_GETADDR, RTM_GETLINK, RTM_GETRULE
@@ -7,6 +8,7 @@ from pyroute2.netlink.rtnl.fibmsg import fibmsg
 from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 
+from tiled.host.firewall import Chain
 from tiled.host.links import LinkInfo, parse_link
 from tiled.host.netlink import Netlink
 from tiled.routing import layout
@@ -38,6 +40,8 @@ class State:
         self.policies: tuple[Policy, ...] = ()
         self.blind = False  # to IPsec policies
         self.host = Host()  # as last published
+        self.chains: tuple[Chain, ...] = ()
+        self._label_secret = int.from_bytes(os.urandom(7))
 
     def load_links(self, netlink: Netlink) -> None:
         request = encode(ifinfmsg, {"IFLA_EXT_MASK": RTEXT_FILTER_SKIP_STATS})
@@ -79,7 +83,8 @@ class State:
         tables.replace(layout.EXCEPTION, {(0, to): word(mtu) for to, mtu in exceptions.items()})
         tables.put(layout.LABELS, 0, 0, unannounced.labels)
         settings = layout.Settings(
-            ttl=unannounced.ttl,
+            **unannounced.defaults._asdict(),
+            label_secret=self._label_secret,
             blind=self.blind,
             all_groups=members is None,
             odd_sources=any(
@@ -91,4 +96,4 @@ class State:
             source_rules=any(rule.source.mask_high for rule in rules[layout.IPV6] or ()),
         )
         tables.put(layout.SETTINGS, 0, 0, bytes(settings))
-        self.host = host
+        self.host, self.chains = host, unannounced.chains

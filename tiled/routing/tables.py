@@ -44,6 +44,8 @@ class Tables:
         self._memory = mmap.mmap(self.fd, FILE_BYTES)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         self.header = Header.at(self.address)
+        self.header.hints.round.store(1)
+        self.header.hints.oldest_round.store(1)
         self._buffer = ctypes.create_string_buffer(BUFFER_BYTES)
         self.editor = Editor(tables=self.address, buffer=ctypes.addressof(self._buffer))
         self._editor = address_of(self.editor)

@@ -1,24 +1,27 @@
 """Watches what the kernel changes without a message: path MTUs, redirects, group members,
-address labels and sysctls. It has a thread of its own, since some of these are slow to read."""
+address labels, sysctls and the firewall. It has a thread of its own, since some are slow."""
 
 import contextlib
+import ipaddress
 import logging
 import math
 import socket
 import struct
-import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Final, NamedTuple
 
 from pyroute2.netlink.rtnl import RTM_GETROUTE
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
+from tiled.abi.formats import address_words
+from tiled.host import conntrack
+from tiled.host.firewall import Chain, Firewall
 from tiled.host.links import LinkInfo
 from tiled.host.netlink import Interrupted, Netlink
+from tiled.host.proc import forwards_multicast, joined_groups, lines, sysctl
 from tiled.routing.host import Host, number, packed
 from tiled.routing.messages import FAMILIES, decode, encode
 from tiled.routing.policy import ifaddrlblmsg, parse_label
@@ -32,11 +35,20 @@ RTA_DST, RTA_SRC, MTU_LOCKED = 1, 2, 1 << 2
 ROUTE_QUERY: Final = struct.Struct("BBB9xHH4sHH4s")  # pyroute2 would take ten times as long
 ICMP_COUNTERS: Final = (b"InDestUnreachs", b"InRedirects")
 ICMP6_COUNTERS: Final = (b"Icmp6InPktTooBigs", b"Icmp6InRedirects")
-NETWORK: Final = Path("/proc/thread-self/net")
+LABELS_UNLESS_REFUSED, LABELS_ALWAYS = 1, 3  # values of auto_flowlabels
 TICK: Final = 0.25
 ERROR_PAUSE: Final = 5.0
 LONGEST_STRETCH: Final = 5.0  # however slow a look was, a new path MTU must not wait for long
 IDLE_AFTER: Final = 3.0  # a tile asks again each second for a flow in use
+
+
+class Defaults(NamedTuple):
+    """The sysctls that shape a new socket's headers."""
+
+    ttl: int = 0
+    discovers_mtu: bool = True
+    labels_flows: bool = False
+    stateless_labels: bool = False
 
 
 class Tuning(NamedTuple):
@@ -49,57 +61,39 @@ class Tuning(NamedTuple):
     routes_localnet: bool
 
 
-def _sysctl(name: str, default: int) -> int:
-    try:
-        with open(f"/proc/sys/net/{name}", "rb", buffering=0) as file:
-            return int(file.read(32))
-    except (OSError, ValueError):
-        return default
-
-
 def read_tuning(link: LinkInfo) -> Tuning:
     ipv6 = f"ipv6/conf/{link.name}"
     return Tuning(
-        _sysctl(f"{ipv6}/mtu", link.mtu),
-        _sysctl(f"{ipv6}/hop_limit", 64),
-        _sysctl(f"{ipv6}/use_tempaddr", 0) >= 2,
-        bool(_sysctl(f"{ipv6}/use_oif_addrs_only", 0)),
-        any(_sysctl(f"ipv4/conf/{name}/route_localnet", 0) for name in ("all", link.name)),
+        sysctl(f"{ipv6}/mtu", link.mtu),
+        sysctl(f"{ipv6}/hop_limit", 64),
+        sysctl(f"{ipv6}/use_tempaddr", 0) >= 2,
+        bool(sysctl(f"{ipv6}/use_oif_addrs_only", 0)),
+        any(sysctl(f"ipv4/conf/{name}/route_localnet", 0) for name in ("all", link.name)),
     )
 
 
-def _lines(name: str) -> list[bytes]:
-    """Not text, which would also split at the Unicode spaces that a link's name may hold."""
-    try:
-        return (NETWORK / name).read_bytes().splitlines()
-    except FileNotFoundError:
-        if NETWORK.exists():  # a kernel without IPv6 or multicast
-            return []
-        raise
+def read_defaults() -> Defaults:
+    return Defaults(
+        sysctl("ipv4/ip_default_ttl", 64),
+        not sysctl("ipv4/ip_no_pmtu_disc", 0),
+        sysctl("ipv6/auto_flowlabels", 0) in (LABELS_UNLESS_REFUSED, LABELS_ALWAYS),
+        bool(sysctl("ipv6/flowlabel_state_ranges", 0)),
+    )
 
 
 def read_members() -> frozenset[tuple[int, int]] | None:
     """Each link and group that the host has joined. None if any group may have a listener."""
-    if any(_sysctl(f"{family}/conf/all/mc_forwarding", 0) for family in ("ipv4", "ipv6")):
-        return None
-    try:
-        ipv4, ipv6 = _lines("igmp")[1:], [line.split() for line in _lines("igmp6")]
-    except OSError:
-        return None
-    members, link = {(int(words[0]), int(words[2], 16)) for words in ipv6}, 0
-    for line in ipv4:
-        if line.startswith(b"\t"):
-            members.add((link, number(int(line.split()[0], 16).to_bytes(4, sys.byteorder))))
-        else:
-            link = int(line.split()[0])
-    return frozenset(members)
+    with contextlib.suppress(OSError):
+        if not forwards_multicast():
+            return frozenset((link, number(group)) for link, group in joined_groups())
+    return None
 
 
 def read_icmp_errors() -> tuple[object, object]:
     """For each family, a value that changes when an ICMP message may have changed a path."""
     try:
-        names, values = (line.split() for line in _lines("snmp") if line.startswith(b"Icmp:"))
-        ipv6 = [line for line in _lines("snmp6") if line.startswith(ICMP6_COUNTERS)]
+        names, values = (line.split() for line in lines("snmp") if line.startswith(b"Icmp:"))
+        ipv6 = [line for line in lines("snmp6") if line.startswith(ICMP6_COUNTERS)]
     except (OSError, ValueError):
         return object(), object()
     return [values[names.index(name)] for name in ICMP_COUNTERS], ipv6
@@ -138,7 +132,9 @@ class Unannounced:
         self.members: frozenset[tuple[int, int]] | None = None
         self.exceptions: dict[int, int] = {}
         self.labels = b""
-        self.ttl = 0
+        self.defaults = Defaults()
+        self.chains: tuple[Chain, ...] = ()
+        self._firewall = Firewall()
         self.tunings: dict[LinkInfo, Tuning] = {}
         self._tables, self._host, self._on_change = tables, host, on_change
         self._errors = self._errors_seen = (object(), object())
@@ -146,7 +142,10 @@ class Unannounced:
         self._member_poll = _Poll(self._read_members, TICK, 1.0, 0.002)
         self._polls = (
             self._member_poll,
-            _Poll(self._read_settings, 1.0, 10.0, 0.003),
+            _Poll(self._read_settings, 1.0, 2.0, 0.003),
+            _Poll(self._read_defaults, TICK, TICK, 0.002),
+            _Poll(self._read_firewall, 1.0, 1.0, 0.002),
+            _Poll(self._read_translations, 1.0, 1.0, 0.02),
             _Poll(self._read_errors, TICK, 2.0, 0.002),
             _Poll(self._read_exceptions, TICK, 2.0, 0.01),
         )
@@ -215,11 +214,36 @@ class Unannounced:
         with Netlink() as netlink:
             labels = netlink.dump(RTM_GETADDRLABEL, encode(ifaddrlblmsg, family=socket.AF_INET6))
         self._update("labels", b"".join(map(parse_label, labels)))
-        self._update("ttl", _sysctl("ipv4/ip_default_ttl", 64))
         links = self._host().links.values()
         # Those of a link that is down do not matter, and it is another `LinkInfo` when it is up.
         tunings = {link: (read_tuning if link.running else self.tuning_of)(link) for link in links}
         self._update("tunings", tunings)
+
+    def _read_defaults(self) -> None:
+        self._update("defaults", read_defaults())
+
+    def _read_firewall(self) -> None:
+        with contextlib.suppress(PermissionError):  # then nothing takes the fast path out anyway
+            self._update("chains", self._firewall.chains())
+        hints = self._tables.header.hints
+        # Tracking is the only sign of legacy NAT rules that a user other than root can see.
+        translates = any(each.translates for each in self.chains) or conntrack.is_tracking()
+        if translates and not hints.translates.load():
+            hints.any_translated.store(1)
+        hints.translates.store(translates)
+
+    def _read_translations(self) -> None:
+        """Keep the flows that conntrack confirms. Without its word, all stay on the kernel path."""
+        tables, hints = self._tables, self._tables.header.hints
+        if hints.translates.load() and hints.any_translated.load():
+            hints.any_translated.store(0)
+            hints.round.store(current := hints.round.load() + 1)
+            with contextlib.suppress(OSError):
+                for flow in conntrack.translated_flows():
+                    peer = address_words(str(ipaddress.ip_address(flow.destination)))
+                    ports = flow.source_port << 16 | flow.destination_port
+                    tables.code.note_translated(tables.address, *peer, ports)
+                hints.oldest_round.store(current)
 
     def _read_errors(self) -> None:
         self._errors = read_icmp_errors()

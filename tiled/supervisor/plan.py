@@ -9,6 +9,7 @@ from typing import Any, Final, Protocol
 
 from msgspec.structs import replace
 
+from tiled.abi.counters import Counters
 from tiled.abi.layout import PAGE
 from tiled.config import ChannelConfig, Config, InterfaceConfig
 from tiled.config.consistency import check_channels
@@ -132,7 +133,9 @@ def _measure(interfaces: list[InterfacePlan], channels: list[ChannelConfig]) -> 
         # Users who are not trusted get only copies: one each, and one for their observers.
         copies = channel.max_consumers + (1 if channel.allow else -1)
         later += copies * channel.shards * copy_lane_size(interfaces, channel)
-    now += sum(each.settings.tiles * (each.pool.size + 2 * PAGE) for each in interfaces)
+    now += sum(
+        each.settings.tiles * (each.pool.size + Counters.SIZE + 2 * PAGE) for each in interfaces
+    )
     return Plan(interfaces, channels, now, now + later)
 
 

@@ -15,8 +15,11 @@ from msgspec.structs import replace
 
 from tiled.config import ChannelConfig, channel_from
 from tiled.providers.socket.ports import free_port
+from tiled.routing.host import Host
 from tiled.shm import segment
 from tiled.supervisor import plan as planning
+from tiled.supervisor.groups import Groups
+from tiled.supervisor.losses import LossReports
 from tiled.supervisor.resources.holdings import Holdings
 from tiled.supervisor.resources.privileges import lowest_open_port
 from tiled.supervisor.resources.sockets import HeldSocket
@@ -41,6 +44,7 @@ class Service:
         self.state, self.holdings, self._manager = state, holdings, manager
         self.mirror: Mirror | None = None
         self.interfaces: dict[str, Interface] = {}
+        self.groups, self.losses = Groups(holdings.sockets), LossReports(state, holdings)
         self._indexes: dict[str, int] = {}  # an interface that is gone keeps its last one
         self._freeing: set[asyncio.Task[None]] = set()
 
@@ -96,9 +100,14 @@ class Service:
         """Raises, with nothing changed, if the host lacks something."""
         self.holdings.reserve(change, control)
 
+        for consumer in (each for each in change.consumers if each.state == "attached"):
+            if channel := self.state.channels.get(consumer.channel.config.name):
+                self.losses.tell_channel(channel)  # those drops are not the newcomer's
         closing = self.holdings.commit(change)
         self.state.apply(change)
         touched = [self.interfaces[name] for name in change.interfaces() & self.interfaces.keys()]
+        if any(each.config.groups for each in change.channels):
+            self.look_at_groups()
         for interface in touched:
             interface.update(change)
         freeing = self.close_sockets(closing, touched) if closing else None
@@ -146,8 +155,26 @@ class Service:
                     self.apply(Change([new]))
                 except OSError as error:  # its address may be yet to come
                     log.warning("%s", error)
+        self.look_at_groups()
         for interface in self.interfaces.values():
             interface.host_changed()
+
+    def look_at_groups(self) -> bool:
+        """Returns whether the cards need other rules."""
+        has_changed = self.groups.look(self.mirror.host if self.mirror else Host())
+        for interface in self.interfaces.values():
+            interface.shared_groups = self.groups.shared
+        return has_changed
+
+    def tick(self) -> None:
+        for interface in self.interfaces.values():
+            interface.tick()
+        if self.look_at_groups():
+            for interface in self.interfaces.values():
+                interface.host_changed()
+        self.holdings.sockets.follow_sysctls()
+        self.losses.tell_all(self.interfaces)
+        self.release_the_dead()
 
     def release_the_dead(self, among: Iterable[Consumer] | None = None) -> None:
         """Those of an earlier daemon that ended before they came back."""

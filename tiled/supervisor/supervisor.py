@@ -68,6 +68,7 @@ class Supervisor:
 
     async def status(self, audit: bool = False) -> dict[str, Any]:
         audited = [await each.audit() for each in self._interfaces.values() if audit]
+        self.service.losses.tell_all(self._interfaces, thorough=True)
         report = status.snapshot(self.service)
         for tile, chunks in zip(report["tiles"], chain(*audited), strict=False):
             tile["chunks"] = chunks
@@ -180,6 +181,8 @@ class Supervisor:
                 name: Interface(each, state, service.holdings, self._mirror)
                 for name, each in state.interfaces.items()
             }
+            service.look_at_groups()
+            service.losses.tell_all(self._interfaces)  # from here on
             for interface in self._interfaces.values():
                 try:
                     planning.check_pinning(interface.plan)
@@ -211,9 +214,7 @@ class Supervisor:
         is_watched = systemd.watchdog_seconds() is not None
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            for interface in self._interfaces.values():
-                interface.tick()
-            self.service.release_the_dead()
+            self.service.tick()
             await self._mend_what_was_removed()
             if is_watched and all(each.is_recoverable for each in self._interfaces.values()):
                 self._manager.notify("WATCHDOG=1")
@@ -242,7 +243,8 @@ class Supervisor:
         return all(each.is_beating for each in self._interfaces.values())
 
     def _is_ready(self) -> bool:
-        return not self.stopping.is_set() and all(each.mode for each in self._interfaces.values())
+        serve = all(each.mode and each.has_carrier for each in self._interfaces.values())
+        return serve and not self.stopping.is_set()
 
     def _reload_on_signal(self) -> None:
         async def quietly() -> None:

@@ -3,7 +3,7 @@
 from typing import Final, NamedTuple
 
 from tiled.abi import formats as f
-from tiled.abi.counters import RX_TOO_LARGE, Counters
+from tiled.abi.counters import RX_SOURCE_DENIED, RX_TOO_LARGE, Counters
 from tiled.abi.layout import (
     HEADER_ROOM,
     IPV6,
@@ -14,6 +14,7 @@ from tiled.jit.layout import address_of
 from tiled.providers.socket.messages import HEADROOM
 from tiled.ring.publishing import Run, offer, publish, shape_of
 from tiled.wire.addresses import destination_of, flow_hash, is_multicast, pick, source_of
+from tiled.wire.networks import contains
 from tiled.worker.layout import BUCKET_BITS, BY_FIELD, BY_PORT, Binding, Tile, TileChannel
 
 _SPREAD: Final = 0x2545F4914F6CDD1D
@@ -86,6 +87,11 @@ def shard_of(
 
 
 @inline
+def admits(sources: int, ip: int, six: bool) -> bool:
+    return contains(sources, ip + (f.IPV6_SOURCE if six else f.IPV4_SOURCE), six)
+
+
+@inline
 def _run_of_one(tile: Tile, datagram: Datagram) -> Run:
     frame = tile.single
     frame.chunk, frame.start = datagram.chunk, datagram.frame
@@ -100,16 +106,20 @@ def _run_of_one(tile: Tile, datagram: Datagram) -> Run:
 def deliver(tile: Tile, binding: Binding, datagram: Datagram) -> int:
     """Publish one datagram, or count the drop. Returns the chunk that is free."""
     channel, shard, length = TileChannel.at(binding.channel), 0, datagram.length
+    counters, six = Counters.at(tile.counters), datagram.flags & IPV6 != 0
+    if channel.sources and not admits(channel.sources, datagram.ip, six):
+        counters.rx_dropped[RX_SOURCE_DENIED] += 1
+        return datagram.chunk
     # Behind unusually long headers, a copy ring's chunk holds a little less.
     headers = datagram.payload - datagram.frame
     room = channel.max_datagram + min(0, HEADER_ROOM - headers)
     if raw.unlikely(not datagram.chunk) and channel.max_datagram <= tile.inbox.capacity:
         room = min(room, tile.inbox.capacity + HEADROOM - headers)  # and so does one of the pool
     if length > room:
-        Counters.at(tile.counters).rx_dropped[RX_TOO_LARGE] += 1
+        counters.too_large_port, counters.too_large_length = binding.port, length
+        counters.rx_dropped[RX_TOO_LARGE] += 1
         return datagram.chunk
     if channel.shards > 1:
-        six = datagram.flags & IPV6 != 0
         shard = shard_of(channel, binding.position, datagram.ip, six, datagram.payload, length)
     publish(tile, channel.producers[shard], _run_of_one(tile, datagram))
     return tile.single.chunk

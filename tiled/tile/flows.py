@@ -9,25 +9,30 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
 from tiled.providers.base import SEND_CHECKSUM, SEND_HASH_SHIFT, QueueState
+from tiled.ring.sends import own_tos, scope_of
 from tiled.routing.answer import (
     ABOVE_MTU,
     DROP,
     FAST,
+    FAST_PATH_OFF,
     KERNEL,
     LOCAL,
     LOCAL_LISTENER,
     NO_FAST_PATH,
     OTHER_INTERFACE,
+    TRANSLATED,
     UNKNOWN_SOURCE,
     Route,
 )
 from tiled.routing.layout import LOOPBACK_INDEX
+from tiled.routing.native.hints import hints_of, is_translated, narrowed
 from tiled.routing.native.lookup import generation, is_local, resolve
 from tiled.tile.delivery import find_binding
 from tiled.wire.addresses import flow_hash, is_ipv4, is_loopback, is_multicast, mapped
 from tiled.wire.build import write_ip, write_ipv4, write_udp
 from tiled.wire.checksum import sum_addresses, sum_plain_ipv4
-from tiled.worker.layout import FLOWS, Flow, Tile, TileChannel, TxSockets
+from tiled.wire.ecn import encapsulate
+from tiled.worker.layout import FLOWS, IDENTS, Binding, Flow, Tile, TileChannel, TxSockets
 
 EPOCH_NS: Final = 1_000_000_000  # asking again tells the mirror that a neighbour is in use
 LOOPBACK_IPV4: Final = 0x0100007F
@@ -35,8 +40,9 @@ LOOPBACK_IPV4: Final = 0x0100007F
 
 @inline
 def expire_flows(tile: Tile) -> None:
-    """Start a new epoch if the routes have changed."""
-    current = generation(tile.tables) if tile.tables else 0
+    """Start a new epoch if the routes or the hints have changed."""
+    tables = tile.tables
+    current = generation(tables) + hints_of(tables).changes.acquire() if tables else 0
     if current != tile.generation or tile.now >= tile.epoch_ends:
         tile.generation, tile.epoch_ends = current, tile.now + EPOCH_NS
         tile.epoch += 1
@@ -70,13 +76,17 @@ def _choose_source(channel: TileChannel, flow: Flow) -> bool:
 
 
 @inline
-def _ask(tile: Tile, channel: TileChannel, flow: Flow, hashed: int) -> Route:
+def _ask(tile: Tile, channel: TileChannel, flow: Flow, ports: int, hashed: int) -> Route:
     header, query, route = header_of(flow), tile.query, tile.route
     high, low = header.destination_high, header.destination_low
     has_source = flow.source_high | flow.source_low != 0
     route.path, route.reason = KERNEL, NO_FAST_PATH
     route.source_high, route.source_low = flow.source_high, flow.source_low
-    if is_loopback(high, low) and not channel.interface:  # known with no mirror
+    if channel.kernel_only:
+        route.reason = FAST_PATH_OFF
+    elif tile.tables and is_translated(tile.tables, (high, low), ports):
+        route.reason = TRANSLATED
+    elif is_loopback(high, low) and not channel.interface:  # known with no mirror
         route.reason = LOCAL_LISTENER
         if not has_source:
             route.source_low = low if flow.six else mapped(LOOPBACK_IPV4)
@@ -89,8 +99,8 @@ def _ask(tile: Tile, channel: TileChannel, flow: Flow, hashed: int) -> Route:
     elif tile.tables:
         query.destination_high, query.destination_low = high, low
         query.source_high, query.source_low = flow.source_high, flow.source_low
-        query.interface = channel.interface if channel.interface else header.interface
-        query.tos, query.flow_hash = channel.tos, hashed
+        query.interface = channel.interface if channel.interface else scope_of(header)
+        query.tos, query.flow_hash = own_tos(header, channel.tos) & ~f.ECN, hashed
         resolve(tile.tables, query, route)
     return route
 
@@ -104,7 +114,7 @@ def _write_tunnel(route: Route, ip: int, six: bool, tos: int, ttl: int) -> int:
         route.tunnel_source,
         route.tunnel_destination,
         f.PROTOCOL_GRE,
-        tos if route.tunnel_tos < 0 else route.tunnel_tos,
+        encapsulate(tos if route.tunnel_tos < 0 else route.tunnel_tos, tos),
         route.tunnel_ttl if route.tunnel_ttl else ttl,
         f.DONT_FRAGMENT if route.tunnel_dont_fragment else 0,
     )
@@ -119,7 +129,7 @@ def _write_template(channel: TileChannel, flow: Flow, route: Route) -> None:
     header, frame, six = header_of(flow), address_of(flow.template), flow.six != 0
     destination = header.destination_high, header.destination_low
     usual_ttl = 1 if is_multicast(destination[0], destination[1]) else route.ttl
-    ttl = channel.ttl if channel.ttl else usual_ttl
+    ttl, tos = channel.ttl if channel.ttl else usual_ttl, own_tos(header, channel.tos)
     raw.copy(frame, address_of(route.macs), f.ETHERNET_TYPE)
     ip = frame + f.ETHERNET
     flow.outer = 0
@@ -128,8 +138,9 @@ def _write_template(channel: TileChannel, flow: Flow, route: Route) -> None:
         ip += f.VLAN_TAG
     if route.path == FAST and route.tunnelled:
         flow.outer = ip - frame
-        ip = _write_tunnel(route, ip, six, channel.tos, ttl)
-    udp = write_ip(ip, six, (route.source_high, route.source_low), destination, channel.tos, ttl)
+        ip = _write_tunnel(route, ip, six, tos, ttl)
+    extra = route.flow_label if six else route.dont_fragment * f.DONT_FRAGMENT
+    udp = write_ip(ip, six, (route.source_high, route.source_low), destination, tos, ttl, extra)
     if flow.outer and route.tunnel_key >= 0:
         raw.store_be32(ip - 4, route.tunnel_key)
     write_udp(udp, flow.source_port, header.destination_port, 0)
@@ -138,17 +149,30 @@ def _write_template(channel: TileChannel, flow: Flow, route: Route) -> None:
     flow.udp_sum = sum_addresses(ip, six) + raw.load32(udp)
 
 
+@inline
+def _choose_ident(tile: Tile, flow: Flow, route: Route) -> None:
+    """As the kernel does: a counter for each destination, which moves at random while it rests."""
+    destination = route.tunnel_destination if flow.outer else header_of(flow).destination_low
+    ident = tile.idents[flow_hash(tile.secret, destination, 0) & (IDENTS - 1)]
+    now = tile.now // 1_000_000
+    rested, ident.last_used = now - ident.last_used, now
+    spread = rested // 4 + 1 if ident.counter else 1 << 16
+    ident.counter += flow_hash(tile.secret, tile.now, destination) % spread
+    flow.ident = address_of(ident)
+
+
 @routine
 def _decide(tile: Tile, channel: TileChannel, flow: Flow) -> None:
     header = header_of(flow)
     flow.channel, flow.epoch, flow.room = address_of(channel), tile.epoch, channel.max_datagram
+    flow.sender_number = flow.source_port = 0
     flow.six = not is_ipv4(header.destination_high, header.destination_low)
     flow.path, flow.reason = DROP, TX_BAD_SOURCE if header.destination_port else TX_MALFORMED
     if not header.destination_port or not _choose_source(channel, flow):
         return
     ports = flow.source_port << 16 | header.destination_port
     hashed = flow_hash(header.destination_high, header.destination_low, ports)
-    route = _ask(tile, channel, flow, hashed)
+    route = _ask(tile, channel, flow, ports, hashed)
     if route.path == DROP:
         flow.reason = TX_NO_ROUTE
         return
@@ -162,12 +186,16 @@ def _decide(tile: Tile, channel: TileChannel, flow: Flow) -> None:
             tile, ip, flow.six != 0, header.destination_port, route.interface
         )
         flow.path, flow.reason = (LOCAL if flow.binding else KERNEL), LOCAL_LISTENER
+        if flow.binding and TileChannel.at(Binding.at(flow.binding).channel).kernel_only:
+            flow.path, flow.reason = KERNEL, FAST_PATH_OFF
         flow.source_high, flow.source_low = route.source_high, route.source_low
     elif route.carrier != tile.interface:
         flow.reason = OTHER_INTERFACE
     else:
         flow.path, flow.reason = FAST, ABOVE_MTU  # the reason of any that exceed `room`
-        longest = min(route.mtu + flow.ip, tile.max_frame)
+        to = header.destination_high, header.destination_low
+        longest = min(narrowed(tile.tables, to, route.mtu, tile.now) + flow.ip, tile.max_frame)
+        _choose_ident(tile, flow, route)
         flow.room = min(flow.room, longest - flow.header_length)
         offloaded = QueueState.at(tile.queues).offloads_checksum != 0 and not flow.outer
         flow.submit_flags = hashed << SEND_HASH_SHIFT | offloaded * SEND_CHECKSUM

@@ -22,7 +22,14 @@ PLAIN_IPV6: Final = f.ETHERNET + f.IPV6 + f.UDP
 
 @inline
 def _write(
-    flow: Flow, start: int, headers: int, six: bool, payload: int, length: int, is_short: bool
+    flow: Flow,
+    start: int,
+    headers: int,
+    six: bool,
+    ident: int,
+    payload: int,
+    length: int,
+    is_short: bool,
 ) -> None:
     """All but the checksums. Short copies are rounded up: both sides have the slack."""
     raw.copy(start, address_of(flow.template), 64)
@@ -37,7 +44,8 @@ def _write(
     if six:
         raw.store_be16(udp - f.IPV6 + f.IPV6_LENGTH, f.UDP + length)
     else:
-        raw.store_be16(udp - f.IPV4 + f.IPV4_LENGTH, f.IPV4 + f.UDP + length)
+        length_and_id = (f.IPV4 + f.UDP + length) << 16 | ident & 0xFFFF
+        raw.store_be32(udp - f.IPV4 + f.IPV4_LENGTH, length_and_id)
 
 
 @routine
@@ -46,7 +54,7 @@ def _finish_in_software(flow: Flow, start: int, length: int) -> None:
     total = flow.udp_sum + 2 * raw.swap16(f.UDP + length) + sum_bytes(udp + f.UDP, length)
     raw.store16(udp + f.UDP_CHECKSUM, udp_checksum(total))
     if not flow.six:
-        total = flow.ip_sum + raw.swap16(f.IPV4 + f.UDP + length)
+        total = flow.ip_sum + raw.load32(ip + f.IPV4_LENGTH)
         raw.store16(ip + f.IPV4_CHECKSUM, fold(total) ^ 0xFFFF)
     if flow.outer:
         finish_ipv4(start + flow.outer, flow.header_length - flow.outer + length)
@@ -55,8 +63,11 @@ def _finish_in_software(flow: Flow, start: int, length: int) -> None:
 @inline
 def build(flow: Flow, frame: Frame, payload: int, length: int) -> None:
     """Any frame at all, in the buffer that `frame` names."""
-    start, headers = frame.start, flow.header_length
-    _write(flow, start, headers, flow.six != 0, payload, length, False)
+    start, headers, ident = frame.start, flow.header_length, raw.load64(flow.ident)
+    raw.store64(flow.ident, ident + 1)
+    _write(flow, start, headers, flow.six != 0, ident, payload, length, False)
+    if raw.unlikely(flow.outer != 0):
+        raw.store_be16(start + flow.outer + f.IPV4_ID, ident)
     if not flow.submit_flags & SEND_CHECKSUM:
         _finish_in_software(flow, start, length)
     if raw.unlikely(headers + length < f.MIN_FRAME):
@@ -87,6 +98,7 @@ def _build_run(
     lengths = max(min(flow.room, longest) + 1 - shortest, 0)
     key, flags = address_of(flow.key), flow.submit_flags
     frame, end, payloads = first, address_of(first) + limit * Frame.SIZE, 0
+    ident = raw.load64(flow.ident)
     while address_of(frame) != end:
         length = raw.load64_once(record + SEND_LENGTH)
         if raw.unlikely(not raw.below(length - shortest, lengths)):
@@ -99,9 +111,11 @@ def _build_run(
         # Only compared, so it does no harm if the consumer changes them meanwhile.
         if raw.unlikely(raw.differ(record, key, SEND_LENGTH)):
             break
-        _write(flow, frame.start, headers, six, record + Send.SIZE, length, longest <= SHORT)
+        _write(flow, frame.start, headers, six, ident, record + Send.SIZE, length, longest <= SHORT)
+        ident += 1
         frame.length, frame.flags = headers + length, flags
         record, frame, payloads = after, Frame.at(address_of(frame), 1), payloads + length
+    raw.store64(flow.ident, ident)
     return record, (address_of(frame) - address_of(first)) // Frame.SIZE, payloads
 
 

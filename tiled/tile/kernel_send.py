@@ -7,19 +7,27 @@ from typing import Final
 from tiled.abi import counters as c
 from tiled.abi import formats as f
 from tiled.abi.counters import Counters
-from tiled.abi.layout import IPV6, KERNEL_PATH, SENT, TileStatus
+from tiled.abi.layout import IPV6, KERNEL_PATH, SENT, Send, TileStatus
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
 from tiled.providers.socket.messages import HEADROOM, LARGEST, Vector
-from tiled.providers.socket.native.calls import add_message, merge_into_last, send_messages
+from tiled.providers.socket.native.calls import (
+    add_message,
+    merge_into_last,
+    send_messages,
+    set_tos_of_last,
+)
+from tiled.ring.sends import own_tos, scope_of
 from tiled.tile.delivery import Datagram, tap
+from tiled.tile.fairness import congestion_before, hold_if_it_added, must_wait, note_turn
 from tiled.tile.flows import header_of
 from tiled.wire.addresses import is_ipv4
 from tiled.wire.build import write_headers_before
 from tiled.worker.layout import Flow, Sender, Tile, TileChannel
 
 RETRY_NS: Final = 200_000  # after the socket's buffer was full
+TRIES: Final = 4
 MERGE_RETRY_NS: Final = 10_000_000_000
 
 # Outgoing.note. The first five words are its flow's key.
@@ -53,7 +61,10 @@ def gather(tile: Tile, sender: Sender, flow: Flow, payload: int, length: int, en
         (header.destination_high, header.destination_low),
         (flow.source_high, flow.source_low),
     )
-    add_message(outbox, payload, length, to, header.destination_port, source, header.interface)
+    add_message(outbox, payload, length, to, header.destination_port, source, scope_of(header))
+    tos = own_tos(header, -1)
+    if tos >= 0:
+        set_tos_of_last(outbox, flow.six != 0, tos)
     note = outbox.outgoing[outbox.count - 1].note
     raw.copy(address_of(note), address_of(flow.key), 8 * END)
     note[END], note[REASON], note[SOURCE_PORT] = end, flow.reason, flow.source_port
@@ -67,11 +78,12 @@ def _tap(tile: Tile, channel: TileChannel, index: int) -> None:
     name, note, payload = outgoing.name, outgoing.note, address_of(tile.scratch) + HEADROOM
     six, ports = not is_ipv4(name.high, name.low), (note[SOURCE_PORT], name.port)
     flags, now = SENT | KERNEL_PATH | six * IPV6, raw.clock_ns(time.CLOCK_REALTIME)
+    tos = own_tos(Send.at(address_of(note)), channel.tos)
     for segment in range(message.vector_count):
         vector = Vector.at(message.vectors, segment)
         raw.copy(payload, vector.base, vector.length)
         ip = write_headers_before(
-            payload, vector.length, six, (note[2], note[3]), (name.high, name.low), ports
+            payload, vector.length, six, (note[2], note[3]), (name.high, name.low), ports, tos
         )
         tap(tile, channel, Datagram(0, ip - f.ETHERNET, ip, payload, vector.length, flags, 0, now))
 
@@ -87,9 +99,19 @@ def _drop_reason(error: int) -> int:
     return c.TX_TOO_LARGE if error == errno.EMSGSIZE else c.TX_KERNEL_REFUSED
 
 
-@routine
-def send_gathered(tile: Tile, sender: Sender) -> None:
-    """Make the call, and move the sender's tail past all that was sent or dropped."""
+@inline
+def _send_from(tile: Tile, first: int) -> int:
+    """An ICMP error for an earlier datagram fails one call on its socket, which sends nothing."""
+    result = 0
+    for _ in range(TRIES):
+        result = send_messages(tile.outbox, first)
+        if result >= 0 or result in (-errno.EAGAIN, -errno.ENOBUFS, -errno.EPERM):
+            break
+    return result
+
+
+@inline
+def _send_all(tile: Tile, sender: Sender) -> None:
     outbox, counters, status = tile.outbox, Counters.at(tile.counters), TileStatus.at(sender.status)
     channel = TileChannel.at(sender.channel)
     # If we die in the call, our successor skips these and counts them. None is sent twice.
@@ -97,11 +119,11 @@ def send_gathered(tile: Tile, sender: Sender) -> None:
     status.send_taken = outbox.outgoing[outbox.count - 1].note[END]
     done = 0
     while done < outbox.count:
-        result = send_messages(outbox, done)
-        if result == -errno.EAGAIN:
+        result = _send_from(tile, done)
+        if result in (-errno.EAGAIN, -errno.ECONNREFUSED):
             sender.not_before = tile.now + RETRY_NS
             break
-        if result < 0 and outbox.messages[done].vector_count > 1:
+        if result < 0 and result != -errno.ENOBUFS and outbox.messages[done].vector_count > 1:
             # Segments above the path's MTU are refused together, and accepted one by one.
             sender.merge_limit = Vector.at(outbox.messages[done].vectors).length - 1
             sender.merge_limit_until = tile.now + MERGE_RETRY_NS
@@ -120,5 +142,20 @@ def send_gathered(tile: Tile, sender: Sender) -> None:
             if channel.tap:
                 _tap(tile, channel, index)
         done += max(result, 1)
-    status.send_taken = sender.tail
-    counters.in_hand = outbox.count = outbox.used_vectors = 0
+
+
+@routine
+def send_gathered(tile: Tile, sender: Sender) -> None:
+    """Make the call, and move the sender's tail past all that was sent or dropped."""
+    outbox, congestion = tile.outbox, congestion_before(tile, sender)
+    if must_wait(tile, sender, congestion):
+        sender.not_before = tile.now + RETRY_NS
+    else:
+        note_turn(tile, sender.channel)
+        began = raw.clock_ns(time.CLOCK_MONOTONIC)
+        _send_all(tile, sender)
+        sender.cost_ns = (raw.clock_ns(time.CLOCK_MONOTONIC) - began) // outbox.used_vectors
+        if congestion:
+            hold_if_it_added(tile, sender, congestion)
+    TileStatus.at(sender.status).send_taken = sender.tail
+    Counters.at(tile.counters).in_hand = outbox.count = outbox.used_vectors = 0

@@ -13,12 +13,14 @@ from tiled.providers.base import QueueState
 from tiled.providers.socket.native.calls import DONTWAIT
 from tiled.tile import provider
 from tiled.tile.delivery import bucket_of
+from tiled.tile.fairness import is_crowded, note_turn
+from tiled.tile.icmp import read_errors
 from tiled.tile.kernel_receive import receive_kernel
 from tiled.tile.mailbox import apply_edits, edits_are_applied, mark_chunks, post_edits
 from tiled.tile.receive import receive_fast
 from tiled.tile.send import make_hot, send
 from tiled.worker import layout
-from tiled.worker.layout import MAX_READY, NEVER, Sender, Tile
+from tiled.worker.layout import MAX_READY, NEVER, RxSocket, Sender, Tile
 
 __all__ = ["apply_edits", "bucket_of", "edits_are_applied", "mark_chunks", "post_edits", "run"]
 
@@ -26,6 +28,7 @@ SYS_EPOLL_PWAIT: Final = syscall_number("epoll_pwait")
 SYS_PPOLL: Final = syscall_number("ppoll")
 SYS_READ: Final = syscall_number("read")
 SYS_RECVFROM: Final = syscall_number("recvfrom")
+EPOLLERR: Final = select.EPOLLERR
 EVENT_SIZE, EVENT_FD = (12, 4) if ARCH == "x86_64" else (16, 8)  # of struct epoll_event
 
 # How often the kernel's sockets and the doorbells are looked at. The call costs 0.1 to 0.3 µs.
@@ -49,9 +52,14 @@ def _poll(tile: Tile, timeout_ms: int) -> int:
             tile.watchers[fd] & layout.WATCHER_KIND,
             tile.watchers[fd] & ~layout.WATCHER_KIND,
         )
-        if kind == layout.RX_SOCKET and not tile.stop_at:
-            tile.ready[tile.ready_count] = record
-            tile.ready_count += 1
+        if kind == layout.RX_SOCKET:
+            if raw.load32(events + index * EVENT_SIZE) & EPOLLERR:
+                read_errors(tile, RxSocket.at(record))
+            if not tile.stop_at:
+                place = tile.ready_count if RxSocket.at(record).cost_ns else 0  # floods go last
+                tile.ready[tile.ready_count] = tile.ready[place]
+                tile.ready[place] = record
+                tile.ready_count += 1
         elif kind == layout.SENDER:
             raw.syscall(SYS_RECVFROM, fd, _scratch(), 256, DONTWAIT, 0, 0)
             make_hot(tile, Sender.at(record))
@@ -96,8 +104,10 @@ def _sleep(tile: Tile) -> bool:
 @inline
 def turn(tile: Tile) -> int:
     work = receive_fast(tile) if tile.queues else 0
+    if work:
+        note_turn(tile, 0)
     spins_on_sockets = not tile.queues and not tile.ready_count and tile.spin_ns != 0
-    if tile.now >= tile.next_poll or spins_on_sockets:
+    if tile.now >= tile.next_poll or spins_on_sockets or (tile.ready_count and is_crowded(tile)):
         _poll(tile, 0)
         tile.next_poll = tile.now + (BUSY_POLL_NS if work or tile.ready_count else IDLE_POLL_NS)
     if tile.ready_count:

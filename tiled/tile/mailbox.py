@@ -5,8 +5,8 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of
 from tiled.jit.machine import syscall_number
-from tiled.ring.publishing import read_cursor
-from tiled.tile.send import make_hot, remove_sender
+from tiled.ring.publishing import note_loss, read_cursor
+from tiled.tile.send import add_sender, remove_sender
 from tiled.worker import layout
 from tiled.worker.layout import NEVER, Edit, RingProducer, Sender, Tile
 
@@ -19,6 +19,8 @@ def _protect(producer: RingProducer, status: TileStatus) -> None:
     cursor = status.cursor.load()
     if not status.placed.load():
         wanted = cursor if cursor >= 0 else producer.head
+        if cursor < 0:  # what was lost so far is not its loss
+            producer.after_loss, Ring.at(producer.ring).loss_due = NEVER, 0
         cursor = min(max(wanted, producer.head - producer.mask - 1), producer.head)
         # A tile that was killed may have overwritten a few more than it announced.
         while cursor < producer.head:
@@ -47,9 +49,11 @@ def apply_edits(tile: Tile) -> None:
             read_cursor(producer)
             producer.limit, producer.status, producer.cursor = NEVER, 0, 0
         elif edit.action == layout.ADD_SENDER:
-            make_hot(tile, Sender.at(edit.target))
+            add_sender(tile, Sender.at(edit.target))
         elif edit.action == layout.REMOVE_SENDER:
             remove_sender(tile, Sender.at(edit.target))
+        elif edit.action == layout.NOTE_LOSS:
+            note_loss(RingProducer.at(edit.target))
     tile.ready_count = 0  # a socket may be gone
     tile.epoch += 1
     tile.applied.release(posted)

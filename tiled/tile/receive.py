@@ -16,8 +16,9 @@ from tiled.providers.base import Frame
 from tiled.ring.publishing import Run, announce, publish, shape_of
 from tiled.routing.native.lookup import tunnel_interface, vlan_interface
 from tiled.tile import provider
-from tiled.tile.delivery import Datagram, deliver, find_binding, shard_of
+from tiled.tile.delivery import Datagram, admits, deliver, find_binding, shard_of
 from tiled.wire.addresses import destination_of, is_loopback, is_multicast
+from tiled.wire.ecn import decapsulate
 from tiled.wire.parse import (
     check_udp,
     length_in_run,
@@ -72,7 +73,7 @@ def _take_any(tile: Tile, frame: Frame, now: int) -> None:
         local = raw.load32(found.outer + f.IPV4_DESTINATION)
         remote = raw.load32(found.outer + f.IPV4_SOURCE)
         interface = tunnel_interface(tile.tables, local, remote, found.key) if tile.tables else 0
-        if not interface or is_loopback(high, low):
+        if not interface or is_loopback(high, low) or not decapsulate(found.outer, found.ip, six):
             counters.rx_dropped[c.RX_BAD_TUNNEL] += 1
             return
         counters.rx_tunnelled += 1
@@ -145,6 +146,38 @@ def _publish_by_shard(tile: Tile, binding: Binding, run: Run, six: bool) -> None
 
 
 @inline
+def _publish_run(tile: Tile, binding: Binding, run: Run, six: bool) -> None:
+    channel = TileChannel.at(binding.channel)
+    if raw.likely(channel.shards == 1):
+        publish(tile, channel.producers[0], run)
+    else:
+        _publish_by_shard(tile, binding, run, six)
+
+
+@inline
+def _count_admitted(sources: int, run: Run, first: int, six: bool) -> int:
+    index = first
+    while index < run.size and admits(sources, Frame.at(run.frames, index).start + f.ETHERNET, six):
+        index += 1
+    return index - first
+
+
+@routine
+def _publish_admitted(tile: Tile, binding: Binding, run: Run, six: bool) -> None:
+    sources, first = TileChannel.at(binding.channel).sources, 0
+    while first < run.size:
+        if six:
+            count = _count_admitted(sources, run, first, True)
+        else:
+            count = _count_admitted(sources, run, first, False)
+        if count:
+            part = Run(run.frames + first * Frame.SIZE, count, run.shape, run.interface, run.now)
+            _publish_run(tile, binding, part, six)
+        first += count + 1
+        Counters.at(tile.counters).rx_dropped[c.RX_SOURCE_DENIED] += first <= run.size
+
+
+@inline
 def _take_run(tile: Tile, frames: int, limit: int, six: bool, now: int) -> int:
     """Publish the frames from here on that are alike. Returns how many; 0 if the first is odd."""
     first, ip_back = Frame.at(frames), (f.IPV6 if six else f.IPV4) + f.UDP
@@ -163,11 +196,10 @@ def _take_run(tile: Tile, frames: int, limit: int, six: bool, now: int) -> int:
         run = Run(
             frames, count, shape_of(f.ETHERNET + ip_back, ip_back, flags), tile.interface, now
         )
-        channel = TileChannel.at(binding.channel)
-        if raw.likely(channel.shards == 1):
-            publish(tile, channel.producers[0], run)
+        if raw.unlikely(TileChannel.at(binding.channel).sources != 0):
+            _publish_admitted(tile, binding, run, six)
         else:
-            _publish_by_shard(tile, binding, run, six)
+            _publish_run(tile, binding, run, six)
     return count
 
 

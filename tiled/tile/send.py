@@ -12,13 +12,15 @@ from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
 from tiled.providers.socket.messages import HEADROOM
 from tiled.ring.publishing import announce
-from tiled.ring.sends import record_size
+from tiled.ring.sends import own_tos, record_size
 from tiled.routing.answer import DROP, FAST, LOCAL
 from tiled.routing.layout import LOOPBACK_INDEX
 from tiled.tile import provider
 from tiled.tile.delivery import Datagram, tap
+from tiled.tile.fairness import is_crowded, turn_size
 from tiled.tile.flows import expire_flows, find_flow, header_of
 from tiled.tile.frames import SEND_LENGTH, build, build_run, finish_for_a_capture, is_plain
+from tiled.tile.icmp import note_sender
 from tiled.tile.kernel_receive import Envelope, deliver_bare
 from tiled.tile.kernel_send import drop, gather, send_gathered
 from tiled.wire.build import write_headers_before
@@ -30,6 +32,8 @@ PARK_AFTER_NS: Final = 1_000_000
 ALWAYS_HOT: Final = 8  # polling this few costs less than a doorbell would
 HOT_LINK: Final = offset_of(Tile, "hot")
 NEXT_LINK: Final = offset_of(Sender, "next_hot")
+SENDERS_LINK: Final = offset_of(TileChannel, "senders")
+SIBLING_LINK: Final = offset_of(Sender, "next_of_channel")
 
 
 @inline
@@ -74,15 +78,22 @@ def _send_locally(tile: Tile, channel: TileChannel, flow: Flow, record: int, len
     raw.copy(payload, record + Send.SIZE, length)
     source = flow.source_high, flow.source_low
     destination = header.destination_high, header.destination_low
-    ports = flow.source_port, header.destination_port
+    ports, tos = (flow.source_port, header.destination_port), own_tos(header, channel.tos)
     if channel.tap:
-        ip = write_headers_before(payload, length, flow.six != 0, source, destination, ports)
+        ip = write_headers_before(payload, length, flow.six != 0, source, destination, ports, tos)
         _tap(tile, channel, ip - f.ETHERNET, ip, payload, length)
     if not tile.delivered:
         tile.local_time = raw.clock_ns(time.CLOCK_REALTIME)
     flags = flow.six * IPV6
-    envelope = Envelope(source, destination, ports, flags, LOOPBACK_INDEX, tile.local_time)
+    envelope = Envelope(source, destination, ports, flags, LOOPBACK_INDEX, tile.local_time, tos)
     deliver_bare(tile, Binding.at(flow.binding), landing, payload, length, envelope)
+
+
+@routine
+def _take_over(tile: Tile, sender: Sender, flow: Flow) -> None:
+    header, flow.sender_number = header_of(flow), sender.number
+    to = header.destination_high, header.destination_low
+    note_sender(tile, sender, to, flow.source_port << 16 | header.destination_port)
 
 
 @inline
@@ -107,6 +118,9 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
         return 0
     ring, mask, queues, is_tapped = sender.ring, sender.size - 1, tile.queues, channel.tap
     left = min(tile.batch - tile.unflushed, (head - start) // Send.SIZE + 1)
+    if raw.unlikely(sender.cost_ns != 0) and is_crowded(tile):
+        left = min(left, turn_size(tile, sender.cost_ns))
+    sender.cost_ns = 0
     reserved = provider.reserve(queues, address_of(tile.frames), left) if queues else 0
     position, flow, built, built_bytes = start, tile.flows[0], 0, 0
     while left > 0 and position != head:
@@ -114,6 +128,8 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
         length, end = _record_end(record, position, head)
         flow = find_flow(tile, channel, record, flow)
         left -= 1
+        if raw.unlikely(flow.sender_number != sender.number):
+            _take_over(tile, sender, flow)
         if raw.likely(flow.path == FAST and 0 <= length <= flow.room and not outbox.count):
             if raw.unlikely(built == reserved):
                 break
@@ -239,14 +255,26 @@ def send(tile: Tile, park_all: bool) -> int:
     return served
 
 
+@inline
+def add_sender(tile: Tile, sender: Sender) -> None:
+    channel = TileChannel.at(sender.channel)
+    sender.next_of_channel, channel.senders = channel.senders, address_of(sender)
+    make_hot(tile, sender)
+
+
+@inline
+def _unlink(link: int, sender: Sender, next_link: int) -> None:
+    while raw.load64(link) and raw.load64(link) != address_of(sender):
+        link = raw.load64(link) + next_link
+    if raw.load64(link):
+        raw.store64(link, raw.load64(address_of(sender) + next_link))
+
+
 @routine
 def remove_sender(tile: Tile, sender: Sender) -> None:
     """Stop serving it, and count what it had not got rid of."""
-    link = address_of(tile) + HOT_LINK
-    while raw.load64(link) and raw.load64(link) != address_of(sender):
-        link = raw.load64(link) + NEXT_LINK
-    if raw.load64(link):
-        raw.store64(link, sender.next_hot)
+    _unlink(address_of(tile) + HOT_LINK, sender, NEXT_LINK)
+    _unlink(sender.channel + SENDERS_LINK, sender, SIBLING_LINK)
     head, left = read_head(tile, sender), 0
     while sender.tail != head:
         _, sender.tail = _record_end(

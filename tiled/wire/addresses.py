@@ -60,6 +60,11 @@ def destination_of(ip: int, six: bool) -> tuple[int, int]:
 
 
 @inline
+def tos_of(ip: int, six: bool) -> int:
+    return raw.load_be16(ip) >> 4 & 0xFF if six else raw.load8(ip + f.IPV4_TOS)
+
+
+@inline
 def flow_hash(high: int, low: int, ports: int) -> int:
     """32 well-mixed bits."""
     mixed = (high * _MIX_B + low) * _MIX_A

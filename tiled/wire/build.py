@@ -22,15 +22,20 @@ def write_ipv4(
 
 
 @inline
-def write_ip(ip: int, six: bool, source: Words, destination: Words, tos: int, ttl: int) -> int:
-    """An IP header for UDP, and the type field in front of it. Returns where UDP starts."""
+def write_ip(
+    ip: int, six: bool, source: Words, destination: Words, tos: int, ttl: int, extra: int
+) -> int:
+    """An IP header for UDP, and the type field in front of it. Returns where UDP starts.
+
+    `extra` is IPv4's fragment field, or IPv6's flow label.
+    """
     if not six:
         raw.store_be16(ip - 2, f.TYPE_IPV4)
         ends = unmapped(source[1]), unmapped(destination[1])
-        write_ipv4(ip, ends[0], ends[1], f.PROTOCOL_UDP, tos, ttl, f.DONT_FRAGMENT)
+        write_ipv4(ip, ends[0], ends[1], f.PROTOCOL_UDP, tos, ttl, extra)
         return ip + f.IPV4
     raw.store_be16(ip - 2, f.TYPE_IPV6)
-    raw.store_be32(ip, 6 << 28 | tos << 20)
+    raw.store_be32(ip, 6 << 28 | tos << 20 | extra)
     raw.store_be32(ip + f.IPV6_LENGTH, f.PROTOCOL_UDP << 8 | ttl)
     raw.store64(ip + f.IPV6_SOURCE, source[0])
     raw.store64(ip + f.IPV6_SOURCE + 8, source[1])
@@ -54,7 +59,7 @@ def finish_ipv4(ip: int, length: int) -> None:
 
 @inline
 def write_headers_before(
-    payload: int, length: int, six: bool, source: Words, destination: Words, ports: Words
+    payload: int, length: int, six: bool, source: Words, destination: Words, ports: Words, tos: int
 ) -> int:
     """Make a frame of a datagram that had none. Returns where its IP header starts.
 
@@ -62,7 +67,7 @@ def write_headers_before(
     """
     ip = payload - f.UDP - (f.IPV6 if six else f.IPV4)
     raw.fill(ip - f.ETHERNET, 0, f.ETHERNET_TYPE)
-    udp = write_ip(ip, six, source, destination, 0, DEFAULT_TTL)
+    udp = write_ip(ip, six, source, destination, tos, DEFAULT_TTL, 0 if six else f.DONT_FRAGMENT)
     write_udp(udp, ports[0], ports[1], f.UDP + length)
     if six:
         raw.store_be16(ip + f.IPV6_LENGTH, f.UDP + length)

@@ -80,6 +80,10 @@ class DropConsumer(Message):
     consumer: str
 
 
+class NoteLoss(Message):
+    """Packets were lost before the tiles, and nobody knows whose."""
+
+
 class Open(Message):
     """Open the card. With no link, or no way to open it, serve by the kernel path."""
 
@@ -121,6 +125,12 @@ class Advised(Message):
     advice: list[Advice]  # all that holds now
 
 
+class Tally(Message):
+    """Descriptor: `Card.tally`."""
+
+    size: int
+
+
 class Upstream(Message):
     losses: dict[str, int]
 
@@ -137,9 +147,10 @@ Command = (
     | SetRetired
     | SetConsumer
     | DropConsumer
+    | NoteLoss
     | Open
     | Start
     | Sync
     | Stop
 )
-Reply = Hello | Opened | Synced | Advised | Upstream | Refused
+Reply = Hello | Opened | Synced | Advised | Tally | Upstream | Refused

@@ -18,6 +18,8 @@ MAX_READY: Final = 64
 MAX_FDS: Final = 1 << 20
 FLOWS: Final = 1024
 BUCKET_BITS: Final = 13
+IDENTS: Final = 2048
+LAST_SENDERS: Final = 1 << 15
 
 BY_FLOW, BY_PORT, BY_FIELD = range(3)
 
@@ -26,7 +28,7 @@ RX_SOCKET, SENDER, MAIL = 1, 2, 3
 WATCHER_KIND: Final = 3
 
 # Edit.action
-STORE, PROTECT, RELEASE, ADD_SENDER, REMOVE_SENDER = range(5)
+STORE, PROTECT, RELEASE, ADD_SENDER, REMOVE_SENDER, NOTE_LOSS = range(6)
 
 # What `run` returns.
 STOPPED, FAULTED = range(2)
@@ -50,6 +52,7 @@ class RingProducer(Layout, size=128):
     asleep: I64  # the address of the consumer's `ConsumerControl.asleep`
     woken_for: I64
     doorbell: I64
+    after_loss: I64  # the sequence number that is to get that flag; NEVER for none
 
 
 class TxSockets(Layout):
@@ -62,6 +65,7 @@ class TxSockets(Layout):
 
 class TileChannel(Layout):
     max_datagram: I64
+    sources: I64  # a NetworkTable; 0 for any
     shards: I64
     shard_by: I64
     field_offset: I64
@@ -79,6 +83,8 @@ class TileChannel(Layout):
     interface: I64
     ttl: I64  # 0: the route's
     tos: I64
+    kernel_only: I64
+    senders: I64  # the first of a list
     producers: Array[int] = array(I64, MAX_SHARDS)  # the first of each shard
 
 
@@ -105,6 +111,8 @@ class RxSocket(Layout):
     takes_broadcast: I64  # every socket on a port gets a copy, and only one may deliver it
     parts: I64  # how many merged datagrams to expect, and their size; else 0
     piece: I64
+    drops: I64  # the socket's count when the last datagram came; below 0 before the first
+    cost_ns: I64  # of one message in its last turn, if that left more behind; else 0
 
 
 class Sender(Layout):
@@ -124,6 +132,12 @@ class Sender(Layout):
     bad_head: I64  # the last impossible head, so that it is counted once
     merge_limit: I64  # the largest datagram that the kernel is believed to segment
     merge_limit_until: I64
+    number: I64  # the same in each of the worker's tiles
+    next_of_channel: I64
+    cost_ns: I64  # of one datagram in its last turn, if that was on the kernel path; else 0
+    unwatched: I64  # bytes that it may send before we look at the socket's buffer again
+    held_level: I64  # see `tile.fairness`
+    held_until: I64
 
 
 class Flow(Layout, size=320):
@@ -147,7 +161,16 @@ class Flow(Layout, size=320):
     source_low: I64
     source_port: I64
     binding: I64  # for local delivery
+    ident: I64  # the address of the counter that numbers its IPv4 packets
+    sender_number: I64  # of the last one that used it
     template: Array[int] = array(U8, 128, new_line=True)
+
+
+class Ident(Layout):
+    """Numbers the IPv4 packets to some destinations."""
+
+    counter: I64
+    last_used: I64  # in milliseconds
 
 
 class Edit(Layout):
@@ -166,6 +189,8 @@ class Tile(Layout):
     epoll: I64
     tables: I64  # of routes; 0 for none
     has_exact: I64
+    last_senders: I64  # LAST_SENDERS words that the worker's tiles share
+    secret: I64
 
     now: I64
     last_work: I64
@@ -182,6 +207,8 @@ class Tile(Layout):
     epoch: I64  # flows of another epoch are stale
     epoch_ends: I64
     generation: I64
+    last_channel: I64  # see `tile.fairness`
+    crowded_until: I64
     ready_count: I64
     ready: Array[int] = array(I64, MAX_READY)  # sockets that may hold more
 
@@ -200,6 +227,7 @@ class Tile(Layout):
     inbox: Inbox = new_line()
     outbox: Outbox
     flows: Array[Flow] = array(Flow, FLOWS, new_line=True)
+    idents: Array[Ident] = array(Ident, IDENTS)
     scratch: Array[int] = array(U8, (1 << 16) + 256)  # for a frame that no chunk holds
     # The first of each list of bindings: by hash of address and port, and by port and family.
     exact: Array[int] = array(I64, 1 << BUCKET_BITS)

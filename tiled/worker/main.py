@@ -38,6 +38,7 @@ class Worker:
             self._open_card = importlib.import_module(f"tiled.providers.{provider}.card").open_card
         self._runners: list[Runner] = []
         self._wirings: list[Wiring] = []
+        self._last_senders = Mapping(8 * layout.LAST_SENDERS)
         self._sockets: dict[int, int] = {}  # descriptors, by number
         self._tables: Mapping | None = None
         self._steering = Steering()
@@ -47,8 +48,9 @@ class Worker:
         self._tile_ended = os.eventfd(0)
         self._waiter = select.poll()
 
-    def tell(self, reply: Message) -> None:
-        protocol.block_on(protocol.sending(self._link, reply), self._link, select.POLLOUT, None)
+    def tell(self, reply: Message, *fds: int) -> None:
+        steps = protocol.sending(self._link, reply, fds)
+        protocol.block_on(steps, self._link, select.POLLOUT, None)
 
     def serve(self, signals: int) -> None:
         """Until told to stop. The descriptor `signals` turns readable on SIGTERM."""
@@ -95,6 +97,7 @@ class Worker:
                     self._runners.append(
                         Runner(self._loop, command.settings, pool, fds[2 * tile :])
                     )
+                    self._runners[-1].tile.last_senders = self._last_senders.address
                 self._wirings = [Wiring(runner) for runner in self._runners]
             case commands.SetTables():
                 tables = Mapping(os.fstat(fds[0]).st_size, fds[0])
@@ -130,6 +133,9 @@ class Worker:
             case commands.DropConsumer():
                 for wiring in self._wirings:
                     wiring.drop_consumer(command.consumer)
+            case commands.NoteLoss():
+                for wiring in self._wirings:
+                    wiring.note_loss()
             case commands.Open():
                 self._open(command)
             case commands.Start():
@@ -183,6 +189,8 @@ class Worker:
                     card = attempt.enter_context(
                         self._open_card(command.link, settings, needs, memory)
                     )
+                    if card.tally:
+                        self.tell(commands.Tally(card.tally[1]), card.tally[0])
                     card.steer(self._steering)
                     self._stack.push(attempt.pop_all())
             except ResourceError as error:

@@ -18,7 +18,7 @@ from tiled.errors import ResourceError
 from tiled.host.capabilities import prctl
 from tiled.jit.layout import Layout, address_of, offset_of
 from tiled.providers.base import TileMemory, TileQueues
-from tiled.providers.socket.messages import HEADROOM, prepare_inbox
+from tiled.providers.socket.messages import HEADROOM, count_filled, prepare_inbox
 from tiled.shm.mapping import Mapping, map_segment
 from tiled.worker import layout
 from tiled.worker.layout import NEVER, Tile
@@ -45,13 +45,16 @@ class Runner:
         fcntl.flock(fds[0], fcntl.LOCK_EX)
         self.memory = map_segment(fds[0], POOL, populate=True)
         self._counters = map_segment(fds[1], COUNTERS)
-        self.counters = Counters.at(self._counters.address)
-        settle(self.counters)
+        self.counters = counters = Counters.at(self._counters.address)
+        # What the tile before this one was doing when it died.
+        self.lost_some = settle(counters, count_filled(address_of(counters.inbox))) > 0
+        self.was_announcing = counters.announcing.load() == counters.published != 0
 
         self._memory = Mapping(Tile.SIZE)
         self.tile = tile = Tile.at(self._memory.address)
         self.epoll = select.epoll()
-        tile.counters = self._counters.address
+        tile.counters, tile.inbox.messages = self._counters.address, address_of(counters.inbox)
+        tile.secret = int.from_bytes(os.urandom(7))
         tile.batch, tile.epoll, tile.epoch = settings.batch, self.epoll.fileno(), 1
         self._tiles = settings.tiles
         spins = {"spin": NEVER, "adaptive": 1000 * settings.spin_us, "sleep": 0}
@@ -150,6 +153,8 @@ class Runner:
 
     def start(self, name: str, cpu: int | None, prepare: Callable[[], None], ended: int) -> None:
         """Run the loop in a thread, after `prepare`. The eventfd `ended` tells when it returns."""
+        self.counters.announcing.store(0)
+        self.lost_some = self.was_announcing = False
         prepared = threading.Event()
         failures: list[Exception] = []
 

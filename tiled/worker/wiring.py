@@ -3,15 +3,30 @@
 Whatever a record points to is kept alive here until the tile has committed to forgetting it.
 """
 
+import ctypes
+import functools
+import itertools
 import os
 import select
+import socket
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from tiled.abi.formats import address_words
-from tiled.abi.layout import RING, ConsumerControl, ConsumerStatus, Ring, TileControl, TileStatus
+from tiled.abi.layout import (
+    RING,
+    SLOT_BUSY,
+    ConsumerControl,
+    ConsumerStatus,
+    Ring,
+    Slot,
+    TileControl,
+    TileStatus,
+)
+from tiled.abi.networks import table_of
 from tiled.config import ChannelConfig, PayloadField
 from tiled.config.consistency import EVERY_ADDRESS, unicast_addresses
 from tiled.jit.layout import address_of
@@ -71,11 +86,33 @@ def _settings(config: ChannelConfig, interface: int) -> dict[str, int]:
         "interface": interface,
         "ttl": config.ttl or 0,
         "tos": config.dscp << 2,
+        "kernel_only": not config.fast_path,
     }
     if isinstance(by, PayloadField):
         values |= {"shard_by": layout.BY_FIELD, "field_offset": by.offset, "field_bytes": by.bytes}
         values |= {"field_is_big": by.order == "big", "field_shift": by.shift}
     return values
+
+
+@functools.lru_cache(maxsize=1)  # a worker's tiles ask one after another, and share it
+def _source_table(sources: tuple[str, ...]) -> ctypes.Array[ctypes.c_char]:
+    return ctypes.create_string_buffer(table_of(sources))
+
+
+def _ring(doorbell: int) -> None:
+    with suppress(OSError), socket.socket(fileno=os.dup(doorbell)) as bell:
+        bell.send(b"\0", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+def _settle_head(ring: Ring, *, announce: bool) -> None:
+    """A tile that was killed may have left slots beyond the head. Only counted ones are shown."""
+    slots, head = address_of(ring) + Ring.SIZE, ring.head.load()
+    while (slot := Slot.at(slots, head % ring.depth)).sequence.load() == head:
+        head += 1
+        if announce:
+            ring.head.store(head)
+        else:
+            slot.sequence.store(SLOT_BUSY)
 
 
 class Wiring:
@@ -87,6 +124,7 @@ class Wiring:
         self._chains: defaultdict[Chain, list[Binding]] = defaultdict(list)
         self._rx_sockets: dict[int, RxSocket] = {}  # by descriptor
         self._exact_bindings = 0
+        self._sender_numbers = itertools.count(1)
         self._retired: dict[int, Mapping] = {}  # by inode
 
     def producers(self) -> list[RingProducer]:
@@ -105,10 +143,13 @@ class Wiring:
     def add_lane(self, command: commands.AddLane, fd: int) -> None:
         memory = map_segment(fd, RING, populate=True)
         ring = Ring.at(memory.address)
+        _settle_head(ring, announce=self._runner.was_announcing)
+        is_due = self._runner.lost_some or ring.loss_due > ring.head.load()
         producer = RingProducer(
             head=ring.head.load(),
             announced=ring.head.load(),
             limit=NEVER,
+            after_loss=ring.head.load() if is_due else NEVER,
             mask=ring.depth - 1,
             slots=memory.address + Ring.SIZE,
             base=memory.address if ring.stride else self._runner.memory.address,
@@ -120,6 +161,12 @@ class Wiring:
         )
         self._channels[command.channel].lanes.append(lane)
         self._relink_producers(lane)
+
+    def note_loss(self) -> None:
+        for lane in self._lanes.values():
+            if lane.shard != commands.TAP:
+                self._runner.post(layout.NOTE_LOSS, address_of(lane.producer))
+        self._runner.commit()
 
     def drop_lane(self, id: str) -> None:
         lane = self._lanes.pop(id)
@@ -207,7 +254,7 @@ class Wiring:
 
         def rx_socket(number: int, place: Place, takes_broadcast: bool) -> RxSocket:
             made = RxSocket(
-                fd=fds[number], six=":" in place.address, takes_broadcast=takes_broadcast
+                fd=fds[number], six=":" in place.address, takes_broadcast=takes_broadcast, drops=-1
             )
             binding = made.binding
             binding.channel, binding.interface = address_of(channel.record), place.device
@@ -221,15 +268,19 @@ class Wiring:
                 for port, *numbers in command.tx_sockets[tile]
             )
         )
+        sources = _source_table(command.config.sources) if command.config.sources else None
         self._runner.set(
             channel.record,
+            sources=address_of(sources) if sources else 0,
             tx_sockets=address_of(tx_sockets),
             tx_port_count=len(tx_sockets),
             pacer=pacer.address if pacer else 0,
             **_settings(command.config, command.interface),
         )
         rx_sockets = [rx_socket(*each) for each in command.rx_sockets[tile]]
-        self._replace(channel, list(self._bindings(command)), rx_sockets, [tx_sockets, pacer])
+        self._replace(
+            channel, list(self._bindings(command)), rx_sockets, [tx_sockets, pacer, sources]
+        )
 
     def drop_channel(self, id: str) -> None:
         channel = self._channels.pop(id)
@@ -253,6 +304,7 @@ class Wiring:
             sender = Sender(tail=mine.send_taken, head=address_of(control.send_head))
             sender.ring, sender.size = address_of(control) + TileControl.SIZE, status.send_ring_size
             sender.status, sender.doorbell = address_of(mine), doorbell
+            sender.number = next(self._sender_numbers)
             sender.channel = address_of(self._channels[command.channel].record)
             mine.send_tail.store(mine.send_taken)
             runner.post(layout.ADD_SENDER, address_of(sender))
@@ -261,6 +313,8 @@ class Wiring:
                 asleep = address_of(ConsumerControl.at(memory[1].address).asleep)
                 runner.set(producer, cursor=address_of(control.cursor), asleep=asleep)
                 runner.set(producer, doorbell=doorbell, woken_for=0)
+                if runner.was_announcing:  # and so it may not have woken the consumer
+                    _ring(doorbell)
         else:  # make a send-only consumer ring its doorbell: the write fails, and it reconnects
             mine.parked.store(mine.parked.load() + 1)
         if producer is not None:

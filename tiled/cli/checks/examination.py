@@ -30,6 +30,9 @@ def _candidates(links: HostLinks) -> list[str]:
 def _interface(plan: InterfacePlan, config: Config, tile_cpus: set[int]) -> Iterator[Finding]:
     assert plan.link is not None
     yield from interfaces.provider(plan, config.daemon)
+    is_fast = not config.channel or any(each.fast_path for each in config.channel)
+    if plan.provider != "socket" and is_fast:
+        yield from interfaces.firewall(plan.link.name)
     if plan.provider == "xdp":
         for device in devices_of(plan.link):
             yield from interfaces.queues(device, plan.settings.tiles)

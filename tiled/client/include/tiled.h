@@ -70,7 +70,7 @@ typedef struct {
     uint16_t length;
     uint16_t frame_back; /* the Ethernet header is at payload - frame_back */
     uint8_t ip_back;     /* and the IP header at payload - ip_back */
-    uint8_t flags;       /* TILED_HARDWARE_TIME, TILED_KERNEL_PATH, TILED_IPV6, TILED_TO_MANY */
+    uint8_t flags;       /* TILED_ and HARDWARE_TIME, KERNEL_PATH, IPV6, TO_MANY or AFTER_LOSS */
     uint8_t first_tile;  /* of the interface that it came in on */
 } tiled_packet;
 
@@ -113,6 +113,13 @@ TILED_API int tiled_wait(tiled_channel *channel, int timeout_ms);
 /* Sending to it answers from where the packet came to. */
 TILED_API tiled_address tiled_source(const tiled_packet *packet);
 
+/* IPv4's TOS byte or IPv6's traffic class: the DSCP, above two bits of ECN. */
+TILED_API uint8_t tiled_tos(const tiled_packet *packet);
+
+/* What is sent to `address` from now on has this TOS byte, in place of the channel's dscp. It is kept
+ * in the high bits of `scope`. Returns 0, or -EINVAL if the scope needs those. */
+TILED_API int tiled_set_tos(tiled_address *address, uint8_t tos);
+
 /* From a numeric host, such as "192.0.2.1" or "fe80::1%eth0". Returns 0 or -EINVAL. */
 TILED_API int tiled_parse_address(tiled_address *address, const char *host, int port);
 
@@ -129,7 +136,10 @@ TILED_API int tiled_flush(tiled_channel *channel, int timeout_ms);
 /* Packets that this consumer missed. */
 TILED_API int64_t tiled_lost(const tiled_channel *channel);
 
-/* Datagrams that were accepted and could not be sent. */
+/* Packets lost before the tiles that serve it, since it attached. It may lag by 2 s. */
+TILED_API int64_t tiled_upstream_lost(const tiled_channel *channel);
+
+/* Datagrams that were accepted and could not be sent, or drew an ICMP error. */
 TILED_API int64_t tiled_send_drops(const tiled_channel *channel);
 
 /* The rest is private. Each part builds on those before it. */

@@ -32,7 +32,7 @@ from tiled.jit.compiled import export, inline, routine
 from tiled.jit.cpython import RAISED, Buffer, PyBUF_WRITABLE, argument, get_buffer, integer
 from tiled.ring import reading
 from tiled.ring.reading import ask_to_be_woken, pending, take
-from tiled.wire.addresses import flow_hash, is_link_local, unmapped
+from tiled.wire.addresses import flow_hash, is_link_local, tos_of, unmapped
 
 __all__ = [  # exports of other modules
     "ask_python",
@@ -232,6 +232,19 @@ def address_records(self: int, arguments: int, count: int) -> int:
         record.ipv4 = 0 if packet.flags & IPV6 else raw.swap32(unmapped(record.low))
         record.scope = packet.interface if is_link_local(record.high) else 0
         record.port = words[4] >> 16 * local
+    return found
+
+
+@export
+def tos_bytes(self: int, arguments: int, count: int) -> int:
+    """(packets, origin) -> a byte for each."""
+    packets, count, origin = batch_arguments(arguments)
+    found = py.PyBytes_FromStringAndSize(0, count)
+    start = py.PyBytes_AsString(found) if found else 0
+    for index in range(count if found else 0):
+        packet = Packet.at(packets, index)
+        ip = origin + packet.offset - packet.ip_back
+        raw.store8(start + index, tos_of(ip, packet.flags & IPV6 != 0))
     return found
 
 

@@ -11,9 +11,9 @@ from numba.core.errors import TypingError
 from numba.extending import overload, overload_attribute, overload_method
 
 from tiled.abi import session as state
-from tiled.abi.layout import TO_MANY, Send
+from tiled.abi.layout import IPV6, SEND_HAS_TOS, SEND_TOS_SHIFT, TO_MANY, Send
 from tiled.abi.session import FAILED, Packet, Session, ThreadContext, TxRequest
-from tiled.client.batch import HARDWARE_TIME, KERNEL_PATH
+from tiled.client.batch import PUBLIC_FLAGS
 from tiled.client.native import numba_intrinsics as kinds
 from tiled.client.native.numba_intrinsics import bytes_at, memory_of
 from tiled.client.numba_context import SetAside
@@ -24,6 +24,7 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import Function
 from tiled.jit.layout import address_of
 from tiled.ring import reading, writing
+from tiled.wire.addresses import tos_of
 
 _FOR_EVER_NS: Final = 1 << 62
 _NO_WRAPPERS: Final = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -70,6 +71,11 @@ def _recv_batch(channel: Any, limit: Any = 1024, timeout: Any = None, spin: Any 
 @overload_attribute(ChannelType, "lost", strict=False)
 def _lost(channel: Any) -> Any:
     return lambda channel: _ask(channel._context, state.COUNT_LOST)
+
+
+@overload_attribute(ChannelType, "upstream_lost", strict=False)
+def _upstream_lost(channel: Any) -> Any:
+    return lambda channel: _ask(channel._context, state.COUNT_UPSTREAM_LOST)
 
 
 @overload_attribute(ChannelType, "outages", strict=False)
@@ -120,7 +126,13 @@ def _timestamp(batch: Any, index: int) -> int:
 
 @_of_a_packet
 def _flags(batch: Any, index: int) -> int:
-    return _packet(batch, index).flags & (HARDWARE_TIME | KERNEL_PATH)
+    return _packet(batch, index).flags & PUBLIC_FLAGS
+
+
+@_of_a_packet
+def _tos(batch: Any, index: int) -> int:
+    packet = _packet(batch, index)
+    return tos_of(batch._origin + packet.offset - packet.ip_back, packet.flags & IPV6 != 0)
 
 
 @_of_a_packet
@@ -209,11 +221,23 @@ def _put_rows(request: TxRequest, rows: Any, lengths: Any) -> None:
 
 
 @_inline
-def _put_peer(request: TxRequest, at: int, to: Peer) -> None:
+def _marks(channel: Any, tos: int | None, scope: int) -> int:
+    if tos is None:
+        return 0
+    if not 0 <= tos <= 0xFF or scope >> SEND_TOS_SHIFT:
+        raise ValueError("tos must be from 0 to 255, and an interface's index below 8388608")
+    if not Session.at(ThreadContext.at(channel._context).session).takes_tos:
+        _ask(channel._context, state.REFUSE_TOS)
+    return SEND_HAS_TOS | int(np.int64(tos)) << SEND_TOS_SHIFT
+
+
+@_inline
+def _put_peer(request: TxRequest, at: int, to: Peer, marks: int) -> None:
     request.headers, header = at, Send.at(at)
     header.destination_high, header.destination_low = to.high, to.low
     header.source_high, header.source_low = to.local_high, to.local_low
-    header.destination_port, header.source_port, header.interface = to.port, to.local_port, to.scope
+    header.destination_port, header.source_port = to.port, to.local_port
+    header.interface = to.scope | marks
 
 
 @_inline
@@ -225,19 +249,21 @@ def _send(channel: Any, request: TxRequest, timeout: float | None, kept: Any) ->
 
 
 @overload_method(ChannelType, "sendto", strict=False)
-def _sendto(channel: Any, data: Any, address: Any, timeout: Any = None) -> Any:
+def _sendto(channel: Any, data: Any, address: Any, timeout: Any = None, tos: Any = None) -> Any:
     _check_peer(address)
     if isinstance(data, types.Array) and data.layout != "C":
-        return lambda channel, data, address, timeout=None: channel.sendto(
-            np.ascontiguousarray(data), address, timeout
+        return lambda channel, data, address, timeout=None, tos=None: channel.sendto(
+            np.ascontiguousarray(data), address, timeout, tos
         )
     _require(_is_contiguous(data), "data must be an array, or bytes")
 
-    def sendto(channel: Any, data: Any, address: Peer, timeout: Any = None) -> bool:
+    def sendto(
+        channel: Any, data: Any, address: Peer, timeout: Any = None, tos: Any = None
+    ) -> bool:
         request = writing.new_request(_request())
         request.count = 1
         request.rows, request.width = memory_of(data)
-        _put_peer(request, _header(), address)
+        _put_peer(request, _header(), address, _marks(channel, tos, address.scope))
         return _send(channel, request, timeout, data) == 1
 
     return sendto
@@ -245,17 +271,27 @@ def _sendto(channel: Any, data: Any, address: Any, timeout: Any = None) -> Any:
 
 @overload_method(ChannelType, "send_batch", strict=False)
 def _send_batch(
-    channel: Any, payloads: Any, address: Any, timeout: Any = None, lengths: Any = None
+    channel: Any,
+    payloads: Any,
+    address: Any,
+    timeout: Any = None,
+    lengths: Any = None,
+    tos: Any = None,
 ) -> Any:
     _check_rows(payloads, lengths)
     _check_peer(address)
 
     def send(
-        channel: Any, payloads: Any, address: Peer, timeout: Any = None, lengths: Any = None
+        channel: Any,
+        payloads: Any,
+        address: Peer,
+        timeout: Any = None,
+        lengths: Any = None,
+        tos: Any = None,
     ) -> int:
         request = writing.new_request(_request())
         _put_rows(request, payloads, lengths)
-        _put_peer(request, _header(), address)
+        _put_peer(request, _header(), address, _marks(channel, tos, address.scope))
         return _send(channel, request, timeout, (payloads, lengths))
 
     return send
@@ -263,14 +299,24 @@ def _send_batch(
 
 @overload_method(ChannelType, "reply", strict=False)
 def _reply(
-    channel: Any, batch: Any, payloads: Any = None, timeout: Any = None, lengths: Any = None
+    channel: Any,
+    batch: Any,
+    payloads: Any = None,
+    timeout: Any = None,
+    lengths: Any = None,
+    tos: Any = None,
 ) -> Any:
     _require(isinstance(batch, BatchType), "reply takes a batch from recv_batch")
     if not (_is_absent(payloads) and _is_absent(lengths)):
         _check_rows(payloads, lengths)
 
     def reply(
-        channel: Any, batch: Any, payloads: Any = None, timeout: Any = None, lengths: Any = None
+        channel: Any,
+        batch: Any,
+        payloads: Any = None,
+        timeout: Any = None,
+        lengths: Any = None,
+        tos: Any = None,
     ) -> int:
         if batch._session != ThreadContext.at(channel._context).session:
             raise TypeError("reply takes a batch from this channel. For others, use sendto.")
@@ -278,6 +324,7 @@ def _reply(
             _check_fresh(batch)
         request = writing.new_request(_request())
         request.packets, request.origin, request.count = batch._packets, batch._origin, batch._count
+        request.marks = _marks(channel, tos, 0)
         request.kind = state.PACKETS if payloads is None else state.ROWS
         if payloads is not None:
             if len(payloads) != batch._count:

@@ -36,6 +36,7 @@ _FAULTS: Final = {
 
 class Mlx5Card:
     advice: Sequence[Advice] = ()
+    tally = None
 
     def __init__(
         self, link: Link, port: OpenPort, tiles: Sequence[TileVerbs], steerer: Steerer

@@ -15,8 +15,11 @@ OVERFLOWS_IN_A_WORKER: Final = 512  # merged datagrams touch them all, so this b
 MAX_SEGMENTS: Final = 64  # UDP_MAX_SEGMENTS on the oldest kernel that we run on
 MAX_MERGED_BYTES: Final = 65000
 
-SOL_IP, IP_PKTINFO = 0, 8
-SOL_IPV6, IPV6_PKTINFO = 41, 50
+UNUSED: Final = 0xFFFFFFFF  # as the length of a message that the kernel has not filled
+
+SOL_SOCKET, SO_RXQ_OVFL, SO_MEMINFO = 1, 40, 55
+SOL_IP, IP_TOS, IP_PKTINFO, IP_RECVERR = 0, 1, 8, 11
+SOL_IPV6, IPV6_RECVERR, IPV6_PKTINFO, IPV6_TCLASS = 41, 25, 50, 67
 SOL_UDP, UDP_SEGMENT, UDP_GRO = 17, 103, 104
 
 
@@ -63,12 +66,33 @@ class PacketInfo6(Layout):  # struct in6_pktinfo
     interface: U32
 
 
-CONTROL_SIZE: Final = 64  # a PacketInfo6 and a segment size, each after its Control
+class MemoryInfo(Layout):  # what SO_MEMINFO gives
+    received: U32
+    receive_buffer: U32
+    queued: U32
+    send_buffer: U32
+    others: Array[int] = array(U32, 4)
+    drops: U32
 
 
-class Incoming(Layout, size=128):
+class ExtendedError(Layout):  # struct sock_extended_err
+    errno: U32
+    origin: U8
+    info: U32  # for a datagram that was too long, the MTU
+
+
+CONTROL_SIZE: Final = 128  # a PacketInfo6, a segment size, a TOS and a count, each after a Control
+
+
+class Incoming(Layout, size=192):
     name: Name
     control: Array[int] = array(U8, CONTROL_SIZE)
+
+
+class ErrorMessage(Layout):
+    message: Message
+    name: Name  # where the datagram was going
+    control: Array[int] = array(U8, 2 * CONTROL_SIZE)
 
 
 class Landing(Layout):
@@ -93,7 +117,7 @@ class Inbox(Layout):
     So merged datagrams of that size each get a chunk with no copy of ours.
     """
 
-    messages: Array[Message] = array(Message, MAX_BATCH)
+    messages: I64  # MAX_BATCH of them, in memory that outlives the tile
     incoming: Array[Incoming] = array(Incoming, MAX_BATCH)
     landings: Array[Landing] = array(Landing, MAX_BATCH)
     vectors: Array[Vector] = array(Vector, 2 * MAX_BATCH)
@@ -115,14 +139,20 @@ class Outbox(Layout):
     vectors: Array[Vector] = array(Vector, MAX_BATCH)
 
 
+def count_filled(messages: int) -> int:
+    return sum(Message.at(messages, index).length != UNUSED for index in range(MAX_BATCH))
+
+
 def prepare_inbox(inbox: Inbox, chunks: Sequence[int], stride: int, tiles: int) -> Mapping:
     """Returns the overflow areas, for the caller to keep."""
+    for index in range(MAX_BATCH):
+        Message.at(inbox.messages, index).length = UNUSED
     inbox.capacity, inbox.chunks = stride - HEADROOM, len(chunks)
     inbox.overflow_count = min(len(chunks), OVERFLOWS_IN_A_WORKER // tiles)
     overflow = Mapping(inbox.overflow_count * OVERFLOW_STRIDE)
     inbox.overflows = overflow.address
     for index, chunk in enumerate(chunks):
-        message, incoming = inbox.messages[index], inbox.incoming[index]
+        message, incoming = Message.at(inbox.messages, index), inbox.incoming[index]
         inbox.landings[index] = Landing(chunk + HEADROOM, address_of(inbox.vectors[index]))
         message.name, message.name_length = address_of(incoming.name), Name.SIZE
         message.control, message.control_length = address_of(incoming.control), CONTROL_SIZE

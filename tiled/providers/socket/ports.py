@@ -3,6 +3,7 @@
 import errno
 import socket
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import Final
@@ -10,12 +11,21 @@ from typing import Final
 from msgspec import Struct
 
 from tiled.errors import InUse, ResourceError
-from tiled.providers.socket.messages import IP_PKTINFO, SOL_UDP, UDP_GRO
+from tiled.providers.socket.messages import (
+    IP_PKTINFO,
+    IP_RECVERR,
+    IPV6_RECVERR,
+    SO_MEMINFO,
+    SO_RXQ_OVFL,
+    SOL_UDP,
+    UDP_GRO,
+    MemoryInfo,
+)
 
 IP_MULTICAST_ALL, IPV6_MULTICAST_ALL = 49, 29
-MCAST_JOIN_GROUP, MCAST_JOIN_SOURCE_GROUP = 42, 46
-SO_SNDBUFFORCE, SO_RCVBUFFORCE, SO_MEMINFO, SO_BINDTOIFINDEX = 32, 33, 55, 62
-SK_MEMINFO_DROPS: Final = 8
+IP_MTU_DISCOVER, IP_PMTUDISC_DONT, IP_PMTUDISC_WANT = 10, 0, 1
+MCAST_JOIN_GROUP, MCAST_LEAVE_GROUP, MCAST_JOIN_SOURCE_GROUP = 42, 45, 46
+SO_SNDBUFFORCE, SO_RCVBUFFORCE, SO_BINDTOIFINDEX = 32, 33, 62
 RECEIVE_BUFFER: Final = 16 << 20
 SEND_BUFFER: Final = 4 << 20
 WILDCARDS: Final = ("0.0.0.0", "::")
@@ -49,9 +59,10 @@ def has_ipv6() -> bool:
 
 def _explain(place: Place, error: OSError) -> OSError:
     if error.errno == errno.EADDRINUSE:
+        sharing = "Have it set SO_REUSEADDR, so that both get the group. Else stop"
         return InUse(
             f"{place} is in use by another program. `ss -ulpn sport = {place.port}` names it. "
-            "Stop that program, or choose another port."
+            f"{sharing if place.is_group else 'Stop'} that program, or choose another port."
         )
     cure = {
         errno.EACCES: "Use a port above 1023, or give the daemon CAP_NET_BIND_SERVICE.",
@@ -71,7 +82,7 @@ def _bound(place: Place, *, shared: bool) -> socket.socket:
         if place.device:
             made.setsockopt(socket.SOL_SOCKET, SO_BINDTOIFINDEX, place.device)
         if shared:
-            _prepare(made, place)
+            prepare(made, place)
         made.bind((place.address, place.port))
         if shared and place.is_group:
             _join(made, place)
@@ -88,7 +99,10 @@ def _is_broadcast(place: Place) -> bool:
     return refusal == errno.EACCES or place.address == "255.255.255.255"
 
 
-def _prepare(made: socket.socket, place: Place) -> None:
+def prepare(made: socket.socket, place: Place) -> None:
+    """Also for one that an earlier daemon opened."""
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, place.is_group)
+    made.setsockopt(socket.SOL_SOCKET, SO_RXQ_OVFL, 1)
     made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     made.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
     for forced, capped, size in (
@@ -99,27 +113,44 @@ def _prepare(made: socket.socket, place: Place) -> None:
             made.setsockopt(socket.SOL_SOCKET, forced, size)
         except PermissionError:
             made.setsockopt(socket.SOL_SOCKET, capped, size)
-    with suppress(OSError):
-        made.setsockopt(SOL_UDP, UDP_GRO, 1)
     if place.family == socket.AF_INET:
         made.setsockopt(socket.IPPROTO_IP, IP_MULTICAST_ALL, 0)
+        made.setsockopt(socket.IPPROTO_IP, IP_RECVERR, 1)
+        made.setsockopt(socket.IPPROTO_IP, socket.IP_RECVTOS, 1)
         # It costs a twelfth of the call, and a socket on one address knows where packets came to.
         needs_destination = place.address in WILDCARDS or _is_broadcast(place)
         made.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, needs_destination)
     else:
         made.setsockopt(socket.IPPROTO_IPV6, IPV6_MULTICAST_ALL, 0)
         made.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
+        made.setsockopt(socket.IPPROTO_IPV6, IPV6_RECVERR, 1)
+        made.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVTCLASS, 1)
+
+
+def _membership(made: socket.socket, option: int, device: int, *hosts: str) -> None:
+    six = made.family == socket.AF_INET6
+    request = struct.pack("=I4x", device)  # struct group_req, or group_source_req
+    for host in hosts:
+        start = struct.pack("=H6x" if six else "=H2x", made.family)
+        request += (start + socket.inet_pton(made.family, host)).ljust(128, b"\0")
+    made.setsockopt(socket.IPPROTO_IPV6 if six else socket.IPPROTO_IP, option, request)
 
 
 def _join(made: socket.socket, place: Place) -> None:
     """One socket holds one membership, so no limit on groups or sources per socket applies."""
-    six = place.family == socket.AF_INET6
-    request = struct.pack("=I4x", place.device)  # struct group_req, or group_source_req
-    for host in filter(None, (place.address, place.source)):
-        start = struct.pack("=H6x" if six else "=H2x", place.family)
-        request += (start + socket.inet_pton(place.family, host)).ljust(128, b"\0")
-    option = MCAST_JOIN_SOURCE_GROUP if place.source else MCAST_JOIN_GROUP
-    made.setsockopt(socket.IPPROTO_IPV6 if six else socket.IPPROTO_IP, option, request)
+    if place.source:
+        _membership(made, MCAST_JOIN_SOURCE_GROUP, place.device, place.address, place.source)
+    else:
+        _membership(made, MCAST_JOIN_GROUP, place.device, place.address)
+
+
+def rejoin(members: Sequence[tuple[socket.socket, Place]]) -> None:
+    """Of one group, which their link has forgotten. All leave first, or one would undo another."""
+    for made, place in members:
+        with suppress(OSError):
+            _membership(made, MCAST_LEAVE_GROUP, place.device, place.address)
+    for made, place in members:
+        _join(made, place)
 
 
 def check_free(place: Place) -> None:
@@ -161,7 +192,18 @@ def set_marks(made: socket.socket, ttl: int | None, dscp: int) -> None:
         made.setsockopt(level, option, value)
 
 
+def set_gro(made: socket.socket, merges: bool) -> None:
+    made.setsockopt(SOL_UDP, UDP_GRO, merges)
+
+
+def set_mtu_discovery(made: socket.socket, discovers: bool) -> None:
+    """A socket reads ip_no_pmtu_disc only as it is made."""
+    if made.family == socket.AF_INET:
+        how = IP_PMTUDISC_WANT if discovers else IP_PMTUDISC_DONT
+        made.setsockopt(socket.IPPROTO_IP, IP_MTU_DISCOVER, how)
+
+
 def drops_of(made: socket.socket) -> int:
     """A 32-bit count, which wraps."""
-    words = made.getsockopt(socket.SOL_SOCKET, SO_MEMINFO, 4 * (SK_MEMINFO_DROPS + 1))
-    return int(struct.unpack_from("=I", words, 4 * SK_MEMINFO_DROPS)[0])
+    info = made.getsockopt(socket.SOL_SOCKET, SO_MEMINFO, MemoryInfo.SIZE)
+    return MemoryInfo.from_buffer_copy(info).drops

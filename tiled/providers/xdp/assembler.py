@@ -22,7 +22,7 @@ Size = Literal[1, 2, 4, 8]
 
 _LD, _LDX, _ST, _STX, _JMP, _ALU64 = 0, 1, 2, 3, 5, 7
 _FROM_REGISTER: Final = 0x08
-_MEMORY: Final = 0x60
+_MEMORY, _ATOMIC = 0x60, 0xC0
 _TO_BIG_ENDIAN: Final = 0xDC
 _CALL, _EXIT = 0x85, 0x95
 _PSEUDO_MAP_FD, _PSEUDO_MAP_VALUE = 1, 2
@@ -73,6 +73,9 @@ class Assembler:
 
     def store(self, base: Register, offset: int, word: Register) -> None:
         self._emit(_STX | _MEMORY | _SIZES[8], base, word, offset)
+
+    def add_atomically(self, base: Register, offset: int, word: Register) -> None:
+        self._emit(_STX | _ATOMIC | _SIZES[8], base, word, offset)
 
     def push(self, offset: int, word: Operand) -> None:
         """Store eight bytes on the stack."""

@@ -24,6 +24,7 @@ PROG_TYPE_XDP: Final = 6
 ATTACH_XDP: Final = 37
 
 F_NO_PREALLOC: Final = 1
+F_MMAPABLE: Final = 1 << 10
 F_XDP_HAS_FRAGS: Final = 1 << 5
 F_XDP_DEV_BOUND_ONLY: Final = 1 << 6
 XDP_FLAGS_SKB_MODE: Final = 1 << 1

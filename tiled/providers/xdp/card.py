@@ -15,6 +15,7 @@ from tiled.errors import ResourceError
 from tiled.host.links import carrier_losses
 from tiled.host.netlink import Netlink
 from tiled.providers.base import (
+    TALLY_STRIDE,
     Advice,
     Card,
     CardFault,
@@ -37,6 +38,7 @@ from tiled.providers.xdp.tile import RETRY_SECONDS, Setup, TileSockets
 log = logging.getLogger("tiled")
 
 PROGRAMS_FOR_JUMBO_FRAMES: Final = (5, 18)  # the first kernel that has them
+TALLY_BYTES: Final = program.TALLY_SLOTS * TALLY_STRIDE
 LINK_RELEASE_SECONDS: Final = 1.0
 OTHER_POOLS: Final = (
     "its pools were made for other settings (stop its consumers and tiled, run `tiled clean`, "
@@ -69,6 +71,9 @@ class XdpCard:
         self._control = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         self._rules = RuleMaps(stack)
         self._socket_maps: dict[int, bpf.Map] = {}
+        size = len(setup.devices) * TALLY_BYTES
+        tally = bpf.Map(bpf.MAP_TYPE_ARRAY, 4, 1, bpf.F_MMAPABLE, size)
+        self.tally = stack.enter_context(closing(tally)).fd, size
         self._clocks: dict[int, CardClock] = {}
         self._receiving: set[int] = set()  # the devices whose map holds their sockets
         self._advice = list(
@@ -108,7 +113,9 @@ class XdpCard:
         return list(dict.fromkeys(self._advice + self._advice_on_rules))
 
     def _load(self, device: Device, limits: program.Limits) -> int:
-        code = program.assemble(self._rules, self._socket_maps[device.index].fd, limits)
+        offset = list(self._socket_maps).index(device.index) * TALLY_BYTES
+        tally = program.Tally(self.tally[0], offset, is_atomic=self.mode == "generic")
+        code = program.assemble(self._rules, self._socket_maps[device.index].fd, tally, limits)
         # At any MTU, or the driver would refuse to raise it later.
         flags = bpf.F_XDP_HAS_FRAGS if KERNEL >= PROGRAMS_FOR_JUMBO_FRAMES else 0
         return bpf.load_program(code, flags, device=device.index * bool(limits.timestamp_function))

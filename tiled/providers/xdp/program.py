@@ -8,7 +8,7 @@ CAP_PERFMON, which would let the daemon read the kernel's memory.
 
 import socket
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, NamedTuple
 
 from tiled.abi.formats import (
     ETHERNET,
@@ -26,6 +26,7 @@ from tiled.abi.formats import (
     UDP,
     VLAN_TAG,
 )
+from tiled.providers.base import TALLY_STRIDE
 from tiled.providers.xdp import rules
 from tiled.providers.xdp.assembler import Assembler, Label, Register
 from tiled.providers.xdp.layout import TIMESTAMP
@@ -39,7 +40,8 @@ HEADER: Final = Register.R7  # the header being read
 END: Final = Register.R8
 IP: Final = Register.R9  # the IP header in front of the UDP header
 
-XDP_PASS: Final = 2
+XDP_PASS, XDP_REDIRECT = 2, 4
+TALLY_SLOTS: Final = 1024  # for each device: one for each queue
 MAP_LOOKUP_ELEM, REDIRECT_MAP, XDP_ADJUST_META = 1, 51, 54  # helpers
 DATA, DATA_END, DATA_META, INGRESS_IFINDEX, RX_QUEUE_INDEX = range(0, 20, 4)  # in struct xdp_md
 
@@ -60,8 +62,16 @@ class Limits:
     timestamp_function: int = 0  # put what this gives in front of each frame for a tile
 
 
+class Tally(NamedTuple):
+    """Where a device's program counts the frames that it redirects."""
+
+    fd: int
+    offset: int
+    is_atomic: bool  # a driver runs each queue on one CPU at a time, and generic mode does not
+
+
 class _Program(Assembler):
-    def __init__(self, rule_maps: RuleMaps, sockets: int, limits: Limits) -> None:
+    def __init__(self, rule_maps: RuleMaps, sockets: int, tally: Tally, limits: Limits) -> None:
         super().__init__()
         self.rule_maps, self.limits = rule_maps, limits
         self.to_kernel, self.to_tile = Label(), Label()
@@ -76,11 +86,28 @@ class _Program(Assembler):
         self.load(R2, 4, CONTEXT, RX_QUEUE_INDEX)
         self.do(R3, "=", XDP_PASS)  # the verdict for a queue that has no socket
         self.call(REDIRECT_MAP)
+        with self.when(R0, "==", XDP_REDIRECT):
+            self.count(tally)
         self.exit()
 
         self.place(self.to_kernel)
         self.do(R0, "=", XDP_PASS)
         self.exit()
+
+    def count(self, tally: Tally) -> None:
+        self.load(R1, 4, CONTEXT, RX_QUEUE_INDEX)
+        self.do(R1, "&=", TALLY_SLOTS - 1)
+        self.do(R1, "<<=", TALLY_STRIDE.bit_length() - 1)
+        self.point_into_array(R2, tally.fd)
+        self.do(R2, "+=", tally.offset)
+        self.do(R2, "+=", R1)
+        if tally.is_atomic:
+            self.do(R1, "=", 1)
+            self.add_atomically(R2, 0, R1)
+        else:
+            self.load(R1, 8, R2, 0)
+            self.do(R1, "+=", 1)
+            self.store(R2, 0, R1)
 
     def need(self, length: int) -> None:
         self.point(R1, HEADER, length)
@@ -268,6 +295,6 @@ class _Program(Assembler):
         self.jump_if(R1, "==", R2, self.to_kernel)
 
 
-def assemble(rule_maps: RuleMaps, sockets: int, limits: Limits) -> bytes:
+def assemble(rule_maps: RuleMaps, sockets: int, tally: Tally, limits: Limits) -> bytes:
     """The program for one device. `sockets` is the descriptor of its map of them."""
-    return _Program(rule_maps, sockets, limits).finish()
+    return _Program(rule_maps, sockets, tally, limits).finish()

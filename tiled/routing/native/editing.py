@@ -42,13 +42,14 @@ from tiled.routing.layout import (
     Message,
     Node,
 )
+from tiled.routing.native.hints import note_translated
 from tiled.routing.native.lookup import resolve
 from tiled.routing.native.parsing import IGNORED, MALFORMED, parse_route
 from tiled.routing.native.reading import at, digit
 from tiled.routing.native.trie import drop_fib_info, hold_fib_info, make_node, prune
 from tiled.routing.native.writing import advance, allocate, put_record, release, set_doubt
 
-__all__ = ["depends_on", "pump", "put_record", "resolve", "set_doubt"]
+__all__ = ["depends_on", "note_translated", "pump", "put_record", "resolve", "set_doubt"]
 
 RTM_NEWROUTE, RTM_DELROUTE = 24, 25
 NLM_F_DUMP_INTR, NLM_F_REPLACE, NLM_F_EXCL, NLM_F_APPEND = 0x10, 0x100, 0x200, 0x800

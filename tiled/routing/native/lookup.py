@@ -3,6 +3,7 @@
 from socket import IPPROTO_GRE, IPPROTO_UDP
 from typing import Final
 
+from tiled.abi.formats import FLOW_LABEL, STATELESS_LABEL
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
@@ -204,7 +205,11 @@ def answer(tables: int, query: Query, route: Route) -> int:
         route.gateway_low = raw.swap64(flow.gateway_low)
     if outcome != NONE:
         return outcome
-    route.mtu, route.ttl = flow.mtu, flow.ttl
+    route.mtu, route.ttl, route.dont_fragment = flow.mtu, flow.ttl, settings.discovers_mtu
+    if settings.labels_flows:
+        ends = mix(mix(settings.label_secret, flow.source_high), flow.source_low)
+        route.flow_label = mix(mix(ends, query.flow_hash), ends) >> 20 & FLOW_LABEL
+        route.flow_label |= settings.stateless_labels * STATELESS_LABEL
 
     link = LinkRecord.at(found)
     if link.kind == GRE:
@@ -222,7 +227,7 @@ def answer(tables: int, query: Query, route: Route) -> int:
         route.tunnel_source = raw.swap32(flow.source_low)
         route.tunnel_destination = raw.swap32(tunnel.remote)
         route.tunnel_ttl, route.tunnel_tos = tunnel.ttl, tunnel.tos
-        inherits_df = inner_family == IPV4 and tunnel.ignores_df == 0
+        inherits_df = inner_family == IPV4 and tunnel.ignores_df == 0 and route.dont_fragment != 0
         route.tunnel_dont_fragment = tunnel.discovers_mtu != 0 or inherits_df
         route.mtu = min(route.mtu, flow.mtu - GRE_OVERHEAD - GRE_KEY_BYTES * (tunnel.key >= 0))
     return frame(tables, flow, link, route)

@@ -142,6 +142,9 @@ class Attachment:
                 lost["overwritten"] += max(0, ring.head.load() - ring.depth - cursor)
         return lost
 
+    def add_upstream_lost(self, count: int) -> None:
+        self._header().upstream_lost += count
+
     def has_unsent(self) -> bool:
         pairs = zip(self._controls(), self._tiles(), strict=False)
         return any(control.send_head.load() != mine.send_tail.load() for control, mine in pairs)

@@ -8,8 +8,8 @@ from io import FileIO
 from pathlib import Path
 
 from tiled.abi import layout
-from tiled.abi.layout import Ring
-from tiled.providers.socket.ports import set_marks
+from tiled.abi.layout import ConsumerStatus, Ring
+from tiled.providers.socket.ports import set_gro, set_marks
 from tiled.shm import rings
 from tiled.shm.descriptor import Descriptor
 from tiled.shm.mapping import HUGE_PAGE, Mapping
@@ -106,6 +106,7 @@ class Holdings:
             self.add_attachment(consumer, status, label.desk)
             undo.callback(self.attachments.pop, consumer.id)
         attachment = self.attachments[consumer.id]
+        ConsumerStatus.at(attachment.status.address).features = layout.TAKES_TOS
         connection.hand_out(attachment.status, held=True)
         connection.for_reply.append(control.share())
         for _ in consumer.tiles:
@@ -155,9 +156,9 @@ class Holdings:
         for channel in change.channels:
             for key in channel.arrangement.sockets:
                 self.sockets.store(key)
-                set_marks(
-                    self.sockets[key].descriptor.file, channel.config.ttl, channel.config.dscp
-                )
+                made = self.sockets[key].descriptor.file
+                set_marks(made, channel.config.ttl, channel.config.dscp)
+                set_gro(made, self._state.interfaces[key.reader.interface].settings.gro)
         return closing
 
     def _disconnect(self, consumer: Consumer) -> None:

@@ -1,5 +1,6 @@
 """The daemon's shared memory: adopted from an earlier daemon where it fits, else made."""
 
+import ctypes
 import os
 import select
 from collections.abc import Callable, Container, Sequence
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from tiled.abi import layout
 from tiled.abi.counters import Counters
+from tiled.jit.layout import offset_of
 from tiled.shm import rings
 from tiled.shm.segment import NoSpace, ShmSegment, Store
 from tiled.supervisor.resources import labels
@@ -80,6 +82,7 @@ class Memory:
             segment.path: (labels.decode(segment.label), segment) for segment in self.store.adopt()
         }
         self._taken: dict[Path, tuple[Label | None, ShmSegment]] = {}
+        self._outgrown: list[ShmSegment] = []
         for pid in {Counters.at(each.address).worker_pid for _, each in self.left(CountersLabel)}:
             if pid not in (0, os.getpid()):
                 _outlive(pid)
@@ -108,12 +111,15 @@ class Memory:
     def started(self) -> int:
         """What was not adopted by now never will be. Returns how many segments that is."""
         self._taken.clear()
+        while self._outgrown:
+            self._outgrown.pop().remove()
         return self.remove_leftovers()
 
     def abandon_start(self) -> None:
         """Remove what this start made, and leave what it adopted for the next."""
         self._left |= self._taken
         self._taken.clear()
+        self._outgrown.clear()
         for segment in self.store.opened():
             if segment.path not in self._left:
                 segment.remove()
@@ -158,11 +164,21 @@ class Memory:
                     plan.needs, stride=label.stride, keeps_pool_private=False, **sizes
                 )
 
-    def tile(self, plan: InterfacePlan, tile: Tile) -> TileSegments:
-        mark, pool = CountersLabel(*tile), plan.pool
+    def _counters(self, mark: CountersLabel) -> ShmSegment:
         kept = [self.take(each) for label, each in self.left(CountersLabel) if label == mark]
-        counters = kept[0] if kept else self.make(layout.COUNTERS, Counters.SIZE, mark)
+        older = [each for each in kept if each.memory.size < Counters.SIZE]
+        self._outgrown += older
 
+        def carry_over(address: int) -> None:
+            start, end = layout.Header.SIZE, offset_of(Counters, "icmp_errors")
+            for each in older:
+                ctypes.memmove(address + start, each.address + start, end - start)
+
+        fitting = next((each for each in kept if each not in older), None)
+        return fitting or self.make(layout.COUNTERS, Counters.SIZE, mark, carry_over)
+
+    def tile(self, plan: InterfacePlan, tile: Tile) -> TileSegments:
+        counters, pool = self._counters(CountersLabel(*tile)), plan.pool
         shape = pool.stride, pool.fixed, pool.own_chunks, pool.chunks
         wanted = PoolLabel(*tile, *shape, plan.needs.keeps_pool_private)
         for label, segment in self.left(PoolLabel):

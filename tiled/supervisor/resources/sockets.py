@@ -9,7 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final
 
+from tiled.host.proc import sysctl
 from tiled.providers.socket import ports
+from tiled.routing.host import packed
 from tiled.shm.descriptor import Descriptor
 from tiled.supervisor.resources.systemd import Manager
 from tiled.supervisor.state.arrangement import SocketKey
@@ -36,7 +38,9 @@ class HeldSocket:
     port: tuple[int, int]  # with its family
     stored_as: str | None
     channels: int = 0
+    place: ports.Place | None = None  # once a channel has taken it
     drops_seen: int = 0
+    untold_drops: int = 0  # that its channel's consumers have yet to hear of
 
 
 class Sockets:
@@ -45,6 +49,8 @@ class Sockets:
         self._numbers = itertools.count()
         self._open: dict[SocketKey, HeldSocket] = {}
         self._on_port: Counter[tuple[int, int]] = Counter()  # those that are closing too
+        self.members: dict[tuple[int, bytes], set[HeldSocket]] = {}  # likewise; by link and group
+        self._discovers_mtu: bool | None = None
         self._drops: Counter[str] = Counter()  # by interface
         self._inherited = {  # until a channel takes them
             name: self._hold(socket.socket(fileno=fd), name)
@@ -70,11 +76,28 @@ class Sockets:
 
     def acquire(self, key: SocketKey) -> None:
         if (held := self._open.get(key) or self._inherit(key)) is None:
-            if not self._on_port[key.place.family, key.place.port]:
+            if not (key.place.is_group or self._on_port[key.place.family, key.place.port]):
                 ports.check_free(key.place)
             held = self._hold(ports.open_socket(key.place), None)
         held.channels += 1
         self._open[key] = held
+        if held.place is None:
+            self._take(key, held)
+
+    def _take(self, key: SocketKey, held: HeldSocket) -> None:
+        held.place = place = key.place
+        if place.is_group:
+            self.members.setdefault((place.device, packed(place.address)), set()).add(held)
+        if held.stored_as:
+            ports.prepare(held.descriptor.file, place)
+            self._discovers_mtu = None
+            self.untold_drops([key])  # the earlier daemon may have told of them
+
+    def follow_sysctls(self) -> None:
+        if (discovers := not sysctl("ipv4/ip_no_pmtu_disc", 0)) != self._discovers_mtu:
+            self._discovers_mtu = discovers
+            for held in self._open.values():
+                ports.set_mtu_discovery(held.descriptor.file, discovers)
 
     def undo_acquire(self, key: SocketKey) -> None:
         """Nobody else has heard of a socket that was opened for this, so it closes at once."""
@@ -118,6 +141,10 @@ class Sockets:
         """Workers and systemd have closed their copies too. Until then the ports count as ours."""
         for held in released:
             self._on_port[held.port] -= 1
+            if held.place and held.place.is_group:
+                self.members[key := (held.place.device, packed(held.place.address))].remove(held)
+                if not self.members[key]:
+                    del self.members[key]
 
     def start_over(self) -> None:
         """Keep them all for the channels of another try at the start."""
@@ -128,7 +155,16 @@ class Sockets:
     def _count_drops(self, key: SocketKey) -> None:
         held = self._open[key]
         before, held.drops_seen = held.drops_seen, ports.drops_of(held.descriptor.file)
-        self._drops[key.reader.interface] += (held.drops_seen - before) % (1 << 32)
+        self._drops[key.reader.interface] += (new := (held.drops_seen - before) % (1 << 32))
+        held.untold_drops += new
+
+    def untold_drops(self, keys: Iterable[SocketKey]) -> int:
+        """Since the last call for these."""
+        total = 0
+        for key in keys:
+            self._count_drops(key)
+            total, self._open[key].untold_drops = total + self._open[key].untold_drops, 0
+        return total
 
     def drops(self) -> Counter[str]:
         for key in self._open:

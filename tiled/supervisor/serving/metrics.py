@@ -20,7 +20,10 @@ HELP: Final = {
     "published_packets_total": "Received packets that at least one ring took.",
     "accepted_packets_total": "Packets that tiles took from consumers, whether sent or dropped.",
     "dropped_packets_total": "Packets that tiles dropped.",
-    "upstream_dropped_packets_total": "Packets lost before they reached a tile.",
+    "upstream_dropped_packets_total": (
+        "Packets lost before they reached a tile. Unless gro = false, socket_full is a lower bound."
+    ),
+    "icmp_errors_total": "ICMP errors that came back for packets that were sent.",
     "kernel_path_packets_total": "Packets sent by the kernel path, by why.",
     "tunnel_packets_total": "Packets that the fast path unwrapped from or wrapped in GRE.",
     "unfinished_checksum_packets_total": "Packets from veth or virtio with an unfinished checksum.",
@@ -34,6 +37,7 @@ HELP: Final = {
     "chunks": "Chunks of the tile's pool, by who has them.",
     "worker_restarts_total": "Times that the interface's worker was replaced.",
     "outage_seconds_total": "Time with no tile serving the interface.",
+    "carrier": "1 while the interface is up and has a carrier.",
     "steering_rules": "Rules that send packets to the fast path.",
     "channel_packets_total": "Packets for the channel, whether its rings took them or not.",
     "channel_consumers": "Attached consumers, without observers.",
@@ -79,6 +83,7 @@ def _add_tile(out: _Families, tile: Status) -> None:
         dropped = tile[f"{direction}_dropped"]
         out.add_each("dropped_packets_total", "reason", dropped, labels | {"direction": direction})
     out.add_each("kernel_path_packets_total", "reason", tile["kernel_path_reasons"], labels)
+    out.add_each("icmp_errors_total", "reason", tile["icmp_errors"], labels)
     out.add_each("tunnel_packets_total", "direction", tile["tunnelled"], labels)
     out.add_each("provider_events_total", "event", tile["events"], labels)
     out.add_each(
@@ -136,6 +141,7 @@ def render(status: Status) -> bytes:
         )
         out.add("worker_restarts_total", interface["restarts"], labels)
         out.add("outage_seconds_total", interface["outage_seconds"], labels)
+        out.add("carrier", int(interface["carrier"]), labels)
         out.add("steering_rules", interface["rules"], labels)
     for channel in status["channels"]:
         _add_channel(out, channel)

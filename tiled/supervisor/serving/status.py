@@ -7,7 +7,7 @@ from typing import Any, Final
 import msgspec
 
 from tiled.abi.counters import PATHS
-from tiled.abi.layout import RX_DROPS, TX_DROPS, Ring
+from tiled.abi.layout import ICMP_ERRORS, RX_DROPS, TX_DROPS, Ring
 from tiled.config import DaemonConfig
 from tiled.routing.answer import NO_ROUTE, REASONS
 from tiled.supervisor.resources.attachments import Attachment
@@ -17,7 +17,13 @@ from tiled.supervisor.state.interfaces import Tile
 from tiled.supervisor.state.model import Consumer, OpenChannel
 from tiled.supervisor.workers.interface import KERNEL_ONLY, Interface
 
-UPSTREAM_REASONS: Final = ("card_no_buffer", "card_error", "xdp_ring_full", "socket_full")
+UPSTREAM_REASONS: Final = (
+    "card_no_buffer",
+    "card_error",
+    "xdp_ring_full",
+    "socket_full",
+    "restart",
+)
 LOST_REASONS: Final = ("ring_full", "overwritten")
 
 
@@ -49,6 +55,7 @@ def _tile(interface: Interface, tile: Tile, own: TileSegments, in_slots: int) ->
         "rx_bytes": _named(PATHS, counters.rx_bytes),
         "tx_bytes": _named(PATHS, counters.tx_bytes),
         "kernel_path_reasons": _named(REASONS[1:NO_ROUTE], list(counters.kernel_reasons)[1:]),
+        "icmp_errors": _named(ICMP_ERRORS, counters.icmp_errors),
         "tunnelled": {"rx": counters.rx_tunnelled, "tx": counters.tx_tunnelled},
         "unfinished_checksums": counters.unfinished_checksums,
         "events": _named(plan.needs.events, counters.events),
@@ -63,14 +70,17 @@ def _tile(interface: Interface, tile: Tile, own: TileSegments, in_slots: int) ->
 
 
 def _interface(interface: Interface, socket_drops: int, daemon: DaemonConfig) -> dict[str, Any]:
-    losses = interface.upstream_losses() + Counter(socket_full=socket_drops)
+    losses = interface.losses.by_reason() + Counter(socket_full=socket_drops)
+    advice = interface.plan.advice(daemon) + interface.advice + interface.host_advice
     return {
         "name": interface.name,
         "provider": interface.plan.provider,
         "mode": interface.mode or "down",
         "trouble": interface.trouble,
         "offloads": interface.offloads,
-        "advice": msgspec.to_builtins(interface.plan.advice(daemon) + interface.advice),
+        "advice": msgspec.to_builtins(advice),
+        "carrier": interface.has_carrier,
+        "gro": interface.plan.settings.gro,
         "wait": interface.plan.settings.wait,
         "worker_pid": interface.worker.pid if interface.worker else None,
         "restarts": interface.counters[0].restarts,
@@ -110,6 +120,8 @@ def _channel(service: Service, channel: OpenChannel) -> dict[str, Any]:
         "depth": config.depth,
         "shards": config.shards,
         "max_datagram": config.max_datagram,
+        "fast_path": config.fast_path,
+        "sources": None if config.sources is None else len(config.sources),
         "owner": channel.owner,
         "packets": sum(ring.head.load() + ring.dropped.load() for ring in firsts),
         "consumers": [_consumer(each, holdings.attachments[each.id]) for each in consumers],

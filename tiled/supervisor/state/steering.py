@@ -1,14 +1,14 @@
 """Decides which frames a card hands to the tiles.
 
-A rule only ever takes what the kernel would have delivered to a channel's socket. What no rule
-takes still arrives, by the kernel path.
+A rule only ever takes what the kernel would have delivered to a channel's socket and to nobody
+else, so none takes a broadcast. What no rule takes still arrives, by the kernel path.
 """
 
 import re
 import socket
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Final, Protocol
+from collections.abc import Container, Iterator
+from typing import Protocol
 
 from msgspec import structs
 
@@ -19,11 +19,9 @@ from tiled.routing.host import Host, packed
 from tiled.routing.ipsec import Policy
 from tiled.routing.layout import LOOPBACK_INDEX, RT_SCOPE_LINK
 
-BROADCAST_MAC: Final = b"\xff" * 6
-BROADCAST: Final = b"\xff" * 4
-
-# A bit for each port of the channels that have one address, interface and list of groups.
+# A bit for each port of the channels that have one address, interface, list of groups and path.
 PortSets = dict[ChannelConfig, int]
+Shared = Container[tuple[int, bytes]]  # the groups that have other listeners, with their links
 
 
 class HostView(Protocol):
@@ -44,7 +42,9 @@ def group_mac(group: bytes) -> bytes:
 
 def toggle_ports(port_sets: PortSets, channel: ChannelConfig) -> None:
     """Add a channel's ports, or take them out again. No port is in one set twice."""
-    alike = ChannelConfig("", (), channel.address, channel.interface, channel.groups)
+    alike = ChannelConfig(
+        "", (), channel.address, channel.interface, channel.groups, fast_path=channel.fast_path
+    )
     port_sets[alike] = port_sets.get(alike, 0) ^ sum(1 << port for port in channel.ports)
     if not port_sets[alike]:
         del port_sets[alike]
@@ -70,21 +70,18 @@ def _addresses(host: Host, *links: LinkInfo) -> list[bytes]:
     return [each.address for each in own + wider if each.address[0] != 127 or len(each.address) > 4]
 
 
-def _broadcasts(host: Host, link: LinkInfo) -> set[bytes]:
-    found = set()
-    for each in host.addresses:
-        if each.link == link.index and len(each.address) == 4:
-            found |= {BROADCAST, each.broadcast or BROADCAST}
-            if each.length < 31:
-                found.add((int.from_bytes(each.peer) | 0xFFFFFFFF >> each.length).to_bytes(4))
-    return found - {each.address for each in host.addresses}
-
-
-def _taken(channel: ChannelConfig, addresses: list[bytes]) -> list[bytes]:
-    if not channel.takes_unicast:
-        return []
-    only = packed(channel.address.partition("%")[0]) if channel.address else None
-    return [address for address in addresses if only in (None, address, bytes(len(address)))]
+def _unicast(channels: PortSets, link: LinkInfo, address: bytes) -> int:
+    """The ports on which the most specific channel for this address wants the fast path."""
+    claims = []
+    for channel, ports in channels.items():
+        only = packed(channel.address.partition("%")[0]) if channel.address else None
+        is_here = channel.takes_unicast and channel.interface in (None, link.name)
+        if is_here and only in (None, address, bytes(len(address))):
+            claims.append((only == address, bool(channel.interface), channel.fast_path, ports))
+    fast = 0
+    for *_, wants_it, ports in sorted(claims):
+        fast = fast | ports if wants_it else fast & ~ports
+    return fast
 
 
 class _Rules:
@@ -110,17 +107,18 @@ class _Rules:
                 yield structs.replace(rule, first_port=first, last_port=last)
 
 
-def _add_link(rules: _Rules, host: Host, link: LinkInfo, channels: PortSets) -> None:
-    broadcasts = _broadcasts(host, link)
-    addresses = [*_addresses(host, link), *broadcasts]
-    for channel in (each for each in channels if each.interface in (None, link.name)):
-        for address in _taken(channel, addresses):
-            mac = BROADCAST_MAC if address in broadcasts else link.mac
-            rules.add(Rule(address, 0, 0, mac, link.vlan), channels[channel])
+def _add_link(
+    rules: _Rules, host: Host, link: LinkInfo, channels: PortSets, shared: Shared
+) -> None:
+    for address in _addresses(host, link):
+        rules.add(Rule(address, 0, 0, link.mac, link.vlan), _unicast(channels, link, address))
+    for channel, ports in channels.items():
         # Groups are joined on one link: the channel's, or else the only configured one.
-        for group in channel.groups if channel.interface or link.vlan < 0 else ():
+        is_here = channel.interface == link.name or (not channel.interface and link.vlan < 0)
+        for group in channel.groups if is_here and channel.fast_path else ():
             address, source = packed(group.group), packed(group.source) if group.source else b""
-            rules.add(Rule(address, 0, 0, group_mac(address), link.vlan, source), channels[channel])
+            if (link.index, address) not in shared:
+                rules.add(Rule(address, 0, 0, group_mac(address), link.vlan, source), ports)
 
 
 def _tunnels_over(host: Host, link: LinkInfo) -> Iterator[tuple[LinkInfo, Rule]]:
@@ -133,7 +131,9 @@ def _tunnels_over(host: Host, link: LinkInfo) -> Iterator[tuple[LinkInfo, Rule]]
                 yield tunnel, Rule(b"", 0, 0, link.mac, link.vlan, b"", end, remote, key)
 
 
-def steering_for(mirror: HostView, interface: str, channels: PortSets) -> Steering:
+def steering_for(
+    mirror: HostView, interface: str, channels: PortSets, shared: Shared = ()
+) -> Steering:
     """The rules for one interface's card."""
     host = mirror.host
     card = host.named(interface)
@@ -144,11 +144,9 @@ def steering_for(mirror: HostView, interface: str, channels: PortSets) -> Steeri
     for link in host.links.values() if not card.master else ():
         if host.carrier_of(link) != card or link.master or (link.parent and not link.up):
             continue
-        _add_link(rules, host, link, channels)
+        _add_link(rules, host, link, channels, shared)
         for tunnel, outer in _tunnels_over(host, link):
-            inner = _addresses(host, tunnel, link)
-            for channel in channels:
-                if channel.interface in (None, tunnel.name):
-                    for address in _taken(channel, inner):
-                        rules.add(structs.replace(outer, address=address), channels[channel])
+            for address in _addresses(host, tunnel, link):
+                inner = structs.replace(outer, address=address)
+                rules.add(inner, _unicast(channels, tunnel, address))
     return Steering(tuple(sorted(rules.merged())), card.active_members)

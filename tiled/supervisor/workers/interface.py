@@ -5,10 +5,10 @@ import logging
 import math
 import os
 import time
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from io import FileIO
+from ipaddress import ip_address
 from typing import TYPE_CHECKING, Final
 
 from tiled.abi.counters import Counters
@@ -18,10 +18,12 @@ from tiled.shm.descriptor import Descriptor
 from tiled.supervisor.plan import link_of, probe_of
 from tiled.supervisor.resources.holdings import Holdings
 from tiled.supervisor.resources.sockets import HeldSocket
-from tiled.supervisor.state.interfaces import InterfacePlan, serving
+from tiled.supervisor.state.interfaces import InterfacePlan, on_the_firewall, serving
 from tiled.supervisor.state.model import Change, Consumer, State
+from tiled.supervisor.state.sharing import Shared
 from tiled.supervisor.state.steering import steering_for
 from tiled.supervisor.workers.feed import Feed
+from tiled.supervisor.workers.losses import UpstreamLosses
 from tiled.supervisor.workers.process import WorkerGone, WorkerProcess
 from tiled.worker import commands
 
@@ -75,6 +77,8 @@ class Interface:
         self.trouble: str | None = None  # why it has only the kernel path
         self.offloads: list[str] = []
         self.advice: list[Advice] = []  # the running worker's
+        self.host_advice: list[Advice] = []  # on the host's firewall and other listeners
+        self.shared_groups: Shared = {}
         self._logged: set[Advice] = set()
         self.steering = Steering()
         self.is_beating = True
@@ -88,8 +92,8 @@ class Interface:
         self._beats: list[int] = []
         self._still_ticks = [0] * len(self.tiles)
         self._silence = (0, 0)  # the worker's progress, and ticks since it last made any
-        self._losses: Counter[str] = Counter()
-        self._card_losses = self._read_card_losses()
+        self.losses = UpstreamLosses(plan.provider, self._link_now, self.counters)
+        self.has_carrier = True
 
     def _place(self, consumers: Iterable[Consumer]) -> None:
         """Only while no tile runs, since a tile does this itself."""
@@ -132,9 +136,32 @@ class Interface:
                 for alike, ports in every.items()
                 if any(plan is self.plan for plan in serving(plans, alike))
             }
-            before, self.steering = self.steering, steering_for(self._mirror, self.name, mine)
+            before = self.steering
+            self.steering = steering_for(self._mirror, self.name, mine, self.shared_groups)
             if self.worker and self.steering != before:
                 self.worker.send(commands.Steer(self.steering))
+            self._advise_on_host(self._mirror, is_fast=any(each.fast_path for each in mine))
+
+    def _advise_on_host(self, mirror: "Mirror", *, is_fast: bool) -> None:
+        host, before = mirror.host, set(self.host_advice)
+        self.host_advice = on_the_firewall(self.name, mirror.chains) if is_fast else []
+        for (index, group), why in self.shared_groups.items() if is_fast else ():
+            link = host.links.get(index)
+            if link and host.carrier_of(link) == host.named(self.name):
+                text = f"the group {ip_address(group)} on {link.name} takes the kernel path"
+                self.host_advice.append(Advice(f"{text} while {why}."))
+        for each in (each for each in self.host_advice if each not in before):
+            log.warning("%s", each)
+
+    def _follow_carrier(self) -> None:
+        link = self._mirror.link(self.name) if self._mirror else None
+        has_carrier = not self.plan.link or bool(link and link.running)
+        if has_carrier and not self.has_carrier:
+            log.warning("%s: the carrier is back", self.name)
+        elif self.has_carrier and not has_carrier:
+            cause = "gone" if not link else "down" if not link.up else "up: check the cable"
+            log.warning("%s: no carrier, so no packets. The interface is %s", self.name, cause)
+        self.has_carrier = has_carrier
 
     async def synced(self) -> None:
         """Wait until running tiles have all changes so far. `tick` kills a worker that is late."""
@@ -190,6 +217,7 @@ class Interface:
             each.worker_pid = 0
 
     def host_changed(self) -> None:
+        self._follow_carrier()
         self._steer()
         self._changed.set()
 
@@ -200,7 +228,7 @@ class Interface:
             self.mode, self._down_since = None, time.monotonic_ns()
         if self.worker:
             await self.worker.stop()
-            self._losses.update(self.worker.losses)
+            self.losses.worker_ended()
             self.worker = self._feed = None
             self._note_end()
 
@@ -227,6 +255,12 @@ class Interface:
         feed.add(self._state.everything())
         new.send(commands.Steer(self.steering))
         self.worker, self._feed = new, feed
+        self.losses.worker_begins(new)
+        self._flag_losses(new)
+
+    def _flag_losses(self, worker: WorkerProcess) -> None:
+        if self.losses.have_grown():
+            worker.send(commands.NoteLoss())
 
     async def _replace(self, link: Link | None, *, must_open: bool = False) -> None:
         """The old worker, if it lives, serves until the new one has loaded its code."""
@@ -374,6 +408,7 @@ class Interface:
         self._sweep_retired()
         if worker is None:
             return
+        self._flag_losses(worker)
         waiting = worker.owes_answer and worker.progress == self._silence[0]
         self._silence = worker.progress, self._silence[1] + 1 if waiting else 0
         is_late = self._silence[1] >= (LATE_TICKS if self._runs_tiles else SILENT_TICKS)
@@ -381,19 +416,3 @@ class Interface:
             log.error("%s: the worker (pid %d) hangs, so it is killed", self.name, worker.pid)
             self.mode, self._down_since = None, self._down_since or min(beats)
             worker.kill()
-
-    def _read_card_losses(self) -> dict[str, int]:
-        link = self._link_now()
-        if link and self.plan.provider != "socket":
-            with suppress(OSError):
-                losses: dict[str, int] = probe_of(self.plan.provider).upstream(link)
-                return losses
-        return {}
-
-    def upstream_losses(self) -> Counter[str]:
-        """Since the daemon started. A card's own counters start again when it is reset."""
-        for reason, count in self._read_card_losses().items():
-            before = self._card_losses.get(reason, 0)
-            self._losses[reason] += count - before if count >= before else count
-            self._card_losses[reason] = count
-        return self._losses + Counter(self.worker.losses if self.worker else {})

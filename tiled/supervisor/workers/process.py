@@ -1,6 +1,7 @@
 """One worker process, from the supervisor's side. Nothing here waits for it unless awaited."""
 
 import asyncio
+import ctypes
 import logging
 import os
 import signal
@@ -14,8 +15,9 @@ from tiled.abi import protocol
 from tiled.abi.protocol import Message, Refused
 from tiled.children import command_for
 from tiled.errors import ResourceError, TiledError
-from tiled.providers.base import Advice
+from tiled.providers.base import TALLY_STRIDE, Advice
 from tiled.shm.descriptor import AnyDescriptor
+from tiled.shm.mapping import Mapping
 from tiled.supervisor.links import drive, ready
 from tiled.worker import commands
 
@@ -46,6 +48,7 @@ class WorkerProcess:
         self.pid = self._process.pid
         self.error: TiledError | None = None  # what it reported as it ended
         self.losses: dict[str, int] = {}
+        self._tally: Mapping | None = None
         self.progress = 0  # commands taken, and answers given
         self._has_ended = False
         self._queue: asyncio.Queue[tuple[Message, list[AnyDescriptor]]] = asyncio.Queue()
@@ -76,6 +79,13 @@ class WorkerProcess:
         if (answer := await self._expect()) is None:
             raise WorkerGone(self)
         return answer
+
+    def steered(self) -> int:
+        """How many frames went to its queues, if its provider can tell. This outlives it."""
+        if not self._tally:
+            return 0
+        words = (ctypes.c_int64 * (self._tally.size // 8)).from_address(self._tally.address)
+        return sum(words[:: TALLY_STRIDE // 8])
 
     def kill(self) -> None:
         self._process.kill()
@@ -120,10 +130,13 @@ class WorkerProcess:
 
     async def _read(self) -> None:
         while True:
-            body, _ = await drive(protocol.receiving(self._link), self._link)
+            body, fds = await drive(protocol.receiving(self._link), self._link)
             match protocol.decode(body, commands.Reply):
                 case Refused() as refusal:
                     self.error = refusal.exception()
+                case commands.Tally(size=size):
+                    with open(fds[0], "rb", buffering=0) as file:
+                        self._tally = Mapping(size, file.fileno(), writable=False)
                 case commands.Upstream(losses=losses):
                     self.losses = losses
                 case commands.Advised(advice=advice):

@@ -37,6 +37,10 @@ static inline void tiled_start_afresh(tiled_channel *channel, tiled_view *old) {
     struct tiled_state *state = channel->state;
     int index;
     state->lost += tiled_view_lost(old);
+    state->upstream_lost += TILED_LOAD(old->account->upstream_lost, RELAXED);
+    if (tiled_has_unread(old))
+        for (index = 0; index < state->view->reader_count; index++)
+            state->view->readers[index].after_loss = TILED_AFTER_LOSS;
     state->send_drops += tiled_view_send_drops(old);
     for (index = 0; index < old->reader_count; index++)
         state->lost += tiled_unread(&old->readers[index], INT64_MAX);
@@ -64,6 +68,7 @@ static inline void tiled_move_to(tiled_channel *channel, tiled_view *view) {
         for (index = 0; index < view->reader_count; index++) {
             view->readers[index].cursor = view->readers[index].head = old->readers[index].cursor;
             view->readers[index].dropped_before = old->readers[index].dropped_before;
+            view->readers[index].after_loss = old->readers[index].after_loss;
         }
         for (index = 0; index < view->writer_count; index++) {
             view->writers[index].head = old->writers[index].head;
@@ -195,6 +200,8 @@ TILED_API int tiled_send(tiled_channel *channel, const void *payload, size_t len
                           "a payload of %zu bytes is above the channel's max_datagram of %d.",
                           length, (int)channel->max_datagram);
     if (!to->port) return tiled_fail(channel, EINVAL, "port 0 cannot be sent to");
+    if (to->scope & TILED_SEND_HAS_TOS && !(state->view->account->features & TILED_TAKES_TOS))
+        return tiled_fail(channel, EPROTO, "this daemon is too old to set a TOS. Upgrade it.");
     while (!tiled_put(state, payload, length, to)) {
         if (!since) since = tiled_now();
         result = tiled_wait_for_room(channel, since, tiled_after(since, timeout_ms));
@@ -232,6 +239,12 @@ TILED_API int tiled_flush(tiled_channel *channel, int timeout_ms) {
 TILED_API int64_t tiled_lost(const tiled_channel *channel) {
     const struct tiled_state *state = channel->state;
     return state ? state->lost + tiled_view_lost(state->view) : 0;
+}
+
+TILED_API int64_t tiled_upstream_lost(const tiled_channel *channel) {
+    const struct tiled_state *state = channel->state;
+    if (!state) return 0;
+    return state->upstream_lost + TILED_LOAD(state->view->account->upstream_lost, RELAXED);
 }
 
 TILED_API int64_t tiled_send_drops(const tiled_channel *channel) {

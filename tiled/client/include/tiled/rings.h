@@ -12,7 +12,7 @@ struct tiled_state {
     uint64_t unreleased, unannounced; /* a bit for each reader, and for each writer */
     int next_reader, held_back, is_unheard;
     int reconnect_ms, ended; /* what every call returns from now on */
-    int64_t lost, send_drops, down_since, next_try, next_look;
+    int64_t lost, upstream_lost, send_drops, down_since, next_try, next_look;
     char *request;
     char run_dir[TILED_MAX_PATH];
 };
@@ -74,6 +74,8 @@ static inline void tiled_take_in_place(tiled_reader *reader, tiled_packet *packe
     for (index = 0; index < count; index++)
         tiled_describe(&fixed, tiled_slot_at(&fixed, fixed.cursor + index), &packets[index]);
     reader->cursor += count;
+    packets[0].flags |= reader->after_loss;
+    reader->after_loss = 0;
 }
 
 /* For an observer, whom no tile waits for. */
@@ -94,6 +96,8 @@ static inline int tiled_take_copies(struct tiled_state *state, tiled_reader *rea
             __atomic_thread_fence(__ATOMIC_ACQUIRE); /* pairs with the fence after SLOT_BUSY */
             if (TILED_LOAD(slot->sequence, RELAXED) == reader->cursor) {
                 packet->payload = state->scratch + *used + packet->frame_back;
+                packet->flags |= reader->after_loss;
+                reader->after_loss = 0;
                 *used += (length + 63) & ~(size_t)63;
                 count++;
                 reader->cursor++;
@@ -107,6 +111,7 @@ static inline int tiled_take_copies(struct tiled_state *state, tiled_reader *rea
         if (skipped < 1) skipped = 1;
         state->lost += skipped;
         reader->cursor += skipped;
+        reader->after_loss = TILED_AFTER_LOSS;
     }
     return count;
 }
@@ -160,6 +165,18 @@ TILED_API tiled_address tiled_source(const tiled_packet *packet) {
     address.local_port = (uint16_t)(udp[2] << 8 | udp[3]);
     address.first_tile = packet->first_tile;
     return address;
+}
+
+TILED_API uint8_t tiled_tos(const tiled_packet *packet) {
+    const uint8_t *ip = packet->payload - packet->ip_back;
+    return packet->flags & TILED_IPV6 ? (uint8_t)(ip[0] << 4 | ip[1] >> 4) : ip[1];
+}
+
+TILED_API int tiled_set_tos(tiled_address *address, uint8_t tos) {
+    uint32_t scope = address->scope & ((1u << TILED_SEND_TOS_SHIFT) - 1);
+    if (scope != address->scope && !(address->scope & TILED_SEND_HAS_TOS)) return -EINVAL;
+    address->scope = (uint32_t)TILED_SEND_HAS_TOS | (uint32_t)tos << TILED_SEND_TOS_SHIFT | scope;
+    return 0;
 }
 
 TILED_API int tiled_parse_address(tiled_address *address, const char *host, int port) {

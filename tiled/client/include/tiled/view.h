@@ -10,6 +10,7 @@ typedef struct {
     int64_t *release; /* our cursor on the desk; NULL for an observer */
     int64_t cursor, head, mask, dropped_before;
     uint8_t first_tile;
+    uint8_t after_loss; /* that flag, if we missed packets and no slot says so */
 } tiled_reader;
 
 typedef struct {
@@ -103,6 +104,7 @@ static inline void tiled_place_reader(tiled_view *view, tiled_reader *reader, in
         reader->cursor = TILED_LOAD(mine->cursor, ACQUIRE);
         reader->dropped_before = mine->dropped_before - mine->overwritten;
         reader->release = &view->writers[index].desk->cursor;
+        if (mine->overwritten) reader->after_loss = TILED_AFTER_LOSS;
         reader->first_tile = (uint8_t)mine->first_sibling;
     } else {
         reader->cursor = TILED_LOAD(reader->ring->head, ACQUIRE);

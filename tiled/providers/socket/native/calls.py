@@ -1,7 +1,7 @@
 """recvmmsg and sendmmsg, from compiled code."""
 
 import socket
-from typing import Final
+from typing import Final, NamedTuple
 
 from tiled.abi.formats import Words
 from tiled.jit import intrinsics as raw
@@ -14,8 +14,23 @@ from tiled.wire.addresses import is_ipv4, is_multicast, mapped, unmapped
 
 SYS_RECVMMSG: Final = syscall_number("recvmmsg")
 SYS_SENDMMSG: Final = syscall_number("sendmmsg")
+SYS_RECVMSG: Final = syscall_number("recvmsg")
+SYS_GETSOCKOPT: Final = syscall_number("getsockopt")
 AF_INET, AF_INET6 = int(socket.AF_INET), int(socket.AF_INET6)
-DONTWAIT: Final = int(socket.MSG_DONTWAIT)
+DONTWAIT, ERRQUEUE = int(socket.MSG_DONTWAIT), int(socket.MSG_ERRQUEUE)
+
+_memory_info = raw.stack(m.MemoryInfo.SIZE + 4)
+
+
+class Ancillary(NamedTuple):
+    """What the kernel says of a message."""
+
+    destination: Words
+    interface: int
+    to_many: int
+    segment: int  # the size of its datagrams; 0 if it is one
+    tos: int
+    drops: int  # the socket's count when it came
 
 
 @inline
@@ -29,7 +44,8 @@ def _arrange(inbox: Inbox, parts: int, piece: int) -> None:
     inbox.parts, inbox.piece = parts, piece
     inbox.limit = min(inbox.chunks // parts, inbox.overflow_count)
     for index in range(inbox.limit):
-        message, vectors = inbox.messages[index], address_of(inbox.vectors[index * (parts + 1)])
+        message = Message.at(inbox.messages, index)
+        vectors = address_of(inbox.vectors[index * (parts + 1)])
         message.vectors, message.vector_count = vectors, parts + 1
         for part in range(parts):
             landing, vector = inbox.landings[index * parts + part], Vector.at(vectors, part)
@@ -42,12 +58,41 @@ def _arrange(inbox: Inbox, parts: int, piece: int) -> None:
 
 
 @inline
-def receive_messages(inbox: Inbox, fd: int, parts: int, piece: int) -> int:
+def receive_messages(inbox: Inbox, fd: int, parts: int, piece: int, most: int) -> int:
     """`piece` is at most the capacity, and `parts` of them fit both the chunks and a message."""
     if raw.unlikely(parts != inbox.parts or piece != inbox.piece):
         _arrange(inbox, parts, piece)
-    messages = address_of(inbox.messages)
-    return max(0, raw.syscall(SYS_RECVMMSG, fd, messages, inbox.limit, DONTWAIT, 0))
+    limit = min(inbox.limit, most)
+    return max(0, raw.syscall(SYS_RECVMMSG, fd, inbox.messages, limit, DONTWAIT, 0))
+
+
+@inline
+def receive_error(into: m.ErrorMessage, fd: int) -> int:
+    """The address of the next `ExtendedError`; 0 for another report; below 0 if there is none."""
+    message = into.message
+    message.name, message.name_length = address_of(into.name), Name.SIZE
+    message.control, message.control_length = address_of(into.control), 2 * m.CONTROL_SIZE
+    message.vectors = message.vector_count = 0
+    if raw.syscall(SYS_RECVMSG, fd, address_of(message), ERRQUEUE | DONTWAIT) < 0:
+        return -1
+    at = message.control
+    while at < message.control + message.control_length:
+        control = Control.at(at)
+        if control.kind == (m.IPV6_RECVERR if control.level == m.SOL_IPV6 else m.IP_RECVERR):
+            return at + Control.SIZE
+        at += (control.length + 7) & ~7
+    return 0
+
+
+@routine
+def send_buffer_of(fd: int) -> tuple[int, int]:
+    """The bytes that are in it, and its size."""
+    at = _memory_info()
+    info, length = m.MemoryInfo.at(at), at + m.MemoryInfo.SIZE
+    info.queued = info.send_buffer = 0
+    raw.store32(length, m.MemoryInfo.SIZE)
+    raw.syscall(SYS_GETSOCKOPT, fd, m.SOL_SOCKET, m.SO_MEMINFO, at, length)
+    return info.queued, info.send_buffer
 
 
 @routine
@@ -72,31 +117,32 @@ def sender_of(name: Name, six: bool) -> Words:
 
 
 @inline
-def read_control(
-    message: Message, destination: Words, interface: int
-) -> tuple[Words, int, int, int]:
-    """The destination, the interface, whether it was sent to many, and the size of its segments.
+def read_control(message: Message, destination: Words, interface: int) -> Ancillary:
+    """The destination and the interface are as given if the kernel says nothing of them.
 
-    The first two are returned as given if the kernel says nothing of them. Readies the message
-    for the next call.
+    Readies the message for the next call.
     """
     at, end = message.control, message.control + message.control_length
     message.name_length, message.control_length = Name.SIZE, m.CONTROL_SIZE
-    to_many, segment = is_multicast(destination[0], destination[1]), 0
+    to_many, segment, tos, drops = is_multicast(destination[0], destination[1]), 0, 0, 0
     while at < end:
         control, body = Control.at(at), at + Control.SIZE
-        if control.level == m.SOL_IP:
+        if control.level == m.SOL_IP and control.kind == m.IP_PKTINFO:
             info = m.PacketInfo4.at(body)
             destination, interface = (0, mapped(info.destination)), info.interface
             to_many = info.destination != info.local
-        elif control.level == m.SOL_IPV6:
+        elif control.level == m.SOL_IPV6 and control.kind == m.IPV6_PKTINFO:
             info6 = m.PacketInfo6.at(body)
             destination, interface = (info6.high, info6.low), info6.interface
             to_many = is_multicast(info6.high, info6.low)
-        else:
+        elif control.level == m.SOL_UDP:
             segment = raw.load32(body)
+        elif control.level == m.SOL_SOCKET:
+            drops = raw.load32(body)
+        else:
+            tos = raw.load8(body)  # a byte for IPv4, and an int for IPv6
         at += (control.length + 7) & ~7
-    return destination, interface, int(to_many), segment
+    return Ancillary(destination, interface, int(to_many), segment, tos, drops)
 
 
 @inline
@@ -141,6 +187,12 @@ def add_message(
         if source[0] | source[1]:
             info6 = m.PacketInfo6.at(_add_control(message, m.SOL_IPV6, m.IPV6_PKTINFO, 20))
             info6.high, info6.low, info6.interface = source[0], source[1], scope
+
+
+@inline
+def set_tos_of_last(outbox: Outbox, six: bool, tos: int) -> None:
+    level, kind = (m.SOL_IPV6, m.IPV6_TCLASS) if six else (m.SOL_IP, m.IP_TOS)
+    raw.store32(_add_control(outbox.messages[outbox.count - 1], level, kind, 4), tos)
 
 
 @inline
