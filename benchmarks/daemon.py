@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from benchmarks import scaling
+from benchmarks import fairness, scaling
 from benchmarks.harness import compare, cpu_seconds, interleave, two_cpus
 from benchmarks.peers import numbers_from, pin, udp_peer
 from tests.support.daemon import PORT, prepared, running
@@ -200,6 +200,7 @@ def run(quick):
         yield from idling(provider, 2 if quick else 5)
     with Namespace() as host:
         yield from overload(host, rounds)
+    yield from fairness.run(rounds)
     for provider in ["xdp"] if quick else ["xdp", "socket"]:
         yield from scaling.run(provider, rounds)
     if not quick:

@@ -1,10 +1,14 @@
 """The receive loop in memory, beside the same loop in C. Both work on one pool and its rings."""
 
 import ctypes
+import ipaddress
 import os
+import random
+import statistics
 import time
 from contextlib import contextmanager
 from functools import partial
+from itertools import cycle
 
 from scapy.layers.inet import IP, UDP
 from scapy.layers.l2 import Ether
@@ -37,22 +41,21 @@ def fed_tile(
     checked_by_card=True,
     idle_channels=0,
     batch=BATCH,
+    senders=("192.0.2.2",),
+    sources=None,
 ):
     stride = odd_stride(max(size, 1472) + 42 + CHUNK_SLACK)
     depth = depth if cached else 1 << (LARGE_POOL // stride).bit_length() - 1
     geometry = {"stride": stride, "rx_chunks": RX_DEPTH, "slots": depth + 64 * idle_channels}
     with bare_tile(driver(), batch=batch, **geometry) as bare:
-        bare.add_channel(PORT, depth, copies=consumers - 1, max_datagram=max(size, 1472))
+        keys = {"copies": consumers - 1, "max_datagram": max(size, 1472), "sources": sources}
+        bare.add_channel(PORT, depth, **keys)
         for number in range(idle_channels):
             bare.add_channel(PORT + 1 + number, 64)
-        ip = IP(src="192.0.2.2", dst="192.0.2.1")
-        frame = bytes(
-            Ether(src="02:00:00:00:00:02", dst="02:00:00:00:00:01")
-            / ip
-            / UDP(dport=PORT)
-            / os.urandom(size)
-        )
-        for chunk in bare.all_chunks():
+        ethernet = Ether(src="02:00:00:00:00:02", dst="02:00:00:00:00:01")
+        udp = UDP(dport=PORT) / os.urandom(size)
+        frames = [bytes(ethernet / IP(src=each, dst="192.0.2.1") / udp) for each in senders]
+        for chunk, frame in zip(bare.all_chunks(), cycle(frames)):
             ctypes.memmove(chunk, frame, len(frame))
         chunks = (ctypes.c_int64 * RX_DEPTH)(*bare.deal_chunks())
         bare.queue = MemoryQueue(chunks=address_of(chunks), mask=RX_DEPTH - 1, length=len(frame))
@@ -99,6 +102,24 @@ def beside_c(title, rounds, size=64, **case):
     return compare(name, "the same loop in C", *samples.values(), unit=UNIT, at_most=1.0)
 
 
+def with_sources(rounds):
+    """Each packet comes from one of the networks, picked at random."""
+    chance = random.Random(1)
+    senders = [
+        str(ipaddress.IPv4Address(chance.randrange(1 << 24, 127 << 24))) for _ in range(1000)
+    ]
+    lengths = (chance.choice([16, 20, 24, 32]) for _ in senders)
+    pairs = zip(senders, lengths, strict=True)
+    sources = tuple(str(ipaddress.ip_network(pair, strict=False)) for pair in pairs)
+    case = {"senders": chance.sample(senders, len(senders)), "depth": 1024}
+    with fed_tile(64, sources=sources, **case) as filtered, fed_tile(64, **case) as plain:
+        samples = contest(rounds, filtered=ours(filtered), plain=ours(plain))
+    added = [one - other for one, other in zip(*samples.values(), strict=True)]
+    notes = {"without them": statistics.median(samples["plain"])}
+    name = "loop in memory, added by 1,000 sources"
+    return compare(name, "3 ns", added, [3] * rounds, unit=UNIT, at_most=1, notes=notes)
+
+
 def run(quick):
     rounds = 7 if quick else 21
     driver()
@@ -111,6 +132,7 @@ def run(quick):
     for consumers in [2] if quick else [2, 8]:
         for size in [64] if quick else [64, 1472]:
             yield beside_c(f"{consumers} consumers", rounds, size, consumers=consumers)
+    yield with_sources(rounds)
     with fed_tile(64, idle_channels=999) as many, fed_tile(64) as one:
         samples = contest(rounds, many=ours(many, "take_turns"), one=ours(one, "take_turns"))
     yield compare(

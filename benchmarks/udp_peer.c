@@ -4,7 +4,9 @@
  *                       the sum of the payloads' first words. Given their size, it takes
  *                       datagrams merged.
  *   echo PORT           answers on a blocking socket
- *   ping HOST PORT N    prints the median and the 99th percentile of N round trips, in ns
+ *   ping HOST PORT N [PAUSE]
+ *                       prints the median and the 99th percentile of N round trips, in ns.
+ *                       It sleeps for PAUSE microseconds before each.
  *   flood HOST PORT SIZE RATE SECONDS
  *                       sends merged datagrams at RATE a second (0: flat out); prints how many
  */
@@ -99,12 +101,14 @@ static int by_value(const void *left, const void *right)
     return (*(int64_t *)left > *(int64_t *)right) - (*(int64_t *)left < *(int64_t *)right);
 }
 
-static void ping(int fd, long trips)
+static void ping(int fd, long trips, int pause)
 {
     int64_t *times = calloc(trips, sizeof *times), out[8] = {0}, back[8];
     struct timeval patience = {5, 0};
     setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
     for (long trip = 0; trip < trips; trip++) {
+        if (pause)
+            usleep(pause);
         out[0] = now();
         send(fd, out, sizeof out, 0);
         check(recv(fd, back, sizeof back, 0) != sizeof back || back[0] != out[0], "no answer");
@@ -130,8 +134,8 @@ int main(int count, char **words)
         drain(open_socket(NULL, words[2]), count > 3 ? atoi(words[3]) : 0);
     else if (count == 3 && !strcmp(words[1], "echo"))
         echo(open_socket(NULL, words[2]));
-    else if (count == 5 && !strcmp(words[1], "ping"))
-        ping(open_socket(words[2], words[3]), atol(words[4]));
+    else if (count >= 5 && !strcmp(words[1], "ping"))
+        ping(open_socket(words[2], words[3]), atol(words[4]), count > 5 ? atoi(words[5]) : 0);
     else if (count == 7 && !strcmp(words[1], "flood"))
         flood(open_socket(words[2], words[3]), atoi(words[4]), atof(words[5]), atof(words[6]));
     else

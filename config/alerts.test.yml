@@ -67,6 +67,22 @@ tests:
             exp_annotations:
               summary: "eth0 has only the kernel path. `tiled status` says why."
 
+  - name: TiledNoCarrier
+    interval: 1m
+    input_series:
+      - series: 'tiled_carrier{interface="eth0"}'
+        values: '1 0 0 0'
+      - series: 'tiled_carrier{interface="eth1"}'
+        values: '1 0 1 1'
+    alert_rule_test:
+      - {alertname: TiledNoCarrier, eval_time: 1m}
+      - alertname: TiledNoCarrier
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, interface: eth0}
+            exp_annotations:
+              summary: "eth0 has no carrier. Check its cable and its switch port."
+
   - name: TiledLosingPacketsUpstream
     interval: 1m
     input_series:

@@ -28,6 +28,14 @@ groups:
         annotations:
           summary: "{{ $labels.interface }} has only the kernel path. `tiled status` says why."
 
+      - alert: TiledNoCarrier
+        expr: tiled_carrier == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.interface }} has no carrier. Check its cable and its switch port."
+
+      # socket_full is a lower bound, unless gro = false.
       - alert: TiledLosingPacketsUpstream
         expr: rate(tiled_upstream_dropped_packets_total[2m]) > 0
         for: 5m
@@ -36,10 +44,10 @@ groups:
           summary: "{{ $labels.interface }} loses packets before the tiles: {{ $labels.reason }}."
 
       # Above a thousandth of a direction's packets, since any network carries some bad ones.
-      # A full ring has its own alert, which names the consumer.
+      # A full ring has its own alert, which names the consumer. A denied source is as configured.
       - alert: TiledDroppingPackets
         expr: |
-          sum without (tile) (rate(tiled_dropped_packets_total{direction="rx", reason!="ring_full"}[2m]))
+          sum without (tile) (rate(tiled_dropped_packets_total{direction="rx", reason!~"ring_full|source_denied"}[2m]))
             > ignoring (direction, reason) group_left
           0.001 * sum without (tile, path) (rate(tiled_rx_packets_total[2m]))
           or

@@ -6,6 +6,7 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from ctypes import byref, c_size_t
 from pathlib import Path
 from socket import AF_INET, AF_INET6
 
@@ -247,3 +248,20 @@ def test_neither_client_takes_a_layout_that_it_does_not_know(library, host):
         with pytest.raises(tiled.VersionMismatch, match="has layout 99") as kept:
             daemon.attach()
         wait_until(lambda: not daemon.consumers(), what=kept)
+
+
+def test_marks_pass_both_ways_and_a_loss_is_flagged(library, host):
+    with running(host, depth=64) as daemon, daemon.attach() as other:
+        Channel(library, daemon.run_dir, name=b"away").__exit__()
+        other.send_batch(numbered(100), ("::1", PORT), tos=0x2B)
+        wait_until(lambda: daemon.books().published == 100)
+        with Channel(library, daemon.run_dir, name=b"away") as channel:
+            packets = channel.packets()
+            assert [each.flags & tiled.AFTER_LOSS for each in packets[:2]] == [tiled.AFTER_LOSS, 0]
+            assert library.tiled_tos(byref(packets[0])) & 0xFF == 0x2B
+            assert library.tiled_upstream_lost(byref(channel)) == 0
+            address = library.tiled_source(byref(packets[0]))
+            assert other.recv_batch() and not other.recv_batch(timeout=0)
+            assert library.tiled_set_tos(byref(address), 0xB9) == 0
+            channel.call("send", b"", c_size_t(0), byref(address), 0, -1)
+            assert other.recv_batch(timeout=20).tos.tolist() == [0xB9]

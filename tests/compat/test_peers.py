@@ -94,6 +94,11 @@ def test_todays_daemon_adopts_the_releases_memory_under_live_consumers(
         assert "Traceback" not in daemon.log
 
 
+def frames_and_places(daemon):
+    """Counters move to a larger segment, and keep their values."""
+    return [path for path in daemon.segments() if "-counters-" not in path.name]
+
+
 @pytest.mark.parametrize("mtu", [1500, 3000])
 def test_the_releases_xdp_pools_and_stored_sockets_serve_on(release, today, mtu):
     """The release sized those pools by another rule, and gave its sockets longer names."""
@@ -107,13 +112,15 @@ def test_the_releases_xdp_pools_and_stored_sockets_serve_on(release, today, mtu)
         with release.start_daemon(daemon).attach() as consumer:
             peer.sendto(b"before", to)
             wait_until(lambda: daemon.books().published)
-            segments, names = daemon.segments(), set(manager.stored)
+            segments, names = frames_and_places(daemon), set(manager.stored)
             daemon.stop()
             peer.sendto(b"between", to)
             today.start_daemon(daemon)
             wait_until(lambda: daemon.books().published == 2)
             peer.sendto(b"after", to)
             got = [consumer.recvfrom(timeout=10)[0] for _ in range(3)]
-            assert got == [b"before", b"between", b"after"] and daemon.segments() == segments
+            assert (
+                got == [b"before", b"between", b"after"] and frames_and_places(daemon) == segments
+            )
             assert daemon.settled_books().rx_packets == {"fast": 2, "kernel": 1}
             wait_until(lambda: len(manager.stored) == 2 and names.isdisjoint(manager.stored))

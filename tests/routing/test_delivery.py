@@ -48,12 +48,13 @@ def expect_only(channel, payloads):
 def test_each_datagram_arrives_once_however_many_tiles_there_are(shared, to):
     rig, daemon = shared
     payloads = [b"%d" % number for number in range(40)]
+    path = rig.path if to in GROUPS else "kernel"  # a container may want a broadcast too
     with daemon.bind(9001, groups=[to] if to in GROUPS else []) as channel:
         before = daemon.settled_books()
         for payload in payloads:
             send(rig.peer, payload, to, 9001, device=rig.wire)
         expect_only(channel, payloads)
-        assert daemon.settled_books().rx_packets - before.rx_packets == {rig.path: len(payloads)}
+        assert daemon.settled_books().rx_packets - before.rx_packets == {path: len(payloads)}
 
 
 @pytest.mark.parametrize("group", GROUPS)

@@ -71,9 +71,8 @@ def test_only_addresses_that_the_kernel_would_deliver_here_are_taken():
         address(3, "10.0.0.1", 24),
     ]
     steering = steer(ANY_ADDRESS, [link("eth1", 3)], addresses)
-    expected = "192.0.2.1", "203.0.113.5", "2001:db8::1", "192.0.2.255", "255.255.255.255"
+    expected = "192.0.2.1", "203.0.113.5", "2001:db8::1"
     assert destinations(steering) == untagged(*expected)
-    assert {rule.mac for rule in steering.rules if rule.address[-1] == 255} == {b"\xff" * 6}
 
 
 def test_a_port_of_a_bridge_takes_nothing():
@@ -120,9 +119,7 @@ def test_only_plain_tunnels_that_end_here_are_unwrapped():
 
 def test_what_an_ipsec_policy_guards_is_left_to_the_kernel():
     policy = Policy(False, packed("192.0.2.0"), 25, bytes(4), 0, 0)
-    assert destinations(steer(ANY_ADDRESS, policies=(policy,))) == untagged(
-        "192.0.2.255", "255.255.255.255"
-    )
+    assert destinations(steer(ANY_ADDRESS, policies=(policy,))) == set()
 
 
 def test_a_real_inbound_policy_and_a_new_address_change_the_rules(view):

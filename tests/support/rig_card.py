@@ -53,5 +53,8 @@ def card_rig(card, *, mtu=1500, **settings):
                     pytest.skip(f"{card} has too few queues")
             if card == "igb":  # QEMU's model makes IP fragments of what it should make datagrams
                 host.run("ethtool", "-K", "eth0", "tx-udp-segmentation", "off")
+            if card == "vmxnet3":  # XDP leaves LRO off, and QEMU's model then takes no jumbo frame
+                for state in "off", "on":
+                    host.run("ethtool", "-K", "eth0", "lro", state)
             settings = {"provider": "xdp", **settings}
             yield CardRig(host, peer, "eth0", "wire0", settings, card=card).bring_up(mtu)

@@ -1,5 +1,6 @@
 """The kernel's GRE, VLAN and bond devices exchange traffic with a consumer, on the fast path."""
 
+import itertools
 import socket
 
 import pytest
@@ -94,6 +95,35 @@ def test_a_gre_peer_comes_and_goes(shared, channel, options):
         host.ip("link del t1")
     wait_until(lambda: daemon.status()["interfaces"][0]["rules"] == rules, PATIENCE)
     assert ask(daemon, "10.1.0.2")["path"] == "drop"
+
+
+def test_ecn_passes_through_a_tunnel_as_it_does_for_a_socket(shared, channel):
+    rig, daemon = shared
+    address = add_tunnel(rig, "t9", 9)[0]
+    exchange(rig, daemon, channel, [address])
+    ethernet = Ether(src=mac_of(rig.peer, rig.wire), dst=mac_of(rig.host, rig.interface))
+    with rig.host.socket() as plain, tapped(rig.peer, rig.wire) as wire:
+        plain.setsockopt(socket.IPPROTO_IP, socket.IP_RECVTOS, 1)
+        plain.bind(("", 7000))
+        for outer, inner, port in itertools.product(range(4), range(4), (PORT, 7000)):
+            headers = (
+                IP(src=REMOTE, dst=OWN, tos=outer)
+                / GRE()
+                / IP(src="10.9.0.2", dst=address, tos=inner)
+            )
+            wire.send(bytes(ethernet / headers / UDP(sport=1, dport=port) / b"marked"))
+        ours = [channel.recv_batch(1, PATIENCE).tos[0] for _ in range(15)]  # one pair is dropped
+        assert ours == [plain.recvmsg(10, 64)[1][0][2][0] for _ in range(15)]
+        for tos in range(4):
+            plain.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, tos)
+            channel.sendto(b"ours", ("10.9.0.2", 7000), tos=tos)
+            frames = [frame_with(wire, b"ours")]
+            plain.sendto(b"kernel's", ("10.9.0.2", 7000))
+            frames.append(frame_with(wire, b"kernel's"))
+            outers = [Ether(frame)[IP] for frame in frames]
+            assert len({(each.tos, int(each.flags), each[GRE][IP].tos) for each in outers}) == 1
+    for host in (rig.host, rig.peer):
+        host.ip("link del t9")
 
 
 def test_malformed_and_foreign_gre_is_never_delivered(shared, channel):

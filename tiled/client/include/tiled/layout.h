@@ -13,9 +13,13 @@
 #define TILED_IPV6 (4)
 #define TILED_TO_MANY (8)
 #define TILED_SENT (16)
+#define TILED_AFTER_LOSS (32)
+#define TILED_TAKES_TOS (1)
 #define TILED_MAX_DROPS (16)
 #define TILED_SEND_ALIGN (16)
 #define TILED_SEND_OVERRUN (65792)
+#define TILED_SEND_HAS_TOS (0x80000000)
+#define TILED_SEND_TOS_SHIFT (23)
 #define TILED_PROTOCOL_VERSION (1)
 #define TILED_FDS_AT_ONCE (200)
 #define TILED_MAX_TILES (64)
@@ -37,7 +41,8 @@ struct tiled_ring {
     int64_t head;
     uint8_t pad136[56];
     int64_t dropped;
-    uint8_t pad200[56];
+    int64_t loss_due;
+    uint8_t pad208[48];
 };
 
 struct tiled_slot {
@@ -60,7 +65,9 @@ struct tiled_account {
     int64_t max_datagram;
     int64_t send_ring_size;
     int64_t control_stride;
-    uint8_t pad112[80];
+    int64_t features;
+    int64_t upstream_lost;
+    uint8_t pad128[64];
 };
 
 struct tiled_account_tile {
