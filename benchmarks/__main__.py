@@ -25,6 +25,7 @@ NAMES = (
     "routes",
     "daemon",
     "rpc",
+    "streams",
 )
 MODULES = {"socket": "sockets"}
 

@@ -14,6 +14,7 @@ from tiled.client import control
 
 SMALL = {"depth": 64, "max_datagram": 64}
 REQUESTS = 30
+DESCRIPTORS = 5  # that the daemon holds for a consumer with one tile
 
 
 def populated(stack, provider, channels, consumers):
@@ -42,10 +43,13 @@ def milliseconds(request):
 
 
 def run(provider, rounds):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    """With too few descriptors for 4,000 consumers, the rows' names say how many there were."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    consumers = min(4000, (limit - 1000) // DESCRIPTORS)
     for many, few, what in (
         ((2000, 0), (200, 0), "channels"),
-        ((200, 4000), (200, 200), "consumers"),
+        ((200, consumers), (200, 200), "consumers"),
     ):
         with ExitStack() as stack:
             sides = [populated(stack, provider, *counts) for counts in (many, few)]

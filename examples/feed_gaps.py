@@ -1,42 +1,32 @@
-"""A multicast feed handler that finds gaps in sequence numbers, with no Python object per packet.
+"""A handler for Nasdaq's ITCH, on any number of lines, with no Python object for each message.
 
-python examples/feed_gaps.py GROUP PORT INTERFACE
+python examples/feed_gaps.py LINE...
 
-Each packet starts with HEADER. One with the kind END stops the program.
+A line is a channel's name, or a capture file. It ends with the day's last message, or the files.
 """
 
 import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import numpy as np
 
 import tiled
 
-HEADER = np.dtype([("sequence", ">u8"), ("kind", "u1")])
-END = ord("E")
+HEAD = [("kind", "S1"), ("stock", ">u2"), ("tracking", ">u2"), ("time", "V6")]
+EVENT = np.dtype([*HEAD, ("code", "S1")])
+ORDER = np.dtype([*HEAD, ("order", ">u8"), ("side", "S1"), ("shares", ">u4")])
 
-
-def follow(channel):
-    highest, received, missed, late = None, 0, 0, 0
+with ExitStack() as stack, suppress(EOFError):
+    lines = [(tiled.open_pcap if Path(n).is_file() else tiled.attach)(n) for n in sys.argv[1:]]
+    feed, shares = tiled.feed(map(stack.enter_context, lines), tiled.formats.MOLDUDP64), 0
+    print("following", len(lines), "lines", flush=True)
     while True:
-        batch = channel.recv_batch(4096)
-        headers = batch.records(HEADER, short="zero")[batch.lengths >= HEADER.itemsize]
-        if not len(headers):
-            continue
-        numbers = headers["sequence"].astype(np.int64)
-        # The highest number before each packet. So a late or repeated one opens no new gap.
-        seen = np.maximum.accumulate(np.r_[numbers[0] - 1 if highest is None else highest, numbers])
-        steps, highest = numbers - seen[:-1], seen[-1]
-        for index in np.flatnonzero(steps > 1):
-            print(f"gap: {seen[index] + 1} to {numbers[index] - 1}", flush=True)
-        received += len(numbers)
-        missed += (steps[steps > 1] - 1).sum()
-        late += np.count_nonzero(steps < 1)
-        if (headers["kind"] == END).any():
-            return received, missed, late
-
-
-group, port, interface = sys.argv[1:]
-with tiled.bind(int(port), groups=[group], interface=interface) as feed:
-    print("joined", group, flush=True)
-    received, missed, late = follow(feed)
-    print(f"{received} received, {missed} in gaps, {late} late, {feed.lost} lost in our ring")
+        messages = feed.recv_messages()
+        while feed.gaps:
+            print("gap: {1} from {0}".format(*feed.gaps.pop(0)), flush=True)
+        kinds = messages.records("S1", short="zero")
+        shares += messages[kinds == b"A"].records(ORDER)["shares"].sum(dtype=int)
+        if b"C" in messages[kinds == b"S"].records(EVENT)["code"]:
+            break
+print(f"{shares} shares were offered, and {feed.stats()['missing']} messages are missing")

@@ -1,9 +1,9 @@
-"""Assemble a digitiser's packets into an array, in a numba function that never returns to Python.
+"""Assemble a digitiser's packets into an array. A numba function says where each goes.
 
 python examples/samples_numba.py CHANNEL SAMPLES OUTPUT.npy
 
-A packet is the index of its first sample, as a big-endian 64-bit number, and then little-endian
-16-bit samples. Packets may come in any order, twice, or not at all.
+A packet is the index of its first sample, as a big-endian 64-bit number, and then 500
+little-endian 16-bit samples. Packets may come out of order, twice, or not at all.
 """
 
 import sys
@@ -13,35 +13,28 @@ from numba import njit
 
 import tiled
 
-HEADER = 8
-QUIET_SECONDS = 2.0
+HEADER, PER_PACKET, PACKETS = 8, 500, 50
+PER_BLOCK = PER_PACKET * PACKETS
 
 
-@njit(nogil=True)
-def assemble(channel, samples, is_filled):
-    """Returns how many samples are missing, once none is or the sender has gone quiet."""
-    missing = len(samples)
-    while missing:
-        batch = channel.recv_batch(1024, QUIET_SECONDS if missing < len(samples) else np.inf)
-        if not len(batch):
-            break
-        for index in range(len(batch)):
-            count = (batch.length(index) - HEADER) // 2
-            first = batch.read_be(index, np.int64) if count > 0 else -1
-            if not 0 <= first <= len(samples) - count:
-                continue  # not one of ours
-            for at in range(count):
-                samples[first + at] = batch.read(index, np.int16, HEADER + 2 * at)
-                missing -= not is_filled[first + at]
-                is_filled[first + at] = True
-    return missing
+@njit
+def place(payload):
+    first = 0
+    for byte in payload[:HEADER]:
+        first = first << 8 | byte
+    if first % PER_PACKET:
+        return -1, 0, 0  # not one of ours
+    return first // PER_BLOCK, first % PER_BLOCK // PER_PACKET, HEADER
 
 
 name, length, output = sys.argv[1:]
-samples, is_filled = np.zeros(int(length), np.int16), np.zeros(int(length), np.bool_)
+samples = np.zeros(int(length), np.int16)
 with tiled.attach(name) as channel:
-    assemble(channel, samples[:0], is_filled[:0])  # compiles now, and not while packets wait
+    blocks = tiled.assemble(channel, place, PACKETS, 2 * PER_PACKET, timeout=2.0)
     print("assembling on port", channel.ports[0], flush=True)
-    missing = assemble(channel, samples, is_filled)
+    tiled.wait([channel])  # the quiet seconds count from the first packet on
+    for block in blocks:
+        part = samples[block.index * PER_BLOCK :][:PER_BLOCK]
+        part[:] = block.data.view("<i2").ravel()[: len(part)]
 np.save(output, samples)
-print(f"{len(samples) - missing} samples, {missing} missing")
+print("{placed} packets, {missing} missing".format(**blocks.stats()))

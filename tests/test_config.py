@@ -143,6 +143,7 @@ VALUES = st.recursive(
 )
 SECTIONS = {"daemon": DaemonConfig, "interface": InterfaceConfig, "channel": ChannelConfig}
 KEYS = [(section, key) for section, kind in SECTIONS.items() for key in kind.__struct_fields__]
+KEYS.remove(("channel", "ring_memory"))  # users write it as a depth
 
 
 @pytest.mark.parametrize(("section", "key"), [*KEYS, ("metrics", "listen")])

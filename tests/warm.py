@@ -13,6 +13,7 @@ MODULES = (
     "tiled.routing.native.lookup",
     "tiled.client.native.builtins",
     "tiled.segments.native.access",
+    "tiled.streams.native.exports",
     "tests.virtual_nic.engine",
 )
 

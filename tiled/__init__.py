@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 from tiled.errors import (
     AccessDenied,
     BadAddress,
+    BadCapture,
     ChannelClosed,
     ConfigError,
     DaemonGone,
+    EndOfCapture,
     InUse,
     NoDaemon,
     PayloadTooLarge,
@@ -25,6 +27,7 @@ from tiled.errors import (
     Timeout,
     UnknownChannel,
     VersionMismatch,
+    WouldBlock,
 )
 
 if TYPE_CHECKING:
@@ -32,6 +35,12 @@ if TYPE_CHECKING:
     from tiled.client.batch import AFTER_LOSS, HARDWARE_TIME, KERNEL_PATH, Batch
     from tiled.client.channel import Channel, attach, bind
     from tiled.client.embedded import Embedded, embedded
+    from tiled.client.waiting import wait
+    from tiled.streams.assembly import assemble
+    from tiled.streams.block import Block
+    from tiled.streams.feeds import Feed, feed
+    from tiled.streams.messages import Messages
+    from tiled.streams.offline import open_pcap
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,13 +50,18 @@ __all__ = [
     "AccessDenied",
     "Address",
     "BadAddress",
+    "BadCapture",
     "Batch",
+    "Block",
     "Channel",
     "ChannelClosed",
     "ConfigError",
     "DaemonGone",
     "Embedded",
+    "EndOfCapture",
+    "Feed",
     "InUse",
+    "Messages",
     "NoDaemon",
     "PayloadTooLarge",
     "ProtocolError",
@@ -58,19 +72,30 @@ __all__ = [
     "Timeout",
     "UnknownChannel",
     "VersionMismatch",
+    "WouldBlock",
+    "assemble",
     "attach",
     "bind",
     "embedded",
+    "feed",
+    "open_pcap",
+    "wait",
 ]
 
 # Loaded on first use, so that the daemon's processes do without NumPy.
 _HOMES = {
-    "Address": "address",
-    **dict.fromkeys(("Batch", "AFTER_LOSS", "HARDWARE_TIME", "KERNEL_PATH"), "batch"),
-    **dict.fromkeys(("Channel", "attach", "bind"), "channel"),
-    **dict.fromkeys(("Embedded", "embedded"), "embedded"),
+    "Address": "client.address",
+    **dict.fromkeys(("Batch", "AFTER_LOSS", "HARDWARE_TIME", "KERNEL_PATH"), "client.batch"),
+    **dict.fromkeys(("Channel", "attach", "bind"), "client.channel"),
+    **dict.fromkeys(("Embedded", "embedded"), "client.embedded"),
+    "wait": "client.waiting",
+    "assemble": "streams.assembly",
+    "Block": "streams.block",
+    **dict.fromkeys(("Feed", "feed"), "streams.feeds"),
+    "Messages": "streams.messages",
+    "open_pcap": "streams.offline",
 }
-_MODULES = ("aio", "compiled", "rpc", "segments")
+_MODULES = ("aio", "compiled", "formats", "rpc", "segments")
 
 
 def _load(name: str) -> Any:
@@ -78,7 +103,7 @@ def _load(name: str) -> Any:
         return importlib.import_module(f"tiled.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tiled' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"tiled.client.{_HOMES[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(f"tiled.{_HOMES[name]}"), name)
     return globals()[name]
 
 

@@ -8,8 +8,9 @@ from typing import Any, Final, TypeVar
 
 from tiled.abi.layout import ICMP_ERRORS
 from tiled.abi.session import FULL, TOO_LARGE
-from tiled.client.channel import Buffer, Channel, Place, attach, port_of
+from tiled.client.channel import Channel, attach, port_of
 from tiled.client.port import STALLED_SECONDS
+from tiled.client.socket_methods import Buffer, Place
 from tiled.errors import ResourceError, TiledError
 
 __all__ = ["create_datagram_endpoint"]
@@ -85,12 +86,19 @@ class _Transport(asyncio.DatagramTransport):
                 if not self._is_reading:
                     break
                 if not (found := next_datagram()):
-                    self._has_failed()
+                    if not self._has_failed() and self._port.is_offline:
+                        self._read_capture()
                     break
                 if remote is None or found[1] == remote:
                     self._protocol.datagram_received(*found)
         finally:
             self._port.after_taking()
+
+    def _read_capture(self) -> None:
+        try:
+            self._port.wait_for_packets(0.0, 0.0)
+        except TiledError as error:
+            self._end(None if isinstance(error, EOFError) else error)
 
     def _has_failed(self) -> bool:
         if error := self._connection.failure:

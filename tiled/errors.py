@@ -69,3 +69,15 @@ class Timeout(TiledError, TimeoutError):
     """Nothing came, or there was no room, in the time given."""
 
     sent = 0  # how many of a batch were accepted before that
+
+
+class WouldBlock(Timeout, BlockingIOError):
+    """The same, on a channel after `setblocking(False)`."""
+
+
+class BadCapture(TiledError, ValueError):
+    """A file is no capture, or is damaged or cut short."""
+
+
+class EndOfCapture(TiledError, EOFError):
+    """Every packet of a capture has been read."""

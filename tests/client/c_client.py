@@ -61,11 +61,15 @@ class Channel(ctypes.Structure):
         *(("port", c_uint16), ("state", c_void_p)),
     )
 
-    def __init__(self, library, run_dir, channel="test", **given):
+    def __init__(self, library, run_dir, channel="test", keys=None, **given):
+        """A number in place of the channel's name is a port to bind."""
         self.library, options = library, library.tiled_defaults()
         for key, value in {"run_dir": os.fsencode(run_dir), **given}.items():
             setattr(options, key, value)
-        self.call("attach", channel.encode(), ctypes.byref(options))
+        if isinstance(channel, int):
+            self.call("bind", channel, keys and keys.encode(), ctypes.byref(options))
+        else:
+            self.call("attach", channel.encode(), ctypes.byref(options))
 
     def __enter__(self):
         return self

@@ -12,10 +12,12 @@ from aioquic.asyncio import connect
 from aioquic.quic.configuration import QuicConfiguration
 
 from tests.client.talk import example, numbered
+from tests.streams.captures import channel_of
+from tests.streams.exchanges import mold
 from tests.support.daemon import PORT, running
 from tests.support.needs import need_tool
 from tests.support.providers import PROVIDERS, rig_for
-from tests.support.rig import HOST, PEER
+from tests.support.rig import HOST
 
 
 @pytest.mark.parametrize("name", ["echo.py", "echo_numba.py"])
@@ -28,36 +30,29 @@ def test_echo(shared, talk, name):
         process.finish()
 
 
-def test_the_feed_handler_finds_the_gaps():
-    group, numbers = "239.1.1.1", [*range(5, 100), *range(103, 500), 101, *range(501, 900)]
-    with (
-        rig_for("socket") as rig,
-        running(rig) as daemon,
-        example(daemon, "feed_gaps.py", group, 9500, rig.interface) as process,
-        rig.peer.socket() as sender,
-    ):
-        assert process.line() == f"joined {group}"
-        here = socket.inet_aton(PEER[socket.AF_INET])
-        sender.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, here)
-        packets = [struct.pack(">Qc", number, b"Q") for number in numbers]
-        for packet in b"runt", *packets, struct.pack(">Qc", 900, b"E"):
-            sender.sendto(packet, (group, 9500))
-        assert process.finish().splitlines() == [
-            "gap: 100 to 102",
-            "gap: 500 to 500",
-            "893 received, 4 in gaps, 1 late, 0 lost in our ring",
+def test_the_feed_handler_runs_on_captures(shared, tmp_path):
+    orders = {n: mold(n, [struct.pack(">c19xI12x", b"A", n)]) for n in range(1, 900)}
+    for name, lost in ("a", (100, 101, 102, 500)), ("b", (7, 101, 102, 500)):
+        channel_of(tmp_path / name, [(n, p) for n, p in orders.items() if n not in lost]).close()
+    with example(shared, "feed_gaps.py", tmp_path / "a", tmp_path / "b") as process:
+        assert process.finish().splitlines()[1:] == [
+            "gap: 2 from 101",
+            "gap: 1 from 500",
+            f"{sum(orders) - 703} shares were offered, and 3 messages are missing",
         ]
 
 
 def test_samples_are_assembled_from_shuffled_packets(shared, talk, tmp_path):
     samples = np.random.default_rng(1).integers(-30_000, 30_000, 100_000, "<i2")
-    starts = random.Random(1).sample(range(0, len(samples), 500), 200)
+    starts = sorted(
+        range(0, len(samples), 500), key=lambda at: at + random.Random(at).randrange(20_000)
+    )
     packets = [struct.pack(">q", start) + samples[start:][:500].tobytes() for start in starts]
     strays = b"runt", struct.pack(">qi", 99_999, 1), struct.pack(">qi", -1, 1)
     with example(shared, "samples_numba.py", "test", len(samples), tmp_path / "s.npy") as process:
         process.line()
         talk.send(*strays, packets[0], *packets)
-        assert process.finish() == "100000 samples, 0 missing"
+        assert process.finish() == "200 packets, 0 missing"
     assert (np.load(tmp_path / "s.npy") == samples).all()
 
 

@@ -117,10 +117,11 @@ def test_the_wheel_ships_the_header(tmp_path):
 
 
 def test_the_manual_names_all_that_is_public():
-    manual = (ROOT / "docs/consumers.md").read_text()
-    kinds = tiled.Channel, tiled.Batch, tiled.Embedded
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("consumers", "streams"))
+    kinds = tiled.Channel, *tiled.Channel.__bases__, tiled.Batch, tiled.Embedded
+    kinds += tiled.Block, tiled.Feed, tiled.Messages
     names = [name for kind in kinds for name in vars(kind) if not name.startswith("_")]
-    names += [*tiled.__all__, *tiled.aio.__all__, *tiled.compiled.__all__]
+    names += [*tiled.__all__, *tiled.aio.__all__, *tiled.compiled.__all__, *tiled.formats.__all__]
     names += re.findall(r"(?m)^TILED_API \w+ (\w+)", (INCLUDE / "tiled.h").read_text())
     assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
 

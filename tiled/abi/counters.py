@@ -32,7 +32,13 @@ BATCH_BUCKETS: Final = 10  # up to 1, 2, 4, ... 256 packets, and more
     TX_RESTART,
 ) = range(len(TX_DROPS))
 ICMP_PORT_UNREACHABLE, ICMP_PATH_MTU, ICMP_UNREACHABLE = range(len(ICMP_ERRORS))
+GROUP_COUNTS: Final = 8192  # twice the most groups, since a reload has old and new at once
 INBOX_BYTES: Final = 256 * 64  # a struct mmsghdr for each datagram of the largest batch
+
+
+class GroupCount(Layout):
+    packets: I64
+    last_arrival: I64  # nanoseconds since the epoch
 
 
 class Counters(Layout):
@@ -72,6 +78,7 @@ class Counters(Layout):
     announcing: Atomic  # equal to `published` from when a batch is counted until its heads are out
     receiving: Atomic  # during a turn on a socket, 1 above the kernel path's count before it
     inbox: Array[int] = array(U8, INBOX_BYTES, new_line=True)  # shows what a killed tile had read
+    groups: Array[GroupCount] = array(GroupCount, GROUP_COUNTS)  # the supervisor deals them out
 
 
 def settle(counters: Counters, in_inbox: int) -> int:

@@ -131,6 +131,7 @@ class TileControl(Layout, size=128):
     """The send ring follows, and after it room for the last record to run past the end."""
 
     cursor: Atomic  # the consumer has released every sequence number below this
+    wake_at: Atomic  # the consumer wants no wake-up while the ring's head is below this
     send_head: Atomic = new_line()  # bytes ever written to the send ring
 
 

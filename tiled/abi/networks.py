@@ -3,6 +3,9 @@
 A node is 256 entries of 32 bits. An entry has the offset of a node or a leaf, the position of the
 byte to look at there, and a mask for that byte. A leaf's mask is 0 and its first word is its own
 entry, so every look-up may take as many steps as the deepest one needs.
+
+For IPv4 there is a short cut, of one step: for each value of an address's top bits, the widest
+range there that is in the set. Only an address outside that range goes on to the trie.
 """
 
 import ipaddress
@@ -26,6 +29,13 @@ class NetworkTable(Layout):
     """Nodes and leaves follow it."""
 
     roots: Array[Root] = array(Root, 2)  # IPv4, IPv6
+    ranges: I64  # their offset
+    range_shift: I64
+
+
+class Range(Layout):
+    first: U32
+    count: U32
 
 
 class Leaf(Layout, size=48):
@@ -65,10 +75,23 @@ class _Builder:
         return Root(entry, depth + 1)
 
 
+def _ranges(networks: Sequence[ipaddress.IPv4Network], shift: int) -> bytes:
+    ranges = (Range * (1 << 32 - shift))()
+    for network in networks:
+        first, count = int(network.network_address), min(network.num_addresses, 1 << shift)
+        for start in range(first, first + network.num_addresses, count):
+            if count > ranges[start >> shift].count:
+                ranges[start >> shift] = Range(start, count)
+    return bytes(ranges)
+
+
 def table_of(texts: Iterable[str]) -> bytes:
     builder, table = _Builder(), NetworkTable()
     networks: list[Any] = [ipaddress.ip_network(text) for text in texts]
-    for index, version in enumerate((4, 6)):
-        some = ipaddress.collapse_addresses(each for each in networks if each.version == version)
-        table.roots[index] = builder.add(sorted(some))
-    return bytes(table) + builder.content[NetworkTable.SIZE :]
+    four, six = (
+        sorted(ipaddress.collapse_addresses(each for each in networks if each.version == version))
+        for version in (4, 6)
+    )
+    table.roots[0], table.roots[1] = builder.add(four), builder.add(six)
+    table.ranges, table.range_shift = len(builder.content), max(16, 26 - len(four).bit_length())
+    return bytes(table) + builder.content[NetworkTable.SIZE :] + _ranges(four, table.range_shift)

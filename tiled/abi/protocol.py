@@ -44,6 +44,14 @@ class Bind(Message):
     resume: str | None = None
 
 
+class Membership(Message):
+    """For a channel from `Bind`. The report has its `keys` and `ports` as they are afterwards."""
+
+    account: str
+    join: bool
+    groups: Any  # as the key of that name
+
+
 class Status(Message):
     audit: bool = False
 
@@ -65,6 +73,7 @@ class Attached(Message):
     ports: list[int]
     address: str | None
     resumed: bool
+    keys: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET  # that bind the very same channel
 
 
 class Report(Message):
@@ -90,7 +99,7 @@ class Refused(Message):
         return error
 
 
-Request = Attach | Bind | Status | Reload | Route
+Request = Attach | Bind | Membership | Status | Reload | Route
 Reply = Attached | Report | Refused
 
 

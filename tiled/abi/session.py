@@ -32,7 +32,8 @@ ROWS, PACKETS, BUFFERS = range(3)  # TxRequest.kind
     STALE,
     COUNT_UPSTREAM_LOST,
     REFUSE_TOS,
-) = range(12)
+    WAIT_FOR_ANY,
+) = range(13)
 FAILED: Final = -1
 
 
@@ -93,7 +94,6 @@ class Session(Layout):
 
     source_count: I64
     sources: I64
-    next_source: I64
     unreleased: I64  # a bit for each source whose cursor is ahead of the control block's
     generation: I64  # changes with each receive
     origin: I64  # where all that we read is mapped
@@ -125,6 +125,7 @@ class ThreadContext(Layout):
     session: I64
     receive: I64  # addresses in `native.numba_calls`, kept here so that numba can cache its callers
     send: I64
+    wait_for_any: I64
     ask_python: I64
 
     packets: I64  # the last batch
@@ -133,12 +134,16 @@ class ThreadContext(Layout):
 
     is_main_thread: I64
     has_fileno: I64
+    is_offline: I64  # its ring is filled only when Python is asked to wait
     next_turn: I64  # when to let signal handlers and other threads run
     next_look: I64  # when a receive that spins next checks for an outage
 
     since: I64  # the arguments of a request to Python
     deadline: I64
     longest: I64
+    minimum: I64
+    others: I64  # the addresses of the contexts to wait for
+    other_count: I64
     serve: I64  # Python objects: what answers, and where its error goes
     errors: I64
     error_name: I64
@@ -156,4 +161,7 @@ class TxRequest(Layout):
     rows: I64  # the rows of an array, or a Py_buffer for each payload
     width: I64
     lengths: I64  # an int64 for each row; 0 for whole rows
+    heads: I64  # bytes to put in front of each payload
+    head_width: I64
+    head_step: I64  # from one to the next; 0 if one serves them all
     marks: I64  # for answers: the bits of `Send.interface` that set their TOS

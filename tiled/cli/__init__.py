@@ -21,6 +21,8 @@ COMMANDS: Final = (
     "recv",
     "send",
     "capture",
+    "record",
+    "replay",
     "route",
     "doctor",
     "devices",

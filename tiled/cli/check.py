@@ -13,7 +13,7 @@ from cyclopts import Parameter
 from tiled import jit
 from tiled.cli.options import Json, print_json
 from tiled.client.calls import library
-from tiled.config import Config, Rate, load
+from tiled.config import ChannelConfig, Config, Rate, load
 from tiled.errors import ConfigError
 from tiled.host.links import HostLinks
 from tiled.routing import tables
@@ -37,6 +37,16 @@ def _rate(rate: Rate | None) -> int | str | None:
     return f"{rate.per_second} bit/s" if rate.unit == "bits" else rate.per_second
 
 
+def _channel(channel: ChannelConfig) -> dict[str, Any]:
+    keys: dict[str, Any] = msgspec.to_builtins(channel)
+    del keys["ring_memory"]
+    keys["ports"], keys["send_rate"] = (
+        list(_ranges(channel.ports)) or None,
+        _rate(channel.send_rate),
+    )
+    return keys | {"send_burst": f"{channel.send_burst / 1e6:f}".rstrip("0").rstrip(".") + " ms"}
+
+
 def _effective(config: Config, plan: Plan, folder: Path) -> dict[str, Any]:
     """In the shape of the file, so that it can be used as one."""
     return {
@@ -47,11 +57,7 @@ def _effective(config: Config, plan: Plan, folder: Path) -> dict[str, Any]:
             for each in plan.interfaces
             if each.link
         ],
-        "channel": [
-            msgspec.to_builtins(each)
-            | {"ports": list(_ranges(each.ports)), "send_rate": _rate(each.send_rate)}
-            for each in plan.channels
-        ],
+        "channel": [_channel(each) for each in plan.channels],
     }
 
 

@@ -15,7 +15,7 @@ READ_BYTES: Final = 1 << 16
 LONGEST_LINE: Final = 1 << 18  # above any datagram, in hex too
 
 
-def _split(address: str) -> tuple[str, int]:
+def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     is_bracketed = host.startswith("[") and host.endswith("]")
     if not (host and port.isdecimal()) or (":" in host and not is_bracketed):
@@ -50,6 +50,13 @@ def _decoded(line: bytes, number: int) -> bytes:
         raise tiled.ConfigError(f"line {number} is not pairs of hexadecimal digits.") from None
 
 
+def finish(sink: tiled.Channel, host: str) -> None:
+    sink.flush()
+    unsent = {why: number for why, number in sink.send_drops.items() if why in TX_DROPS}
+    if drops := ", ".join(f"{number} {why}" for why, number in unsent.items()):
+        raise tiled.ResourceError(f"not all were sent: {drops}. Try `tiled route {host}`.")
+
+
 def main(
     channel: str,
     address: str,
@@ -78,7 +85,7 @@ def main(
     """
     if size and format != "raw":
         raise tiled.ConfigError("--size cuts raw input. Give it or --format, not both.")
-    to, origin, sent = _split(address), _split(source) if source else None, 0
+    to, origin, sent = split_address(address), split_address(source) if source else None, 0
     with tiled.attach(channel, run_dir=run_dir, send_only=True) as sink:
         sink.send_batch([], to, source=origin)  # checks the addresses before any input is read
         for pieces in _pieces(size, b"\n" if format == "raw" else b"") if count != 0 else ():
@@ -93,7 +100,4 @@ def main(
                 sink.sendto(payload, to, source=origin)
             if sent == count:
                 break
-        sink.flush()
-        unsent = {why: number for why, number in sink.send_drops.items() if why in TX_DROPS}
-        if drops := ", ".join(f"{number} {why}" for why, number in unsent.items()):
-            raise tiled.ResourceError(f"not all were sent: {drops}. Try `tiled route {to[0]}`.")
+        finish(sink, to[0])

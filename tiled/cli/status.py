@@ -60,6 +60,13 @@ def _channel(channel: Row) -> Sequence[object]:
     return channel["name"], ports, channel["depth"], channel["packets"], attached
 
 
+def _group(channel: Row, row: Row) -> Sequence[object]:
+    host = f"[{row['group']}]" if ":" in row["group"] else row["group"]
+    name = f"{host}:{row['port']}" + (f" from {row['source']}" if row["source"] else "")
+    last = f"{time.time() - row['last_arrival']:,.1f} s ago" if row["last_arrival"] else "never"
+    return name, channel["name"], row["interface"] or "-", row["packets"], last
+
+
 def _consumer(channel: Row, consumer: Row) -> Sequence[object]:
     sharded = channel["shards"] > 1 and consumer["shard"] is not None
     where = channel["name"] + (f"/{consumer['shard']}" if sharded else "")
@@ -100,6 +107,7 @@ def main(
     for advice in (each for interface in status["interfaces"] for each in interface["advice"]):
         console.print(str(Advice(**advice)), soft_wrap=True)
     consumers = [_consumer(channel, each) for channel in channels for each in channel["consumers"]]
+    groups = [_group(each, row) for each in channels for row in each.get("subscriptions", ())]
     chunks = [
         [f"{tile['interface']}/{tile['tile']}", *tile["chunks"].values()]
         for tile in earlier["tiles"]
@@ -107,6 +115,7 @@ def main(
     for headings, rows in (
         (("tile", "provider", "received", "rx/s", "sent", "tx/s"), list(_tiles(status, earlier))),
         (("channel", "ports", "depth", "packets", "consumers"), list(map(_channel, channels))),
+        (("group", "channel", "interface", "packets", "last"), groups),
         (("consumer", "channel", "state", "pid", "lag", "lost"), consumers),
         (("dropped at", "where", "reason", "packets"), [row for row in _drops(status) if row[3]]),
         (("chunks of", *earlier["tiles"][0]["chunks"]), chunks if audit else []),

@@ -163,7 +163,7 @@ class Screen:
     def _channels(self, history: int) -> Iterator[Row]:
         channels = self._status["channels"]
         for channel in sorted(channels, key=lambda each: -self._rate("channel", each["name"])):
-            name, ports = channel["name"], channel["ports"]
+            name, ports = channel["name"], channel["ports"] or ["-"]
             attached = sum(each["state"] == "attached" for each in channel["consumers"])
             yield [
                 name,

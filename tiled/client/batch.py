@@ -31,6 +31,9 @@ ADDRESS_RECORD: Final = np.dtype(
 )
 
 
+Short = Literal["raise", "zero"]
+
+
 def stale_batch() -> StaleBatch:
     return StaleBatch(
         "this batch's packets were released by a later receive, or by close. "
@@ -47,6 +50,41 @@ def _first_items(out: NDArray[Any], dtype: np.dtype[Any], count: int) -> NDArray
     return out[:count]
 
 
+def _check_offset(offset: int, short: Short) -> None:
+    if short not in ("raise", "zero") or not 0 <= operator.index(offset) <= 0xFFFF:
+        raise ValueError('short must be "raise" or "zero", and offset from 0 to 65535')
+
+
+def _too_short(packets: bytes, index: int, end: int) -> ShortPacket:
+    length = np.frombuffer(packets, PACKET)["length"][index]
+    return ShortPacket(
+        f"packet {index} has {length} bytes, and this record ends at byte {end}. "
+        'Pass short="zero", and look at `lengths`.'
+    )
+
+
+def copy_records(
+    calls: Builtins,
+    packets: bytes,
+    origin: int,
+    dtype: DTypeLike,
+    offset: int,
+    out: NDArray[Any] | None,
+    short: Short,
+) -> NDArray[Any]:
+    if not isinstance(dtype, np.dtype):
+        dtype = np.dtype(dtype)
+    count, offset = len(packets) // _PACKET_SIZE, operator.index(offset)
+    if dtype.hasobject or not dtype.itemsize:
+        raise TypeError(f"{dtype} has no fixed layout in bytes. Use numbers or sized strings.")
+    _check_offset(offset, short)
+    out = np.empty(count, dtype) if out is None else _first_items(out, dtype, count)
+    first_short = calls.records(packets, origin, out, dtype.itemsize, offset)
+    if first_short >= 0 and short == "raise":
+        raise _too_short(packets, first_short, offset + dtype.itemsize)
+    return out
+
+
 class Batch:
     """What one `recv_batch` found. Its packets are valid until the channel's next receive.
 
@@ -60,6 +98,13 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self._packets) // _PACKET_SIZE
+
+    def __getitem__(self, which: Any) -> "Batch":
+        """Some of its packets, by a slice, a mask or an array of indexes."""
+        some = np.frombuffer(self._packets, f"V{_PACKET_SIZE}")[which]
+        if np.ndim(some) != 1:
+            raise TypeError("give a slice, a mask or an array. For one packet, use view(index).")
+        return Batch(some.tobytes(), self._view, self._calls, self._generation)
 
     def __repr__(self) -> str:
         return f"<tiled.Batch of {len(self)} packets>"
@@ -156,25 +201,39 @@ class Batch:
         dtype: DTypeLike,
         offset: int = 0,
         out: NDArray[Any] | None = None,
-        short: Literal["raise", "zero"] = "raise",
+        short: Short = "raise",
     ) -> NDArray[Any]:
         """A copy of each payload's bytes from `offset` on, as one item of `dtype`.
 
         With `out`, they go to its first items. A packet that ends too soon raises ShortPacket,
         or with `short="zero"` is filled up with zeros.
         """
-        if not isinstance(dtype, np.dtype):
-            dtype = np.dtype(dtype)
-        count, offset = len(self._packets) // _PACKET_SIZE, operator.index(offset)
-        if dtype.hasobject or not dtype.itemsize:
-            raise TypeError(f"{dtype} has no fixed layout in bytes. Use numbers or sized strings.")
-        if short not in ("raise", "zero") or not 0 <= offset <= 0xFFFF:
-            raise ValueError('short must be "raise" or "zero", and offset from 0 to 65535')
-        out = np.empty(count, dtype) if out is None else _first_items(out, dtype, count)
-        first_short = self._calls.records(*self._place(), out, dtype.itemsize, offset)
+        return copy_records(self._calls, *self._place(), dtype, offset, out, short)
+
+    def scatter(
+        self, out: NDArray[Any], rows: Any, offset: int = 0, short: Short = "raise"
+    ) -> None:
+        """Copy payload `i`, from `offset` on, to `out[rows[i]]`. A negative row skips it.
+
+        A row takes as many bytes as it has. `short` is as for `records`.
+        """
+        _check_offset(offset, short)
+        if not isinstance(out, np.ndarray) or out.dtype.hasobject:
+            raise TypeError("out must be an array of numbers or records")
+        if not (out.ndim and out.flags.c_contiguous and out.flags.writeable):
+            raise ValueError("out must be writable and contiguous")
+        numbers = np.asarray(rows)
+        if numbers.shape != (len(self),) or (len(self) and numbers.dtype.kind not in "iu"):
+            raise ValueError(f"rows must be {len(self)} whole numbers, one for each packet")
+        numbers = numbers.copy()  # which nobody changes after the check
+        if len(self) and numbers.max() >= len(out):
+            raise IndexError(f"out has {len(out)} rows, and none with index {numbers.max()}")
+        size, packed = out.nbytes // max(len(out), 1), numbers.astype(np.int64).tobytes()
+        first_short = self._calls.scatter(*self._place(), out, size, int(offset), packed)
         if first_short >= 0 and short == "raise":
-            raise ShortPacket(
-                f"packet {first_short} has {self.lengths[first_short]} bytes, and this record ends "
-                f'at byte {offset + dtype.itemsize}. Pass short="zero", and look at `lengths`.'
-            )
-        return out
+            raise _too_short(self._packets, first_short, offset + size)
+
+
+def place_of(batch: Batch) -> tuple[bytes, int]:
+    """For a library: the batch's `Packet`s, and the address that their offsets count from."""
+    return batch._place()

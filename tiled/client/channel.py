@@ -10,23 +10,31 @@ from tiled.abi.protocol import Attach, Bind, Role
 from tiled.abi.session import TOO_LARGE
 from tiled.client.address import Address
 from tiled.client.batch import Batch
-from tiled.client.connection import Connection, deadline_after
+from tiled.client.connection import Connection
 from tiled.client.control import RunDir
-from tiled.client.keys import plain_keys
+from tiled.client.keys import plain_group, plain_keys
 from tiled.client.port import Port
-from tiled.client.sending import Payloads, headers_of, payloads_of
-from tiled.errors import ConfigError, Timeout
+from tiled.client.sending import (
+    NO_HEADS,
+    Heads,
+    Payloads,
+    headers_of,
+    heads_of,
+    packets_of,
+    payloads_of,
+)
+from tiled.client.socket_methods import Buffer, Place, SocketMethods
+from tiled.errors import ConfigError
 
-Buffer = Any  # whatever has contiguous bytes; Python 3.11 has no name for that
-Place = tuple[Any, ...]  # (host, port)
 MAX_BATCH = 1 << 20
+STRANGERS_AT_ONCE = 1024  # that a connected channel skips before it looks at the time
 
 
-class Channel:
+class Channel(SocketMethods):
     """An attachment to a channel. Any thread may use it, but not the child of a fork."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._port = Port(connection)
+    def __init__(self, connection: Connection, port: Port | None = None) -> None:
+        self._port = port or Port(connection)
         self._connection, self._calls = connection, connection.calls
         self._session = connection.session
         self._next_datagram: Callable[[], Any] = self._calls.next_datagram
@@ -91,19 +99,53 @@ class Channel:
     def getsockname(self) -> tuple[str, int]:
         """Its address, or "0.0.0.0" for every local one, and its first port."""
         reply = self._connection.view.reply
-        return reply.address or "0.0.0.0", reply.ports[0]
+        return reply.address or "0.0.0.0", next(iter(reply.ports), 0)
 
     def fileno(self) -> int:
         """A descriptor that is readable while packets wait. It stays the same across outages."""
-        readiness, plain = self._port.watchable(), self._calls.next_datagram
+        readiness = self._port.watchable()
+        self._choose_reader()
+        return readiness.fileno()
+
+    def _choose_reader(self) -> None:
+        plain, readiness, peer = self._calls.next_datagram, self._port.readiness, self._peer
 
         def next_datagram() -> Any:
             found = plain()
-            readiness.settle()
-            return found
+            for _ in range(STRANGERS_AT_ONCE if peer else 0):
+                if not found or found[1] == peer:
+                    break
+                found = plain()
+            if readiness:
+                readiness.settle()
+            return found if found and peer in (None, found[1]) else None
 
-        self._next_datagram = next_datagram
-        return readiness.fileno()
+        self._next_datagram = next_datagram if readiness or peer else plain
+
+    def connect(self, address: Place | None, /) -> None:
+        """`send` goes there, and single receives skip what others send. None undoes it."""
+        self._peer = address and self._port.current_headers().normalise(address)
+        self._choose_reader()
+
+    def join(
+        self,
+        group: str,
+        port: int | None = None,
+        source: str | None = None,
+        interface: str | None = None,
+    ) -> None:
+        """Add a group or a range of them, to a channel from `bind`."""
+        self._connection.change_groups(plain_group(group, port, source, interface), join=True)
+
+    def leave(
+        self,
+        group: str,
+        port: int | None = None,
+        source: str | None = None,
+        interface: str | None = None,
+    ) -> None:
+        """Undo each join of the group that has what is given here."""
+        self._connection.change_groups(plain_group(group, port, source, interface), join=False)
 
     def recvfrom(
         self, bufsize: int = 0, /, *, timeout: float | None = None
@@ -117,22 +159,43 @@ class Channel:
     def _wait_for_datagram(self, bufsize: int, timeout: float | None) -> Any:
         if isinstance(bufsize, float):
             raise TypeError("recvfrom takes its time-out by name: recvfrom(timeout=...)")
-        deadline, since = deadline_after(timeout), time.monotonic()
+        deadline, since = self._deadline(timeout), time.monotonic()
         while self._port.wait_for_packets(deadline, since):
             if found := self._next_datagram():
                 return found
-        raise Timeout(f"no packet came on {self.name!r} within {timeout:g} s")
+        raise self._too_late(f"no packet came on {self.name!r}", timeout)
 
-    def recv_batch(self, limit: int = 1024, timeout: float | None = None) -> Batch:
-        """Up to `limit` packets, as soon as there is one. The batch is empty on time-out."""
+    def recv_batch(
+        self, limit: int = 1024, timeout: float | None = None, minimum: int = 1
+    ) -> Batch:
+        """Up to `limit` packets, oldest first, as soon as there are `minimum`.
+
+        On time-out the batch has what there is, which may be nothing.
+        """
         if (limit := min(operator.index(limit), MAX_BATCH)) < 1:
             raise ValueError(f"limit must be at least 1, not {limit}")
-        if (batch := self._port.take(limit))._packets:
+        port = self._port
+        if minimum != 1:
+            return self._gather(limit, timeout, min(operator.index(minimum), limit))
+        if (batch := port.take(limit))._packets:
             return batch
-        deadline, since = deadline_after(timeout), time.monotonic()
-        while not batch._packets and self._port.wait_for_packets(deadline, since):
-            batch = self._port.take(limit)
+        deadline, since = self._deadline(timeout), time.monotonic()
+        while not batch._packets and port.wait_for_packets(deadline, since):
+            batch = port.take(limit)
         return batch
+
+    def _gather(self, limit: int, timeout: float | None, minimum: int) -> Batch:
+        if minimum < 1:
+            raise ValueError(f"minimum must be at least 1, not {minimum}")
+        port = self._port
+        if port.is_offline:
+            return self.recv_batch(limit, timeout)
+        if not port.is_ready(minimum):
+            self._calls.next_batch(0)  # releases the last one, so that the ring has room
+            deadline, since = self._deadline(timeout), time.monotonic()
+            while port.wait_for_packets(deadline, since, minimum) and not port.is_ready(minimum):
+                pass
+        return port.take(limit)
 
     def sendto(
         self,
@@ -151,29 +214,31 @@ class Channel:
             header = self._port.marked(header, tos, 1)
         result: int = self._send_one(data, header)
         if result < 0:
-            deadline, since = deadline_after(timeout), time.monotonic()
+            deadline, since = self._deadline(timeout), time.monotonic()
             while (result := self._send_one(data, header)) < 0:
                 if result == TOO_LARGE:
                     self._port.refuse(memoryview(data).nbytes)
                 if not self._port.wait_for_room(deadline, since):
-                    raise Timeout(f"the send ring of {self.name!r} stayed full for {timeout:g} s")
+                    raise self._too_late(f"the send ring of {self.name!r} had no room", timeout)
         if self._session.doorbell_failed:
             self._port.after_sending()
         return result
 
-    def _send_all(self, payloads: Payloads, headers: bytes, timeout: float | None) -> int:
+    def _send_all(
+        self, payloads: Payloads, headers: bytes, timeout: float | None, heads: Heads = NO_HEADS
+    ) -> int:
         self._connection.check_open()
-        if payloads.longest > self._session.max_datagram:
-            self._port.refuse(payloads.longest)
-        deadline, since, sent = deadline_after(timeout), 0.0, 0
+        if (longest := heads[1] + payloads.longest) > self._session.max_datagram:
+            self._port.refuse(longest)
+        deadline, since, sent = self._deadline(timeout), 0.0, 0
         while sent < payloads.count:
-            before, sent = sent, payloads.send(headers, sent)
+            before, sent = sent, payloads.send(headers, sent, heads)
             if sent == TOO_LARGE:
-                self._port.refuse(payloads.longest)
+                self._port.refuse(longest)
             since = time.monotonic() if sent > before or not since else since
             if sent < payloads.count and not self._port.wait_for_room(deadline, since):
-                error = Timeout(
-                    f"{self.name!r} took only {sent} of {payloads.count} in {timeout:g} s"
+                error = self._too_late(
+                    f"{self.name!r} took only {sent} of {payloads.count}", timeout
                 )
                 error.sent = sent
                 raise error
@@ -183,24 +248,26 @@ class Channel:
 
     def send_batch(
         self,
-        payloads: Iterable[Buffer],
+        payloads: Iterable[Buffer] | Batch,
         address: Any,
         timeout: float | None = None,
         source: Place | str | None = None,
         *,
         lengths: Any = None,
         tos: Any = None,
+        headers: Any = None,
     ) -> int:
-        """Send a list of buffers, or the rows of an array, to one address or to one each.
+        """Send a list of buffers, an array's rows or a batch, to one address or to one each.
 
-        `lengths` says how many bytes of each row. Returns how many were sent; after a
-        TimeoutError, that is its `sent`.
+        `lengths` says how many bytes of each row, and `headers[i]` goes in front of payload `i`.
+        Returns how many were sent; after a TimeoutError, that is its `sent`.
         """
         if self._session.doorbell_failed or self._connection.view.reply is not self._port.reply:
             self._port.before_sending()
         many = payloads_of(self._calls, payloads, lengths)
-        headers = headers_of(self._port.headers, address, source, many.count)
-        return self._send_all(many, self._port.marked(headers, tos, many.count), timeout)
+        heads, _kept = (NO_HEADS, None) if headers is None else heads_of(headers, many.count)
+        to = headers_of(self._port.headers, address, source, many.count)
+        return self._send_all(many, self._port.marked(to, tos, many.count), timeout, heads)
 
     def reply(
         self,
@@ -221,11 +288,7 @@ class Channel:
         if payloads is None and lengths is not None:
             raise TypeError("lengths goes with an array of payloads")
         if payloads is None:
-            many = Payloads(
-                len(batch),
-                0,
-                lambda headers, first: calls.send_packets(headers, first, *batch._place()),
-            )
+            many = packets_of(calls, batch, 0)
         elif (many := payloads_of(calls, payloads, lengths)).count != len(batch):
             raise ValueError(f"there are {many.count} payloads for a batch of {len(batch)}")
         headers = self._port.marked(calls.reply_headers(*batch._place()), tos, many.count)
@@ -234,8 +297,8 @@ class Channel:
     def flush(self, timeout: float | None = None) -> None:
         """Wait until the tiles have sent or dropped all that was accepted."""
         self._connection.check_open()
-        if not self._port.flush(deadline_after(timeout)):
-            raise Timeout(f"{self.name!r} still had datagrams to send after {timeout:g} s")
+        if not self._port.flush(self._deadline(timeout)):
+            raise self._too_late(f"{self.name!r} could not send all its datagrams", timeout)
 
     def close(self) -> None:
         """Send what was accepted, and detach."""

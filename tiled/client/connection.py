@@ -18,11 +18,11 @@ import time
 import weakref
 from collections import Counter
 from contextlib import suppress
-from typing import Final
+from typing import Any, Final
 
 from msgspec.structs import replace
 
-from tiled.abi.protocol import Attach, Bind
+from tiled.abi.protocol import Attach, Bind, Membership
 from tiled.client import control
 from tiled.client.address import received_address
 from tiled.client.calls import Builtins
@@ -63,7 +63,9 @@ class Connection:
         request: Attach | Bind,
         timeout: float | None,
         reconnect: float | None,
+        view: View | None = None,
     ) -> None:
+        """With a `view`, no daemon is asked."""
         self.calls = Builtins(received_address)
         self.session = self.calls.session
         self.outages = 0
@@ -72,7 +74,7 @@ class Connection:
         self._down_since = 0.0
         self.lock = threading.RLock()  # for changes of state
         self.waiting = threading.Lock()  # one thread waits for the doorbells at a time
-        self._returning = threading.Lock()
+        self._returning, self._regrouping = threading.Lock(), threading.Lock()
         self.retired: View | None = None  # an earlier one, which a compiled batch may look into
         self._retired_at = 0  # that batch's generation
         self._request = request
@@ -82,10 +84,10 @@ class Connection:
         self._upstream_lost = 0
         self._next_try, self._last_refusal = 0.0, ""
         deadline_after(timeout), deadline_after(reconnect)
-        self.view, self._run_dir = first_view(run_dir, request, timeout)
+        self.view, self._run_dir = (view, None) if view else first_view(run_dir, request, timeout)
         if isinstance(request, Bind):  # after an outage it must be the same channel
             same = {"name": self.view.reply.channel, "ports": self.view.reply.ports}
-            self._request = Bind(request.keys | same)
+            self._request = Bind(self.view.reply.keys or request.keys | same)
         self.view.install(self.calls)
         _live.add(self)
 
@@ -124,6 +126,19 @@ class Connection:
                 self.state = State.OUTAGE
                 self.outages += 1
             return self.is_down
+
+    def change_groups(self, groups: Any, *, join: bool) -> None:
+        """In an outage it waits for the daemon."""
+        while self.notice_outage() and not self.try_to_return():
+            time.sleep(RETRY_SECONDS)
+        self.check_open()
+        with self._regrouping:  # so that the keys that we keep are the last ones
+            report = control.report(
+                self._run_dir, Membership(self.view.reply.account, join, groups)
+            )
+            with self.lock:
+                self._request = Bind(report["keys"])
+                self.view.reply = replace(self.view.reply, ports=report["ports"])
 
     def share(self) -> None:
         """From now on a user's compiled code may use the session, without the interpreter lock."""

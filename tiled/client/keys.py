@@ -1,4 +1,4 @@
-"""The keys of `bind`."""
+"""The keys of `bind`, and the group of `join`."""
 
 import operator
 from collections.abc import Iterable
@@ -7,6 +7,11 @@ from typing import Any
 import msgspec
 
 from tiled.errors import ConfigError
+
+
+def plain_group(group: Any, port: Any, source: Any, interface: Any) -> dict[str, Any]:
+    keys = {"group": group, "port": port, "source": source, "interface": interface}
+    return {key: str(value) for key, value in keys.items() if value is not None}
 
 
 def plain_keys(port: int | str | Iterable[int | str], keys: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The Python half of `native.numba_calls`: one thread's use of a channel from compiled code."""
 
+import ctypes
 import threading
 import weakref
 from typing import Final
@@ -10,6 +11,7 @@ from tiled.client.batch import stale_batch
 from tiled.client.calls import library
 from tiled.client.channel import Channel, port_of
 from tiled.client.port import Port
+from tiled.client.waiting import sleep_on
 from tiled.errors import TiledError
 from tiled.jit.layout import address_of
 
@@ -34,7 +36,8 @@ class Callbacks:
         context.packets, context.serve = address_of(self._packets), id(self)
         context.errors, context.error_name = id(_errors), id(_ERROR)
         context.is_main_thread = threading.current_thread() is threading.main_thread()
-        for name in "receive", "send", "ask_python":
+        context.is_offline = port.is_offline
+        for name in "receive", "send", "wait_for_any", "ask_python":
             setattr(context, name, library().address(name))
         port.connection.share()
 
@@ -45,8 +48,19 @@ class Callbacks:
         match request:
             case state.WAIT_FOR_PACKETS:
                 connection.retired = None  # no batch looks into it any more
-                port.wait_for_packets(context.deadline / 1e9, context.since / 1e9)
+                deadline, since = context.deadline / 1e9, context.since / 1e9
+                if connection.is_down and port.is_ready():  # read those before the rings change
+                    context.minimum = 1
+                else:
+                    port.wait_for_packets(deadline, since, context.minimum)
                 port.after_taking()
+            case state.WAIT_FOR_ANY:
+                others = (ctypes.c_int64 * context.other_count).from_address(context.others)
+                served = (
+                    ctypes.cast(ThreadContext.at(at).serve, ctypes.py_object) for at in others
+                )
+                ports = [each.value._port() for each in served]
+                sleep_on(ports, context.deadline / 1e9, context.since / 1e9)
             case state.WAIT_FOR_ROOM:
                 return int(port.wait_for_room(context.deadline / 1e9, context.since / 1e9))
             case state.BEFORE_SENDING:

@@ -4,7 +4,8 @@ import struct
 from typing import Final, NamedTuple
 
 from tiled.client.address import Address, received_address
-from tiled.client.channel import Channel, Place, port_of
+from tiled.client.channel import Channel, port_of
+from tiled.client.socket_methods import Place
 
 _PEER: Final = struct.Struct("=qqqqHHI")
 

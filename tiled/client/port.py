@@ -9,6 +9,7 @@ import math
 import select
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO, Any, Final, NoReturn
 
@@ -28,13 +29,18 @@ SHORTEST_POLL: Final = 20e-6
 STALLED_SECONDS: Final = 10.0
 
 
-def _pause(since: float, deadline: float) -> None:
+def _poll_interval(since: float) -> float:
     """For what no tile tells us of. The longer nothing has happened, the longer the pause."""
-    now = time.monotonic()
-    time.sleep(max(0.0, min(SHORTEST_POLL + (now - since) / 8, LONGEST_POLL, deadline - now)))
+    return min(SHORTEST_POLL + (time.monotonic() - since) / 8, LONGEST_POLL)
+
+
+def _pause(since: float, deadline: float) -> None:
+    time.sleep(max(0.0, min(_poll_interval(since), deadline - time.monotonic())))
 
 
 class Port:
+    is_offline, readiness_kind = False, Readiness
+
     def __init__(self, connection: Connection) -> None:
         self.connection, self.calls, self.session = connection, connection.calls, connection.session
         self.address = address_of(self.session)
@@ -56,7 +62,7 @@ class Port:
     def watchable(self) -> Readiness:
         with self.connection.lock:
             self.connection.check_open()
-            self.readiness = self.readiness or Readiness(self.connection)
+            self.readiness = self.readiness or self.readiness_kind(self.connection)
             return self.readiness
 
     def check_can_receive(self) -> None:
@@ -90,8 +96,12 @@ class Port:
         with suppress(KeyError):
             self.connection.view.waiter.unregister(file)
 
-    def wait_for_packets(self, deadline: float, since: float) -> bool:
-        """Wait a while, having found none since `since`. False once the deadline has passed."""
+    def is_ready(self, minimum: int = 1) -> bool:
+        """Whether that many packets wait. In an outage any do, since the rings may change."""
+        return bool(self.calls.has_unread(1 if self.connection.is_down else minimum))
+
+    def wait_for_packets(self, deadline: float, since: float, minimum: int = 1) -> bool:
+        """Wait a while, having found too few since `since`. False once the deadline has passed."""
         connection = self.connection
         connection.check_open()
         self.check_can_receive()
@@ -107,20 +117,45 @@ class Port:
                 _pause(since, deadline)
         elif (waiting := connection.waiting).acquire(timeout=min(left, LONGEST_WAIT)):
             try:
-                self._sleep(deadline)
+                self._sleep(deadline, minimum)
             finally:
                 waiting.release()
         return left > 0
 
-    def _sleep(self, deadline: float) -> None:
+    def _sleep(self, deadline: float, minimum: int) -> None:
         view = self.connection.view
-        if self.calls.may_sleep() and not self.connection.ended:
+        if self.calls.may_sleep(minimum) and not self.connection.ended:
             left = max(0.0, min(deadline - time.monotonic(), LONGEST_WAIT))
             events = view.waiter.poll(1000 * left)
             view.drain_doorbells()
             is_odd = any(event != select.POLLIN or fd == view.link.fileno() for fd, event in events)
             if is_odd and not self.connection.notice_outage():  # the daemon closes doorbells first
                 time.sleep(0.001)
+
+    def arm(self, waiter: "select.poll", since: float, minimum: int) -> float:
+        """For a wait on several channels. Returns how long that may last."""
+        connection = self.connection
+        connection.check_open()
+        self.check_can_receive()
+        if connection.is_down:
+            return 0.0 if self.is_ready() or connection.try_to_return() else RETRY_SECONDS
+        view = connection.view
+        with suppress(ValueError):  # another thread is closing it
+            for each in view.link, *view.doorbells:
+                waiter.register(each, select.POLLIN)
+        if not self.calls.may_sleep(minimum):
+            return 0.0
+        return _poll_interval(since) if view.scratch else math.inf
+
+    def disarm(self, events: Mapping[int, int]) -> None:
+        view = self.connection.view
+        rung = [events[each.fileno()] for each in view.doorbells if each.fileno() in events]
+        if rung:
+            view.drain_doorbells()
+            self.after_taking()
+        is_odd = view.link.fileno() in events or any(event != select.POLLIN for event in rung)
+        if is_odd and not self.connection.notice_outage():  # the daemon closes doorbells first
+            time.sleep(0.001)
 
     def current_headers(self) -> Headers:
         if (reply := self.connection.view.reply) is not self.reply:

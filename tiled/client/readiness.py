@@ -29,6 +29,7 @@ class Readiness:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._epoll = select.epoll()
+        self._fileno = self._epoll.fileno()  # another thread may close it before we say
         self._flag = FileIO(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
         self._epoll.register(self._flag, select.EPOLLIN)
         self._is_raised = False
@@ -38,7 +39,7 @@ class Readiness:
         threading.Thread(target=_watch, args=[weakref.ref(self)], name="tiled", daemon=True).start()
 
     def fileno(self) -> int:
-        return self._epoll.fileno()
+        return self._fileno
 
     def duplicate(self) -> list[FileIO]:
         """Copies, of which the first can be watched. It stays readable after `close`."""

@@ -11,7 +11,7 @@ import numpy as np
 from tiled.abi.formats import V4_PREFIX
 from tiled.abi.layout import SEND_HAS_TOS, SEND_TOS_SHIFT
 from tiled.client.address import Headers
-from tiled.client.batch import ADDRESS_RECORD
+from tiled.client.batch import ADDRESS_RECORD, Batch, place_of
 from tiled.client.calls import Builtins
 from tiled.errors import BadAddress, PayloadTooLarge
 
@@ -26,11 +26,15 @@ def too_large(message: str) -> PayloadTooLarge:
     return error
 
 
+Heads = tuple[int, int, int]  # what goes in front of each payload: address, width and step
+NO_HEADS: Final = (0, 0, 0)
+
+
 @dataclass
 class Payloads:
     count: int
     longest: int
-    send: Callable[[bytes, int], int]  # takes headers and the first to send; returns the next
+    send: Callable[..., int]  # takes headers, the first to send and `Heads`; returns the next
 
 
 def _rows(calls: Builtins, array: np.ndarray[Any, Any], lengths: Any) -> Payloads:
@@ -49,25 +53,49 @@ def _rows(calls: Builtins, array: np.ndarray[Any, Any], lengths: Any) -> Payload
         if sizes.min() < 0 or longest > width:
             raise ValueError(f"lengths must be from 0 to {width}, the bytes in a row")
 
-    def send(headers: bytes, first: int) -> int:
-        sent: int = calls.send_rows(headers, first, rows.ctypes.data, count, width, packed)
+    def send(headers: bytes, first: int, heads: Heads) -> int:
+        sent: int = calls.send_rows(headers, first, rows.ctypes.data, count, width, packed, *heads)
         return sent
 
     return Payloads(count, longest, send)
 
 
-def payloads_of(calls: Builtins, payloads: Iterable[Any], lengths: Any) -> Payloads:
+def packets_of(calls: Builtins, batch: Batch, longest: int) -> Payloads:
+    return Payloads(
+        len(batch),
+        longest,
+        lambda headers, first, heads: calls.send_packets(headers, first, *place_of(batch), *heads),
+    )
+
+
+def heads_of(heads: Any, count: int) -> tuple[Heads, object]:
+    """Also returns what holds their bytes."""
+    if isinstance(heads, bytes | bytearray | memoryview):
+        one = np.frombuffer(bytes(heads), np.uint8)
+        return (one.ctypes.data, len(one), 0), one
+    rows = np.ascontiguousarray(heads) if isinstance(heads, np.ndarray) else None
+    if rows is None or rows.dtype.hasobject:
+        raise TypeError("headers must be an array with an item or a row for each payload, or bytes")
+    if len(rows) != count:
+        raise ValueError(f"there are {len(rows)} headers for {count} payloads")
+    width = rows.nbytes // max(count, 1)
+    return (rows.ctypes.data, width, width), rows
+
+
+def payloads_of(calls: Builtins, payloads: Iterable[Any] | Batch, lengths: Any) -> Payloads:
     if isinstance(payloads, np.ndarray) and (payloads.ndim > 1 or payloads.dtype.kind == "V"):
         return _rows(calls, payloads, lengths)
     if isinstance(payloads, bytes | bytearray | memoryview | str | np.ndarray):
         raise TypeError("payloads must be a list of buffers, a 2-D array or an array of records")
     if lengths is not None:
         raise TypeError("lengths goes with an array. In a list, each buffer has its own length.")
+    if isinstance(payloads, Batch):
+        return packets_of(calls, payloads, int(payloads.lengths.max(initial=0)))
     items = tuple(payloads)
     return Payloads(
         len(items),
         calls.longest(items),
-        lambda headers, first: calls.send_items(headers, first, items),
+        lambda headers, first, heads: calls.send_items(headers, first, items, *heads),
     )
 
 

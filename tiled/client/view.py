@@ -6,6 +6,7 @@ The range is unmapped when the last batch or array that looks into it is gone.
 import copy
 import ctypes
 import fcntl
+import math
 import os
 import select
 import socket
@@ -140,7 +141,7 @@ class View:
         session, asleep, unreleased = calls.session, 0, 0
         if session.is_shared:
             self.keep_range()
-        session.origin, session.scratch, session.next_source = self.origin, self.scratch, 0
+        session.origin, session.scratch = self.origin, self.scratch
         session.sources, session.sinks = address_of(self.sources), address_of(self.sinks)
         session.max_datagram, session.doorbell_failed = self.status.max_datagram, 0
         session.takes_tos = self.status.features & layout.TAKES_TOS
@@ -174,11 +175,11 @@ class View:
     def unsent_bytes(self) -> int:
         return sum(sink.head - TileStatus.at(sink.status).send_tail.load() for sink in self.sinks)
 
-    def unsent(self) -> Iterator[tuple[bytes, bytes]]:
+    def unsent(self, end: float = math.inf) -> Iterator[tuple[bytes, bytes]]:
         """The payload and header of each datagram that no tile has taken."""
         for sink in self.sinks:
             position = TileStatus.at(sink.status).send_taken
-            while position < sink.head:
+            while position < min(sink.head, end):
                 record = sink.ring + position % sink.size
                 length = Send.at(record).length
                 yield (

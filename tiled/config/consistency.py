@@ -29,7 +29,9 @@ def _check_sources(channel: ChannelConfig, sources: tuple[str, ...]) -> None:
     anyone = [*unicast_addresses(channel), *(g.group for g in channel.groups if not g.source)]
     versions = {ipaddress.ip_address(each).version for each in anyone}
     named = [ipaddress.ip_address(each.source) for each in channel.groups if each.source]
-    if not any(each.version in versions or any(one in each for one in named) for each in networks):
+    if (versions or named) and not any(
+        each.version in versions or any(one in each for one in named) for each in networks
+    ):
         takes = [*(f"IPv{version}" for version in sorted(versions)), *map(str, named[:3])]
         raise Invalid(
             f"none of them can match: the channel takes datagrams only from {', '.join(takes)}. "
@@ -39,11 +41,23 @@ def _check_sources(channel: ChannelConfig, sources: tuple[str, ...]) -> None:
 
 
 def check_channel(channel: ChannelConfig) -> ChannelConfig:
+    most = sum(1 if each.port else len(channel.ports) for each in channel.groups)
+    if most > 16 * schema.MAX_PORTS:  # too many to list
+        check_totals(1, most)
+    if not channel.ports and (channel.takes_unicast or not all(g.port for g in channel.groups)):
+        cure = ", or give each group its port" * (not channel.takes_unicast)
+        raise Invalid(f"the key 'ports' is missing. Add it{cure}.")
+    if channel.address and not channel.takes_unicast:
+        raise Invalid("it is false, and yet there is an 'address'. Remove one.", "unicast")
+    from_anyone = {each for each in channel.subscriptions if not each.source}
+    for each in channel.subscriptions:
+        if each.source and each._replace(source=None) in from_anyone:
+            raise Invalid(f"{each.group} is there with and without a source. Keep one.", "groups")
     for group in channel.groups:
+        if channel.interfaces and group.interface not in (None, *channel.interfaces):
+            raise Invalid(f"{group.interface!r} is not in the channel's 'interface'.", "groups")
         if group.source and (":" in group.source) != (":" in group.group):
             raise Invalid(f"{group.group} and {group.source} are of different families.", "groups")
-        if group.source and schema.Group(group.group) in channel.groups:
-            raise Invalid(f"{group.group} is there with and without a source. Keep one.", "groups")
     address = ipaddress.ip_address(channel.address or "::")
     if address.version == 6 and address.is_link_local and not channel.interface:
         raise Invalid(f"{address} is link-local. Add the key 'interface'.", "address")
@@ -61,17 +75,19 @@ def unicast_addresses(channel: ChannelConfig) -> tuple[str, ...]:
     return (channel.address,) if channel.address else EVERY_ADDRESS
 
 
-def _claims(channel: ChannelConfig) -> Iterator[tuple[tuple[int, str], str | None]]:
-    """Each port and destination that the channel takes, and from which source."""
-    for port in channel.ports:
-        for address in unicast_addresses(channel):
-            yield (port, address), None
-        for group in channel.groups:
-            yield (port, group.group), group.source
+def _claims(channel: ChannelConfig) -> Iterator[tuple[tuple[int, str], str | None, str | None]]:
+    """Each port and destination that the channel takes, from which source, and where."""
+    for address in unicast_addresses(channel):
+        for port in channel.ports:
+            for name in channel.interfaces or [None]:
+                yield (port, address), None, name
+    for group, source, port, name in channel.subscriptions:
+        yield (port, group), source, name
 
 
 def ports_counted(channel: ChannelConfig) -> int:
-    return len(channel.ports) * (len(channel.groups) + channel.takes_unicast)
+    unicast = len(channel.ports) * channel.takes_unicast * (len(channel.interfaces) or 1)
+    return unicast + len(channel.subscriptions)
 
 
 def check_totals(channels: int, ports: int) -> None:
@@ -89,21 +105,21 @@ def check_channels(channels: Iterable[ChannelConfig], interfaces: int) -> None:
         if count > 1:
             raise Invalid(f"there are {count} channels named {name!r}. Rename all but one.")
     check_totals(len(channels), sum(map(ports_counted, channels)))
-    taken: dict[tuple[int, str], list[tuple[ChannelConfig, str | None]]] = {}
+    taken: dict[tuple[int, str], list[tuple[ChannelConfig, str | None, str | None]]] = {}
     for channel in channels:
-        if channel.groups and not channel.interface and interfaces > 1:
+        if interfaces > 1 and not all(each.interface for each in channel.subscriptions):
             raise Invalid(f"{channel.name!r} has groups. Add 'interface' to say where to join.")
-        for key, source in _claims(channel):
-            for other, other_source in taken.setdefault(key, []):
+        for key, source, where in _claims(channel):
+            for other, other_source, elsewhere in taken.setdefault(key, []):
                 is_group = key[1] not in unicast_addresses(channel)
-                anywhere = is_group and None in (channel.interface, other.interface)
+                anywhere = is_group and None in (where, elsewhere)
                 same_source = source == other_source or None in (source, other_source)
-                if same_source and (channel.interface == other.interface or anywhere):
+                if same_source and (where == elsewhere or anywhere):
                     raise Invalid(
                         f"port {key[0]} is in both {other.name!r} and {channel.name!r}. Take it "
                         "out of one, or give them different addresses, interfaces or groups."
                     )
-            taken[key].append((channel, source))
+            taken[key].append((channel, source, where))
 
 
 def check_config(config: Config) -> Config:

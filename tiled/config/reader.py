@@ -2,17 +2,20 @@
 
 import codecs
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from typing import Any, get_args
 
+from msgspec.structs import replace
+
 from tiled.config import schema, values
 from tiled.config.consistency import check_channel, check_config, check_interface
-from tiled.config.schema import ChannelConfig, Config, Group, InterfaceConfig, PayloadField
+from tiled.config.groups import groups
+from tiled.config.schema import ChannelConfig, Config, InterfaceConfig, PayloadField
 from tiled.config.values import Invalid, Reader, Value, choice, integer, several, table
 from tiled.errors import ConfigError
 
-_group_table = table(Group, {"group": values.multicast, "source": values.unicast})
 _payload_field = table(
     PayloadField,
     {
@@ -24,16 +27,25 @@ _payload_field = table(
 )
 
 
-def _group(value: Any) -> Group:
-    return _group_table(value) if isinstance(value, Mapping) else Group(values.multicast(value))
+def _interfaces(value: Any) -> str | tuple[str, ...]:
+    names = tuple(dict.fromkeys(several(values.name)(value)))
+    if not 0 < len(names) <= schema.MAX_INTERFACES:
+        raise Invalid(f"give from 1 to {schema.MAX_INTERFACES} names.")
+    return names if len(names) > 1 else names[0]
 
 
 def _shard_by(value: Any) -> PayloadField | str:
     return _payload_field(value) if isinstance(value, Mapping) else choice("flow", "port")(value)
 
 
+class _Bytes(int):
+    """A depth that is given as memory."""
+
+
 def _depth(value: Any) -> int:
-    """A ring's length is a power of two, so any other depth is rounded up."""
+    """A ring's length is a power of two, so any other number of packets is rounded up."""
+    if isinstance(value, str) and re.search(r"[0-9]\s*[kmgt]?i?b\s*$", value, re.IGNORECASE):
+        return _Bytes(values.size(value))
     return 1 << (integer(1, schema.MAX_DEPTH)(value) - 1).bit_length()
 
 
@@ -41,8 +53,8 @@ _CHANNEL: dict[str, Reader[Any]] = {
     "name": values.name,
     "ports": values.ports,
     "address": values.unicast,
-    "interface": values.name,
-    "groups": lambda value: tuple(dict.fromkeys(several(_group)(value))),
+    "interface": _interfaces,
+    "groups": groups,
     "depth": _depth,
     "max_consumers": integer(1, schema.MAX_CONSUMERS),
     "shards": integer(1, schema.MAX_SHARDS),
@@ -54,6 +66,8 @@ _CHANNEL: dict[str, Reader[Any]] = {
     "send_rate": values.rate,
     "sources": values.networks,
     "fast_path": values.boolean,
+    "unicast": values.boolean,
+    "send_burst": values.duration,
 }
 _INTERFACE: dict[str, Reader[Any]] = {
     "name": values.name,
@@ -109,14 +123,20 @@ def _tables(read: Reader[Value], limit: int) -> Reader[tuple[Value, ...]]:
     return read_all
 
 
-_channel = table(ChannelConfig, _CHANNEL)
+def _channel(value: Any, readers: Mapping[str, Reader[Any]] = _CHANNEL) -> ChannelConfig:
+    channel = table(ChannelConfig, readers)(value)
+    if isinstance(channel.depth, _Bytes):
+        channel = replace(channel, depth=None, ring_memory=int(channel.depth) or 1)
+    return check_channel(channel)
+
+
 _config = table(
     Config,
     {
         "daemon": table(schema.DaemonConfig, _DAEMON),
         "metrics": table(schema.MetricsConfig, {"listen": values.listen}),
         "interface": _tables(_interface, schema.MAX_INTERFACES),
-        "channel": _tables(lambda value: check_channel(_channel(value)), schema.MAX_CHANNELS),
+        "channel": _tables(_channel, schema.MAX_CHANNELS),
     },
 )
 
@@ -130,9 +150,8 @@ def from_dict(content: Mapping[str, Any], origin: str = "config") -> Config:
 
 def channel_from(keys: Mapping[str, Any]) -> ChannelConfig:
     """A channel opened at run time. Port 0 stands for any free port."""
-    read = table(ChannelConfig, {**_CHANNEL, "ports": lambda value: values.ports(value, 0)})
     try:
-        return check_channel(read(keys))
+        return _channel(keys, {**_CHANNEL, "ports": lambda value: values.ports(value, 0)})
     except Invalid as error:
         raise ConfigError(f"bind: {error}") from None
 

@@ -1,6 +1,6 @@
 """The config after reading: every value in one spelling, and every default filled in."""
 
-from typing import Final, Literal
+from typing import Final, Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -54,6 +54,15 @@ class InterfaceConfig(Struct, frozen=True):
 class Group(Struct, frozen=True):
     group: str
     source: str | None = None
+    port: int | None = None  # each of the channel's
+    interface: str | None = None  # likewise
+
+
+class Subscription(NamedTuple):
+    group: str
+    source: str | None
+    port: int
+    interface: str | None
 
 
 class PayloadField(Struct, frozen=True):
@@ -70,9 +79,9 @@ class Rate(Struct, frozen=True):
 
 class ChannelConfig(Struct, frozen=True):
     name: str
-    ports: tuple[int, ...]
+    ports: tuple[int, ...] = ()
     address: str | None = None
-    interface: str | None = None
+    interface: str | tuple[str, ...] | None = None
     groups: tuple[Group, ...] = ()
     depth: int | None = None  # the daemon picks one that fits memory
     max_consumers: int = 4
@@ -85,10 +94,42 @@ class ChannelConfig(Struct, frozen=True):
     send_rate: Rate | None = None
     sources: tuple[str, ...] | None = None  # any
     fast_path: bool = True
+    unicast: bool | None = None  # see `takes_unicast`
+    send_burst: int = 1_000_000  # nanoseconds
+    ring_memory: int | None = None  # a `depth` given in bytes, until the daemon has settled it
 
     @property
     def takes_unicast(self) -> bool:
-        return self.address is not None or not self.groups
+        if self.unicast is None:
+            return self.address is not None or not self.groups
+        return self.unicast
+
+    @property
+    def interfaces(self) -> tuple[str, ...]:
+        return (self.interface,) if isinstance(self.interface, str) else self.interface or ()
+
+    @property
+    def every_interface(self) -> tuple[str, ...]:
+        """With those that only a group names."""
+        own = (each.interface for each in self.groups if each.interface)
+        return tuple(dict.fromkeys((*self.interfaces, *own)))
+
+    @property
+    def subscriptions(self) -> list[Subscription]:
+        found = (
+            Subscription(each.group, each.source, port, name)
+            for each in self.groups
+            for port in ([each.port] if each.port else self.ports)
+            for name in ([each.interface] if each.interface else self.interfaces or [None])
+        )
+        return list(dict.fromkeys(found))
+
+    @property
+    def every_port(self) -> tuple[int, ...]:
+        """That it has a socket on. The first is the usual source port."""
+        uses_own = self.takes_unicast or any(not each.port for each in self.groups)
+        others = (each.port for each in self.groups if each.port)
+        return tuple(dict.fromkeys((*self.ports * uses_own, *others)))
 
 
 class Config(Struct, frozen=True):

@@ -221,6 +221,18 @@ def size(value: Any) -> int:
     return min(int(number * (1000 if unit == "b" else 1024) ** power), 1 << 62)
 
 
+def duration(value: Any) -> int:
+    """In nanoseconds."""
+    parts = re.fullmatch(
+        r"([0-9]{1,15}(?:\.[0-9]+)?)\s*([num]?)s",
+        str(value).strip().lower().replace("\N{MICRO SIGN}", "u"),
+    )
+    found = round(float(parts[1]) * 1000 ** ["n", "u", "m", ""].index(parts[2])) if parts else 0
+    if not 1000 <= found <= 10 * 10**9:
+        raise Invalid(f'{shown(value)} is not a time from 1 us to 10 s, such as "20 ms".')
+    return found
+
+
 def rate(value: Any) -> Rate:
     if str(value).rstrip().endswith("Bps"):
         raise Invalid(f'{shown(value)} may mean bytes. Give it in bits, as in "200 Mbit/s".')

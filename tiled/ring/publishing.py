@@ -10,6 +10,7 @@ from tiled.abi.layout import (
     SLOT_BUSY,
     Ring,
     Slot,
+    TileControl,
     TileStatus,
 )
 from tiled.jit import intrinsics as raw
@@ -185,7 +186,8 @@ def announce(tile: Tile) -> None:
         tile.touched = producer.next_touched
         if producer.cursor:
             ticket = raw.load64_once(producer.asleep)
-            if ticket != producer.woken_for:
+            wake_at = TileControl.at(producer.cursor).wake_at
+            if ticket != producer.woken_for and producer.head >= wake_at.load():
                 producer.woken_for = ticket
                 counters.consumer_wakeups += 1
                 ring_doorbell(producer.doorbell)

@@ -3,7 +3,7 @@
 from typing import Final
 
 from tiled.abi import formats as f
-from tiled.abi.layout import AFTER_LOSS, CHUNK_SHIFT, IPV6, TO_MANY, Ring, Send, Slot
+from tiled.abi.layout import AFTER_LOSS, CHUNK_SHIFT, IPV6, TO_MANY, Ring, Send, Slot, TileControl
 from tiled.abi.session import HEARD_PEERS, OBSERVER_ROOM, Packet, RxRing, Session
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
@@ -11,6 +11,7 @@ from tiled.jit.layout import address_of
 from tiled.wire.addresses import destination_of, flow_hash, is_link_local, source_of
 
 LONGEST_FRAME: Final = (1 << 16) + 512
+LATEST: Final = (1 << 63) - 1
 SLOTS_AHEAD, PAYLOADS_AHEAD = 64, 1024
 LAP_MARGIN_SHIFT: Final = 3  # a lapped observer skips an eighth of the ring, to get ahead
 
@@ -108,16 +109,47 @@ def _take_copies(
 
 
 @inline
+def _time_at(source: RxRing, ahead: int) -> int:
+    return Slot.at(source.ring + Ring.SIZE, (source.cursor + ahead) & source.mask).timestamp
+
+
+@routine
+def _oldest_run(session: Session, limit: int) -> tuple[int, int]:
+    """The ring with the oldest packet, and how many of its own come before any other ring's."""
+    oldest, first, second = -1, LATEST, LATEST
+    for index in range(session.source_count):
+        source = RxRing.at(session.sources, index)
+        if _unread(source, 1) > 0:
+            time = _time_at(source, 0)
+            if time < first or oldest < 0:
+                oldest, first, second = index, time, first
+            else:
+                second = min(second, time)
+    if oldest < 0:
+        return 0, 0
+    source = RxRing.at(session.sources, oldest)
+    most = min(_unread(source, limit), limit)
+    count = most if second == LATEST else 1
+    while count < most and _time_at(source, count) <= second:
+        count += 1
+    return oldest, count
+
+
+@inline
 def take_inline(session: Session, packets: int, limit: int) -> int:
     release(session)
     count = used = 0
-    for _ in range(session.source_count):
-        index = session.next_source
+    while count < limit and used + LONGEST_FRAME <= OBSERVER_ROOM:
+        if raw.likely(session.source_count == 1):
+            index, taken = 0, min(_unread(RxRing.at(session.sources), limit), limit - count)
+        else:
+            index, taken = _oldest_run(session, limit - count)
+        if taken <= 0:
+            break
         source, into = RxRing.at(session.sources, index), packets + count * Packet.SIZE
-        taken = min(_unread(source, limit - count), limit - count)
-        if taken and session.scratch:
+        if session.scratch:
             taken, used = _take_copies(session, source, into, taken, used)
-        elif taken:
+        else:
             _take_in_place(session.origin, source, into, taken)
             session.unreleased |= 1 << index
             if raw.unlikely(source.after_loss != 0):
@@ -126,10 +158,7 @@ def take_inline(session: Session, packets: int, limit: int) -> int:
             if session.has_interfaces:
                 _note_interface(session, source, into, taken)
         count += taken
-        # The rings take turns. One that is read packet by packet keeps its turn for a while.
-        if limit > 1 or not taken or source.cursor & 63 == 0:
-            session.next_source = index + 1 if index + 1 < session.source_count else 0
-        if count == limit:
+        if session.source_count == 1:
             break
     return count
 
@@ -140,13 +169,42 @@ def take(session: Session, packets: int, limit: int) -> int:
     return take_inline(session, packets, limit)
 
 
+@inline
+def _half(source: RxRing) -> int:
+    return max((source.mask + 1) // 2, 1)
+
+
 @routine
-def ask_to_be_woken(session: Session) -> bool:
-    """False if a packet has come meanwhile, and so there may be no wake-up."""
+def lacking(session: Session, minimum: int) -> int:
+    """How many more packets it takes to have `minimum`; none once a ring is half full."""
+    for index in range(session.source_count):
+        source = RxRing.at(session.sources, index)
+        unread = _unread(source, minimum)
+        minimum -= unread
+        if minimum <= 0 or unread >= _half(source):
+            return 0
+    return minimum
+
+
+@routine
+def ask_to_be_woken(session: Session, minimum: int) -> bool:
+    """Once there may be `minimum` packets. False if they have come, and there may be no wake-up."""
+    share = (lacking(session, minimum) - 1) // max(session.source_count, 1) + 1
     if session.asleep:
+        for index in range(session.source_count):
+            source = RxRing.at(session.sources, index)
+            wake_at = min(source.head + share, source.cursor + _half(source)) if minimum > 1 else 0
+            if TileControl.at(source.release).wake_at.load() != wake_at:
+                TileControl.at(source.release).wake_at.store(wake_at)
         raw.store64_once(session.asleep, raw.load64_once(session.asleep) + 1)
-        raw.fence_full()  # pairs with the fence between the tile's head and its look at this
-    return pending(session, 1) == 0
+        raw.fence_full()  # pairs with the fence between the tile's head and its look at these
+    for index in range(session.source_count):
+        source = RxRing.at(session.sources, index)
+        if Ring.at(source.ring).head.load() >= min(
+            source.head + share, source.cursor + _half(source)
+        ):
+            return False
+    return share > 0
 
 
 @inline

@@ -115,7 +115,7 @@ def put_many(session: Session, request: TxRequest, index: int, kind: int, answer
     count, headers, step = request.count, request.headers, request.header_step
     packets, origin = request.packets, request.origin
     rows, width, lengths = request.rows, request.width, request.lengths
-    reply, result = _header(), 0
+    reply, result, head_width = _header(), 0, request.head_width
     while index < count:
         header, packet = Send.at(headers + index * step), Packet.at(packets, index)
         if answers:
@@ -129,9 +129,12 @@ def put_many(session: Session, request: TxRequest, index: int, kind: int, answer
         else:  # another thread may have changed `lengths` since it was checked
             payload = rows + index * width
             length = min(raw.load64(lengths + 8 * index), width) if lengths else width
-        result = put(session, header, payload, length)
+        result = reserve(session, header, head_width + length)
         if raw.unlikely(result < 0):
             break
+        if head_width:
+            raw.copy(result, request.heads + index * request.head_step, head_width)
+        raw.copy(result + head_width, payload, length)
         index += 1
         if index % ANNOUNCE_EVERY == 0:
             announce(session)

@@ -4,8 +4,9 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, Final, Self
 
-from tiled.client.channel import Buffer, Channel, Place, port_of
+from tiled.client.channel import Channel, port_of
 from tiled.client.connection import deadline_after
+from tiled.client.socket_methods import Buffer, Place
 from tiled.errors import Timeout
 from tiled.rpc import layout, wire
 from tiled.rpc.endpoint import CREDITS, SPIN_SECONDS, Endpoint, compiled, nanoseconds, whole

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple, Self
 
-from tiled.client.channel import Channel, Place
+from tiled.client.channel import Channel
 from tiled.client.connection import deadline_after
+from tiled.client.socket_methods import Place
 from tiled.errors import ConfigError, ProtocolError
 from tiled.rpc.client import Client
 from tiled.rpc.jobs import Calls

@@ -12,8 +12,8 @@ from typing import Any, Final, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tiled.client.channel import Buffer
 from tiled.client.sending import too_large
+from tiled.client.socket_methods import Buffer
 from tiled.errors import AccessDenied, ProtocolError, TiledError
 from tiled.rpc.client import Client
 from tiled.rpc.jobs import Calls

@@ -63,6 +63,14 @@ class Mapping:
         _map(address, size, writable, MAP_FIXED | (mmap.MAP_POPULATE if fd >= 0 else 0), fd)
 
 
+def write_header(address: int, kind: int, size: int, label: bytes = b"") -> None:
+    header = Header.at(address)
+    header.version, header.kind, header.size = LAYOUT_VERSION, kind, size
+    header.label_length = len(label)
+    ctypes.memmove(address + size - len(label), label, len(label))
+    header.magic = MAGIC
+
+
 def read_header(fd: int, kind: int) -> Header:
     """The header of a segment, if that is of `kind` and has the layout that we know."""
     header = Header.from_buffer_copy(os.pread(fd, Header.SIZE, 0).ljust(Header.SIZE, b"\0"))

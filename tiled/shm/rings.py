@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from tiled.abi import layout
 from tiled.abi.layout import CHUNK_SHIFT, PAGE, ConsumerControl, Ring, Slot, TileControl
 from tiled.jit.layout import CACHE_LINE, offset_of, round_up
-from tiled.shm.mapping import Mapping
-from tiled.shm.segment import write_header
+from tiled.shm.mapping import Mapping, write_header
 
 
 def odd_stride(size: int) -> int:

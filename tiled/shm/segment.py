@@ -18,12 +18,12 @@ from weakref import WeakValueDictionary
 
 import posix_ipc
 
-from tiled.abi.layout import KINDS, LAYOUT_VERSION, MAGIC, PAGE, Header
+from tiled.abi.layout import KINDS, PAGE, Header
 from tiled.errors import InUse, ResourceError, VersionMismatch
 from tiled.jit.layout import round_up
 from tiled.jit.machine import syscall_number
 from tiled.shm.descriptor import Descriptor
-from tiled.shm.mapping import HUGE_PAGE, Mapping, mib, read_header
+from tiled.shm.mapping import HUGE_PAGE, Mapping, mib, read_header, write_header
 
 SHM: Final = Path("/dev/shm")
 MPOL_PREFERRED: Final = 1
@@ -67,6 +67,14 @@ class ShmSegment:
     def open(self, *, writable: bool = False) -> FileIO:
         """Anew, with locks of its own."""
         return FileIO(f"/proc/self/fd/{self.descriptor.fileno()}", "r+" if writable else "r")
+
+    def relabel(self, label: bytes, used: int) -> None:
+        """The file grows if it must. Its first `used` bytes stay mapped as they are."""
+        header, fd = Header.at(self.address), self.descriptor.fileno()
+        size = max(header.size, round_up(used + len(label), PAGE))
+        os.posix_fallocate(fd, 0, size)
+        os.pwrite(fd, label, size - len(label))
+        header.size, header.label_length, self.label = size, len(label), label
 
     def is_held(self) -> bool:
         """Whether a consumer has it. A descriptor is locked when it is handed out, and that lock
@@ -134,14 +142,6 @@ def _prefer_huge_pages(memory: Mapping, fd: int) -> None:
             break
         if time.thread_time() > deadline:
             break
-
-
-def write_header(address: int, kind: int, size: int, label: bytes = b"") -> None:
-    header = Header.at(address)
-    header.version, header.kind, header.size = LAYOUT_VERSION, kind, size
-    header.label_length = len(label)
-    ctypes.memmove(address + size - len(label), label, len(label))
-    header.magic = MAGIC
 
 
 class Store:

@@ -126,7 +126,8 @@ def adopt(service: Service, config: Config, plan: Plan) -> None:
         holdings.tiles |= {tile: memory.tile(each, tile) for tile in each.tiles}
     adoption, configured = _Adoption(service), []
     for written, planned in zip(config.channel, plan.channels, strict=True):
-        depth = written.depth or adoption.depth_of(planned.name) or planned.depth
+        is_given = written.depth or written.ring_memory
+        depth = planned.depth if is_given else adoption.depth_of(planned.name) or planned.depth
         configured.append(service.resolve(replace(planned, depth=depth), allowed_on(planned)))
     adoption.open_channels(configured)
     # Owners first, since others may be on their channels. Of two for one lane, the later counts.

@@ -3,17 +3,17 @@
 import importlib
 import os
 import resource
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, Protocol
 
 from msgspec.structs import replace
 
 from tiled.abi.counters import Counters
-from tiled.abi.layout import PAGE
+from tiled.abi.layout import PAGE, Slot
 from tiled.config import ChannelConfig, Config, InterfaceConfig
 from tiled.config.consistency import check_channels
-from tiled.config.schema import MAX_DATAGRAM
+from tiled.config.schema import MAX_DATAGRAM, MAX_DEPTH
 from tiled.config.values import Invalid
 from tiled.errors import ConfigError, ResourceError
 from tiled.host import capabilities, numa_node, resolve_interface
@@ -111,14 +111,32 @@ def settle_channel(
     channel: ChannelConfig, links: Sequence[Link], mirror: Links | None
 ) -> ChannelConfig:
     """Fill in the interface's real name and the largest datagram."""
+    named = {name: _find_link(mirror, name) for name in channel.every_interface}
     if channel.interface:
-        links = [_find_link(mirror, channel.interface)]
+        links = list(dict.fromkeys(named[name] for name in channel.interfaces))
     if channel.interface or (len(links) == 1 and not channel.takes_unicast):
-        channel = replace(channel, interface=links[0].name)
+        names = tuple(link.name for link in links)
+        channel = replace(channel, interface=names if len(names) > 1 else names[0])
+    groups = (replace(g, interface=g.interface and named[g.interface].name) for g in channel.groups)
+    channel = replace(channel, groups=tuple(groups))
     mtu = max((link.mtu for link in links), default=ETHERNET_MTU)
     return replace(
         channel, max_datagram=channel.max_datagram or min(mtu - IP_AND_UDP, MAX_DATAGRAM)
     )
+
+
+def settle_ring_memory(channel: ChannelConfig, plans: Iterable[InterfacePlan]) -> ChannelConfig:
+    """The greatest depth at which no ring of the channel takes more than it was given."""
+    if channel.ring_memory is None:
+        return channel
+    strides = (each.needs.stride for each in serving(plans, channel) if each.swaps(channel))
+    packet = Slot.SIZE + max([rings.copy_stride(channel.max_datagram or 0), *strides])
+    if channel.ring_memory < packet:
+        raise ConfigError(
+            f"channel.{channel.name!r}.depth: one packet takes {packet} bytes. Give at least that."
+        )
+    depth = min(1 << (channel.ring_memory // packet).bit_length() - 1, MAX_DEPTH)
+    return replace(channel, depth=depth, ring_memory=None)
 
 
 def _measure(interfaces: list[InterfacePlan], channels: list[ChannelConfig]) -> Plan:
@@ -201,7 +219,7 @@ def make_plan(
     ]
 
     free = segment.space()[1] + reclaimable
-    plan = _fit(interfaces, channels, free)
+    plan = _fit(interfaces, [settle_ring_memory(each, interfaces) for each in channels], free)
     if plan.memory_now > free and not segment.huge_page_folders():
         raise segment.no_space("this config", plan.memory_now)
     return plan

@@ -50,12 +50,16 @@ class Service:
 
     # Resolving.
 
-    def settle(self, written: Sequence[ChannelConfig], room: float) -> list[ChannelConfig]:
+    def settle(
+        self, written: Sequence[ChannelConfig], room: float, *, is_bound: bool = False
+    ) -> list[ChannelConfig]:
         """Fill in the defaults of channels that come after the start. New ones share `room`."""
         plans = self.state.interfaces.values()
         links = [planning.link_of(self.mirror, each.settings.name) or each.link for each in plans]
         found = [link for link in links if link]
         settled = [planning.settle_channel(each, found, self.mirror) for each in written]
+        pools = () if is_bound else plans  # a configured one may get a pool's chunks some day
+        settled = [planning.settle_ring_memory(each, pools) for each in settled]
         for number, config in enumerate(settled):
             if running := self.state.channels.get(config.name):
                 settled[number] = replace(config, depth=config.depth or running.config.depth)
@@ -76,7 +80,9 @@ class Service:
     ) -> OpenChannel:
         plans = serving(self.state.interfaces.values(), config)
         tiles = tuple(tile for plan in plans for tile in plan.tiles)
-        self._note_indexes([config.interface, *(plan.link.name for plan in plans if plan.link)])
+        self._note_indexes(
+            [*config.every_interface, *(plan.link.name for plan in plans if plan.link)]
+        )
         arrangement = arrange(config, tiles, self._indexes, self.holdings.sockets.has_ipv6)
         return OpenChannel(config, tiles, allowed, arrangement, owner)
 
@@ -85,13 +91,13 @@ class Service:
     ) -> OpenChannel:
         """The channel that `bind` asks for."""
         written = channel_from({"name": "unnamed", **keys})
-        self.state.access.check_bind(user, written.ports, lowest_open_port())
+        self.state.access.check_bind(user, written.every_port, lowest_open_port())
         ports = tuple(port or free_port() for port in written.ports)
-        name = keys.get("name") or f"port-{ports[0]}"
+        name = keys.get("name") or f"port-{(replace(written, ports=ports).every_port or ports)[0]}"
         if "name" not in keys and name in self.state.channels:
             name += f"-{new_id()[-6:]}"
         room = consumers.memory_left(self.state, user) / 2
-        (config,) = self.settle([replace(written, name=name, ports=ports)], room)
+        (config,) = self.settle([replace(written, name=name, ports=ports)], room, is_bound=True)
         return self.resolve(config, allowed, user.uid)
 
     # Reserving and committing.
@@ -106,7 +112,7 @@ class Service:
         closing = self.holdings.commit(change)
         self.state.apply(change)
         touched = [self.interfaces[name] for name in change.interfaces() & self.interfaces.keys()]
-        if any(each.config.groups for each in change.channels):
+        if self.groups.shared or any(each.config.groups for each in change.channels):
             self.look_at_groups()
         for interface in touched:
             interface.update(change)

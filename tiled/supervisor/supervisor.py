@@ -31,6 +31,7 @@ from tiled.supervisor.serving.control import ControlServer
 from tiled.supervisor.serving.hosting import those_gone
 from tiled.supervisor.state import channels, consumers
 from tiled.supervisor.state.access import Access, People
+from tiled.supervisor.state.channels import names_an_interface
 from tiled.supervisor.state.model import State
 from tiled.supervisor.users import access_of, allowed_on
 from tiled.supervisor.workers.interface import KERNEL_ONLY, TICK_SECONDS, Interface
@@ -88,7 +89,7 @@ class Supervisor:
         async with self._reload_lock:  # or an older file could be applied after a newer one
             new, access, allowed = await asyncio.to_thread(_read_config, self._path)
             channels.check_reloadable(self.config, new)
-            if any(channel.interface for channel in new.channel):
+            if any(channel.every_interface for channel in new.channel):
                 await self.follow_routes()
         service, running = self.service, self.service.state.channels
         # A channel whose text is the same keeps its defaults, even if an MTU has changed since.
@@ -271,8 +272,8 @@ class Supervisor:
             stack.push_async_callback(self._close_mirror)
             bound = [label.bound or {} for label, _ in memory.left(AccountLabel)]
             on_interfaces = [
-                *(each.interface for each in self.config.channel),
-                *(keys.get("interface") for keys in bound),
+                *(each.every_interface for each in self.config.channel),
+                *map(names_an_interface, bound),
             ]
             if self.config.interface or any(on_interfaces):
                 await self.follow_routes()

@@ -3,7 +3,7 @@
 from typing import Final, NamedTuple
 
 from tiled.abi import formats as f
-from tiled.abi.counters import RX_SOURCE_DENIED, RX_TOO_LARGE, Counters
+from tiled.abi.counters import RX_SOURCE_DENIED, RX_TOO_LARGE, Counters, GroupCount
 from tiled.abi.layout import (
     HEADER_ROOM,
     IPV6,
@@ -87,6 +87,13 @@ def shard_of(
 
 
 @inline
+def count_for_group(binding: Binding, packets: int, now: int) -> None:
+    if binding.count:
+        group = GroupCount.at(binding.count)
+        group.packets, group.last_arrival = group.packets + packets, now
+
+
+@inline
 def admits(sources: int, ip: int, six: bool) -> bool:
     return contains(sources, ip + (f.IPV6_SOURCE if six else f.IPV4_SOURCE), six)
 
@@ -107,6 +114,7 @@ def deliver(tile: Tile, binding: Binding, datagram: Datagram) -> int:
     """Publish one datagram, or count the drop. Returns the chunk that is free."""
     channel, shard, length = TileChannel.at(binding.channel), 0, datagram.length
     counters, six = Counters.at(tile.counters), datagram.flags & IPV6 != 0
+    count_for_group(binding, 1, datagram.timestamp)
     if channel.sources and not admits(channel.sources, datagram.ip, six):
         counters.rx_dropped[RX_SOURCE_DENIED] += 1
         return datagram.chunk

@@ -16,7 +16,7 @@ from tiled.providers.base import Frame
 from tiled.ring.publishing import Run, announce, publish, shape_of
 from tiled.routing.native.lookup import tunnel_interface, vlan_interface
 from tiled.tile import provider
-from tiled.tile.delivery import Datagram, admits, deliver, find_binding, shard_of
+from tiled.tile.delivery import Datagram, admits, count_for_group, deliver, find_binding, shard_of
 from tiled.wire.addresses import destination_of, is_loopback, is_multicast
 from tiled.wire.ecn import decapsulate
 from tiled.wire.parse import (
@@ -196,6 +196,7 @@ def _take_run(tile: Tile, frames: int, limit: int, six: bool, now: int) -> int:
         run = Run(
             frames, count, shape_of(f.ETHERNET + ip_back, ip_back, flags), tile.interface, now
         )
+        count_for_group(binding, count, now)
         if raw.unlikely(TileChannel.at(binding.channel).sources != 0):
             _publish_admitted(tile, binding, run, six)
         else:

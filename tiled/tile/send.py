@@ -26,7 +26,6 @@ from tiled.tile.kernel_send import drop, gather, send_gathered
 from tiled.wire.build import write_headers_before
 from tiled.worker.layout import NEVER, Binding, Flow, Sender, Tile, TileChannel
 
-PACING_BURST_NS: Final = 1_000_000  # how far a paced channel may catch up after a pause
 PACED_HEADERS: Final = f.ETHERNET + f.IPV4 + f.UDP
 PARK_AFTER_NS: Final = 1_000_000
 ALWAYS_HOT: Final = 8  # polling this few costs less than a doorbell would
@@ -102,8 +101,8 @@ def _allowance(tile: Tile, channel: TileChannel) -> int:
     if not channel.pacer:
         return NEVER
     due = raw.load64_once(channel.pacer)
-    if due < tile.now - PACING_BURST_NS:
-        due = tile.now - PACING_BURST_NS
+    if due < tile.now - channel.burst_ns:
+        due = tile.now - channel.burst_ns
         raw.store64_once(channel.pacer, due)
     return (tile.now - due) * 1000
 

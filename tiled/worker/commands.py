@@ -4,6 +4,8 @@ Commands describe state, so a new worker is brought up to date by being sent all
 Where descriptors are "for each tile", that is each of this worker's.
 """
 
+from msgspec import field
+
 from tiled.abi.protocol import Message, Refused
 from tiled.config import ChannelConfig, InterfaceConfig
 from tiled.providers.base import Advice, Link, Needs, Steering
@@ -46,10 +48,12 @@ class SetChannel(Message):
 
     channel: str
     config: ChannelConfig
-    interface: int  # 0 for any
+    interface: int  # to send by; 0 for any
     rx_sockets: list[list[tuple[int, Place, bool]]]  # for each tile; the flag: it takes broadcasts
     tx_sockets: list[list[tuple[int, int, int]]]  # for each tile: port, IPv4 and IPv6 socket or -1
     new_sockets: list[int]
+    interfaces: list[int] = field(default_factory=list)  # to take unicast from; none for any
+    groups: list[tuple[Place, int]] = field(default_factory=list)  # and where each is counted
 
 
 class CloseSockets(Message):

@@ -76,6 +76,7 @@ class TileChannel(Layout):
     pacer: I64  # a word that all tiles share: when the next packet is due; 0 for no pacing
     packet_cost: I64  # picoseconds
     byte_cost: I64
+    burst_ns: I64  # how far it may catch up after a pause
     tx_sockets: I64
     tx_port_count: I64
     address_high: I64  # the only source that it may use; both words 0 for any
@@ -99,6 +100,7 @@ class Binding(Layout):
     source_low: I64
     channel: I64
     position: I64  # of the port among the channel's
+    count: I64  # a group's GroupCount; else 0
     next: I64
 
 

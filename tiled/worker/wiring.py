@@ -10,7 +10,7 @@ import os
 import select
 import socket
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -86,6 +86,7 @@ def _settings(config: ChannelConfig, interface: int) -> dict[str, int]:
         "interface": interface,
         "ttl": config.ttl or 0,
         "tos": config.dscp << 2,
+        "burst_ns": config.send_burst,
         "kernel_only": not config.fast_path,
     }
     if isinstance(by, PayloadField):
@@ -189,19 +190,33 @@ class Wiring:
             runner.set_item(channel.record.producers, changed.shard, first)
         runner.commit()
 
+    def _binder(self, command: commands.SetChannel) -> Callable[[Place], Binding]:
+        channel, groups = self._channels[command.channel], dict(command.groups)
+        positions = {port: position for position, port in enumerate(command.config.every_port)}
+
+        def binding_for(place: Place) -> Binding:
+            made = Binding(interface=place.device, port=place.port, position=positions[place.port])
+            made.channel = address_of(channel.record)
+            made.high, made.low = address_words(place.address)
+            made.source_high, made.source_low = address_words(place.source)
+            if place.is_group:
+                made.count = address_of(self._runner.counters.groups[groups[place]])
+            return made
+
+        return binding_for
+
     def _bindings(self, command: commands.SetChannel) -> Iterator[tuple[Chain, Binding]]:
-        config, channel = command.config, self._channels[command.channel]
-        targets = [(address, None) for address in unicast_addresses(config)]
-        for address, source in [*targets, *((each.group, each.source) for each in config.groups)]:
-            for position, port in enumerate(config.ports):
-                binding = Binding(interface=command.interface, port=port, position=position)
-                binding.channel = address_of(channel.record)
-                binding.high, binding.low = words = address_words(address)
-                binding.source_high, binding.source_low = address_words(source)
-                if address in EVERY_ADDRESS:
-                    yield ("wildcards", 2 * port + (":" in address)), binding
-                else:
-                    yield ("exact", self._runner.loop.bucket_of(*words, port)), binding
+        binding_for, config = self._binder(command), command.config
+        unicast = itertools.product(
+            unicast_addresses(config), config.ports, command.interfaces or [0]
+        )
+        for place in *itertools.starmap(Place, unicast), *(place for place, _ in command.groups):
+            binding = binding_for(place)
+            if place.address in EVERY_ADDRESS:
+                yield ("wildcards", 2 * place.port + (":" in place.address)), binding
+            else:
+                bucket = self._runner.loop.bucket_of(binding.high, binding.low, place.port)
+                yield ("exact", bucket), binding
 
     def _rebind(self, channel: _Channel, bindings: list[tuple[Chain, Binding]]) -> None:
         runner, old = self._runner, channel.bindings
@@ -250,16 +265,11 @@ class Wiring:
     ) -> None:
         """`fds` are the sockets, by number. The caller keeps them open while a channel has them."""
         channel = self._channels[command.channel]
-        positions = {port: position for position, port in enumerate(command.config.ports)}
+        binding_for = self._binder(command)
 
         def rx_socket(number: int, place: Place, takes_broadcast: bool) -> RxSocket:
-            made = RxSocket(
-                fd=fds[number], six=":" in place.address, takes_broadcast=takes_broadcast, drops=-1
-            )
-            binding = made.binding
-            binding.channel, binding.interface = address_of(channel.record), place.device
-            binding.port, binding.position = place.port, positions[place.port]
-            binding.high, binding.low = address_words(place.address)
+            made = RxSocket(binding_for(place), fds[number], six=":" in place.address, drops=-1)
+            made.takes_broadcast = takes_broadcast
             return made
 
         tx_sockets = (TxSockets * len(command.tx_sockets[tile]))(

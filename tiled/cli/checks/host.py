@@ -38,7 +38,7 @@ def capabilities(config: Config, plan: Plan | None) -> Iterator[Finding]:
     if any(each.provider != "socket" for each in config.interface) or not config.channel:
         useful += setup_capabilities()
     lowest = privileges.lowest_open_port()
-    if any(port < lowest for channel in config.channel for port in channel.ports):
+    if any(port < lowest for channel in config.channel for port in channel.every_port):
         needed.append("net_bind_service")
     if not (lacking := missing([*needed, *useful])):
         yield Finding("capabilities", "ok", "this shell has all that the config needs")
@@ -150,7 +150,7 @@ def socket_buffers(proc: Path = PROC) -> Iterator[Finding]:
 
 def open_files(config: Config) -> Iterator[Finding]:
     tiles = sum(each.tiles for each in config.interface) or 1
-    sockets = sum(len(each.ports) * (2 * tiles + len(each.groups)) for each in config.channel)
+    sockets = sum(2 * tiles * len(each.ports) + len(each.subscriptions) for each in config.channel)
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     rings = tiles * sum(each.shards for each in config.channel)
     needed = sockets + rings + SPARE_DESCRIPTORS

@@ -24,10 +24,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/timerfd.h>
 #include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
@@ -97,10 +100,20 @@ TILED_API tiled_options tiled_defaults(void);
 /* `options` may be NULL. After a failure there is nothing to close. */
 TILED_API int tiled_attach(tiled_channel *channel, const char *name, const tiled_options *options);
 
+/* Opens a channel of one's own, gone when it is closed. Port 0 picks a free one. `keys` is NULL, or
+ * those of a [[channel]] as a JSON object. Of `options`, the name, shard and role do not apply. */
+TILED_API int tiled_bind(tiled_channel *channel, int port, const char *keys,
+                         const tiled_options *options);
+
+/* For a channel from tiled_bind. `group` is as in the key `groups`, such as "239.1.1.1:17000". */
+TILED_API int tiled_join(tiled_channel *channel, const char *group);
+TILED_API int tiled_leave(tiled_channel *channel, const char *group);
+
 /* Sends what was accepted, releases the last batch, and detaches. */
 TILED_API void tiled_close(tiled_channel *channel);
 
-/* Releases the last batch. Returns up to `limit` packets as soon as there is one; 0 on time-out. */
+/* Releases the last batch. Returns up to `limit` packets, oldest first, as soon as there is one; 0
+ * on time-out. */
 TILED_API int tiled_recv_batch(tiled_channel *channel, tiled_packet *packets, int limit,
                                int timeout_ms);
 
@@ -109,6 +122,16 @@ TILED_API void tiled_release(tiled_channel *channel);
 
 /* Returns 1 once a packet waits, and 0 on time-out. It releases nothing. */
 TILED_API int tiled_wait(tiled_channel *channel, int timeout_ms);
+
+/* The same for several channels. Returns how many have packets, and sets ready[i] to 1 for those and
+ * to 0 for the rest. After a failure it is 1 for the channel that has the `error`. */
+TILED_API int tiled_wait_any(tiled_channel *const *channels, int count, uint8_t *ready,
+                             int timeout_ms);
+
+/* A descriptor for poll or epoll, the same until tiled_close. It is readable while packets wait, and
+ * sometimes without: for an observer and in an outage, every few milliseconds. Whenever it is,
+ * call tiled_recv_batch with no time-out. Do not read it or close it. */
+TILED_API int tiled_fd(tiled_channel *channel);
 
 /* Sending to it answers from where the packet came to. */
 TILED_API tiled_address tiled_source(const tiled_packet *packet);
@@ -149,7 +172,11 @@ TILED_API int64_t tiled_send_drops(const tiled_channel *channel);
 
 #include "tiled/rings.h"
 
+#include "tiled/readiness.h"
+
 #include "tiled/channel.h"
+
+#include "tiled/opening.h"
 
 #ifdef __cplusplus
 }

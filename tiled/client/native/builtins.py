@@ -25,13 +25,13 @@ from tiled.client.native.builtins_send import (
     send_rows,
 )
 from tiled.client.native.locking import lock, unlock
-from tiled.client.native.numba_calls import ask_python, receive, send
+from tiled.client.native.numba_calls import ask_python, receive, send, wait_for_any
 from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.cpython import RAISED, Buffer, PyBUF_WRITABLE, argument, get_buffer, integer
 from tiled.ring import reading
-from tiled.ring.reading import ask_to_be_woken, pending, take
+from tiled.ring.reading import ask_to_be_woken, lacking, pending, take
 from tiled.wire.addresses import flow_hash, is_link_local, tos_of, unmapped
 
 __all__ = [  # exports of other modules
@@ -43,6 +43,7 @@ __all__ = [  # exports of other modules
     "send_one",
     "send_packets",
     "send_rows",
+    "wait_for_any",
 ]
 
 PREFETCH: Final = 48  # packets ahead
@@ -125,19 +126,20 @@ def next_batch(self: int, arguments: int, count: int) -> int:
 
 @export
 def may_sleep(self: int, arguments: int, count: int) -> int:
-    """() -> whether nothing waits, having asked to be woken."""
+    """(minimum=1) -> whether fewer wait, having asked to be woken."""
     session = Session.at(py.PyLong_AsLongLong(self))
     lock(session)
-    is_empty = ask_to_be_woken(session)
+    is_empty = ask_to_be_woken(session, integer(arguments, 0) if count else 1)
     unlock(session)
     return py.PyLong_FromLongLong(is_empty)
 
 
 @export
 def has_unread(self: int, arguments: int, count: int) -> int:
+    """(minimum=1) -> whether that many wait, or a ring is half full."""
     session = Session.at(py.PyLong_AsLongLong(self))
     lock(session)
-    unread = pending(session, 1)
+    unread = lacking(session, integer(arguments, 0) if count else 1) == 0
     unlock(session)
     return py.PyLong_FromLongLong(unread)
 
@@ -211,6 +213,27 @@ def records(self: int, arguments: int, count: int) -> int:
         short = _copy_heads(packets, count, origin, offset, out, 16)
     else:
         short = _copy_heads(packets, count, origin, offset, out, size)
+    py.PyBuffer_Release(buffer)
+    return py.PyLong_FromLongLong(short)
+
+
+@export
+def scatter(self: int, arguments: int, count: int) -> int:
+    """(packets, origin, out, size, offset, the bytes of an int64 for each): as `records`.
+
+    Each goes to the row with its number, which the caller has checked; none if that is negative.
+    """
+    packets, count, origin = batch_arguments(arguments)
+    buffer, size, offset = _buffer(), integer(arguments, 3), integer(arguments, 4)
+    if not get_buffer(argument(arguments, 2), buffer, PyBUF_WRITABLE):
+        return RAISED
+    rows, short = py.PyBytes_AsString(argument(arguments, 5)), -1
+    for index in range(count):
+        row, packet = raw.load64(rows + 8 * index), packets + index * Packet.SIZE
+        if row >= 0:
+            target = Buffer.at(buffer).start + row * size
+            if _copy_heads(packet, 1, origin, offset, target, size) == 0 and short < 0:
+                short = index
     py.PyBuffer_Release(buffer)
     return py.PyLong_FromLongLong(short)
 

@@ -63,11 +63,16 @@ def batch_arguments(arguments: int) -> tuple[int, int, int]:
 
 
 @inline
-def _request_from(at: int, arguments: int) -> TxRequest:
-    """The first argument of a call that sends many is the bytes of one header, or of one each."""
+def _request_from(at: int, arguments: int, count: int) -> TxRequest:
+    """The first argument of a call that sends many is the bytes of one header, or of one each.
+
+    The last three are the address, the width and the step of what goes in front of each payload.
+    """
     request, headers = new_request(at), argument(arguments, 0)
     request.headers = py.PyBytes_AsString(headers)
     request.header_step = HEADER_BYTES if py.PyBytes_Size(headers) > HEADER_BYTES else 0
+    request.heads, request.head_width = integer(arguments, count - 3), integer(arguments, count - 2)
+    request.head_step = integer(arguments, count - 1)
     return request
 
 
@@ -93,7 +98,7 @@ def _borrow(item: int, buffer: int, bytes_type: int) -> bool:
 @export
 def send_items(self: int, arguments: int, count: int) -> int:
     """(headers, first, a tuple of buffers) -> the first that found no room, or TOO_LARGE."""
-    request, sent = _request_from(_request(), arguments), integer(arguments, 1)
+    request, sent = _request_from(_request(), arguments, count), integer(arguments, 1)
     items, buffers = argument(arguments, 2), _buffers()
     count, bytes_type = py.PyTuple_Size(items), py.type_of(argument(arguments, 0))
     while True:  # some at a time: asking for a buffer can run Python code, so not under the lock
@@ -120,7 +125,7 @@ def send_rows(self: int, arguments: int, count: int) -> int:
 
     `lengths` is the bytes of an int64 for each row, or empty for whole rows.
     """
-    request, lengths = _request_from(_request(), arguments), argument(arguments, 5)
+    request, lengths = _request_from(_request(), arguments, count), argument(arguments, 5)
     request.rows, request.count = integer(arguments, 2), integer(arguments, 3)
     request.width = integer(arguments, 4)
     request.lengths = py.PyBytes_AsString(lengths) if py.PyBytes_Size(lengths) else 0
@@ -130,6 +135,6 @@ def send_rows(self: int, arguments: int, count: int) -> int:
 @export
 def send_packets(self: int, arguments: int, count: int) -> int:
     """(headers, first, packets, origin): as `send_items`, for a batch's own payloads."""
-    request = _request_from(_request(), arguments)
+    request = _request_from(_request(), arguments, count)
     request.packets, request.count, request.origin = batch_arguments(arguments + 16)
     return py.PyLong_FromLongLong(_send(self, request, integer(arguments, 1), PACKETS))

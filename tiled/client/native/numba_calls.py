@@ -78,8 +78,11 @@ def _is_interrupted(context: ThreadContext) -> bool:
 
 @routine
 def _take(context: ThreadContext, limit: int) -> int:
+    """Releases the last batch, and takes nothing while fewer than `context.minimum` wait."""
     session = Session.at(context.session)
     lock(session)
+    if context.minimum > 1 and reading.lacking(session, context.minimum):
+        limit = 0
     count = reading.take_inline(session, context.packets, limit)
     context.origin, context.generation = session.origin, session.generation
     unlock(session)
@@ -87,11 +90,12 @@ def _take(context: ThreadContext, limit: int) -> int:
 
 
 @export
-def receive(context: ThreadContext, limit: int, timeout_ns: int, spin_ns: int) -> int:
+def receive(context: ThreadContext, limit: int, timeout_ns: int, spin_ns: int, minimum: int) -> int:
     """Returns how many packets are in `context.packets`, or FAILED."""
     if _is_interrupted(context):
         return FAILED
     limit = min(limit, MAX_COMPILED_BATCH)
+    context.minimum = 1 if context.is_offline else min(minimum, limit)
     count = _take(context, limit)
     if count:
         return count
@@ -103,6 +107,7 @@ def receive(context: ThreadContext, limit: int, timeout_ns: int, spin_ns: int) -
         if (
             sleeps
             or has_ended
+            or context.is_offline
             or now >= context.next_look
             or (context.has_fileno and now >= deadline)
         ):
@@ -111,9 +116,44 @@ def receive(context: ThreadContext, limit: int, timeout_ns: int, spin_ns: int) -
                 return FAILED
         elif _is_interrupted(context):
             return FAILED
+        if now >= deadline:
+            context.minimum = 1
         count = _take(context, limit)
         if count or now >= deadline:
             return count
+        raw.pause()
+        now = raw.clock_ns(time.CLOCK_MONOTONIC)
+
+
+@inline
+def _ready_ones(contexts: int, count: int) -> int:
+    ready = 0
+    for index in range(count):
+        context = ThreadContext.at(raw.load64(contexts + 8 * index))
+        session = Session.at(context.session)
+        lock(session)
+        ready |= (context.is_offline or reading.pending(session, 1)) << index
+        unlock(session)
+    return ready
+
+
+@export
+def wait_for_any(contexts: int, count: int, timeout_ns: int, spin_ns: int) -> int:
+    """A bit for each of up to 62 contexts on which a receive would not wait, or FAILED."""
+    context = ThreadContext.at(raw.load64(contexts))
+    context.others, context.other_count = contexts, count
+    now = context.since = raw.clock_ns(time.CLOCK_MONOTONIC)
+    deadline, spin_until = now + timeout_ns, now + min(spin_ns, timeout_ns)
+    while True:
+        if _is_interrupted(context):
+            return FAILED
+        ready, sleeps = _ready_ones(contexts, count), spin_until <= now < deadline
+        if not ready and (sleeps or now >= context.next_look):
+            context.next_look, context.deadline = now + LOOK_NS, deadline if sleeps else 0
+            if ask_python(context, state.WAIT_FOR_ANY) == FAILED:
+                return FAILED
+        elif ready or now >= deadline:
+            return ready
         raw.pause()
         now = raw.clock_ns(time.CLOCK_MONOTONIC)
 
@@ -143,7 +183,7 @@ def send(context: ThreadContext, request: TxRequest, timeout_ns: int) -> int:
         length = _length(request, index)
         if raw.unlikely(request.kind != PACKETS and not raw.below(length, request.width + 1)):
             return ask_python(context, state.BAD_LENGTHS)
-        context.longest = max(context.longest, length)
+        context.longest = max(context.longest, request.head_width + length)
     if context.longest > session.max_datagram:
         return ask_python(context, state.REFUSE)
     if session.doorbell_failed and ask_python(context, state.BEFORE_SENDING) == FAILED:

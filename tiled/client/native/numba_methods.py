@@ -19,6 +19,7 @@ from tiled.client.native.numba_intrinsics import bytes_at, memory_of
 from tiled.client.numba_context import SetAside
 from tiled.client.numba_types import BatchType, ChannelType
 from tiled.client.peer import Peer
+from tiled.client.waiting import wait
 from tiled.errors import ShortPacket
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import Function
@@ -30,6 +31,8 @@ _FOR_EVER_NS: Final = 1 << 62
 _NO_WRAPPERS: Final = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _INLINED: Final = {"forceinline": True, **_NO_WRAPPERS}
 _inline: Callable[[Function], Function] = njit(forceinline=True, **_NO_WRAPPERS)
+_MOST_CHANNELS: Final = 62
+_contexts = raw.stack(8 * _MOST_CHANNELS)
 _request, _header = raw.stack(TxRequest.SIZE), raw.stack(Send.SIZE)
 
 
@@ -55,17 +58,36 @@ def _nanoseconds(seconds: float | None) -> int:
 
 
 @overload_method(ChannelType, "recv_batch", jit_options=_INLINED, strict=False)
-def _recv_batch(channel: Any, limit: Any = 1024, timeout: Any = None, spin: Any = 0.0) -> Any:
-    def recv_batch(channel: Any, limit: int = 1024, timeout: Any = None, spin: Any = 0.0) -> Any:
-        if limit < 1:
-            raise ValueError("limit must be at least 1")
+def _recv_batch(
+    channel: Any, limit: Any = 1024, timeout: Any = None, spin: Any = 0.0, minimum: Any = 1
+) -> Any:
+    def recv_batch(
+        channel: Any, limit: int = 1024, timeout: Any = None, spin: Any = 0.0, minimum: int = 1
+    ) -> Any:
+        if limit < 1 or minimum < 1:
+            raise ValueError("limit and minimum must be at least 1")
         at, context = channel._context, ThreadContext.at(channel._context)
         times = _nanoseconds(timeout), _nanoseconds(spin)
-        count = _checked(raw.call_pointer(context.receive, at, limit, times[0], times[1]))
+        count = _checked(raw.call_pointer(context.receive, at, limit, times[0], times[1], minimum))
         words = at, context.session, context.packets, count, context.origin, context.generation
         return kinds.make_batch(words)
 
     return recv_batch
+
+
+@overload(wait, strict=False)
+def _wait(channels: Any, timeout: Any = None, spin: Any = 0.0) -> Any:
+    def wait_for_any(channels: Any, timeout: Any = None, spin: Any = 0.0) -> Any:
+        if not 0 < len(channels) <= _MOST_CHANNELS:
+            raise ValueError("give from 1 to 62 channels to wait for")
+        contexts = _contexts()
+        for index in range(len(channels)):
+            raw.store64(contexts + 8 * index, channels[index]._context)
+        call, times = ThreadContext.at(channels[0]._context).wait_for_any, _nanoseconds(timeout)
+        ready = _checked(raw.call_pointer(call, contexts, len(channels), times, _nanoseconds(spin)))
+        return [channels[index] for index in range(len(channels)) if ready >> index & 1]
+
+    return wait_for_any
 
 
 @overload_attribute(ChannelType, "lost", strict=False)
@@ -209,6 +231,38 @@ def _is_absent(argument: Any) -> bool:
     return argument is None or isinstance(argument, types.NoneType | types.Omitted)
 
 
+@overload_method(BatchType, "scatter", strict=False)
+def _scatter(batch: Any, out: Any, rows: Any, offset: Any = 0) -> Any:
+    _check_rows(out, None)
+    _require(out.mutable, "out must be writable")
+
+    def scatter(batch: Any, out: Any, rows: Any, offset: int = 0) -> None:
+        if len(rows) != len(batch) or offset < 0:
+            raise ValueError("give a row for each packet, and an offset of at least 0")
+        start, size = memory_of(out)
+        width = size // max(len(out), 1)
+        for index in range(len(batch)):
+            packet, row = _packet(batch, index), np.int64(rows[index])
+            if row >= len(out) or rows[index] != row:
+                raise IndexError("out has no such row")
+            if row >= 0:
+                if packet.length < offset + width:
+                    raise ShortPacket("the packet ends before its row does. Look at its length.")
+                raw.copy(start + row * width, batch._origin + packet.offset + offset, width)
+        kinds.keep_until_here(out)
+
+    return scatter
+
+
+@_inline
+def _put_heads(request: TxRequest, heads: Any) -> None:
+    if heads is not None:
+        if len(heads) != request.count:
+            raise ValueError("headers must have a row for each payload")
+        request.heads, size = memory_of(heads)
+        request.head_width = request.head_step = size // max(request.count, 1)
+
+
 @_inline
 def _put_rows(request: TxRequest, rows: Any, lengths: Any) -> None:
     request.count = len(rows)
@@ -277,9 +331,12 @@ def _send_batch(
     timeout: Any = None,
     lengths: Any = None,
     tos: Any = None,
+    headers: Any = None,
 ) -> Any:
     _check_rows(payloads, lengths)
     _check_peer(address)
+    if not _is_absent(headers):
+        _check_rows(headers, None)
 
     def send(
         channel: Any,
@@ -288,11 +345,13 @@ def _send_batch(
         timeout: Any = None,
         lengths: Any = None,
         tos: Any = None,
+        headers: Any = None,
     ) -> int:
         request = writing.new_request(_request())
         _put_rows(request, payloads, lengths)
+        _put_heads(request, headers)
         _put_peer(request, _header(), address, _marks(channel, tos, address.scope))
-        return _send(channel, request, timeout, (payloads, lengths))
+        return _send(channel, request, timeout, (payloads, lengths, headers))
 
     return send
 

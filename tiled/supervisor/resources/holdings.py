@@ -8,6 +8,7 @@ from io import FileIO
 from pathlib import Path
 
 from tiled.abi import layout
+from tiled.abi.counters import GroupCount
 from tiled.abi.layout import ConsumerStatus, Ring
 from tiled.providers.socket.ports import set_gro, set_marks
 from tiled.shm import rings
@@ -58,12 +59,19 @@ class Holdings:
                     undo.callback(ring.remove)
             for consumer in (each for each in change.consumers if each.state == "attached"):
                 self._connect(consumer, control, undo)
+            for consumer in change.relabelled:
+                attachment = self.attachments[consumer.id]
+                label = labels.of_consumer(consumer, attachment.control_identity)
+                attachment.status.relabel(label.encode(), status_size(consumer))
             undo.pop_all()
 
     def _reserve_channel(self, channel: OpenChannel, undo: ExitStack) -> None:
         for key in channel.arrangement.sockets:
-            self.sockets.acquire(key)
+            is_new = self.sockets.acquire(key)
             undo.callback(self.sockets.undo_acquire, key)
+            if is_new and (index := self.sockets[key].count_index) is not None:
+                for own in self.tiles.values():
+                    own.counters.groups[index] = GroupCount()
         if channel.config.send_rate and channel.id not in self.pacers:
             pacer = self.pacers[channel.id] = Descriptor(FileIO(os.memfd_create("tiled-pacer")))
             undo.callback(lambda: self.pacers.pop(channel.id).close())

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final
 
+from tiled.abi.counters import GROUP_COUNTS
+from tiled.errors import ResourceError
 from tiled.host.proc import sysctl
 from tiled.providers.socket import ports
 from tiled.routing.host import packed
@@ -39,6 +41,7 @@ class HeldSocket:
     stored_as: str | None
     channels: int = 0
     place: ports.Place | None = None  # once a channel has taken it
+    count_index: int | None = None  # of a group's, in each tile's `Counters.groups`
     drops_seen: int = 0
     untold_drops: int = 0  # that its channel's consumers have yet to hear of
 
@@ -50,6 +53,7 @@ class Sockets:
         self._open: dict[SocketKey, HeldSocket] = {}
         self._on_port: Counter[tuple[int, int]] = Counter()  # those that are closing too
         self.members: dict[tuple[int, bytes], set[HeldSocket]] = {}  # likewise; by link and group
+        self._free_counts = list(reversed(range(GROUP_COUNTS)))
         self._discovers_mtu: bool | None = None
         self._drops: Counter[str] = Counter()  # by interface
         self._inherited = {  # until a channel takes them
@@ -74,19 +78,24 @@ class Sockets:
                 return self._inherited.pop(name)
         return None
 
-    def acquire(self, key: SocketKey) -> None:
+    def acquire(self, key: SocketKey) -> bool:
+        """Returns whether no channel had it before."""
+        if key.place.is_group and not self._free_counts and key not in self._open:
+            raise ResourceError("too many groups are still being left. Try again in a moment.")
         if (held := self._open.get(key) or self._inherit(key)) is None:
             if not (key.place.is_group or self._on_port[key.place.family, key.place.port]):
                 ports.check_free(key.place)
             held = self._hold(ports.open_socket(key.place), None)
         held.channels += 1
         self._open[key] = held
-        if held.place is None:
+        if is_new := held.place is None:
             self._take(key, held)
+        return is_new
 
     def _take(self, key: SocketKey, held: HeldSocket) -> None:
         held.place = place = key.place
         if place.is_group:
+            held.count_index = self._free_counts.pop()
             self.members.setdefault((place.device, packed(place.address)), set()).add(held)
         if held.stored_as:
             ports.prepare(held.descriptor.file, place)
@@ -141,7 +150,8 @@ class Sockets:
         """Workers and systemd have closed their copies too. Until then the ports count as ours."""
         for held in released:
             self._on_port[held.port] -= 1
-            if held.place and held.place.is_group:
+            if held.place and held.count_index is not None:
+                self._free_counts.append(held.count_index)
                 self.members[key := (held.place.device, packed(held.place.address))].remove(held)
                 if not self.members[key]:
                     del self.members[key]

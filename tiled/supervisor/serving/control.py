@@ -17,6 +17,7 @@ from tiled.supervisor.resources.limits import SPARE_FOR_REQUESTS
 from tiled.supervisor.service import Service
 from tiled.supervisor.serving import hosting
 from tiled.supervisor.state.access import Credentials
+from tiled.supervisor.state.channels import names_an_interface
 from tiled.supervisor.users import credentials_of
 
 log = logging.getLogger("tiled")
@@ -106,7 +107,7 @@ class ControlServer:
             request = protocol.decode(body, protocol.Request)
             if isinstance(request, Bind):
                 access.check_bind(user)
-                if request.keys.get("interface"):
+                if names_an_interface(request.keys):
                     await daemon.follow_routes()
             if isinstance(request, Attach | Bind):
                 await hosting.host(daemon.service, link, request, user, fds)
@@ -118,6 +119,11 @@ class ControlServer:
             raise AccessDenied("only root and the daemon's own user may do that. Use sudo.")
         if isinstance(request, protocol.Status):
             report = await daemon.status(request.audit)
+        elif isinstance(request, protocol.Membership):
+            access.check_bind(user)
+            if names_an_interface({"groups": request.groups}):
+                await daemon.follow_routes()
+            report = await hosting.change_groups(daemon.service, request, user)
         elif isinstance(request, protocol.Reload):
             report = await daemon.reload()
         else:

@@ -7,9 +7,11 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Final
+from typing import Any, Final
 
-from tiled.abi.protocol import Attach, Attached, Bind
+from msgspec import UNSET
+
+from tiled.abi.protocol import Attach, Attached, Bind, Membership
 from tiled.config import channel_from
 from tiled.errors import InUse, ProtocolError
 from tiled.supervisor.links import ready, reply
@@ -94,6 +96,15 @@ async def _decide(service: Service, request: Attach | Bind, user: Credentials) -
     return decide()
 
 
+async def change_groups(service: Service, request: Membership, user: Credentials) -> dict[str, Any]:
+    state = service.state
+    owner = channels.owner_of(state, request.account, user)
+    keys = channels.keys_after(state, owner, request.groups, join=request.join)
+    new = service.resolve_keys(keys, owner.channel.allowed, owner.user)
+    await service.apply(channels.regroup(state, owner, new, keys))()
+    return {"keys": keys, "ports": new.config.every_port}
+
+
 async def host(
     service: Service, link: socket.socket, request: Attach | Bind, user: Credentials, fds: list[int]
 ) -> None:
@@ -115,7 +126,8 @@ async def host(
 
     has_answer = True
     config = service.state.channels[consumer.channel.config.name].config
-    answer = Attached(consumer.id, config.name, list(config.ports), config.address, bool(resumed))
+    answer = Attached(consumer.id, config.name, [*config.every_port], config.address, bool(resumed))
+    answer.keys = consumer.bound or UNSET
     connection.link, descriptors, connection.for_reply = link, connection.for_reply, []
     try:
         try:

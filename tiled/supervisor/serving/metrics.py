@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from tiled.supervisor.serving.status import LOST_REASONS
 
 Status = dict[str, Any]
+MOST_GROUPS: Final = 512  # that get series, so that a large feed cannot swamp Prometheus
 
 HELP: Final = {
     "rx_packets_total": "Packets that tiles received, whether published or dropped.",
@@ -40,6 +41,9 @@ HELP: Final = {
     "carrier": "1 while the interface is up and has a carrier.",
     "steering_rules": "Rules that send packets to the fast path.",
     "channel_packets_total": "Packets for the channel, whether its rings took them or not.",
+    "group_packets_total": "Packets for one group, source and port on one interface.",
+    "group_last_packet_timestamp_seconds": "When the last of them came; 0 if none has.",
+    "groups_without_series": "Groups beyond those that have series of their own.",
     "channel_consumers": "Attached consumers, without observers.",
     "channel_observers": "Attached observers and captures.",
     "consumer_lag_packets": "Packets published and not yet released.",
@@ -130,6 +134,16 @@ def _add_channel(out: _Families, channel: Status) -> None:
             out.add("consumer_lost_packets_total", lost, own | {"reason": reason})
 
 
+def _add_groups(out: _Families, channels: list[Status]) -> None:
+    rows = [(each["name"], row) for each in channels for row in each["subscriptions"]]
+    for name, row in rows[:MOST_GROUPS]:
+        labels = {key: str(row[key] or "") for key in ("group", "source", "port", "interface")}
+        labels["channel"] = name
+        out.add("group_packets_total", row["packets"], labels)
+        out.add("group_last_packet_timestamp_seconds", row["last_arrival"] or 0, labels)
+    out.add("groups_without_series", len(rows[MOST_GROUPS:]), {})
+
+
 def render(status: Status) -> bytes:
     out = _Families()
     for tile in status["tiles"]:
@@ -145,6 +159,7 @@ def render(status: Status) -> bytes:
         out.add("steering_rules", interface["rules"], labels)
     for channel in status["channels"]:
         _add_channel(out, channel)
+    _add_groups(out, status["channels"])
     if routes := status["routes"]:
         out.add_each("route_entries", "table", routes["entries"], {})
         out.add_each("route_rebuilds_total", "cause", routes["rebuilds"], {})

@@ -1,7 +1,7 @@
 """Everything that the daemon counts, as plain data. It reads shared memory and disturbs no tile."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
 import msgspec
@@ -106,6 +106,22 @@ def _consumer(consumer: Consumer, attachment: Attachment) -> dict[str, Any]:
     }
 
 
+def _subscriptions(service: Service, channel: OpenChannel) -> Iterator[dict[str, Any]]:
+    made, holdings = channel.arrangement, service.holdings
+    names = {index: name for name, index in made.indexes.items()}
+    for key in made.sockets if channel.config.groups else ():
+        if (index := holdings.sockets[key].count_index) is not None:
+            counts = [holdings.tiles[tile].counters.groups[index] for tile in channel.tiles]
+            yield {
+                "group": key.place.address,
+                "source": key.place.source,
+                "port": key.place.port,
+                "interface": names.get(key.place.device),
+                "packets": sum(each.packets for each in counts),
+                "last_arrival": max(each.last_arrival for each in counts) / 1e9 or None,
+            }
+
+
 def _channel(service: Service, channel: OpenChannel) -> dict[str, Any]:
     config, state, holdings = channel.config, service.state, service.holdings
     lanes = (lane for lane in state.lanes_of_channel.of(channel.id) if lane.kind == "first")
@@ -113,10 +129,11 @@ def _channel(service: Service, channel: OpenChannel) -> dict[str, Any]:
     consumers = sorted(state.consumers_of_channel.of(channel.id), key=lambda each: each.made)
     return {
         "name": config.name,
-        "ports": config.ports,
+        "ports": config.every_port,
         "address": config.address,
         "interface": config.interface,
         "groups": [group.group for group in config.groups],
+        "subscriptions": list(_subscriptions(service, channel)),
         "depth": config.depth,
         "shards": config.shards,
         "max_datagram": config.max_datagram,

@@ -17,37 +17,60 @@ class SocketKey(NamedTuple):
 
 @dataclass
 class Arrangement:
-    device: int = 0
+    devices: dict[Tile, int] = field(default_factory=dict)  # that each sends by; 0 for any
     sockets: dict[SocketKey, bool] = field(default_factory=dict)  # whether it takes broadcasts
     senders: dict[tuple[Tile, int, bool], SocketKey] = field(default_factory=dict)  # port, IPv6
     indexes: dict[str, int] = field(default_factory=dict)  # that it was made for
 
 
+def _readers(name: str | None, tiles: Sequence[Tile]) -> Sequence[Tile]:
+    return [tile for tile in tiles if tile.interface == name] or tiles
+
+
+def _add_unicast(made: Arrangement, channel: ChannelConfig, address: str, port: int) -> None:
+    """With no interface named, the first one's sockets hear all that no other tile's socket names.
+
+    A socket that names a device also sends only there, so all tiles then send from the first's.
+    """
+    tiles = list(made.devices)
+    if channel.interfaces:
+        readers = {made.indexes[name]: _readers(name, tiles) for name in channel.interfaces}
+    else:
+        first, *others = dict.fromkeys(tile.interface for tile in tiles)
+        readers = {made.indexes[name]: _readers(name, tiles) for name in others}
+        readers = {0: _readers(first, tiles), **readers}
+    for number, (device, some) in enumerate(readers.items()):
+        for tile in some:
+            takes_broadcast = tile == some[0] and (number == 0 or bool(channel.interfaces))
+            made.sockets[SocketKey(Place(address, port, device), tile)] = takes_broadcast
+    for number, (tile, device) in enumerate(made.devices.items()):
+        some = readers[device]
+        reader = tile if tile in some else some[number % len(some)]
+        made.senders[tile, port, ":" in address] = SocketKey(Place(address, port, device), reader)
+
+
 def arrange(
     channel: ChannelConfig, tiles: Sequence[Tile], indexes: Mapping[str, int], has_ipv6: bool
 ) -> Arrangement:
-    """The first interface's sockets hear every interface that no other tile's socket names.
-
-    A socket that names a device also sends only there, so all tiles send from the first's.
-    """
-    made = Arrangement(indexes[channel.interface] if channel.interface else 0)
-    names = channel.interface, *(tile.interface for tile in tiles)
-    made.indexes = {name: indexes[name] for name in names if name and name in indexes}
-    senders = [tile for tile in tiles if made.device or tile.interface == tiles[0].interface]
-    addresses = unicast_addresses(channel)
-    for address in (each for each in addresses if has_ipv6 or each != "::" or channel.address):
-        for port in channel.ports:
-            for number, tile in enumerate(tiles):
-                device = made.device if tile in senders else indexes[tile.interface]
-                made.sockets[SocketKey(Place(address, port, device), tile)] = number == 0
-                key = SocketKey(Place(address, port, made.device), senders[number % len(senders)])
-                made.senders[tile, port, ":" in address] = key
-    device = made.device or indexes.get(tiles[0].interface, 0)
-    for number, group in enumerate(channel.groups):
-        for port in channel.ports:
-            place = Place(group.group, port, device, True, group.source)
-            key = SocketKey(place, tiles[number % len(tiles)])
-            made.sockets[key] = True
-            for tile in tiles:
-                made.senders.setdefault((tile, port, ":" in group.group), key)
+    made, named = Arrangement(), channel.interfaces
+    names = *channel.every_interface, *(tile.interface for tile in tiles)
+    made.indexes = {name: indexes[name] for name in names if name in indexes}
+    for tile in tiles:
+        made.devices[tile] = (
+            indexes[tile.interface if tile.interface in named else named[0]] if named else 0
+        )
+    for address in unicast_addresses(channel):
+        for port in channel.ports if has_ipv6 or address != "::" or channel.address else ():
+            _add_unicast(made, channel, address, port)
+    turns: dict[tuple[str, str | None], int] = {}
+    joined: dict[tuple[int, bool, int], SocketKey] = {}
+    for group, source, port, name in channel.subscriptions:
+        device, some = indexes.get(name or tiles[0].interface, 0), _readers(name, tiles)
+        reader = some[turns.setdefault((group, source), len(turns)) % len(some)]
+        made.sockets[key := SocketKey(Place(group, port, device, True, source), reader)] = True
+        joined.setdefault((port, ":" in group, device), key)
+    for tile, own in made.devices.items():
+        for (port, six, device), key in joined.items():
+            if device == own or not own:
+                made.senders.setdefault((tile, port, six), key)
     return made

@@ -7,10 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from tiled.config import Config
 from tiled.config.consistency import check_channels, check_totals, ports_counted
+from tiled.config.groups import groups
 from tiled.config.values import Invalid
-from tiled.errors import BadKeys, ConfigError, InUse
+from tiled.errors import BadKeys, ChannelClosed, ConfigError, InUse
 from tiled.supervisor.state import consumers
 from tiled.supervisor.state.access import Access, Credentials
 from tiled.supervisor.state.model import Change, Consumer, Lane, OpenChannel, State
@@ -18,6 +21,13 @@ from tiled.supervisor.state.model import Change, Consumer, Lane, OpenChannel, St
 
 def first_lanes(channel: OpenChannel) -> list[Lane]:
     return [Lane(channel, "first", shard) for shard in range(channel.config.shards)]
+
+
+def names_an_interface(keys: dict[str, Any]) -> bool:
+    """Of `bind`'s keys, before they are read."""
+    listed = keys.get("groups")
+    tables = [keys, *(listed if isinstance(listed, list) else [listed])]
+    return any(isinstance(each, dict) and each.get("interface") for each in tables)
 
 
 def check_bound(state: State, channel: OpenChannel, user: Credentials) -> None:
@@ -34,15 +44,21 @@ def check_bound(state: State, channel: OpenChannel, user: Credentials) -> None:
         )
     if config.name in state.channels:
         raise InUse(f"there is a channel named {config.name!r} already. Choose another name.")
-    neighbours = {}
-    for port in config.ports:
-        for other in state.on_port.of(port):
+    _check_ports(state, channel, user, 0)
+
+
+def _check_ports(state: State, channel: OpenChannel, user: Credentials, had: int) -> None:
+    """`had` is how many ports count for it already."""
+    config, neighbours = channel.config, {}
+    for port in config.every_port:
+        for other in (each for each in state.on_port.of(port) if each.id != channel.id):
             # A more specific channel on another user's port would take that user's packets.
             if other.owner != user.uid and not user.is_admin:
                 raise InUse(f"port {port} is in the channel {other.config.name!r}. Pick another.")
             neighbours[other.id] = other.config
     try:
-        check_totals(len(state.channels) + 1, state.port_count + ports_counted(config))
+        count = len(state.channels) + (config.name not in state.channels)
+        check_totals(count, state.port_count - had + ports_counted(config))
         check_channels([*neighbours.values(), config], len(state.interfaces))
     except Invalid as error:
         raise InUse(str(error)) from None
@@ -53,13 +69,56 @@ def bind(
 ) -> Change:
     config = channel.config
     check_bound(state, channel, user)
-    settled = {"name": config.name, "ports": list(config.ports), "depth": config.depth}
+    settled = {"name": config.name, "ports": list(config.ports) or None, "depth": config.depth}
     again = keys | settled | {"max_datagram": config.max_datagram}  # opens the very same one
     lanes = first_lanes(channel)
     owner = Consumer(channel, "consumer", user, (lanes[0],), now, bound=again)
     change = Change([channel], lanes, [owner])
     consumers.check_quotas(state, change)
     return change
+
+
+def owner_of(state: State, account: str, user: Credentials) -> Consumer:
+    consumer = state.consumers.get(account)
+    if consumer is None or consumer.user.uid != user.uid:
+        raise ChannelClosed("the daemon has no such attachment of this user. Try again.")
+    if not consumer.bound:
+        raise ConfigError(
+            "only a channel from `bind` can join and leave. For one in the config, change its "
+            "'groups' and run `tiled reload`."
+        )
+    return consumer
+
+
+def keys_after(state: State, owner: Consumer, written: Any, *, join: bool) -> dict[str, Any]:
+    """The keys that open the owner's channel with these groups, or without them."""
+    keys = dict(owner.bound or {})
+    try:
+        before, named = groups(keys.get("groups") or []), groups(written)
+    except Invalid as error:
+        raise ConfigError(f"{'join' if join else 'leave'}: {error}") from None
+    after = dict.fromkeys((*before, *named) if join else before)
+    for gone in () if join else named:
+        wanted = {key: value for key, value in msgspec.structs.asdict(gone).items() if value}
+        matching = [
+            each
+            for each in after
+            if each.group == gone.group and wanted.items() <= msgspec.structs.asdict(each).items()
+        ]
+        if not matching:
+            raise ConfigError(f"leave: the channel has not joined {gone.group} in that way.")
+        for each in matching:
+            del after[each]
+    tables = [{k: v for k, v in msgspec.structs.asdict(each).items() if v} for each in after]
+    unicast = state.channels[owner.channel.config.name].config.takes_unicast
+    return keys | {"groups": tables, "unicast": unicast}
+
+
+def regroup(state: State, owner: Consumer, new: OpenChannel, keys: dict[str, Any]) -> Change:
+    old = state.channels[new.config.name]
+    new = replace(new, id=old.id)
+    _check_ports(state, new, owner.user, ports_counted(old.config))
+    return Change([new], relabelled=[replace(owner, bound=keys)])
 
 
 def _needing_restart(old: Config, new: Config) -> Iterator[str]:

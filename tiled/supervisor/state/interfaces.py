@@ -76,7 +76,8 @@ def on_the_firewall(name: str, chains: Sequence[Chain]) -> list[Advice]:
 def serving(interfaces: Iterable[InterfacePlan], channel: ChannelConfig) -> list[InterfacePlan]:
     """The interfaces whose tiles have rings for the channel."""
     every = list(interfaces)
-    return [each for each in every if each.link and each.link.name == channel.interface] or every
+    named = [each for each in every if each.link and each.link.name in channel.interfaces]
+    return named if named and len(named) == len(channel.interfaces) else every
 
 
 def ring_size(channel: ChannelConfig, *, swaps: bool) -> int:

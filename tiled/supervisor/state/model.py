@@ -100,6 +100,7 @@ class Change:
     dropped_channels: list[OpenChannel] = field(default_factory=list)
     dropped_lanes: list[Lane] = field(default_factory=list)
     dropped_consumers: list[Consumer] = field(default_factory=list)
+    relabelled: list[Consumer] = field(default_factory=list)  # only their `bound` is new
     access: Access | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -169,14 +170,14 @@ class State:
             self._index_channel(channel, 1)
         for lane in change.lanes:
             self._index_lane(lane, 1)
-        for consumer in change.consumers:
+        for consumer in (*change.consumers, *change.relabelled):
             if earlier := self.consumers.get(consumer.id):
                 self._index_consumer(earlier, -1)
             self.consumers[consumer.id] = consumer
             self._index_consumer(consumer, 1)
 
     def _index_channel(self, channel: OpenChannel, sign: int) -> None:
-        for port in channel.config.ports:
+        for port in channel.config.every_port:
             self.on_port.mark(port, channel.id, channel, sign)
         self.port_count += sign * ports_counted(channel.config)
         toggle_ports(self.port_sets, channel.config)

@@ -8,7 +8,7 @@ import re
 import socket
 from collections import defaultdict
 from collections.abc import Container, Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import structs
 
@@ -19,8 +19,18 @@ from tiled.routing.host import Host, packed
 from tiled.routing.ipsec import Policy
 from tiled.routing.layout import LOOPBACK_INDEX, RT_SCOPE_LINK
 
-# A bit for each port of the channels that have one address, interface, list of groups and path.
-PortSets = dict[ChannelConfig, int]
+
+class Claim(NamedTuple):
+    """What a channel takes on some ports."""
+
+    interface: str | None
+    fast_path: bool
+    address: bytes = b""  # empty for every unicast one, and zeros for those of one IP version
+    is_group: bool = False
+    source: bytes = b""
+
+
+PortSets = dict[Claim, int]  # a bit for each port
 Shared = Container[tuple[int, bytes]]  # the groups that have other listeners, with their links
 
 
@@ -42,12 +52,18 @@ def group_mac(group: bytes) -> bytes:
 
 def toggle_ports(port_sets: PortSets, channel: ChannelConfig) -> None:
     """Add a channel's ports, or take them out again. No port is in one set twice."""
-    alike = ChannelConfig(
-        "", (), channel.address, channel.interface, channel.groups, fast_path=channel.fast_path
-    )
-    port_sets[alike] = port_sets.get(alike, 0) ^ sum(1 << port for port in channel.ports)
-    if not port_sets[alike]:
-        del port_sets[alike]
+    claims, fast = defaultdict[Claim, int](int), channel.fast_path
+    for name in (channel.interfaces or [None]) if channel.takes_unicast else ():
+        address = packed(channel.address) if channel.address else b""
+        claims[Claim(name, fast, address)] = sum(1 << port for port in channel.ports)
+    for group, source, port, name in channel.subscriptions:
+        claims[Claim(name, fast, packed(group), True, packed(source) if source else b"")] |= (
+            1 << port
+        )
+    for claim, ports in claims.items():
+        port_sets[claim] = port_sets.get(claim, 0) ^ ports
+        if not port_sets[claim]:
+            del port_sets[claim]
 
 
 def _ranges(ports: int) -> Iterator[tuple[int, int]]:
@@ -72,12 +88,12 @@ def _addresses(host: Host, *links: LinkInfo) -> list[bytes]:
 
 def _unicast(channels: PortSets, link: LinkInfo, address: bytes) -> int:
     """The ports on which the most specific channel for this address wants the fast path."""
-    claims = []
-    for channel, ports in channels.items():
-        only = packed(channel.address.partition("%")[0]) if channel.address else None
-        is_here = channel.takes_unicast and channel.interface in (None, link.name)
-        if is_here and only in (None, address, bytes(len(address))):
-            claims.append((only == address, bool(channel.interface), channel.fast_path, ports))
+    claims = [
+        (claim.address == address, bool(claim.interface), claim.fast_path, ports)
+        for claim, ports in channels.items()
+        if claim.address in (b"", address, bytes(len(address)))
+        and claim.interface in (None, link.name)
+    ]
     fast = 0
     for *_, wants_it, ports in sorted(claims):
         fast = fast | ports if wants_it else fast & ~ports
@@ -112,13 +128,12 @@ def _add_link(
 ) -> None:
     for address in _addresses(host, link):
         rules.add(Rule(address, 0, 0, link.mac, link.vlan), _unicast(channels, link, address))
-    for channel, ports in channels.items():
-        # Groups are joined on one link: the channel's, or else the only configured one.
-        is_here = channel.interface == link.name or (not channel.interface and link.vlan < 0)
-        for group in channel.groups if is_here and channel.fast_path else ():
-            address, source = packed(group.group), packed(group.source) if group.source else b""
-            if (link.index, address) not in shared:
-                rules.add(Rule(address, 0, 0, group_mac(address), link.vlan, source), ports)
+    for claim, ports in channels.items():
+        # With no interface named, a group is joined on the only configured one.
+        is_here = claim.interface == link.name or (not claim.interface and link.vlan < 0)
+        group = claim.address
+        if claim.is_group and is_here and claim.fast_path and (link.index, group) not in shared:
+            rules.add(Rule(group, 0, 0, group_mac(group), link.vlan, claim.source), ports)
 
 
 def _tunnels_over(host: Host, link: LinkInfo) -> Iterator[tuple[LinkInfo, Rule]]:

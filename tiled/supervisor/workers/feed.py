@@ -73,19 +73,23 @@ class Feed:
         for key, takes_broadcast in made.sockets.items():
             if key.reader.interface == self._tiles[0].interface:
                 receiving[key.reader.number].append((number(key), key.place, takes_broadcast))
-        sender = made.senders.get
+        sender, ports = made.senders.get, channel.config.every_port
         sending = [
             [
                 (port, number(sender((tile, port, False))), number(sender((tile, port, True))))
-                for port in channel.config.ports
+                for port in ports
             ]
             for tile in self._tiles
         ]
         self._sockets.update(new)
         pacer = [self._holdings.pacers[channel.id]] if channel.config.send_rate else []
+        device = made.devices[self._tiles[0]]
         command = commands.SetChannel(
-            channel.id, channel.config, made.device, receiving, sending, list(new)
+            channel.id, channel.config, device, receiving, sending, [*new]
         )
+        command.interfaces = [made.indexes[name] for name in channel.config.interfaces]
+        indexes = ((key.place, sockets[key].count_index) for key in made.sockets)
+        command.groups = [(place, index) for place, index in indexes if index is not None]
         self.worker.send(command, [*new.values(), *pacer])
 
     def _set_consumer(self, consumer: Consumer) -> None:

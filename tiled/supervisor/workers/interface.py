@@ -18,7 +18,7 @@ from tiled.shm.descriptor import Descriptor
 from tiled.supervisor.plan import link_of, probe_of
 from tiled.supervisor.resources.holdings import Holdings
 from tiled.supervisor.resources.sockets import HeldSocket
-from tiled.supervisor.state.interfaces import InterfacePlan, on_the_firewall, serving
+from tiled.supervisor.state.interfaces import InterfacePlan, on_the_firewall
 from tiled.supervisor.state.model import Change, Consumer, State
 from tiled.supervisor.state.sharing import Shared
 from tiled.supervisor.state.steering import steering_for
@@ -130,21 +130,15 @@ class Interface:
 
     def _steer(self) -> None:
         if self._mirror and self.plan.provider != "socket":
-            plans, every = self._state.interfaces.values(), self._state.port_sets
-            mine = {
-                alike: ports
-                for alike, ports in every.items()
-                if any(plan is self.plan for plan in serving(plans, alike))
-            }
-            before = self.steering
-            self.steering = steering_for(self._mirror, self.name, mine, self.shared_groups)
+            before, claims = self.steering, self._state.port_sets
+            self.steering = steering_for(self._mirror, self.name, claims, self.shared_groups)
             if self.worker and self.steering != before:
                 self.worker.send(commands.Steer(self.steering))
-            self._advise_on_host(self._mirror, is_fast=any(each.fast_path for each in mine))
+            self._advise_on_host(self._mirror, is_fast=any(each.fast_path for each in claims))
 
     def _advise_on_host(self, mirror: "Mirror", *, is_fast: bool) -> None:
         host, before = mirror.host, set(self.host_advice)
-        self.host_advice = on_the_firewall(self.name, mirror.chains) if is_fast else []
+        self.host_advice = on_the_firewall(self.name, mirror.chains if self.steering.rules else ())
         for (index, group), why in self.shared_groups.items() if is_fast else ():
             link = host.links.get(index)
             if link and host.carrier_of(link) == host.named(self.name):

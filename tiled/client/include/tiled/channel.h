@@ -1,4 +1,4 @@
-/* A part of tiled.h: attaching, waiting, and coming back after an outage. */
+/* A part of tiled.h: receiving, sending, waiting, and coming back after an outage. */
 
 #define TILED_MS INT64_C(1000000)
 #define TILED_RETRY_NS (20 * TILED_MS)
@@ -6,7 +6,6 @@
 #define TILED_SHORTEST_POLL_NS 20000 /* for what no tile tells us of */
 #define TILED_LONGEST_POLL_NS (5 * TILED_MS)
 #define TILED_LONGEST_WAIT_MS 1000 /* a backstop only: every event has its wake-up */
-#define TILED_REQUEST_ROOM 640     /* for the keys, the numbers and an account to resume */
 
 static inline int64_t tiled_now(void) { return tiled_clock(CLOCK_MONOTONIC); }
 
@@ -19,10 +18,14 @@ static inline int tiled_interrupted(tiled_channel *channel) {
 }
 
 /* The longer it has waited, the longer it sleeps. */
+static inline int64_t tiled_poll_interval(int64_t waited) {
+    int64_t length = TILED_SHORTEST_POLL_NS + waited / 8;
+    return length < TILED_LONGEST_POLL_NS ? length : TILED_LONGEST_POLL_NS;
+}
+
 static inline int tiled_pause(tiled_channel *channel, int64_t since, int64_t deadline) {
-    int64_t now = tiled_now(), length = TILED_SHORTEST_POLL_NS + (now - since) / 8;
+    int64_t now = tiled_now(), length = tiled_poll_interval(now - since);
     struct timespec pause = {0, 0};
-    if (length > TILED_LONGEST_POLL_NS) length = TILED_LONGEST_POLL_NS;
     pause.tv_nsec = (long)(length < deadline - now ? length : deadline - now);
     return pause.tv_nsec > 0 && nanosleep(&pause, NULL) ? tiled_interrupted(channel) : 0;
 }
@@ -63,7 +66,7 @@ static inline void tiled_move_to(tiled_channel *channel, tiled_view *view) {
     tiled_view *old = state->view;
     int index;
     state->view = view;
-    state->down_since = state->next_reader = state->is_unheard = 0;
+    state->down_since = state->is_unheard = 0;
     if (view->is_resumed) { /* the same rings and the same desk */
         for (index = 0; index < view->reader_count; index++) {
             view->readers[index].cursor = view->readers[index].head = old->readers[index].cursor;
@@ -99,6 +102,8 @@ static inline int tiled_mind_the_daemon(tiled_channel *channel) {
         state->down_since = state->next_try = now;
         state->is_unheard = 1;
         channel->outages++;
+        tiled_watch_view(state, 0);
+        tiled_settle(state);
     }
     is_late = now >= tiled_after(state->down_since, state->reconnect_ms);
     if (now < state->next_try && !is_late) return 0;
@@ -117,52 +122,103 @@ static inline int tiled_mind_the_daemon(tiled_channel *channel) {
                       state->reconnect_ms, strerror(-result));
 }
 
-static inline int tiled_sleep(tiled_channel *channel, int64_t deadline) {
-    tiled_view *view = channel->state->view;
-    struct pollfd fds[1 + TILED_MAX_TILES];
-    int64_t left = (deadline - tiled_now() - 1) / TILED_MS + 1;
+static inline int tiled_check_can_receive(tiled_channel *channel) {
+    int result = tiled_check_open(channel);
+    if (result || channel->state->view->reader_count) return result;
+    return tiled_fail(channel, EACCES, "a sender cannot receive. Attach as a consumer.");
+}
+
+/* `fds` has room for the doorbells and the link of each channel. */
+static inline int tiled_sleep(tiled_channel *const *channels, int count, struct pollfd *fds,
+                              int64_t since, int64_t deadline) {
+    int64_t now = tiled_now(), length = TILED_LONGEST_WAIT_MS * TILED_MS;
+    struct pollfd *next = fds;
+    struct timespec patience;
     char rings[256];
-    int index;
-    TILED_STORE(view->desk->asleep, TILED_LOAD(view->desk->asleep, RELAXED) + 1, RELAXED);
-    /* Pairs with the fence between the tile's head and its look at `asleep`. */
-    __atomic_thread_fence(__ATOMIC_SEQ_CST);
-    if (left <= 0 || tiled_has_unread(view)) return 0;
-    for (index = 0; index <= view->writer_count; index++) {
-        fds[index].fd = index < view->writer_count ? view->writers[index].doorbell : view->link;
-        fds[index].events = POLLIN;
+    int which, index, is_closing = 0;
+    for (which = 0; which < count; which++) {
+        struct tiled_state *state = channels[which]->state;
+        tiled_view *view = state->view;
+        if (state->down_since || state->scratch) /* no tile wakes an observer */
+            length = tiled_poll_interval(now - since);
+        else if (!tiled_ask_to_be_woken(view))
+            return 0;
+        for (index = 0; index <= view->writer_count; index++, next++) {
+            next->fd = index < view->writer_count ? view->writers[index].doorbell : view->link;
+            next->events = POLLIN;
+            if (state->down_since) next->fd = -1;
+        }
     }
-    if (left > TILED_LONGEST_WAIT_MS) left = TILED_LONGEST_WAIT_MS;
-    if (poll(fds, (nfds_t)index, (int)left) < 0) return tiled_interrupted(channel);
-    for (index = 0; index < view->writer_count; index++) {
-        /* The daemon closes doorbells before the link, and that must not make us spin. */
-        if (fds[index].revents && recv(fds[index].fd, rings, sizeof rings, MSG_DONTWAIT) <= 0)
-            return tiled_pause(channel, 0, deadline);
+    if (length > deadline - now) length = deadline - now;
+    if (length <= 0) return 0;
+    patience.tv_sec = (time_t)(length / 1000000000);
+    patience.tv_nsec = (long)(length % 1000000000);
+    if (ppoll(fds, (nfds_t)(next - fds), &patience, NULL) < 0)
+        return tiled_interrupted(channels[0]);
+    for (next = fds, which = 0; which < count; which++, next++) {
+        struct tiled_state *state = channels[which]->state;
+        for (index = 0; index < state->view->writer_count; index++, next++)
+            is_closing |= next->revents && recv(next->fd, rings, sizeof rings, MSG_DONTWAIT) <= 0;
+        if (next->revents) state->next_look = 0;
     }
-    if (fds[index].revents) channel->state->next_look = 0;
-    return 0;
+    /* The daemon closes doorbells before the link, and that must not make us spin. */
+    return is_closing ? tiled_pause(channels[0], 0, deadline) : 0;
+}
+
+/* Returns how many have packets. */
+static inline int tiled_look(tiled_channel *const *channels, int count, uint8_t *ready,
+                             int64_t now) {
+    int which, result, found = 0;
+    for (which = 0; which < count; which++) {
+        struct tiled_state *state = channels[which]->state;
+        if (!tiled_has_unread(state->view) && (state->down_since || now >= state->next_look)) {
+            state->next_look = now + TILED_RETRY_NS;
+            if ((result = tiled_mind_the_daemon(channels[which]))) {
+                memset(ready, 0, (size_t)count);
+                ready[which] = 1;
+                return result;
+            }
+        }
+        found += ready[which] = (uint8_t)tiled_has_unread(state->view);
+    }
+    return found;
+}
+
+TILED_API int tiled_wait_any(tiled_channel *const *channels, int count, uint8_t *ready,
+                             int timeout_ms) {
+    struct pollfd few[1 + TILED_MAX_TILES], *fds = few;
+    int64_t since = tiled_now(), now = since, deadline = tiled_after(since, timeout_ms);
+    int which, result;
+    if (count < 1) return -EINVAL;
+    memset(ready, 0, (size_t)count);
+    for (which = 0; which < count; which++) {
+        if ((result = tiled_check_can_receive(channels[which]))) {
+            ready[which] = 1;
+            return result;
+        }
+        tiled_announce(channels[which]->state);
+    }
+    for (; !(result = tiled_look(channels, count, ready, now)) && now < deadline;
+         now = tiled_now()) {
+        if (count > 1 && fds == few) fds = (struct pollfd *)malloc((size_t)count * sizeof few);
+        result = fds ? tiled_sleep(channels, count, fds, since, deadline)
+                     : tiled_fail(channels[0], ENOMEM, "out of memory");
+        if ((ready[0] = result != 0)) break;
+    }
+    if (fds != few) free(fds);
+    for (which = 0; which < count; which++) tiled_settle(channels[which]->state);
+    return result;
 }
 
 TILED_API int tiled_wait(tiled_channel *channel, int timeout_ms) {
-    struct tiled_state *state = channel->state;
-    int64_t since = tiled_now(), now = since, deadline = tiled_after(since, timeout_ms);
-    int result = tiled_check_open(channel);
+    uint8_t ready;
+    return tiled_wait_any(&channel, 1, &ready, timeout_ms);
+}
+
+TILED_API int tiled_fd(tiled_channel *channel) {
+    int result = tiled_check_can_receive(channel);
     if (result) return result;
-    if (!state->view->reader_count)
-        return tiled_fail(channel, EACCES, "a sender cannot receive. Attach as a consumer.");
-    tiled_announce(state);
-    for (; !tiled_has_unread(state->view); now = tiled_now()) {
-        if (state->down_since || now >= state->next_look) {
-            state->next_look = now + TILED_RETRY_NS;
-            if ((result = tiled_mind_the_daemon(channel))) return result;
-        }
-        if (now >= deadline) return tiled_has_unread(state->view);
-        if (state->down_since || state->scratch) /* no tile wakes an observer */
-            result = tiled_pause(channel, since, deadline);
-        else
-            result = tiled_sleep(channel, deadline);
-        if (result) return result;
-    }
-    return 1;
+    return channel->state->poller >= 0 ? channel->state->poller : tiled_open_poller(channel);
 }
 
 TILED_API int tiled_recv_batch(tiled_channel *channel, tiled_packet *packets, int limit,
@@ -173,7 +229,10 @@ TILED_API int tiled_recv_batch(tiled_channel *channel, tiled_packet *packets, in
     tiled_announce(channel->state);
     do {
         tiled_release(channel);
-        if ((result = tiled_take(channel->state, packets, limit))) break;
+        if ((result = tiled_take(channel->state, packets, limit))) {
+            tiled_settle(channel->state);
+            break;
+        }
     } while ((result = tiled_wait(channel, timeout_ms)) > 0);
     return result;
 }
@@ -250,81 +309,4 @@ TILED_API int64_t tiled_upstream_lost(const tiled_channel *channel) {
 TILED_API int64_t tiled_send_drops(const tiled_channel *channel) {
     const struct tiled_state *state = channel->state;
     return state ? state->send_drops + tiled_view_send_drops(state->view) : 0;
-}
-
-static inline void tiled_state_free(tiled_channel *channel) {
-    struct tiled_state *state = channel->state;
-    tiled_view_free(state->view);
-    free(state->scratch);
-    free(state->request);
-    free(state);
-    channel->state = NULL;
-}
-
-TILED_API void tiled_close(tiled_channel *channel) {
-    struct pollfd link = {-1, POLLIN, 0};
-    if (!channel->state) return;
-    tiled_drain(channel, INT64_MAX, TILED_STALLED_NS);
-    tiled_release(channel);
-    link.fd = channel->state->view->link;
-    shutdown(link.fd, SHUT_WR);
-    poll(&link, 1, 2000); /* once it hangs up too, the name is free */
-    tiled_state_free(channel);
-}
-
-TILED_API tiled_options tiled_defaults(void) {
-    tiled_options options = {NULL, NULL, TILED_NO_SHARD, TILED_CONSUMER, 0, 30000};
-    return options;
-}
-
-static inline char *tiled_request(const char *name, const tiled_options *options) {
-    static const char *const roles[] = {"consumer", "observer", "sender"};
-    size_t text = strlen(name) + (options->name ? strlen(options->name) : 0);
-    char *request = (char *)malloc(6 * text + TILED_REQUEST_ROOM), *end = request;
-    if (!request) return NULL;
-    end += sprintf(end, "{\"type\":\"attach\",\"version\":%d,\"role\":\"%s\",\"channel\":",
-                   TILED_PROTOCOL_VERSION, roles[options->role]);
-    end = tiled_json_quote(end, name);
-    end = tiled_json_quote(end + sprintf(end, ",\"name\":"), options->name);
-    if (options->shard != TILED_NO_SHARD) sprintf(end, ",\"shard\":%d", options->shard);
-    return request;
-}
-
-TILED_API int tiled_attach(tiled_channel *channel, const char *name, const tiled_options *options) {
-    tiled_options given = options ? *options : tiled_defaults();
-    const char *folder = given.run_dir ? given.run_dir : getenv("TILED_RUN_DIR");
-    int64_t deadline = tiled_after(tiled_now(), given.timeout_ms), overtaken = 0;
-    struct tiled_state *state;
-    char here[TILED_MAX_PATH];
-    int result = 0;
-    memset(channel, 0, sizeof *channel);
-    if (!name || (unsigned)given.role > TILED_SENDER)
-        return tiled_fail(channel, EINVAL, "give a channel's name, and a role that exists");
-    if (!(channel->state = state = (struct tiled_state *)calloc(1, sizeof *state)))
-        return tiled_fail(channel, ENOMEM, "out of memory");
-    state->reconnect_ms = given.reconnect_ms;
-    if (folder && *folder) { /* made absolute: the program may have moved before an outage */
-        int is_relative = *folder != '/' && getcwd(here, sizeof here);
-        if (snprintf(state->run_dir, TILED_MAX_PATH, "%s%s%s", is_relative ? here : "",
-                     is_relative ? "/" : "", folder) >= TILED_MAX_PATH)
-            result = tiled_fail(channel, ENAMETOOLONG, "the run directory's path is too long");
-    }
-    if (given.role == TILED_OBSERVER) state->scratch = (uint8_t *)malloc(TILED_OBSERVER_ROOM);
-    state->request = tiled_request(name, &given);
-    if (!state->request || (given.role == TILED_OBSERVER && !state->scratch))
-        result = tiled_fail(channel, ENOMEM, "out of memory");
-    while (!result) {
-        result = tiled_view_open(channel, state->run_dir, state->request, NULL, &state->view);
-        if (result == -EAGAIN) { /* a reload changed the channel while the daemon was answering */
-            if (!overtaken) overtaken = tiled_now();
-            if (tiled_now() >= deadline &&
-                tiled_now() >= tiled_after(overtaken, 1000 * TILED_ANSWER_SECONDS))
-                break;
-        } else if ((result != -ECONNREFUSED && result != -ETIMEDOUT) || tiled_now() >= deadline) {
-            break;
-        }
-        result = tiled_pause(channel, 0, deadline);
-    }
-    if (result) tiled_state_free(channel);
-    return result;
 }

@@ -106,6 +106,22 @@ static inline const char *tiled_json_find(const char *json, const char *key) {
     return "";
 }
 
+/* The length of the object that starts there; 0 if none does. */
+static inline size_t tiled_json_object(const char *json) {
+    const char *at = json;
+    int depth = 0, is_text = 0;
+    if (*json != '{') return 0;
+    for (; *at; at++) {
+        if (is_text && *at == '\\' && at[1])
+            at++;
+        else if (*at == '"')
+            is_text = !is_text;
+        else if (!is_text && !(depth += (*at == '{') - (*at == '}')))
+            return (size_t)(at + 1 - json);
+    }
+    return 0;
+}
+
 /* Control characters, which is all that the daemon escapes by number, become spaces. */
 static inline void tiled_json_text(const char *json, const char *key, char *out, size_t room) {
     const char *at = tiled_json_find(json, key);
@@ -191,7 +207,7 @@ static inline int tiled_refusal(tiled_channel *channel, const char *json) {
 
 /* `fd` goes along unless it is -1. The caller frees `reply`, whatever this returns. */
 static inline int tiled_ask(tiled_channel *channel, int link, char *request, int fd,
-                            tiled_message *reply) {
+                            tiled_message *reply, const char *expected) {
     uint32_t frame[2], at;
     char carrier = 0, type[16];
     int result;
@@ -219,5 +235,5 @@ static inline int tiled_ask(tiled_channel *channel, int link, char *request, int
         return tiled_fail(channel, EPROTO, "the daemon speaks another control protocol. "
                                            "Compile with the tiled.h of its version.");
     tiled_json_text(reply->json, "type", type, sizeof type);
-    return strcmp(type, "attached") ? tiled_refusal(channel, reply->json) : 0;
+    return strcmp(type, expected) ? tiled_refusal(channel, reply->json) : 0;
 }

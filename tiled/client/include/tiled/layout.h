@@ -94,7 +94,8 @@ struct tiled_desk {
 
 struct tiled_desk_tile {
     int64_t cursor;
-    uint8_t pad8[56];
+    int64_t wake_at;
+    uint8_t pad16[48];
     int64_t send_head;
     uint8_t pad72[56];
 };

@@ -10,7 +10,8 @@ struct tiled_state {
     tiled_view *retired; /* an earlier one that the last batch may still look into */
     uint8_t *scratch;    /* an observer's copies */
     uint64_t unreleased, unannounced; /* a bit for each reader, and for each writer */
-    int next_reader, held_back, is_unheard;
+    int held_back, is_unheard;
+    int poller, flag, timer, is_raised, is_ticking, is_watched; /* for tiled_fd */
     int reconnect_ms, ended; /* what every call returns from now on */
     int64_t lost, upstream_lost, send_drops, down_since, next_try, next_look;
     char *request;
@@ -116,26 +117,57 @@ static inline int tiled_take_copies(struct tiled_state *state, tiled_reader *rea
     return count;
 }
 
+/* The ring with the oldest packet, and how many of its own come before any other ring's. */
+static inline int tiled_oldest_run(tiled_view *view, int limit, int *oldest) {
+    int64_t first = INT64_MAX, second = INT64_MAX, most;
+    tiled_reader *reader;
+    int index, count = 1;
+    for (*oldest = -1, index = 0; index < view->reader_count; index++) {
+        int64_t time;
+        reader = &view->readers[index];
+        if (tiled_unread(reader, 1) <= 0) continue;
+        time = tiled_slot_at(reader, reader->cursor)->timestamp;
+        if (time < first || *oldest < 0) {
+            second = first;
+            first = time;
+            *oldest = index;
+        } else if (time < second) {
+            second = time;
+        }
+    }
+    if (*oldest < 0) return 0;
+    reader = &view->readers[*oldest];
+    if ((most = tiled_unread(reader, limit)) > limit) most = limit;
+    if (second == INT64_MAX) return (int)most;
+    while (count < most && tiled_slot_at(reader, reader->cursor + count)->timestamp <= second)
+        count++;
+    return count;
+}
+
 static inline int tiled_take(struct tiled_state *state, tiled_packet *packets, int limit) {
     tiled_view *view = state->view;
-    int count = 0, turn;
+    int count = 0, index, taken;
     size_t used = 0;
-    for (turn = 0; turn < view->reader_count && count < limit; turn++) {
-        int index = state->next_reader;
-        tiled_reader *reader = &view->readers[index];
-        int64_t unread = tiled_unread(reader, limit - count);
-        int taken = unread < limit - count ? (int)unread : limit - count;
-        state->next_reader = index + 1 < view->reader_count ? index + 1 : 0;
-        if (taken <= 0) continue;
+    while (count < limit && used + TILED_LONGEST_FRAME <= TILED_OBSERVER_ROOM &&
+           (taken = tiled_oldest_run(view, limit - count, &index))) {
         if (state->scratch) {
-            taken = tiled_take_copies(state, reader, packets + count, taken, &used);
+            taken = tiled_take_copies(state, &view->readers[index], packets + count, taken, &used);
         } else {
-            tiled_take_in_place(reader, packets + count, taken);
+            tiled_take_in_place(&view->readers[index], packets + count, taken);
             state->unreleased |= (uint64_t)1 << index;
         }
         count += taken;
+        if (view->reader_count == 1) break;
     }
     return count;
+}
+
+/* Returns whether it is safe to sleep until a doorbell rings. */
+static inline int tiled_ask_to_be_woken(tiled_view *view) {
+    TILED_STORE(view->desk->asleep, TILED_LOAD(view->desk->asleep, RELAXED) + 1, RELAXED);
+    /* Pairs with the fence between the tile's head and its look at `asleep`. */
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    return !tiled_has_unread(view);
 }
 
 static inline int tiled_is_link_local(const uint8_t *host) {
@@ -169,7 +201,7 @@ TILED_API tiled_address tiled_source(const tiled_packet *packet) {
 
 TILED_API uint8_t tiled_tos(const tiled_packet *packet) {
     const uint8_t *ip = packet->payload - packet->ip_back;
-    return packet->flags & TILED_IPV6 ? (uint8_t)(ip[0] << 4 | ip[1] >> 4) : ip[1];
+    return (uint8_t)(packet->flags & TILED_IPV6 ? ip[0] << 4 | ip[1] >> 4 : ip[1]);
 }
 
 TILED_API int tiled_set_tos(tiled_address *address, uint8_t tos) {

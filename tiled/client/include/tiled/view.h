@@ -23,6 +23,7 @@ typedef struct {
 typedef struct {
     int link, account_fd, desk_fd, is_resumed;
     char id[64];
+    char *reply;
     const struct tiled_account *account;
     struct tiled_desk *desk;
     int reader_count, writer_count, segment_count;
@@ -48,6 +49,7 @@ static inline void tiled_view_free(tiled_view *view) {
     tiled_view_disconnect(view);
     while (view->segment_count--)
         munmap(view->segments[view->segment_count], view->sizes[view->segment_count]);
+    free(view->reply);
     free(view);
 }
 
@@ -159,7 +161,8 @@ static inline int tiled_view_open(tiled_channel *channel, char *folder, char *re
     memset(&reply, 0, sizeof reply);
     strcpy(tiled_json_quote(end + sprintf(end, ",\"resume\":"), earlier ? earlier->id : NULL), "}");
     if ((result = view->link = tiled_connect(channel, folder)) >= 0)
-        result = tiled_ask(channel, view->link, request, earlier ? earlier->desk_fd : -1, &reply);
+        result = tiled_ask(channel, view->link, request, earlier ? earlier->desk_fd : -1, &reply,
+                           "attached");
     *end = 0;
     if (!result && !(result = tiled_view_map(channel, view, &reply))) {
         const char *ports = tiled_json_find(reply.json, "ports");
@@ -167,6 +170,8 @@ static inline int tiled_view_open(tiled_channel *channel, char *folder, char *re
         view->is_resumed = *tiled_json_find(reply.json, "resumed") == 't';
         channel->port = (uint16_t)strtol(ports + (*ports == '['), NULL, 10);
         channel->max_datagram = view->account->max_datagram;
+        view->reply = reply.json;
+        reply.json = NULL;
         *opened = view;
     }
     tiled_message_free(&reply);

@@ -1,0 +1,162 @@
+"""From packets to data: blocks, gathered batches, feeds, recordings and capture files."""
+
+import os
+import random
+import re
+import signal
+import socket
+import statistics
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import dpkt
+import numpy as np
+
+import tiled
+from benchmarks import streams_feed, streams_spead
+from benchmarks.harness import compare, cpu_seconds, interleave, two_cpus
+from benchmarks.peers import numbers_from, pin
+from benchmarks.streams_spead import live_rig
+from tests.streams.captures import udp_frame, write_frames
+from tests.support.daemon import PORT, TILED, running
+from tests.support.programs import program
+from tests.support.rig import HOST
+
+MEASURED_CPU, FEEDING_CPU = two_cpus()
+UNIT = "ns of CPU a packet"
+CONSUMER = """
+count = 0
+def tell():
+    for _ in sys.stdin:
+        print(count)
+with tiled.attach("test") as channel:
+    threading.Thread(target=tell, daemon=True).start()
+    print("ready")
+    while True:
+        batch = channel.recv_batch({arguments})
+        batch.records("<u8").sum()
+        count += len(batch)
+"""
+
+
+def flood(rig, size, rate, seconds):
+    arguments = "flood", HOST[socket.AF_INET], PORT, size, rate, seconds
+    (sent,) = numbers_from(rig.peer, FEEDING_CPU, *arguments)
+    time.sleep(0.05)
+    return sent
+
+
+def gathering(rounds):
+    """The tile shares the sender's core, so that nothing but its wait holds the consumer back."""
+
+    def side(arguments):
+        rig = live_rig(stack, "xdp", cpus=FEEDING_CPU)
+        daemon = stack.enter_context(running(rig))
+        source = CONSUMER.format(arguments=arguments)
+        consumer = stack.enter_context(program(daemon, source, imports="import sys, threading"))
+        assert consumer.line() == "ready"
+        pin(consumer.pid, MEASURED_CPU)
+        return partial(measure, rig, consumer, [0])
+
+    def measure(rig, consumer, read):
+        before = cpu_seconds(consumer.pid)
+        sent = flood(rig, 64, 500_000, 1.0)
+        spent = cpu_seconds(consumer.pid) - before
+        consumer.tell()
+        read.append(int(consumer.line()))
+        assert read[-1] - read[-2] == sent
+        rates.append(sent)
+        return 1e9 * spent / sent
+
+    with ExitStack() as stack:
+        rates = []
+        sides = {"ours": side("4096, 0.005, minimum=1024"), "theirs": side("4096")}
+        samples = interleave(sides, rounds).values()
+    name, notes = "a live consumer with minimum=1024", {"a second": statistics.median(rates)}
+    return compare(name, "the same without it", *samples, unit=UNIT, at_most=0.15, notes=notes)
+
+
+def recording(size, rate, rounds):
+    """Each round has a new recorder and file. A veth's kernel work runs in the sender."""
+
+    def measure(rig, command, environment, others):
+        options = {"env": environment, "stderr": subprocess.PIPE, "text": True}
+        with rig.host.popen(*command, **options) as recorder:
+            recorder.stderr.readline()
+            pin(recorder.pid, MEASURED_CPU)
+            time.sleep(0.1)
+            pids = [recorder.pid, *others]
+            before = sum(map(cpu_seconds, pids))
+            sent = flood(rig, size, rate, 1.0)
+            time.sleep(1.1)  # tcpdump's last buffer
+            spent = sum(map(cpu_seconds, pids)) - before
+            recorder.send_signal(signal.SIGINT)
+            kept = int(re.search(r"(\d+) packets (recorded|captured)", recorder.stderr.read())[1])
+        assert kept == sent, (command, kept, sent)
+        file.unlink()
+        return 1e9 * spent / sent
+
+    with ExitStack() as stack:
+        file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "recording")
+        ours, theirs = live_rig(stack, "xdp", size), live_rig(stack, "socket", size)
+        stack.enter_context(theirs.host.socket()).bind(("", PORT))  # so that no ICMP answers
+        daemon = stack.enter_context(running(ours, depth=16384 if size < 1472 else 8192))
+        record = [*TILED, "record", "test", "-w", file]
+        tcpdump = ["tcpdump", "-i", "eth0", "-B", "131072", "-Z", "root", "-w", file, "udp"]
+        sides = {
+            "ours": partial(measure, ours, record, daemon.environment, [daemon.worker_pid()]),
+            "theirs": partial(measure, theirs, tcpdump, None, []),
+        }
+        samples = interleave(sides, rounds).values()
+    name, notes = f"recording, {size} bytes", {"a second": rate}
+    return compare(name, "tcpdump -w", *samples, unit=UNIT, at_most=0.5, notes=notes)
+
+
+def reading(rounds, count=300_000):
+    quote = np.dtype([("sequence", ">u8"), ("price", ">u4")])
+
+    def ours():
+        parts = []
+        with tiled.open_pcap(path, ports=[PORT]) as channel:
+            try:
+                while True:
+                    parts.append(channel.recv_batch(4096).records(quote))
+            except EOFError:
+                return np.concatenate(parts)
+
+    def theirs():
+        with open(path, "rb") as file:
+            found = (dpkt.ethernet.Ethernet(frame).data.data for _, frame in dpkt.pcap.Reader(file))
+            heads = [udp.data[: quote.itemsize] for udp in found if udp.dport == PORT]
+        return np.frombuffer(b"".join(heads), quote)
+
+    def measure(read):
+        began = time.process_time()
+        records = read()
+        spent = time.process_time() - began
+        assert (records["sequence"] == np.arange(count)).all()
+        return 1e9 * spent / count
+
+    with tempfile.TemporaryDirectory() as folder:
+        lengths = random.Random(1).choices(range(32, 300), k=count)
+        payloads = (n.to_bytes(8).ljust(length) for n, length in enumerate(lengths))
+        path = write_frames(Path(folder, "f"), enumerate(map(udp_frame, payloads)))
+        samples = interleave({way: partial(measure, way) for way in (ours, theirs)}, rounds)
+    name = "reading a capture into records"
+    return compare(name, "dpkt", *samples.values(), unit=UNIT, at_most=0.02)
+
+
+def run(quick):
+    rounds = 3 if quick else 7
+    os.sched_setaffinity(0, {FEEDING_CPU})
+    yield reading(min(rounds, 5))
+    yield streams_feed.contest(3 * rounds)
+    yield gathering(rounds)
+    for size in 2048, 8192:
+        yield streams_spead.contest(size, rounds)
+    for size, rate in (64, 400_000), (8192, 50_000):
+        yield recording(size, rate, min(rounds, 5))

@@ -1,0 +1,195 @@
+"""tiled record and tiled replay."""
+
+import random
+import re
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from socket import AF_INET, AF_INET6
+
+import pytest
+
+from tests.client.talk import Talk, numbered, started
+from tests.streams.captures import by_tiled, by_tshark, channel_of, tshark
+from tests.support.daemon import PORT, TILED, running
+from tests.support.needs import need_tool
+from tests.support.netns import Namespace
+from tests.support.providers import PROVIDERS, rig_for
+from tests.support.rig import HOST, PEER, veth_rig
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def host():
+    with Namespace() as made:
+        yield made
+
+
+@contextmanager
+def recording(daemon, *arguments, before=()):
+    command = *before, *TILED, "record", *map(str, arguments)
+    with started(daemon, *command, stderr=subprocess.PIPE) as process:
+        assert "recording" in process.stderr.readline()
+        yield process
+
+
+def stop(process):
+    """Returns how many it recorded, and lost."""
+    process.send_signal(signal.SIGINT)
+    process.send_signal(signal.SIGCONT)
+    process.finish()
+    return tuple(map(int, re.findall(r"\d+", process.stderr.read())))
+
+
+def payloads_in(*paths):
+    return [row[3] for path in paths for row in by_tshark(path)]
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_a_recording_is_replayed_by_tiled_and_delivered_by_tcpreplay(provider, tmp_path):
+    file, group = tmp_path / "day.pcapng", "239.129.2.3"
+    payloads = [random.Random(size).randbytes(size) for size in (0, 1, 2, 3, 333, 1024, 1401)]
+    places = [(AF_INET, HOST[AF_INET]), (AF_INET6, HOST[AF_INET6]), (AF_INET, group)]
+    with (
+        rig_for(provider) as rig,
+        running(rig, groups=[group], unicast=True, interface=rig.interface) as daemon,
+    ):
+        rig.peer.ip(f"route add 224.0.0.0/4 dev {rig.wire}")
+        with recording(daemon, "test", "-w", file, "-n", 21) as process:
+            for count, (family, address) in enumerate(places, 1):
+                with rig.peer.socket(family) as client:
+                    for payload in payloads:
+                        client.sendto(payload, (address, PORT))
+                wait_until(lambda count=count: daemon.books().published == 7 * count)
+            process.finish()
+        assert payloads_in(file) == payloads * 3 and by_tiled(file) == by_tshark(file)
+        with rig.peer.socket() as listener:
+            listener.bind(("", 7000))
+            listener.settimeout(10)
+            rig.host.run("ping", "-c1", PEER[AF_INET])
+            daemon.command("replay", file, "test", f"{PEER[AF_INET]}:7000", "--speed", "max")
+            assert sorted(listener.recv(2000) for _ in range(21)) == sorted(payloads * 3)
+    macs = {row[0] for row in tshark(file, "eth.dst")}
+    assert "01:00:5e:01:02:03" in macs and len(macs) == 2
+    with veth_rig("socket") as rig, rig.host.socket(AF_INET6) as listener:
+        if provider != "socket":
+            rig.host.ip(f"link set eth0 address {min(macs - {'01:00:5e:01:02:03'})}")
+        listener.bind(("::", PORT))
+        membership = socket.inet_aton(group) + socket.inet_aton(HOST[AF_INET])
+        listener.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, membership)
+        rig.peer.run(need_tool("tcpreplay"), "--topspeed", "-i", rig.wire, file)
+        assert [listener.recv(2000) for _ in range(21)] == payloads * 3
+
+
+def test_a_stalled_consumer_costs_a_recording_of_channels_and_shards_nothing(host, tmp_path):
+    sharded = {"shards": 3, "shard_by": {"offset": 0, "bytes": 1}, "depth": 256}
+    channels = [{"name": "a", "ports": [PORT], **sharded}, {"name": "b", "ports": [9001]}]
+    file = tmp_path / "f"
+    with (
+        running(host, channels) as daemon,
+        Talk(daemon) as talk,
+        daemon.attach("a", shard=0) as stalled,
+        recording(daemon, "a", "b", "-w", file) as process,
+    ):
+        for first in range(0, 2000, 200):
+            talk.send(*numbered(100, first))
+            talk.send(*numbered(100, first + 100), to=("127.0.0.1", 9001))
+            wait_until(lambda first=first: len(by_tiled(file)) == first + 200)
+        assert stop(process) == (2000, 0) and stalled.lost
+    found = payloads_in(file)  # those of one turn of a tile have one time, and go by shard
+    assert sorted(found, key=lambda each: each[0] % 3) == sorted(
+        numbered(2000), key=lambda each: each[0] % 3
+    )
+    assert [row[0] for row in tshark(file, "frame.interface_name")] == (
+        ["a"] * 100 + ["b"] * 100
+    ) * 10
+
+
+def test_what_a_recording_loses_is_in_the_file(host, tmp_path):
+    with (
+        running(host, depth=64) as daemon,
+        Talk(daemon) as talk,
+        recording(daemon, "test", "-w", tmp_path / "f") as process,
+    ):
+        process.send_signal(signal.SIGSTOP)
+        talk.send(*numbered(100))
+        process.send_signal(signal.SIGCONT)
+        wait_until(lambda: len(by_tiled(tmp_path / "f")) == 64)
+        time.sleep(0.05)
+        talk.send(b"after")
+        assert stop(process) == (65, 36)
+    assert tshark(tmp_path / "f", "frame.drop_count") == [[""]] * 64 + [["36"]]
+
+
+def test_rotation_keeps_the_last_files_and_leaves_earlier_recordings(host, tmp_path):
+    (tmp_path / "day_00007.pcapng").write_text("earlier")
+    options = "-w", tmp_path / "day.pcapng", "--rotate", "100 KiB", "--keep", 3
+    with (
+        running(host) as daemon,
+        Talk(daemon) as talk,
+        recording(daemon, "test", *options) as process,
+    ):
+        talk.send(*numbered(1000, size=1100))
+        assert stop(process) == (1000, 0)
+    earlier, *files = sorted(tmp_path.iterdir())
+    assert earlier.read_text() == "earlier" and len(files) == 3
+    assert all(100_000 < file.stat().st_size <= 102_400 for file in files[:2])
+    found = payloads_in(*files)
+    assert found == numbered(1000, size=1100)[-len(found) :]
+
+
+def test_a_full_disk_ends_a_recording_with_a_file_that_opens(host, tmp_path):
+    (tmp_path / "disk").mkdir()
+    script = 'mount -t tmpfs -o size=256k none disk; "$@"; echo $?; cp disk/f .'
+    before = "env", "-C", tmp_path, "unshare", "--mount", "sh", "-c", script, "sh"
+    with (
+        running(host) as daemon,
+        Talk(daemon) as talk,
+        recording(daemon, "test", "-w", "disk/f", before=before) as process,
+    ):
+        for first in range(0, 400, 20):
+            talk.send(*numbered(20, first, 1400))
+            time.sleep(0.02)
+        assert process.finish() == "1"
+        said = process.stderr.read()
+    found = payloads_in(tmp_path / "f")
+    assert found and found == numbered(len(found), size=1400)
+    assert "No space left" in said and f"{len(found)} packets recorded" in said
+
+
+def test_replay_keeps_the_pace_and_the_destinations(tmp_path):
+    channel_of(tmp_path / "f", [(0, b"a"), (600_000, b"b"), (5, b"c")]).close()
+    with veth_rig("socket") as rig, running(rig.peer) as daemon, rig.host.socket() as listener:
+        listener.bind((HOST[AF_INET], PORT))
+        with started(
+            daemon, *TILED, "replay", tmp_path / "f", "test", "--speed", "2", "--loop", "2"
+        ) as process:
+            listener.setsockopt(socket.SOL_SOCKET, 35, 1)  # SO_TIMESTAMPNS
+            process.finish()
+        found = [listener.recvmsg(9, 64) for _ in range(6)]
+    assert b"".join(each[0] for each in found) == b"abcabc"
+    first, second = (memoryview(each[1][0][2]).cast("q") for each in found[3:5])
+    assert second[0] - first[0] + (second[1] - first[1]) / 1e9 > 0.2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        ("record test -w f --keep 2", 2, "--rotate"),
+        ("record test -w f --rotate soon", 2, "not a size"),
+        ("record test -w - --rotate 1MiB", 2, "cannot be rotated"),
+        ("record test tset -w f", 1, "no channel"),
+        ("replay f test --speed 0", 2, "--speed"),
+        ("replay /etc/passwd test", 1, "is no capture"),
+        ("replay f test 127.0.0.1:7", 1, "max_datagram"),
+    ],
+)
+def test_mistakes(host, tmp_path, arguments, status, text):
+    channel_of(tmp_path / "f", [bytes(2000)]).close()
+    before = (tmp_path / "f").read_bytes()
+    with running(host) as daemon:
+        done = daemon.command(*arguments.split(), check=False, cwd=tmp_path)
+    assert done.returncode == status and text in done.stderr
+    assert (tmp_path / "f").read_bytes() == before

@@ -1,0 +1,51 @@
+"""What `tiled capture` and `tiled record` share."""
+
+import math
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Annotated, Final
+
+from cyclopts import Parameter
+
+from tiled.client.channel import Channel
+from tiled.errors import ConfigError
+from tiled.streams.capture_files import CaptureFiles
+from tiled.streams.recorder import Recorder
+
+RECONNECT_SECONDS: Final = 30.0
+
+Write = Annotated[str, Parameter(["--write", "-w"], allow_leading_hyphen=True)]
+
+
+def refuse_a_terminal(write: str) -> None:
+    if write == "-" and sys.stdout.isatty():
+        raise ConfigError("pcapng is not for a terminal. Add `| tshark -r -`, or give -w FILE.")
+
+
+def record(
+    verb: str,
+    channels: Sequence[Channel],
+    files: CaptureFiles,
+    count: int | None,
+    seconds: float | None,
+) -> None:
+    """`verb` is its stem, such as "captur"."""
+    with closing(files):
+        recorder = Recorder(channels, files, count)
+
+        def stop_once(number: int, _: object) -> None:
+            """The first lets it finish the file. A second ends even a write that is stuck."""
+            recorder.is_stopping = True
+            signal.signal(number, signal.SIG_DFL)
+
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, stop_once)
+        names = ", ".join(dict.fromkeys(repr(channel.name) for channel in channels))
+        print(f"{verb}ing {names}", file=sys.stderr, flush=True)
+        try:
+            recorder.run(math.inf if seconds is None else time.monotonic() + seconds)
+        finally:
+            print(f"{recorder.written} packets {verb}ed, {recorder.lost} lost", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""What runs in a consumer over its channels: blocks, feeds, capture files and recording."""

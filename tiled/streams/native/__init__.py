@@ -1,0 +1,1 @@
+"""The compiled half of the streams. `tiled.streams.library` loads it."""

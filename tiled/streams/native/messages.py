@@ -1,0 +1,73 @@
+"""Reads a feed's packet: its header, and the messages in it."""
+
+from typing import Final
+
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import inline
+from tiled.streams.layout.feeds import Arrival, Message, Protocol
+from tiled.streams.native.fields import read
+
+RTP_HEADER, RTP_VERSION = 12, 2
+FIRST_RTCP, LAST_RTCP = 192, 223  # in the second byte, on a port that both share (RFC 5761)
+LIES: Final = -1
+
+
+@inline
+def read_header(protocol: Protocol, packet: Arrival) -> bool:
+    """False if it has none."""
+    start = packet.payload
+    if packet.length < protocol.header:
+        return False
+    packet.sequence, packet.count = read(protocol.sequence, start), 1
+    packet.session_high = read(protocol.session_high, start)
+    packet.session_low = read(protocol.session_low, start)
+    if protocol.numbers_messages:
+        count = read(protocol.count, start)
+        packet.count = 0 if count == protocol.end_count else count
+    if protocol.is_rtp:
+        is_control = FIRST_RTCP <= raw.load8(start + 1) <= LAST_RTCP
+        return raw.load8(start) >> 6 == RTP_VERSION and not is_control
+    return raw.below(packet.count, packet.length + 1)
+
+
+@inline
+def _rtp_payload(start: int, end: int) -> tuple[int, int]:
+    """RFC 3550, 5.1: after the contributing sources and the extension, and before the padding."""
+    first = raw.load8(start)
+    at = start + RTP_HEADER + 4 * (first & 15)
+    if first & 0x10:
+        at += 4 + 4 * raw.load_be16(at + 2)
+    if first & 0x20:
+        end = end - raw.load8(end - 1) if raw.load8(end - 1) else start
+    return at, end
+
+
+@inline
+def _describe(message: Message, packet: Arrival, at: int, length: int, sequence: int) -> None:
+    message.offset, message.timestamp, message.sequence = at, packet.timestamp, sequence
+    message.length, message.line, message.back = length, packet.line, at - packet.payload
+
+
+@inline
+def split(protocol: Protocol, packet: Arrival, skip: int, messages: int) -> int:
+    """Describe all but its first `skip` messages. Returns how many, or LIES."""
+    at, end = packet.payload + protocol.header, packet.payload + packet.length
+    if not protocol.length.bits:
+        if protocol.is_rtp:
+            at, end = _rtp_payload(packet.payload, end)
+        _describe(Message.at(messages), packet, at, end - at, packet.sequence)
+        return 1 if at <= end else LIES
+    prefix, covered = protocol.length.offset + protocol.length.bits // 8, protocol.length_covers
+    step, sequence, count, wanted = protocol.numbers_messages, packet.sequence, 0, -1
+    if protocol.count.bits:
+        wanted = packet.count if step else read(protocol.count, packet.payload)
+    while count != wanted and at + prefix <= end:
+        length = read(protocol.length, at) - covered
+        if not raw.below(length, end - at - prefix + 1):
+            return LIES
+        if count >= skip:
+            _describe(Message.at(messages, count - skip), packet, at + prefix, length, sequence)
+        at += prefix + length
+        sequence += step
+        count += 1
+    return count - skip if (count == wanted if protocol.count.bits else at == end) else LIES

@@ -1,0 +1,156 @@
+"""`open_pcap`: a channel whose ring is filled from a file. This process stands in for the tile."""
+
+import math
+import os
+import socket
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any, Final
+
+from tiled.abi import layout
+from tiled.abi.layout import ConsumerControl, ConsumerStatus, Ring, TileControl, TileStatus
+from tiled.abi.protocol import Attach, Attached
+from tiled.client.address import Address, received_address
+from tiled.client.channel import Channel
+from tiled.client.connection import Connection
+from tiled.client.port import Port
+from tiled.client.readiness import Readiness
+from tiled.client.view import View
+from tiled.config import values
+from tiled.config.groups import groups as read_groups
+from tiled.errors import ConfigError
+from tiled.shm.mapping import Mapping, write_header
+from tiled.streams.capture_reader import RING_SIZE, CaptureReader
+from tiled.streams.layout.captures import SLOTS
+
+MAX_DATAGRAM: Final = 65507
+_CONTROL_STRIDE: Final = TileControl.SIZE + layout.SEND_RING_SIZE + layout.SEND_OVERRUN
+
+Sent = list[tuple[bytes, Address]]
+
+
+class _AlwaysReady(Readiness):
+    def settle(self) -> None:
+        with self._connection.lock:
+            if not self._epoll.closed:
+                self._set(True)
+
+
+class _FilePort(Port):
+    is_offline, readiness_kind = True, _AlwaysReady
+    reader: CaptureReader
+
+    def __init__(
+        self, connection: Connection, status: Mapping, ends: list[socket.socket], sent: Sent | None
+    ) -> None:
+        super().__init__(connection)
+        self._status, self._ends, self._sent = status, ends, sent
+
+    def is_ready(self, minimum: int = 1) -> bool:
+        return True
+
+    def arm(self, waiter: Any, since: float, minimum: int) -> float:
+        return 0.0
+
+    def wait_for_packets(self, deadline: float, since: float, minimum: int = 1) -> bool:
+        with self.connection.lock:
+            self.connection.check_open()
+            self.unsent_bytes()
+            if not self.calls.has_unread():
+                self.calls.next_batch(0)  # another thread's batch ends too
+                self.reader.refill()
+        return True
+
+    def unsent_bytes(self) -> int:
+        """None, since this takes them."""
+        with self.connection.lock:
+            view, tile = (
+                self.connection.view,
+                TileStatus.at(self._status.address + ConsumerStatus.SIZE),
+            )
+            head = view.sinks[0].head
+            if self._sent is not None:
+                self._sent += ((data, received_address(to)) for data, to in view.unsent(head))
+            tile.send_taken = head
+            tile.send_tail.release(head)
+        return 0
+
+    def wait_for_room(self, deadline: float, since: float) -> bool:
+        self.connection.check_open()
+        return not self.unsent_bytes()
+
+    def close(self, *, flush: bool) -> None:
+        self.unsent_bytes()
+        super().close(flush=False)
+        with self.connection.lock:
+            self.reader.close()
+            for each in self._ends:
+                each.close()
+
+
+class CaptureChannel(Channel):
+    _port: _FilePort
+
+    def stats(self) -> dict[str, int]:
+        """What has become of the frames that were read so far."""
+        return self._port.reader.stats()
+
+    def join(self, *_: Any, **__: Any) -> None:
+        raise ConfigError("a capture cannot join or leave. Give open_pcap its groups=.")
+
+    leave = join
+
+
+def _segment(stack: ExitStack, kind: int, size: int) -> tuple[int, Mapping]:
+    fd = os.memfd_create("tiled-capture")
+    stack.callback(os.close, fd)
+    os.ftruncate(fd, size)
+    memory = Mapping(size, fd)
+    write_header(memory.address, kind, size)
+    return fd, memory
+
+
+def _status_block(stack: ExitStack) -> tuple[int, Mapping]:
+    fd, memory = _segment(stack, layout.ACCOUNT, ConsumerStatus.SIZE + TileStatus.SIZE)
+    status = ConsumerStatus.at(memory.address)
+    status.tiles = status.rings = status.has_cursor = 1
+    status.max_datagram, status.features = MAX_DATAGRAM, layout.TAKES_TOS
+    status.send_ring_size, status.control_stride = layout.SEND_RING_SIZE, _CONTROL_STRIDE
+    TileStatus.at(memory.address + ConsumerStatus.SIZE).siblings = 1
+    return fd, memory
+
+
+def open_pcap(
+    path: str | os.PathLike[str],
+    *,
+    ports: int | str | Iterable[int | str] | None = None,
+    groups: Any = None,
+    sent: Sent | None = None,
+) -> CaptureChannel:
+    """A channel that gives a capture's UDP datagrams, and raises EOFError after the last.
+
+    `ports` and `groups` choose by destination. What is sent on it is added to `sent`, or dropped.
+    """
+    name = os.fsdecode(path)
+    try:
+        is_many = isinstance(ports, Iterable) and not isinstance(ports, str)
+        wanted = values.ports([*map(str, ports)] if is_many else str(ports)) if ports else ()  # type: ignore[arg-type]
+        joined = read_groups(groups) if groups else ()
+    except values.Invalid as error:
+        raise ConfigError(f"open_pcap: {error}") from None
+    with ExitStack() as stack:
+        status_fd, status = _status_block(stack)
+        control_fd, _ = _segment(stack, layout.DESK, ConsumerControl.SIZE + _CONTROL_STRIDE)
+        ring_fd, ring = _segment(stack, layout.RING, RING_SIZE)
+        Ring.at(ring.address).depth, Ring.at(ring.address).stride = SLOTS, 1
+        reader = CaptureReader(name, ring, wanted, joined)
+        (link, link_end), (doorbell, doorbell_end) = socket.socketpair(), socket.socketpair()
+        link.setblocking(False)
+        stack.enter_context(doorbell)
+        own = [*wanted, *(each.port for each in joined if each.port)]
+        reply = Attached("", name, [*dict.fromkeys(own)], None, False)
+        view = View(link, reply, [status_fd, control_fd, doorbell.fileno(), ring_fd])
+    connection = Connection(None, Attach(name), 0, math.inf, view)
+    port = _FilePort(connection, status, [link_end, doorbell_end], sent)
+    port.reader = reader
+    return CaptureChannel(connection, port)
