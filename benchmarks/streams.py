@@ -90,17 +90,19 @@ def recording(size, rate, rounds):
             pin(recorder.pid, MEASURED_CPU)
             time.sleep(0.1)
             pids = [recorder.pid, *others]
-            before = sum(map(cpu_seconds, pids))
+            before = np.array([*map(cpu_seconds, pids)])
             sent = flood(rig, size, rate, 1.0)
             time.sleep(1.1)  # tcpdump's last buffer
-            spent = sum(map(cpu_seconds, pids)) - before
+            spent = [*map(cpu_seconds, pids)] - before
             recorder.send_signal(signal.SIGINT)
             kept = int(re.search(r"(\d+) packets (recorded|captured)", recorder.stderr.read())[1])
         assert kept == sent, (command, kept, sent)
         file.unlink()
-        return 1e9 * spent / sent
+        tile.extend(1e9 * spent[1:] / sent)
+        return 1e9 * spent.sum() / sent
 
     with ExitStack() as stack:
+        tile = []
         file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "recording")
         ours, theirs = live_rig(stack, "xdp", size), live_rig(stack, "socket", size)
         stack.enter_context(theirs.host.socket()).bind(("", PORT))  # so that no ICMP answers
@@ -112,7 +114,10 @@ def recording(size, rate, rounds):
             "theirs": partial(measure, theirs, tcpdump, None, []),
         }
         samples = interleave(sides, rounds).values()
-    name, notes = f"recording, {size} bytes", {"a second": rate}
+    name, notes = (
+        f"recording, {size} bytes",
+        {"a second": rate, "our tile": statistics.median(tile)},
+    )
     return compare(name, "tcpdump -w", *samples, unit=UNIT, at_most=0.5, notes=notes)
 
 

@@ -1,7 +1,7 @@
 /* A MoldUDP64 handler for two lines, as one would write it for that format alone. */
 #include <tiled.h>
 
-enum { BATCH = 1024, HELD = 4096, MESSAGES = 4096, HEADER = 20, HOLD_NS = 100000000 };
+enum { BATCH = 1024, AHEAD = 6, HELD = 4096, MESSAGES = 4096, HEADER = 20, HOLD_NS = 100000000 };
 
 typedef struct {
     tiled_channel channel;
@@ -76,8 +76,6 @@ static const tiled_packet *peek(line *from) {
         consume(); /* the messages point into the batch */
         from->next = 0;
         from->count = tiled_recv_batch(&from->channel, from->packets, BATCH, 0);
-        for (int index = 0; index < from->count; index++)
-            __builtin_prefetch(from->packets[index].payload);
     }
     return from->next < from->count ? &from->packets[from->next] : NULL;
 }
@@ -96,7 +94,9 @@ int drain(int wanted) {
         int is_b = !a || (b && b->timestamp < a->timestamp);
         const tiled_packet *packet = is_b ? b : a;
         if (!packet) break;
-        lines[is_b].next++;
+        if (++lines[is_b].next + AHEAD < lines[is_b].count)
+            for (int at = 0; at < 256; at += 64)
+                __builtin_prefetch(packet[AHEAD].payload + (at < packet[AHEAD].length ? at : 0));
         if (packet->length < HEADER || memcmp(packet->payload, session, sizeof session)) continue;
         int64_t sequence = be64(packet->payload + 10);
         if (sequence <= expected) {

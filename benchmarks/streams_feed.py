@@ -21,7 +21,7 @@ from tests.support.netns import Namespace
 from tests.support.waiting import wait_until
 
 MEASURED_CPU, FEEDING_CPU = two_cpus()
-PACKETS = 15_000
+PACKETS = 12_000  # which fit in a ring beside the last batch
 
 
 class Exchange:

@@ -22,7 +22,10 @@ from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
 
 MEASURED_CPU, _ = two_cpus()
 ROWS, WINDOW, BLOCKS, RATE = 256, 4, 200, 100_000
-IMPORTS = "import socket, sys, threading; from tests.streams import test_instruments as spead"
+IMPORTS = """
+import socket, sys, threading, numpy as np
+from tests.streams import test_instruments as spead
+"""
 COUNTING = """
 rows = 0
 def tell():

@@ -20,7 +20,7 @@ from tiled.streams.layout.blocks import Assembly, OpenBlock
 from tiled.streams.library import library
 from tiled.streams.placers import placer_of
 
-GATHER_PACKETS, GATHER_SECONDS = 256, 0.002  # a wake-up costs as much as many packets do
+GATHER_PACKETS, GATHER_SECONDS = 1024, 0.01  # a wake-up costs as much as many packets do
 LONGEST_PATIENCE: Final = 10.0  # for a buffer
 
 

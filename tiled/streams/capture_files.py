@@ -9,12 +9,17 @@ import sys
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import Final
 
 from tiled.errors import ResourceError
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.writev.restype = ctypes.c_ssize_t
 _libc.writev.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int]
+_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+
+FALLOC_FL_KEEP_SIZE: Final = 1
+MOST_AHEAD: Final = 64 << 20
 
 
 class CaptureFiles:
@@ -22,7 +27,7 @@ class CaptureFiles:
 
     def __init__(self, name: str, rotate: int | None = None, keep: int | None = None) -> None:
         self.name, self.limit, self._keep = name, rotate or sys.maxsize, keep or sys.maxsize
-        self.size, self._fd = 0, -1
+        self.size, self._reserved, self._fd = 0, 0, -1
         self._series = Path(name) if rotate else None
         self._made: deque[str] = deque()
         self._number = self._highest_number(self._series) if self._series else 0
@@ -44,12 +49,21 @@ class CaptureFiles:
                 Path(self._made.popleft()).unlink(missing_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | (os.O_EXCL if self._series else os.O_TRUNC)
         self._fd = os.dup(1) if self.name == "-" else os.open(self.name, flags, 0o666)
-        self.size = 0
+        self.size = self._reserved = 0
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1
         if fd >= 0:
+            with suppress(OSError):  # a pipe or a device, which has no space to give back
+                if self._reserved:
+                    os.ftruncate(fd, self.size)
             os.close(fd)
+
+    def _reserve(self, end: int) -> None:
+        """Only a wish. On ext4, writing into blocks that are already there takes far less CPU."""
+        if end > self._reserved and self.name != "-":
+            self._reserved = max(end, min(end + min(end, MOST_AHEAD), self.limit))
+            _libc.fallocate(self._fd, FALLOC_FL_KEEP_SIZE, self.size, self._reserved - self.size)
 
     def write(self, data: bytes) -> None:
         buffer = ctypes.create_string_buffer(data)
@@ -58,6 +72,7 @@ class CaptureFiles:
 
     def write_vectors(self, vectors: int, count: int, length: int) -> None:
         """`vectors` is an array of `iovec`, which this may change."""
+        self._reserve(self.size + length)
         left = length
         while left:
             done = _libc.writev(self._fd, vectors, count)

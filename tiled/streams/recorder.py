@@ -19,8 +19,8 @@ from tiled.streams.layout.captures import Recorder as State
 from tiled.streams.layout.captures import Source
 from tiled.streams.library import library
 
-BATCH: Final = 1024
-GATHER_PACKETS, GATHER_SECONDS = 512, 0.01  # a wake-up and a write cost as much as many packets
+BATCH: Final = 8192
+GATHER_PACKETS, GATHER_SECONDS = 4096, 0.02  # a wake-up and a write cost as much as many packets
 IDLE_SECONDS: Final = 0.1  # between looks at `is_stopping`
 
 

@@ -5,7 +5,7 @@ from typing import Final
 from tiled.jit.layout import I64, Array, Layout, array
 from tiled.streams.layout.common import Field
 
-BATCH: Final = 1024
+BATCH: Final = 2048
 HEAPS: Final = 4096  # whose first packets are remembered
 THREADS: Final = 1024  # that VDIF can name
 SUSPECTS: Final = 4096

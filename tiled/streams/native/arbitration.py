@@ -13,6 +13,7 @@ from tiled.streams.layout.feeds import Arrival, Feed, Line, Message
 from tiled.streams.native import runs
 from tiled.streams.native.fields import unwrapped
 from tiled.streams.native.holding import drop_lowest, held_at, hold, lowest
+from tiled.streams.native.inputs import prefetch_ahead
 from tiled.streams.native.messages import LIES, read_header, split
 
 ROOM_FOR_TWO: Final = 2 * (Arrival.SIZE + k.LONGEST_PACKET + k.HELD_ALIGN)
@@ -201,5 +202,6 @@ def arbitrate(feed: Feed) -> int:
         packet.payload, packet.length = line.input.origin + given.offset, given.length
         packet.timestamp, packet.line = given.timestamp, index
         line.input.packet += Packet.SIZE
+        prefetch_ahead(line.input)
         _receive(feed, line, packet)
     return feed.message_count

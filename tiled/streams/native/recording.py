@@ -10,6 +10,7 @@ from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of
 from tiled.streams.layout import captures as c
 from tiled.streams.layout.captures import Recorder, Source
+from tiled.streams.native.inputs import prefetch_ahead
 from tiled.wire.addresses import destination_of, is_multicast
 from tiled.wire.checksum import fold, sum_addresses, sum_bytes, udp_checksum
 
@@ -118,6 +119,7 @@ def write_blocks(recorder: Recorder) -> int:
         at = _write_tail(at + (-length & 3), size, packet.flags & SENT != 0, lost)
         source.lost -= lost
         source.input.packet += Packet.SIZE
+        prefetch_ahead(source.input)
         recorder.length += size
         count += 1
     _add_vector(recorder, start, at - start)
