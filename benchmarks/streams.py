@@ -7,6 +7,7 @@ import signal
 import socket
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ from benchmarks.harness import compare, cpu_seconds, interleave, two_cpus
 from benchmarks.peers import numbers_from, pin
 from benchmarks.streams_spead import live_rig
 from tests.streams.captures import udp_frame, write_frames
+from tests.streams.exchanges import mold
 from tests.support.daemon import PORT, TILED, running
 from tests.support.programs import program
 from tests.support.rig import HOST
@@ -40,6 +42,16 @@ with tiled.attach("test") as channel:
         batch = channel.recv_batch({arguments})
         batch.records("<u8").sum()
         count += len(batch)
+"""
+WHOLE_FILE = """
+import contextlib, re, sys, tiled
+feed = tiled.feed([tiled.open_pcap(sys.argv[1]) for _ in "ab"], tiled.formats.MOLDUDP64)
+with contextlib.suppress(EOFError):
+    while True:
+        feed.recv_messages().records("u1")
+how = tiled.formats.counter(10, header=22)
+assert sum(1 for _ in tiled.assemble(tiled.open_pcap(sys.argv[1]), how, 256, 100)) > 300
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
@@ -155,10 +167,26 @@ def reading(rounds, count=300_000):
     return compare(name, "dpkt", *samples.values(), unit=UNIT, at_most=0.02)
 
 
+def growth():
+    """Each program's peak memory, with a capture of 100,000 packets and with ten times as many."""
+
+    def peak(count):
+        frames = (udp_frame(mold(n, [bytes(100)])) for n in range(1, count) if n % 1000)
+        command = [sys.executable, "-c", WHOLE_FILE, write_frames(path, enumerate(frames))]
+        return int(subprocess.check_output(command)) / 1024
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "f")
+        long, short = peak(1_000_000), peak(100_000)
+    name = "memory to read, arbitrate and assemble 1,000,000 packets"
+    return compare(name, "100,000 packets", [long], [short], unit="MiB", at_most=1.05)
+
+
 def run(quick):
     rounds = 3 if quick else 7
     os.sched_setaffinity(0, {FEEDING_CPU})
     yield reading(min(rounds, 5))
+    yield growth()
     yield streams_feed.contest(3 * rounds)
     yield gathering(rounds)
     for size in 2048, 8192:

@@ -53,6 +53,8 @@ def card_rig(card, *, mtu=1500, **settings):
                     pytest.skip(f"{card} has too few queues")
             if card == "igb":  # QEMU's model makes IP fragments of what it should make datagrams
                 host.run("ethtool", "-K", "eth0", "tx-udp-segmentation", "off")
+                if settings.get("tiles", 1) > 1:  # it spreads UDP by address alone, unless told
+                    host.run("ethtool", "-N", "eth0", "rx-flow-hash", "udp4", "sdfn")
             if card == "vmxnet3":  # XDP leaves LRO off, and QEMU's model then takes no jumbo frame
                 for state in "off", "on":
                     host.run("ethtool", "-K", "eth0", "lro", state)

@@ -10,12 +10,11 @@ from tests.routing.mirrored import show
 from tests.routing.test_differential import check_set_up
 from tests.support.needs import size
 from tests.support.waiting import wait_until
-from tiled.config.schema import ChannelConfig
 from tiled.routing.host import packed
-from tiled.supervisor.state.steering import steering_for
+from tiled.supervisor.state.steering import Claim, steering_for
 
 pytestmark = pytest.mark.vm
-CHANNELS = {ChannelConfig("a", ()): 1 << 9000}
+CHANNELS = {Claim(None, fast_path=True): 1 << 9000}
 
 
 def as_loaded(address):

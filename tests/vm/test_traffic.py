@@ -191,6 +191,27 @@ def test_a_new_member_hears_the_very_next_datagram_that_a_tile_sends(shared):
                 assert member.recvfrom(timeout=PATIENCE)[0] == b"at once"
 
 
+@pytest.mark.parametrize("kind", ["bond mode active-backup", "bond mode balance-xor", "macvlan"])
+def test_a_group_on_an_upper_device_is_fast_until_another_listens(kind):
+    with Namespace() as host, Namespace() as peer:
+        for name in ("m0", "m1"):
+            host.ip(f"link add {name} type veth peer name {name} netns {peer.path}")
+        for each in (host, peer):
+            if kind == "macvlan":
+                each.ip("link set m0 up", "link add top link m0 type macvlan")
+            else:
+                each.ip(f"link add top type {kind}", *(f"link set m{n} master top" for n in (0, 1)))
+        rig = Rig(host, peer, "top", "top", {"provider": "xdp", "wait": "sleep"}).bring_up()
+        with running(rig, groups=["239.1.1.1"]) as daemon, daemon.attach() as channel:
+            with peer.socket() as sender:
+                sender.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"top")
+                sender.sendto(b"x", ("239.1.1.1", PORT))
+            assert channel.recv(timeout=PATIENCE) == b"x"
+            assert daemon.settled_books().rx_packets == {"fast": 1}
+            host.ip("maddress add 01:00:5e:01:01:01 dev top")
+            wait_until(lambda: "listens to its MAC address" in daemon.log, PATIENCE)
+
+
 @pytest.mark.parametrize("mode", ["active-backup", "802.3ad lacp_rate fast"])
 def test_a_bond_fails_over_and_back_on_xdp(mode):
     with Namespace() as host, Namespace() as peer:

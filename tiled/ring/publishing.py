@@ -21,6 +21,7 @@ from tiled.ring.doorbell import ring_doorbell
 from tiled.worker.layout import NEVER, RingProducer, Tile
 
 LONG_FRAME: Final = 2048  # above this, the C library's copy is quicker than ours
+SWAP, COPY, COPY_LONG = range(3)  # each has a routine, so that its loop has the registers
 SLOT_PLACE: Final = offset_of(Slot, "chunk")  # and the interface, as one word
 SLOT_SHAPE: Final = offset_of(Slot, "length")  # and the four fields after it
 
@@ -55,9 +56,7 @@ def shape_of(frame_back: int, ip_back: int, flags: int) -> int:
 @inline
 def _copy_frame(target: int, frame: int, length: int) -> None:
     """Not a byte more, since what follows may be another channel's. A frame has at least 32."""
-    if raw.unlikely(length > LONG_FRAME):
-        raw.copy(target, frame, length)
-    elif raw.likely(length >= 64):
+    if raw.likely(length >= 64):
         raw.copy(target, frame, 64)
         done = 64
         while done < length - 64:
@@ -70,7 +69,7 @@ def _copy_frame(target: int, frame: int, length: int) -> None:
 
 
 @inline
-def _fill_slots(producer: RingProducer, run: Run, count: int, swaps: bool) -> None:
+def _fill_slots(producer: RingProducer, run: Run, count: int, how: int) -> None:
     sequence, slots, mask, base = producer.head, producer.slots, producer.mask, producer.base
     headers, is_stamped = run.shape >> 32 & 0xFFFF, run.shape >> 56 & HARDWARE_TIME
     shape, interface = run.shape + (headers << 16), run.interface << 32
@@ -82,9 +81,11 @@ def _fill_slots(producer: RingProducer, run: Run, count: int, swaps: bool) -> No
         # before the new fields, so a read that mixes two packets fails that check.
         slot.sequence.store(SLOT_BUSY)
         raw.fence_release()
-        if swaps:
+        if how == SWAP:
             frame.chunk = base + (held << CHUNK_SHIFT)
             held, length = (chunk - base) >> CHUNK_SHIFT, length | (start - chunk) << 16
+        elif how == COPY_LONG:
+            raw.copy(base + (held << CHUNK_SHIFT), start, headers + length)
         else:
             _copy_frame(base + (held << CHUNK_SHIFT), start, headers + length)
         slot.timestamp = timestamp
@@ -97,7 +98,17 @@ def _fill_slots(producer: RingProducer, run: Run, count: int, swaps: bool) -> No
 
 @routine
 def _copy_into(producer: RingProducer, run: Run, count: int) -> None:
-    _fill_slots(producer, run, count, False)
+    _fill_slots(producer, run, count, COPY)
+
+
+@routine
+def _copy_long_into(producer: RingProducer, run: Run, count: int) -> None:
+    _fill_slots(producer, run, count, COPY_LONG)
+
+
+@routine
+def _swap_into(producer: RingProducer, run: Run, count: int) -> None:
+    _fill_slots(producer, run, count, SWAP)
 
 
 @routine
@@ -142,10 +153,12 @@ def offer(tile: Tile, first_producer: int, run: Run) -> int:
                 continue
         if producer.head == producer.announced:
             producer.next_touched, tile.touched = tile.touched, address_of(producer)
-        if producer.stride or not Frame.at(run.frames).chunk:
-            _copy_into(producer, run, count)
+        if not producer.stride and Frame.at(run.frames).chunk:
+            _swap_into(producer, run, count)
+        elif Frame.at(run.frames).length > LONG_FRAME:
+            _copy_long_into(producer, run, count)
         else:
-            _fill_slots(producer, run, count, True)
+            _copy_into(producer, run, count)
         if raw.unlikely(count < run.size):
             note_loss(producer)
         most = max(most, count)
