@@ -22,11 +22,13 @@ from tiled.client import control
 # `flag` holds how many reservations may succeed. The next one fails as the host would make it fail.
 INJECTOR = """
 if "run" in sys.orig_argv:
-    import errno, socket
+    import errno, socket, threading
     from tiled.shm.descriptor import Descriptor
     from tiled.supervisor.state import consumers
 
     def is_due(kind):
+        if threading.current_thread() is not threading.main_thread():  # it serves no request
+            return False
         if not (left := flag.read_text() if flag.exists() else "").isdecimal():
             return left == kind == "quota"  # which the daemon checks twice
         flag.write_text(str(int(left) - 1) if int(left) else kind)

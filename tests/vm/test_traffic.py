@@ -202,7 +202,7 @@ def test_a_group_on_an_upper_device_is_fast_until_another_listens(kind):
             else:
                 each.ip(f"link add top type {kind}", *(f"link set m{n} master top" for n in (0, 1)))
         rig = Rig(host, peer, "top", "top", {"provider": "xdp", "wait": "sleep"}).bring_up()
-        peer.run("ethtool", "-K", "top", "tx", "off")  # unfinished checksums go to the kernel
+        peer.run("ethtool", "-K", "m0", "tx", "off")  # unfinished checksums go to the kernel
         with running(rig, groups=["239.1.1.1"]) as daemon, daemon.attach() as channel:
             with peer.socket() as sender:
                 sender.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"top")

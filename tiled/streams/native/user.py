@@ -6,24 +6,28 @@ import numba
 from numba import types
 from numba.core.errors import NumbaError
 
-import tiled.jit.lowering  # noqa: F401  (registers the layouts with numba)
 from tiled.abi.session import Packet
 from tiled.client.native.numba_intrinsics import bytes_at
+from tiled.jit.compiled import inline
 from tiled.streams.layout.blocks import MISPLACE, SKIP, Placement
+
+
+@inline
+def _check(into: Placement, is_skipped: bool, start: int, last_start: int) -> None:
+    """A block that is negative and not skipped was an unsigned number above all that we count."""
+    if is_skipped or into.block < 0 or not 0 <= start <= last_start:
+        into.block = SKIP if is_skipped else MISPLACE
 
 
 def wrap(place: Any, payload: int) -> Any:
     def place_all(packets: int, count: int, origin: int, placements: int) -> None:
         for index in range(count):
             packet, into = Packet.at(packets, index), Placement.at(placements, index)
-            block, row, start = place(bytes_at(origin + packet.offset, packet.length))
-            into.block, into.row = block | 0, row | 0  # refuses a float, when it is compiled
-            if block < 0 or not 0 <= start <= packet.length - payload:
-                into.block = SKIP if block < 0 else MISPLACE
-            elif into.block < 0:  # an unsigned number above all that we count
-                into.block = MISPLACE
-            into.data = origin + packet.offset + numba.int64(start | 0)
-            into.offset, into.length, into.timestamp = 0, payload, packet.timestamp
+            block, row, given = place(bytes_at(origin + packet.offset, packet.length))
+            into.block, into.row, start = block | 0, row | 0, numba.int64(given | 0)  # no floats
+            _check(into, block < 0, start, packet.length - payload)
+            into.data, into.offset = origin + packet.offset + start, 0
+            into.length, into.timestamp = payload, packet.timestamp
 
     try:
         return numba.njit(types.none(*[types.int64] * 4), nogil=True)(place_all)
