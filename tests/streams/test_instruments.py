@@ -19,6 +19,7 @@ from tests.client.talk import example
 from tests.streams.captures import channel_of, udp_frame, write_frames
 from tests.support.daemon import PORT, running
 from tests.support.needs import size
+from tests.support.netns import Namespace
 from tests.support.providers import PROVIDERS, rig_for
 from tests.support.rig import PEER
 from tests.support.waiting import wait_until
@@ -126,6 +127,21 @@ def test_the_example_gets_the_blocks_and_masks_that_spead2_gets(provider, tmp_pa
     ours = [(index, each["data"].tobytes(), each["present"].tolist()) for index, each in saved]
     is_same = ours == by_spead2([packet for _, packet in wire], 8192)
     assert is_same and len(ours) == 10 and not all(ours[3][2] + ours[4][2])
+
+
+def test_spead2s_own_udp_stream():
+    items, heaps = spead2.send.ItemGroup(), np.random.default_rng(1).integers(0, 256, (24, 8192))
+    items.add_item(TIME, "time", "", (), format=[("u", 40)])
+    items.add_item(VOLTAGES, "voltages", "", (8192,), dtype=np.uint8)
+    with Namespace() as host, running(host) as daemon, daemon.attach() as channel:
+        with host.entered():
+            stream = spead2.send.UdpStream(spead2.ThreadPool(), [("127.0.0.1", PORT)])
+        for tick, heap in enumerate(heaps):
+            items["time"].value, items["voltages"].value = tick, heap.astype(np.uint8)
+            stream.send_heap(items.get_heap())
+        stream.send_heap(items.get_end())
+        blocks = tiled.assemble(channel, formats.spead(TIME), 8, 8192, timeout=None)
+        assert np.array_equal(np.concatenate([block.data.copy() for block in blocks]), heaps)
 
 
 def blocks_of(path, packets, how, rows, payload):
