@@ -118,12 +118,22 @@ def with_tos(headers: bytes, tos: Any, count: int) -> bytes:
     return made.tobytes()
 
 
+def _are_ipv4(addresses: np.ndarray[Any, Any]) -> Any:
+    return (addresses["ip"][:, :12] == np.frombuffer(V4_PREFIX, np.uint8)).all(axis=1)
+
+
+def are_complete(addresses: np.ndarray[Any, Any]) -> Any:
+    """A mask of the address records that have both a host and a port."""
+    ip = addresses["ip"]
+    has_host = ip[:, 12:].any(axis=1) | (~_are_ipv4(addresses) & ip.any(axis=1))
+    return has_host & (addresses["port"] != 0)
+
+
 def headers_of(headers: Headers, address: Any, source: Any, count: int) -> bytes:
     """One header, or `count` of them."""
     if isinstance(address, np.ndarray) and address.dtype == ADDRESS_RECORD and address.ndim == 1:
-        is_four = (address["ip"][:, :12] == np.frombuffer(V4_PREFIX, np.uint8)).all(axis=1)
-        has_host = address["ip"][:, 12:].any(axis=1) | (~is_four & address["ip"].any(axis=1))
-        if not (address["port"].all() and has_host.all()):
+        is_four = _are_ipv4(address)
+        if not are_complete(address).all():
             raise BadAddress("an address in the array has no `ip`, or port 0")
         for one in (*address["ip"][is_four][:1], *address["ip"][~is_four][:1]):
             headers.get((socket.inet_ntop(socket.AF_INET6, one.tobytes()), 1), source)  # reachable?

@@ -149,13 +149,18 @@ def ports(value: Any, lowest: int = 1) -> tuple[int, ...]:
     return tuple(found)
 
 
-def _ip(value: Any) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+def _without_scope(value: Any, parse: Callable[[str], Value], what: str) -> Value:
     try:
-        address = ipaddress.ip_address(text(value).strip())
+        parsed = parse(text(value).strip())
     except ValueError:
-        raise Invalid(f"{shown(value)} is not an IPv4 or IPv6 address.") from None
+        raise Invalid(f"{shown(value)} is not {what}.") from None
     if "%" in value:
         raise Invalid(f"{shown(value)} names an interface. Move that to the key 'interface'.")
+    return parsed
+
+
+def _ip(value: Any) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    address = _without_scope(value, ipaddress.ip_address, "an IPv4 or IPv6 address")
     return getattr(address, "ipv4_mapped", None) or address
 
 
@@ -174,12 +179,7 @@ def multicast(value: Any) -> str:
 
 
 def _network(value: Any) -> str:
-    try:
-        given = ipaddress.ip_interface(text(value).strip())
-    except ValueError:
-        raise Invalid(f'{shown(value)} is not a network such as "192.0.2.0/24".') from None
-    if "%" in value:
-        raise Invalid(f"{shown(value)} names an interface. Move that to the key 'interface'.")
+    given = _without_scope(value, ipaddress.ip_interface, 'a network such as "192.0.2.0/24"')
     network = given.network
     if given.ip != network.network_address:
         raise Invalid(f'{shown(value)} has host bits. Write "{network}", or "{given.ip}" alone.')

@@ -63,7 +63,7 @@ class Feed:
         state.lines, state.line_count = address_of(self._lines), len(channels)
         state.store, state.heap = (each.address for each in self._store)
         state.messages, state.hold = self._messages.ctypes.data, int(hold * 1e9)
-        self._address, self._hold = address_of(state), hold
+        self._address = address_of(state)
         self._generation = self._gap_count = self._missing = 0
         self._waiting_for, self._waiting_since = -1, 0.0
 

@@ -27,7 +27,7 @@ IDLE_SECONDS: Final = 0.1  # between looks at `is_stopping`
 class Recorder:
     def __init__(self, channels: Sequence[Channel], files: CaptureFiles, count: int | None) -> None:
         """Channels of one name, such as its shards, are one interface in the file."""
-        self.written, self.is_stopping = 0, False
+        self.is_stopping = False
         self._channels, self._ports, self._files = channels, [*map(port_of, channels)], files
         self._names = [*dict.fromkeys(channel.name for channel in channels)]
         self._sources = (Source * len(channels))(
@@ -39,6 +39,10 @@ class Recorder:
         self._written, self._lost = [0] * len(channels), [0] * len(channels)
         self._write_blocks = library().write_blocks
         self._begin_file()
+
+    @property
+    def written(self) -> int:
+        return sum(self._written)
 
     @property
     def lost(self) -> int:
@@ -59,9 +63,8 @@ class Recorder:
         self._state.file_packets = self._state.is_file_full = 0
         self._limit = self._files.limit - len(self._statistics())
 
-    def _read(self) -> int:
-        """The channels that are used up. Returns the most packets that one has."""
-        most = 0
+    def _read(self) -> bool:
+        """The channels that are used up. Returns whether any has packets."""
         for index, (source, channel) in enumerate(zip(self._sources, self._channels, strict=True)):
             given = source.input
             if given.packet == given.end:
@@ -69,8 +72,7 @@ class Recorder:
                 refill(given, batch, has_more=len(batch) == BATCH)
                 lost = channel.lost
                 source.lost, self._lost[index] = source.lost + lost - self._lost[index], lost
-            most = max(most, (given.end - given.packet) // Packet.SIZE)
-        return most
+        return any(each.input.packet < each.input.end for each in self._sources)
 
     def _write(self) -> None:
         """As much as can go before a channel must be read again."""
@@ -82,7 +84,6 @@ class Recorder:
                 files.write_vectors(address_of(state.vectors), state.vector_count, state.length)
             for index, source in enumerate(self._sources):
                 self._written[index] += (source.input.packet - before[index]) // Packet.SIZE
-            self.written += count
             state.file_packets += count
             state.packets_left -= count
             if state.is_file_full:
@@ -106,11 +107,11 @@ class Recorder:
         state = self._state
         try:
             while state.packets_left and not self.is_stopping and time.monotonic() < deadline:
-                most = self._read()
+                had_packets = self._read()
                 self._write()
                 is_behind = any(each.input.has_more for each in self._sources)
                 if state.packets_left and not is_behind:
-                    self._wait(deadline, is_idle=not most)
+                    self._wait(deadline, is_idle=not had_packets)
             last = self.written + sum(port.connection.view.unread() for port in self._ports)
             last += sum(each.input.end - each.input.packet for each in self._sources) // Packet.SIZE
             while state.packets_left and self.written < last and self._read():

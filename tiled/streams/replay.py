@@ -8,6 +8,7 @@ import numpy as np
 
 from tiled.client.batch import Batch
 from tiled.client.channel import Channel
+from tiled.client.sending import are_complete
 from tiled.client.socket_methods import Place
 from tiled.errors import EndOfCapture, PayloadTooLarge
 
@@ -20,10 +21,7 @@ class Replayer:
 
     def _sendable(self, batch: Batch) -> Batch:
         if not self._to:
-            places = batch.destinations
-            is_four = (places["ip"][:, 10:12] == 0xFF).all(1) & ~places["ip"][:, :10].any(1)
-            has_host = np.where(is_four, places["ipv4"] != 0, places["ip"].any(1))
-            whole, batch = len(batch), batch[has_host & (places["port"] != 0)]
+            whole, batch = len(batch), batch[are_complete(batch.destinations)]
             self.skipped += whole - len(batch)
         if (longest := batch.lengths.max(initial=0)) > self._sink.max_datagram:
             raise PayloadTooLarge(

@@ -13,7 +13,7 @@ from tiled.streams.layout.feeds import Arrival, Feed, Line, Message
 from tiled.streams.native import runs
 from tiled.streams.native.fields import unwrapped
 from tiled.streams.native.holding import drop_lowest, held_at, hold, lowest
-from tiled.streams.native.inputs import prefetch_ahead
+from tiled.streams.native.inputs import oldest_input, prefetch_ahead
 from tiled.streams.native.messages import LIES, read_header, split
 
 ROOM_FOR_TWO: Final = 2 * (Arrival.SIZE + k.LONGEST_PACKET + k.HELD_ALIGN)
@@ -121,6 +121,12 @@ def _is_full(feed: Feed) -> bool:
     return feed.message_count >= feed.limit or feed.gap_count == k.GAPS
 
 
+@inline
+def _lacks_room(feed: Feed, kept_from: int) -> bool:
+    """For a packet and its line's suspect, if the store is in use from that position on."""
+    return feed.store_head - kept_from > feed.store_size - ROOM_FOR_TWO
+
+
 @routine
 def _serve_held(feed: Feed, have_all_spoken: bool) -> bool:
     """Deliver those whose turn has come, or whose time is up. False if the call must end."""
@@ -137,7 +143,7 @@ def _serve_held(feed: Feed, have_all_spoken: bool) -> bool:
         if is_due and not have_all_spoken and feed.looked < feed.now:
             feed.looked = feed.now  # what is missing may have come since its line was read
             return False
-        has_no_room = feed.store_head - feed.oldest > feed.store_size - ROOM_FOR_TWO
+        has_no_room = _lacks_room(feed, feed.oldest)
         is_clean = packet.run > feed.run and (is_first or not feed.run)
         if not (is_due or has_no_room or (is_clean and _all_lines_are_in(feed, packet.run))):
             break
@@ -148,30 +154,13 @@ def _serve_held(feed: Feed, have_all_spoken: bool) -> bool:
     return True
 
 
-@inline
-def _next_line(feed: Feed) -> tuple[int, bool]:
-    """The one with the oldest packet, or -1; and whether each has a packet."""
-    oldest, time, have_all = -1, 0, True
-    for index in range(feed.line_count):
-        given = Line.at(feed.lines, index).input
-        if given.packet < given.end:
-            stamp = Packet.at(given.packet).timestamp
-            if oldest < 0 or stamp < time:
-                oldest, time = index, stamp
-        elif given.has_more:
-            return -1, False
-        else:
-            have_all = False
-    return oldest, have_all
-
-
 @routine
 def _settle_suspects(feed: Feed) -> None:
     """Nothing can bear them out any more. One that is only far ahead can now do no harm."""
     for index in range(feed.line_count):
         line = Line.at(feed.lines, index)
         if line.has_suspect == runs.FAR_AHEAD:
-            if feed.store_head - feed.in_use > feed.store_size - ROOM_FOR_TWO:
+            if _lacks_room(feed, feed.in_use):
                 return
             runs.note(feed, line, line.suspect)
             hold(feed, line.suspect)
@@ -190,14 +179,14 @@ def arbitrate(feed: Feed) -> int:
     if feed.has_ended:
         _settle_suspects(feed)
     while not _is_full(feed):
-        index, have_all = _next_line(feed)
+        index, have_all = oldest_input(Line.at(feed.lines).input, Line.SIZE, feed.line_count)
         line = Line.at(feed.lines, max(index, 0))
         given = Packet.at(line.input.packet)
         if index >= 0:
             feed.now = max(feed.now, given.timestamp)
         if raw.unlikely(feed.held != 0) and not _serve_held(feed, have_all):
             break
-        if index < 0 or feed.store_head - feed.in_use > feed.store_size - ROOM_FOR_TWO:
+        if index < 0 or _lacks_room(feed, feed.in_use):
             break
         packet.payload, packet.length = line.input.origin + given.offset, given.length
         packet.timestamp, packet.line = given.timestamp, index

@@ -10,27 +10,13 @@ from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of
 from tiled.streams.layout import captures as c
 from tiled.streams.layout.captures import Recorder, Source
-from tiled.streams.native.inputs import prefetch_ahead
+from tiled.streams.native.inputs import oldest_input, prefetch_ahead
 from tiled.wire.addresses import destination_of, is_multicast
 from tiled.wire.checksum import fold, sum_addresses, sum_bytes, udp_checksum
 
 COPIED_BELOW: Final = 1024  # a longer payload goes from the ring to the kernel
 HEAD, TAIL, DROP_COUNT = 28, 16, 12  # the bytes of a block around its frame
 LONGEST_STAGED: Final = 1 << 17
-
-
-@inline
-def _oldest(recorder: Recorder) -> int:
-    """The source whose packet is next; -1 if there is none, or one must be read first."""
-    oldest, time = -1, 0
-    for index in range(recorder.source_count):
-        given = Source.at(recorder.sources, index).input
-        if given.packet < given.end:
-            if oldest < 0 or Packet.at(given.packet).timestamp < time:
-                oldest, time = index, Packet.at(given.packet).timestamp
-        elif given.has_more:
-            return -1
-    return oldest
 
 
 @inline
@@ -95,7 +81,9 @@ def write_blocks(recorder: Recorder) -> int:
     last, count = at + c.STAGING - LONGEST_STAGED, 0
     recorder.vector_count = recorder.length = 0
     while count < recorder.packets_left and at < last and recorder.vector_count < c.VECTORS - 2:
-        index = _oldest(recorder)
+        index, _ = oldest_input(
+            Source.at(recorder.sources).input, Source.SIZE, recorder.source_count
+        )
         if index < 0:
             break
         source = Source.at(recorder.sources, index)

@@ -22,6 +22,11 @@ def _is_of(packet: Arrival, high: int, low: int) -> bool:
 
 
 @inline
+def _is_long_ago(feed: Feed, time: int) -> bool:
+    return feed.now - time > max(SETTLED_NS, feed.hold)
+
+
+@inline
 def follows_on(feed: Feed, line: Line, packet: Arrival) -> bool:
     """Whether it is just what its line was to bring next. Its number must be unwrapped."""
     is_plain = line.run == feed.newest_run and line.run != 0 and not line.has_suspect
@@ -76,7 +81,7 @@ def _catches_up(feed: Feed, line: Line, packet: Arrival) -> bool:
     bits = feed.protocol.sequence.bits
     back = line.expected - unwrapped(packet.sequence, bits, line.expected)
     away = abs(unwrapped(packet.sequence, bits, feed.highest) - feed.highest)
-    is_settled = feed.now - feed.newest_since > max(SETTLED_NS, feed.hold)
+    is_settled = _is_long_ago(feed, feed.newest_since)
     return 0 <= away < back or (is_settled and raw.below(away, feed.protocol.reorder + 1))
 
 
@@ -92,8 +97,7 @@ def _is_reset(feed: Feed, line: Line, packet: Arrival) -> bool:
     if protocol.first < 0:
         return back > protocol.reorder
     if back > protocol.reorder:  # else it is sent again, unless nothing new comes any more
-        is_stalled = feed.now - feed.progressed > max(SETTLED_NS, feed.hold)
-        return _is_near_first(feed, packet) or is_stalled
+        return _is_near_first(feed, packet) or _is_long_ago(feed, feed.progressed)
     is_first = packet.sequence == protocol.first
     return back > 0 and is_first and feed.now - feed.newest_since > feed.hold
 
@@ -110,7 +114,7 @@ def judge(feed: Feed, line: Line, packet: Arrival) -> int:
             line.expected = feed.highest if packet.sequence > feed.highest else packet.sequence
     if not line.run or not _is_of(packet, line.session_high, line.session_low):
         is_old = feed.newest_run > 1 and _is_of(packet, feed.old_session_high, feed.old_session_low)
-        if not is_old or feed.now - feed.newest_since > max(SETTLED_NS, feed.hold):
+        if not is_old or _is_long_ago(feed, feed.newest_since):
             return NEW_RUN
         packet.run = feed.newest_run - 1
         packet.sequence = unwrapped(packet.sequence, bits, feed.expected)
