@@ -178,7 +178,9 @@ def test_a_file_that_is_cut_short_gives_its_whole_packets_and_then_says_so(kind,
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b"ab", b"some words, and no packets", gzip.compress(b"x" * 99)]
+    "content",
+    [b"", b"ab", b"some words, and no packets", gzip.compress(b"x" * 99)],
+    ids=["empty", "short", "text", "compressed"],  # gzip's bytes hold the time
 )
 def test_what_is_no_capture_is_refused_by_name(content, tmp_path):
     (tmp_path / "notes.txt").write_bytes(content)
