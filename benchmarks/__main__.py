@@ -26,6 +26,7 @@ NAMES = (
     "daemon",
     "rpc",
     "streams",
+    "exec",
 )
 MODULES = {"socket": "sockets"}
 

@@ -56,6 +56,14 @@ def test_samples_are_assembled_from_shuffled_packets(shared, talk, tmp_path):
     assert (np.load(tmp_path / "s.npy") == samples).all()
 
 
+def make_certificate(host, folder):
+    certificate, key = folder / "certificate", folder / "key"
+    options = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=example.test"
+    options += " -addext subjectAltName=DNS:example.test"
+    host.run(need_tool("openssl"), *options.split(), "-out", certificate, "-keyout", key)
+    return certificate, key
+
+
 async def download(certificate, size):
     configuration = QuicConfiguration(alpn_protocols=["bytes"], server_name="example.test")
     configuration.load_verify_locations(str(certificate))
@@ -68,11 +76,9 @@ async def download(certificate, size):
 
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_an_aioquic_client_on_a_socket_downloads_20_mb(provider, tmp_path):
-    size, certificate, key = 20_000_000, tmp_path / "certificate", tmp_path / "key"
-    options = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=example.test"
-    options += " -addext subjectAltName=DNS:example.test"
+    size = 20_000_000
     with rig_for(provider) as rig, running(rig) as daemon:
-        rig.host.run(need_tool("openssl"), *options.split(), "-out", certificate, "-keyout", key)
+        certificate, key = make_certificate(rig.host, tmp_path)
         with example(daemon, "quic_server.py", "test", certificate, key) as server:
             assert server.line() == "serving on port 9000"
             with rig.peer.entered():

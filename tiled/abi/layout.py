@@ -57,6 +57,7 @@ TX_DROPS: Final = (
 )
 ICMP_ERRORS: Final = ("port_unreachable", "path_mtu", "unreachable")  # of datagrams that were sent
 SEND_DROPS: Final = TX_DROPS + ICMP_ERRORS
+PORT_UNREACHABLE, PATH_MTU = map(SEND_DROPS.index, ICMP_ERRORS[:2])
 MAX_DROPS: Final = 16
 
 
@@ -125,6 +126,7 @@ class ConsumerControl(Layout, size=128):
 
     header: Header
     asleep: Atomic = new_line()  # changes when the consumer wants a wake-up
+    discarded: I64  # packets that it read and could give to no socket, under `tiled exec`
 
 
 class TileControl(Layout, size=128):

@@ -8,7 +8,7 @@ import struct
 import time
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Final, Literal, TypeVar
+from typing import Annotated, Any, Final, Literal, TypeVar
 
 import msgspec
 
@@ -31,17 +31,42 @@ class Message(msgspec.Struct, tag=str.lower, kw_only=True):
     version: int = PROTOCOL_VERSION
 
 
+class Program(msgspec.Struct, frozen=True):
+    """A consumer that runs under `tiled exec`."""
+
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[ -~]{0,64}\Z")]
+    port: int = 0  # that its first socket bound
+    shares: bool = False  # that socket has SO_REUSEADDR or SO_REUSEPORT
+
+
 class Attach(Message):
     channel: str
     role: Role = "consumer"
     name: str | None = None
     shard: int | None = None
     resume: str | None = None  # `Attached.account` from before an outage; its control block comes
+    program: Program | msgspec.UnsetType = msgspec.UNSET
 
 
 class Bind(Message):
     keys: dict[str, Any]
     resume: str | None = None
+    program: Program | msgspec.UnsetType = msgspec.UNSET
+
+
+class Find(Message):
+    """The report has the configured `channel` that a socket's place is in, and its `shards`."""
+
+    port: int
+    address: str | None = None  # None for every address of both families
+    is_group: bool = False
+
+
+class Amend(Message):
+    """Replaces some of the keys of a channel from `Bind`. The report is as for `Membership`."""
+
+    account: str
+    keys: dict[str, Any]
 
 
 class Membership(Message):
@@ -99,7 +124,7 @@ class Refused(Message):
         return error
 
 
-Request = Attach | Bind | Membership | Status | Reload | Route
+Request = Attach | Bind | Find | Amend | Membership | Status | Reload | Route
 Reply = Attached | Report | Refused
 
 

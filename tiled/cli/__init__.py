@@ -23,6 +23,7 @@ COMMANDS: Final = (
     "capture",
     "record",
     "replay",
+    "exec",
     "route",
     "doctor",
     "devices",

@@ -52,6 +52,9 @@ def _drops(status: Row) -> Iterator[tuple[str, str, str, int]]:
                 yield f"{tile['interface']}/{tile['tile']}", direction, reason, count
         for reason, count in tile.get("icmp_errors", {}).items():
             yield f"{tile['interface']}/{tile['tile']}", "by ICMP", reason, count
+    for channel in status["channels"]:
+        for each in (each for each in channel["consumers"] if each.get("program")):
+            yield each["program"], channel["name"], "discarded", each["discarded"]
 
 
 def _channel(channel: Row) -> Sequence[object]:
@@ -70,7 +73,7 @@ def _group(channel: Row, row: Row) -> Sequence[object]:
 def _consumer(channel: Row, consumer: Row) -> Sequence[object]:
     sharded = channel["shards"] > 1 and consumer["shard"] is not None
     where = channel["name"] + (f"/{consumer['shard']}" if sharded else "")
-    who = consumer["name"] or f"({consumer['role']})"
+    who = consumer["name"] or consumer.get("program") or f"({consumer['role']})"
     process = str(consumer["pid"] or "-")
     return who, where, consumer["state"], process, consumer["lag"], sum(consumer["lost"].values())
 

@@ -62,6 +62,8 @@ _CHANNEL: dict[str, Reader[Any]] = {
     "max_datagram": integer(1, schema.MAX_DATAGRAM),
     "allow": several(values.principal),
     "ttl": integer(1, 255),
+    "multicast_ttl": integer(1, 255),
+    "multicast_loop": values.boolean,
     "dscp": integer(0, 63),
     "send_rate": values.rate,
     "sources": values.networks,

@@ -97,6 +97,8 @@ class ChannelConfig(Struct, frozen=True):
     unicast: bool | None = None  # see `takes_unicast`
     send_burst: int = 1_000_000  # nanoseconds
     ring_memory: int | None = None  # a `depth` given in bytes, until the daemon has settled it
+    multicast_ttl: int | None = None  # as `ttl`
+    multicast_loop: bool = True
 
     @property
     def takes_unicast(self) -> bool:

@@ -107,6 +107,7 @@ class _Adoption:
         consumer = Consumer(
             *(channel, label.role, label.user, lanes, label.made, label.name, label.bound),
             state="returning",
+            program=label.program,
             id=label.id,
         )
         is_superseded = consumer.holds_lane and lanes[0].id in state.held_lanes

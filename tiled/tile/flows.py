@@ -128,8 +128,9 @@ def _write_tunnel(route: Route, ip: int, six: bool, tos: int, ttl: int) -> int:
 def _write_template(channel: TileChannel, flow: Flow, route: Route) -> None:
     header, frame, six = header_of(flow), address_of(flow.template), flow.six != 0
     destination = header.destination_high, header.destination_low
-    usual_ttl = 1 if is_multicast(destination[0], destination[1]) else route.ttl
-    ttl, tos = channel.ttl if channel.ttl else usual_ttl, own_tos(header, channel.tos)
+    ttl, tos = channel.ttl if channel.ttl else route.ttl, own_tos(header, channel.tos)
+    if is_multicast(destination[0], destination[1]):
+        ttl = channel.multicast_ttl
     raw.copy(frame, address_of(route.macs), f.ETHERNET_TYPE)
     ip = frame + f.ETHERNET
     flow.outer = 0

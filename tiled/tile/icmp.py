@@ -11,6 +11,7 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.providers.socket.messages import ErrorMessage, ExtendedError
 from tiled.providers.socket.native.calls import receive_error, sender_of
+from tiled.ring.doorbell import ring_doorbell
 from tiled.routing.native.hints import note_narrow_path
 from tiled.wire.addresses import flow_hash
 from tiled.worker.layout import LAST_SENDERS, RxSocket, Sender, Tile, TileChannel
@@ -70,3 +71,4 @@ def read_errors(tile: Tile, rx_socket: RxSocket) -> None:
         sender = _sender_of_flow(tile, TileChannel.at(binding.channel), to, ports)
         if sender:
             TileStatus.at(Sender.at(sender).status).send_dropped[FIRST_ICMP_DROP + reason] += 1
+            ring_doorbell(Sender.at(sender).doorbell)  # it may be waiting for an answer

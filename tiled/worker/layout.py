@@ -83,6 +83,7 @@ class TileChannel(Layout):
     address_low: I64
     interface: I64
     ttl: I64  # 0: the route's
+    multicast_ttl: I64
     tos: I64
     kernel_only: I64
     senders: I64  # the first of a list

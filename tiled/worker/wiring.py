@@ -85,6 +85,7 @@ def _settings(config: ChannelConfig, interface: int) -> dict[str, int]:
         "address_low": low,
         "interface": interface,
         "ttl": config.ttl or 0,
+        "multicast_ttl": config.multicast_ttl or config.ttl or 1,
         "tos": config.dscp << 2,
         "burst_ns": config.send_burst,
         "kernel_only": not config.fast_path,

@@ -10,6 +10,7 @@ from typing import Final
 
 from msgspec import Struct
 
+from tiled.config import ChannelConfig
 from tiled.errors import InUse, ResourceError
 from tiled.providers.socket.messages import (
     IP_PKTINFO,
@@ -182,13 +183,16 @@ def same_address(made: socket.socket, address: str, port: int) -> bool:
     return (ip_address(host.partition("%")[0]), bound_port) == (ip_address(address), port)
 
 
-def set_marks(made: socket.socket, ttl: int | None, dscp: int) -> None:
+def set_marks(made: socket.socket, channel: ChannelConfig) -> None:
     if made.family == socket.AF_INET:
         level, options = socket.IPPROTO_IP, (socket.IP_TTL, socket.IP_MULTICAST_TTL, socket.IP_TOS)
+        made.setsockopt(level, socket.IP_MULTICAST_LOOP, channel.multicast_loop)
     else:
         level = socket.IPPROTO_IPV6
         options = socket.IPV6_UNICAST_HOPS, socket.IPV6_MULTICAST_HOPS, socket.IPV6_TCLASS
-    for option, value in zip(options, (ttl or -1, ttl or -1, dscp << 2), strict=True):
+        made.setsockopt(level, socket.IPV6_MULTICAST_LOOP, channel.multicast_loop)
+    values = channel.ttl or -1, channel.multicast_ttl or channel.ttl or -1, channel.dscp << 2
+    for option, value in zip(options, values, strict=True):
         made.setsockopt(level, option, value)
 
 

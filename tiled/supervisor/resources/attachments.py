@@ -142,6 +142,11 @@ class Attachment:
                 lost["overwritten"] += max(0, ring.head.load() - ring.depth - cursor)
         return lost
 
+    def discarded(self) -> int:
+        """The consumer's own word."""
+        control = self.connection and ConsumerControl.at(self.connection.control_memory.address)
+        return max(0, control.discarded) if control else 0
+
     def add_upstream_lost(self, count: int) -> None:
         self._header().upstream_lost += count
 

@@ -165,7 +165,7 @@ class Holdings:
             for key in channel.arrangement.sockets:
                 self.sockets.store(key)
                 made = self.sockets[key].descriptor.file
-                set_marks(made, channel.config.ttl, channel.config.dscp)
+                set_marks(made, channel.config)
                 set_gro(made, self._state.interfaces[key.reader.interface].settings.gro)
         return closing
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tiled.abi.protocol import Role
+from tiled.abi.protocol import Program, Role
 from tiled.supervisor.state.access import Credentials
 from tiled.supervisor.state.interfaces import Tile
 from tiled.supervisor.state.model import Consumer, Lane, LaneKind
@@ -58,6 +58,7 @@ class AccountLabel(Label, frozen=True):
     groups: tuple[int, ...]
     desk: tuple[int, int]  # the device and inode of its control block
     bound: dict[str, Any] | None  # the keys of the channel that it opened, if it did
+    program: Program | None = None
 
     @property
     def user(self) -> Credentials:
@@ -77,6 +78,7 @@ def of_consumer(consumer: Consumer, control: tuple[int, int]) -> AccountLabel:
         *(consumer.role, consumer.name, user.uid, user.pid, tuple(sorted(user.groups))),
         desk=control,
         bound=consumer.bound,
+        program=consumer.program,
     )
 
 

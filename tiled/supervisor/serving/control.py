@@ -9,13 +9,14 @@ from contextlib import closing
 from typing import Any, Final, Protocol
 
 from tiled.abi import protocol
-from tiled.abi.protocol import Attach, Bind, Refused, Report
+from tiled.abi.protocol import Amend, Attach, Bind, Membership, Refused, Report
 from tiled.errors import AccessDenied, InUse, ResourceError, TiledError
 from tiled.shm.descriptor import Descriptor
 from tiled.supervisor.links import PATIENCE_SECONDS, drive, ready, refuse_descriptors, reply
 from tiled.supervisor.resources.limits import SPARE_FOR_REQUESTS
 from tiled.supervisor.service import Service
 from tiled.supervisor.serving import hosting
+from tiled.supervisor.state import programs
 from tiled.supervisor.state.access import Credentials
 from tiled.supervisor.state.channels import names_an_interface
 from tiled.supervisor.users import credentials_of
@@ -105,10 +106,12 @@ class ControlServer:
         refuse_descriptors(link)
         try:
             request = protocol.decode(body, protocol.Request)
-            if isinstance(request, Bind):
-                access.check_bind(user)
-                if names_an_interface(request.keys):
-                    await daemon.follow_routes()
+            if (
+                isinstance(request, Bind)
+                and access.may_bind(user)
+                and names_an_interface(request.keys)
+            ):
+                await daemon.follow_routes()
             if isinstance(request, Attach | Bind):
                 await hosting.host(daemon.service, link, request, user, fds)
                 return
@@ -119,11 +122,15 @@ class ControlServer:
             raise AccessDenied("only root and the daemon's own user may do that. Use sudo.")
         if isinstance(request, protocol.Status):
             report = await daemon.status(request.audit)
-        elif isinstance(request, protocol.Membership):
+        elif isinstance(request, Membership | Amend):
             access.check_bind(user)
-            if names_an_interface({"groups": request.groups}):
+            keys = request.keys if isinstance(request, Amend) else {"groups": request.groups}
+            if names_an_interface(keys):
                 await daemon.follow_routes()
-            report = await hosting.change_groups(daemon.service, request, user)
+            report = await hosting.change_keys(daemon.service, request, user)
+        elif isinstance(request, protocol.Find):
+            found = programs.find(daemon.service.state, request)
+            report = {"channel": found.config.name, "shards": found.config.shards} if found else {}
         elif isinstance(request, protocol.Reload):
             report = await daemon.reload()
         else:

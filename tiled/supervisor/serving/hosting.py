@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from msgspec import UNSET
 
-from tiled.abi.protocol import Attach, Attached, Bind, Membership
+from tiled.abi.protocol import Amend, Attach, Attached, Bind, Membership
 from tiled.config import channel_from
 from tiled.errors import InUse, ProtocolError
 from tiled.supervisor.links import ready, reply
@@ -69,10 +69,12 @@ async def _decider(
                 await _see_off(service, gone)
         return lambda: consumers.attach(state, request, user, time.monotonic_ns())
 
+    state.access.check_bind(user)
     keys, written = request.keys, channel_from({"name": "unnamed", **request.keys})
     allowed = None if written.allow is None else await asyncio.to_thread(allowed_on, written)
+    program = request.program or None
     return lambda: channels.bind(
-        state, service.resolve_keys(keys, allowed, user), keys, user, time.monotonic_ns()
+        state, service.resolve_keys(keys, allowed, user), keys, user, time.monotonic_ns(), program
     )
 
 
@@ -80,7 +82,8 @@ def _resuming(service: Service, id: str, user: Credentials, fds: list[int]) -> C
     if not fds:
         raise ProtocolError("a request to resume must bring its control block")
     earlier = service.state.returning.get(id)
-    if earlier is None or earlier.user.uid != user.uid:
+    # Servers bind as root, and then become another user.
+    if earlier is None or (earlier.user.uid != user.uid and not earlier.program):
         return None
     is_its_own = service.holdings.attachments[id].control_identity == identity_of(fds[0])
     return consumers.resume(earlier) if is_its_own else None
@@ -96,10 +99,15 @@ async def _decide(service: Service, request: Attach | Bind, user: Credentials) -
     return decide()
 
 
-async def change_groups(service: Service, request: Membership, user: Credentials) -> dict[str, Any]:
+async def change_keys(
+    service: Service, request: Membership | Amend, user: Credentials
+) -> dict[str, Any]:
     state = service.state
     owner = channels.owner_of(state, request.account, user)
-    keys = channels.keys_after(state, owner, request.groups, join=request.join)
+    if isinstance(request, Amend):
+        keys = channels.amended(owner, request.keys)
+    else:
+        keys = channels.keys_after(state, owner, request.groups, join=request.join)
     new = service.resolve_keys(keys, owner.channel.allowed, owner.user)
     await service.apply(channels.regroup(state, owner, new, keys))()
     return {"keys": keys, "ports": new.config.every_port}

@@ -94,6 +94,8 @@ def _consumer(consumer: Consumer, attachment: Attachment) -> dict[str, Any]:
     lost, unread = attachment.lost(), attachment.unread()
     return {
         "name": consumer.name,
+        "program": consumer.program and consumer.program.name,
+        "discarded": attachment.discarded(),
         "role": consumer.role,
         "state": consumer.state,
         "shard": consumer.lanes[0].shard if consumer.role in ("consumer", "observer") else None,

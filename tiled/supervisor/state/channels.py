@@ -5,10 +5,11 @@ Each decision returns a `Change` or raises a refusal, and leaves the state as it
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
+from tiled.abi.protocol import Program
 from tiled.config import Config
 from tiled.config.consistency import check_channels, check_totals, ports_counted
 from tiled.config.groups import groups
@@ -17,6 +18,8 @@ from tiled.errors import BadKeys, ChannelClosed, ConfigError, InUse
 from tiled.supervisor.state import consumers
 from tiled.supervisor.state.access import Access, Credentials
 from tiled.supervisor.state.model import Change, Consumer, Lane, OpenChannel, State
+
+AMENDABLE: Final = frozenset({"groups", "ttl", "multicast_ttl", "multicast_loop"})
 
 
 def first_lanes(channel: OpenChannel) -> list[Lane]:
@@ -65,14 +68,19 @@ def _check_ports(state: State, channel: OpenChannel, user: Credentials, had: int
 
 
 def bind(
-    state: State, channel: OpenChannel, keys: dict[str, Any], user: Credentials, now: int
+    state: State,
+    channel: OpenChannel,
+    keys: dict[str, Any],
+    user: Credentials,
+    now: int,
+    program: Program | None = None,
 ) -> Change:
     config = channel.config
     check_bound(state, channel, user)
     settled = {"name": config.name, "ports": list(config.ports) or None, "depth": config.depth}
     again = keys | settled | {"max_datagram": config.max_datagram}  # opens the very same one
     lanes = first_lanes(channel)
-    owner = Consumer(channel, "consumer", user, (lanes[0],), now, bound=again)
+    owner = Consumer(channel, "consumer", user, (lanes[0],), now, bound=again, program=program)
     change = Change([channel], lanes, [owner])
     consumers.check_quotas(state, change)
     return change
@@ -112,6 +120,12 @@ def keys_after(state: State, owner: Consumer, written: Any, *, join: bool) -> di
     tables = [{k: v for k, v in msgspec.structs.asdict(each).items() if v} for each in after]
     unicast = state.channels[owner.channel.config.name].config.takes_unicast
     return keys | {"groups": tables, "unicast": unicast}
+
+
+def amended(owner: Consumer, keys: dict[str, Any]) -> dict[str, Any]:
+    if fixed := keys.keys() - AMENDABLE:
+        raise ConfigError(f"{min(fixed)!r} of an open channel cannot change. Bind another.")
+    return (owner.bound or {}) | keys
 
 
 def regroup(state: State, owner: Consumer, new: OpenChannel, keys: dict[str, Any]) -> Change:

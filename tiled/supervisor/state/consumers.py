@@ -12,6 +12,7 @@ from tiled.abi.protocol import Attach
 from tiled.config import values
 from tiled.errors import AccessDenied, ConfigError, InUse, UnknownChannel
 from tiled.shm.mapping import mib
+from tiled.supervisor.state import programs
 from tiled.supervisor.state.access import Access, Credentials
 from tiled.supervisor.state.model import Change, Consumer, Lane, LaneKind, OpenChannel, State
 from tiled.worker.commands import TAP
@@ -144,7 +145,10 @@ def _namesake(holders: list[Consumer], request: Attach, user: Credentials) -> Co
 def _hold(state: State, new: Consumer, request: Attach) -> Change:
     """Give `new` its namesake's place, else the first lane, else a lane of its own."""
     channel, user = new.channel, new.user
-    shard, limit = _shard(channel, request), channel.config.max_consumers
+    shard = (
+        programs.shard_for(state, channel, new.program) if new.program else _shard(channel, request)
+    )
+    limit = channel.config.max_consumers
     holders = state.holders.of((channel.id, shard))
     earlier = _namesake(holders, request, user)
     if earlier and _may_read(state, state.access, earlier.lanes[0], user):
@@ -175,7 +179,9 @@ def _hold(state: State, new: Consumer, request: Attach) -> Change:
 def attach(state: State, request: Attach, user: Credentials, now: int) -> Change:
     channel = _find(state, request.channel, user)
     _check_name(request)
-    new = Consumer(channel, request.role, user, (), now, request.name)
+    new = Consumer(
+        channel, request.role, user, (), now, request.name, program=request.program or None
+    )
     if request.role == "consumer":
         change = _hold(state, new, request)
     else:

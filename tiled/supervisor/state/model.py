@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final, Literal, TypeVar
 
 from tiled.abi import layout
-from tiled.abi.protocol import Role
+from tiled.abi.protocol import Program, Role
 from tiled.config import ChannelConfig
 from tiled.config.consistency import ports_counted
 from tiled.shm import rings
@@ -73,6 +73,7 @@ class Consumer:
     bound: dict[str, Any] | None = None  # the keys of the channel that it opened, if it did
     state: Literal["attached", "returning", "away"] = "attached"
     succeeds: str | None = None  # the id of the one with its name, whose place it took
+    program: Program | None = None
     id: str = field(default_factory=new_id)
 
     @property

@@ -20,6 +20,8 @@
 #define TILED_SEND_OVERRUN (65792)
 #define TILED_SEND_HAS_TOS (0x80000000)
 #define TILED_SEND_TOS_SHIFT (23)
+#define TILED_PORT_UNREACHABLE (7)
+#define TILED_PATH_MTU (8)
 #define TILED_PROTOCOL_VERSION (1)
 #define TILED_FDS_AT_ONCE (200)
 #define TILED_MAX_TILES (64)
@@ -89,7 +91,8 @@ struct tiled_account_tile {
 struct tiled_desk {
     struct tiled_header header;
     int64_t asleep;
-    uint8_t pad72[56];
+    int64_t discarded;
+    uint8_t pad80[48];
 };
 
 struct tiled_desk_tile {

@@ -261,9 +261,8 @@ static inline int tiled_tile_for(const tiled_view *view, const tiled_address *to
     return (int)first->first_sibling + (int)(tiled_flow_hash(to) * (uint64_t)first->siblings >> 32);
 }
 
-/* Returns whether there was room. No tile sees it before tiled_announce. */
-static inline int tiled_put(struct tiled_state *state, const void *payload, size_t length,
-                            const tiled_address *to) {
+/* Where to write the payload; NULL if there is no room. No tile sees it before tiled_announce. */
+static inline void *tiled_claim(struct tiled_state *state, size_t length, const tiled_address *to) {
     tiled_view *view = state->view;
     int index = tiled_tile_for(view, to);
     tiled_writer *writer = &view->writers[index];
@@ -272,15 +271,22 @@ static inline int tiled_put(struct tiled_state *state, const void *payload, size
     if (end > writer->limit) {
         /* Pairs with the tile's release store: it has finished reading those bytes. */
         int64_t tail = TILED_LOAD(writer->account->send_tail, ACQUIRE);
-        if (end > (writer->limit = tail + view->account->send_ring_size)) return 0;
+        if (end > (writer->limit = tail + view->account->send_ring_size)) return NULL;
     }
     /* Up to `length`, a record has the layout of an address. */
     memcpy(record, to, offsetof(struct tiled_record, length));
     record->length = (int64_t)length;
-    if (length) memcpy(record + 1, payload, length);
     writer->head = end;
     state->unannounced |= (uint64_t)1 << index;
-    return 1;
+    return record + 1;
+}
+
+/* Returns whether there was room. */
+static inline int tiled_put(struct tiled_state *state, const void *payload, size_t length,
+                            const tiled_address *to) {
+    void *room = tiled_claim(state, length, to);
+    if (room && length) memcpy(room, payload, length);
+    return room != NULL;
 }
 
 /* Shows the tiles what was written, and rings for those that have stopped looking. */

@@ -149,33 +149,53 @@ static inline int tiled_view_map(tiled_channel *channel, tiled_view *view, tiled
     return 0;
 }
 
-/* `request` lacks its closing brace, and has room for more. `earlier` is a view to resume. */
+/* Of a daemon's `attached`. It takes over `link`, and what it needs of `reply`. */
+static inline int tiled_view_make(tiled_channel *channel, int link, tiled_message *reply,
+                                  tiled_view **made) {
+    tiled_view *view = (tiled_view *)calloc(1, sizeof *view);
+    const char *ports = tiled_json_find(reply->json, "ports");
+    int result;
+    if (!view) {
+        close(link);
+        return tiled_fail(channel, ENOMEM, "out of memory");
+    }
+    view->link = link;
+    view->account_fd = view->desk_fd = -1;
+    if ((result = tiled_view_map(channel, view, reply))) {
+        tiled_view_free(view);
+        return result;
+    }
+    tiled_json_text(reply->json, "account", view->id, sizeof view->id);
+    view->is_resumed = *tiled_json_find(reply->json, "resumed") == 't';
+    channel->port = (uint16_t)strtol(ports + (*ports == '['), NULL, 10);
+    channel->max_datagram = view->account->max_datagram;
+    view->reply = reply->json;
+    reply->json = NULL;
+    *made = view;
+    return 0;
+}
+
+/* Returns the link. `request` lacks its closing brace, and has room for more. `earlier` is a view
+ * to resume. The caller frees `reply`, whatever this returns. */
+static inline int tiled_ask_to_attach(tiled_channel *channel, char *folder, char *request,
+                                      const tiled_view *earlier, tiled_message *reply) {
+    char *end = request + strlen(request);
+    int result, link = tiled_connect(channel, folder);
+    memset(reply, 0, sizeof *reply);
+    if (link < 0) return link;
+    strcpy(tiled_json_quote(end + sprintf(end, ",\"resume\":"), earlier ? earlier->id : NULL), "}");
+    result = tiled_ask(channel, link, request, earlier ? earlier->desk_fd : -1, reply, "attached");
+    *end = 0;
+    if (result) close(link);
+    return result ? result : link;
+}
+
 static inline int tiled_view_open(tiled_channel *channel, char *folder, char *request,
                                   const tiled_view *earlier, tiled_view **opened) {
-    tiled_view *view = (tiled_view *)calloc(1, sizeof *view);
-    char *end = request + strlen(request);
     tiled_message reply;
-    int result;
-    if (!view) return tiled_fail(channel, ENOMEM, "out of memory");
-    view->account_fd = view->desk_fd = -1;
-    memset(&reply, 0, sizeof reply);
-    strcpy(tiled_json_quote(end + sprintf(end, ",\"resume\":"), earlier ? earlier->id : NULL), "}");
-    if ((result = view->link = tiled_connect(channel, folder)) >= 0)
-        result = tiled_ask(channel, view->link, request, earlier ? earlier->desk_fd : -1, &reply,
-                           "attached");
-    *end = 0;
-    if (!result && !(result = tiled_view_map(channel, view, &reply))) {
-        const char *ports = tiled_json_find(reply.json, "ports");
-        tiled_json_text(reply.json, "account", view->id, sizeof view->id);
-        view->is_resumed = *tiled_json_find(reply.json, "resumed") == 't';
-        channel->port = (uint16_t)strtol(ports + (*ports == '['), NULL, 10);
-        channel->max_datagram = view->account->max_datagram;
-        view->reply = reply.json;
-        reply.json = NULL;
-        *opened = view;
-    }
+    int result = tiled_ask_to_attach(channel, folder, request, earlier, &reply);
+    if (result >= 0) result = tiled_view_make(channel, result, &reply, opened);
     tiled_message_free(&reply);
-    if (result) tiled_view_free(view);
     return result;
 }
 

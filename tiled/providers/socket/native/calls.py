@@ -179,12 +179,12 @@ def add_message(
     name.port, name.high, name.low, name.scope = port, to[0], to[1], scope
     if is_ipv4(to[0], to[1]):
         name.family, name.ipv4, message.name_length = AF_INET, unmapped(to[1]), 16
-        if source[1]:
+        if source[1] | scope:
             info = m.PacketInfo4.at(_add_control(message, m.SOL_IP, m.IP_PKTINFO, 12))
-            info.interface, info.local, info.destination = 0, unmapped(source[1]), 0
+            info.interface, info.local, info.destination = scope, unmapped(source[1]), 0
     else:
         name.family, name.ipv4, message.name_length = AF_INET6, 0, 28
-        if source[0] | source[1]:
+        if source[0] | source[1] | scope:
             info6 = m.PacketInfo6.at(_add_control(message, m.SOL_IPV6, m.IPV6_PKTINFO, 20))
             info6.high, info6.low, info6.interface = source[0], source[1], scope
 

@@ -1,0 +1,37 @@
+/* A program that knows nothing of tiled. For each line on its input it prints nanoseconds of CPU:
+ *
+ *   recvfrom N   for each of N datagrams that wait on port 9000
+ *   other N      for each of N reads of a descriptor that is no socket
+ */
+#include <arpa/inet.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+static double cpu_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &now);
+    return now.tv_sec * 1e9 + now.tv_nsec;
+}
+
+int main(void) {
+    struct sockaddr_in name = {AF_INET, htons(9000), {0}, {0}};
+    int fd = socket(AF_INET, SOCK_DGRAM, 0), zero = open("/dev/zero", O_RDONLY), count;
+    char word[16], buffer[2048];
+    setsockopt(fd, SOL_SOCKET, SO_RCVBUFFORCE, &(int){64 << 20}, sizeof(int));
+    if (bind(fd, (struct sockaddr *)&name, sizeof name)) return 1;
+    for (puts("ready"); !fflush(stdout) && scanf("%15s %d", word, &count) == 2;) {
+        int is_other = !strcmp(word, "other");
+        double began = cpu_ns();
+        for (int left = count; left; left--) {
+            socklen_t length = sizeof name;
+            ssize_t got = is_other ? read(zero, buffer, 1)
+                                   : recvfrom(fd, buffer, sizeof buffer, 0, (void *)&name, &length);
+            if (got <= 0) return 1;
+        }
+        printf("%f\n", (cpu_ns() - began) / count);
+    }
+    return 0;
+}

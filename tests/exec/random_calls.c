@@ -1,0 +1,431 @@
+/* random_calls SEED COUNT: makes random socket calls on loopback, and prints every result.
+ * Its peers are made by number, so that they are the kernel's under `tiled exec` too. */
+#define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <netinet/udp.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define ONE_OF(...) ((const long[]){__VA_ARGS__}[pick(COUNT(((long[]){__VA_ARGS__})))])
+#define PLACES 4
+#define CONFIGURED 9000
+#define FIRST_EPHEMERAL 32768
+
+typedef struct {
+    union {
+        struct sockaddr any;
+        struct sockaddr_in four;
+        struct sockaddr_in6 six;
+        struct sockaddr_storage room;
+    };
+    socklen_t length;
+} Name;
+
+static struct {
+    int fd, family, waiting;
+} sockets[PLACES];
+static const char *const PEER_HOSTS[] = {"127.0.0.1", "127.0.0.2", "::1"};
+static int own_port = 9100, peers[3], fence, fence_peer;
+static uint64_t state;
+static char payload[70000], got[3][70000];
+
+static unsigned pick(unsigned below) {
+    state = state * 6364136223846793005u + 1442695040888963407u;
+    return (unsigned)(state >> 33) % below;
+}
+
+static Name named(int family, const char *host, int port) {
+    char mapped[64];
+    Name name = {.length = family == AF_INET ? sizeof name.four : sizeof name.six};
+    name.any.sa_family = family;
+    name.four.sin_port = htons(port);
+    snprintf(mapped, sizeof mapped, "%s%s", strchr(host, ':') ? "" : "::ffff:", host);
+    if (family == AF_INET)
+        inet_pton(AF_INET, host, &name.four.sin_addr);
+    else
+        inet_pton(AF_INET6, mapped, &name.six.sin6_addr);
+    return name;
+}
+
+static int family_of(const char *host) { return strchr(host, ':') ? AF_INET6 : AF_INET; }
+
+static long show(const char *call, long result) {
+    printf(result < 0 ? "\n%s: %m" : "\n%s: %ld", call, result);
+    return result;
+}
+
+static void show_bytes(const void *bytes, size_t length) {
+    uint32_t sum = 0;
+    for (size_t at = 0; at < length; at++) sum = sum * 31 + ((const uint8_t *)bytes)[at];
+    printf(" #%x", sum);
+}
+
+static void show_name(Name name) {
+    char text[64] = "";
+    int port = ntohs(name.four.sin_port), is_six = name.any.sa_family == AF_INET6;
+    inet_ntop(is_six ? AF_INET6 : AF_INET,
+              is_six ? (void *)&name.six.sin6_addr : &name.four.sin_addr, text, sizeof text);
+    printf(" [%u %d %s %d]", name.length, name.any.sa_family, text,
+           port >= FIRST_EPHEMERAL ? -1 : port);
+}
+
+static void show_controls(struct msghdr *message) {
+    printf(" flags %x controls %zu", message->msg_flags, message->msg_controllen);
+    for (struct cmsghdr *each = CMSG_FIRSTHDR(message); each; each = CMSG_NXTHDR(message, each)) {
+        size_t length = each->cmsg_len - CMSG_LEN(0);
+        int has_port = each->cmsg_type == IP_ORIGDSTADDR || each->cmsg_type == IPV6_ORIGDSTADDR;
+        printf(" (%d %d %zu", each->cmsg_level, each->cmsg_type, length);
+        if (has_port && length >= 4) CMSG_DATA(each)[2] = CMSG_DATA(each)[3] = 0;
+        if (each->cmsg_level != SOL_SOCKET) show_bytes(CMSG_DATA(each), length); /* not the time */
+        printf(")");
+    }
+}
+
+/* A channel delivers a moment after the call. Once these have gone round, so has all before. */
+static void let_it_arrive(void) {
+    Name to = named(AF_INET, "127.0.0.1", 7100);
+    for (int round = 0; round < 3; round++) {
+        struct pollfd ready = {fence, POLLIN, 0};
+        if (sendto(fence_peer, "", 0, 0, &to.any, to.length) || poll(&ready, 1, 20000) != 1 ||
+            recv(fence, NULL, 0, 0) || send(fence, "", 0, 0) || recv(fence_peer, NULL, 0, 0))
+            exit(3);
+    }
+}
+
+static void read_peers(void) {
+    let_it_arrive();
+    for (size_t peer = 0; peer < COUNT(peers); peer++) {
+        for (;;) {
+            _Alignas(struct cmsghdr) char controls[64];
+            struct iovec piece = {got[0], sizeof got[0]};
+            Name from = {0};
+            struct msghdr message = {&from,    sizeof from.room, &piece, 1,
+                                     controls, sizeof controls,  0};
+            ssize_t length = recvmsg(peers[peer], &message, MSG_DONTWAIT);
+            if (length < 0) break;
+            printf("\n  peer %zu got %zd", peer, length);
+            show_bytes(got[0], length);
+            from.length = message.msg_namelen;
+            show_name(from);
+            show_controls(&message);
+        }
+    }
+}
+
+static void from_a_peer(int place) {
+    Name at = {.length = sizeof at.room};
+    int peer = pick(3), tos = ONE_OF(0, 0x2e), size = ONE_OF(0, 1, 17, 300, 1400),
+        count = 1 + pick(3);
+    int offset = pick(100), is_second = pick(4) == 0;
+    if (getsockname(sockets[place].fd, &at.any, &at.length) || !at.four.sin_port) return;
+    if ((sockets[0].waiting += count) > 60) return; /* what would overflow a kernel socket */
+    at = named(family_of(PEER_HOSTS[peer]),
+               peer == 2   ? "::1"
+               : is_second ? "127.0.0.2"
+                           : "127.0.0.1",
+               ntohs(at.four.sin_port));
+    setsockopt(peers[peer], peer == 2 ? IPPROTO_IPV6 : IPPROTO_IP, peer == 2 ? IPV6_TCLASS : IP_TOS,
+               &tos, sizeof tos);
+    printf("\npeer %d sends %d of %d", peer, count, size);
+    show_name(at);
+    while (count--) sendto(peers[peer], payload + offset + count, size, 0, &at.any, at.length);
+    let_it_arrive();
+}
+
+static Name a_destination(int family) {
+    int peer = pick(family == AF_INET ? 2 : 3);
+    Name name = named(family, PEER_HOSTS[peer], 7001 + peer);
+    switch (pick(24)) {
+    case 0:
+        return named(family, family == AF_INET ? "198.51.100.1" : "2001:db8:9::1", 7001);
+    case 1:
+        return named(family, "127.255.255.255", 7999);
+    case 2:
+        return named(family == AF_INET ? AF_INET6 : AF_INET, "127.0.0.1", 7001);
+    case 3:
+        name.length = ONE_OF(1, 8, 15, 23, 128, 129);
+        break;
+    case 4:
+        name.any.sa_family = AF_UNIX;
+        break;
+    }
+    return name;
+}
+
+static void send_something(int fd, int family) {
+    _Alignas(struct cmsghdr) char controls[128] = {0};
+    size_t size = pick(20) ? ONE_OF(0, 1, 100, 1200) : 70000, first = pick(size + 1);
+    struct iovec pieces[] = {
+        {payload, first}, {NULL, 0}, {payload + 7, size - first - (size - first > 7) * 7}};
+    Name to = a_destination(family);
+    struct mmsghdr many[2] = {{{pick(3) ? &to : NULL, to.length, pieces, 3, controls, 0, 0}, 0}};
+    struct msghdr *message = &many[0].msg_hdr;
+    struct cmsghdr *control = (struct cmsghdr *)controls;
+    int kind = pick(8), flags = ONE_OF(0, 0, MSG_DONTWAIT, MSG_NOSIGNAL, MSG_CONFIRM);
+    struct in_pktinfo info = {0, {htonl(INADDR_LOOPBACK)}, {0}};
+    if (!pick(40)) to.four.sin_port = 0;
+    if (kind == 0) *control = (struct cmsghdr){CMSG_LEN(ONE_OF(4, 4, 2)), IPPROTO_IP, IP_TOS};
+    if (kind == 1) *control = (struct cmsghdr){CMSG_LEN(4), IPPROTO_IPV6, IPV6_TCLASS};
+    if (kind == 2) *control = (struct cmsghdr){CMSG_LEN(2), IPPROTO_UDP, UDP_SEGMENT};
+    if (kind == 3) *control = (struct cmsghdr){ONE_OF(3, 4000), IPPROTO_IP, IP_TOS};
+    if (kind < 4) memcpy(CMSG_DATA(control), &(int){ONE_OF(0x48, 0x49, 0x48, 300)}, 4);
+    if (kind < 4) message->msg_controllen = CMSG_SPACE(4);
+    if (kind == 4 && family == AF_INET) {
+        Name at = {.length = sizeof at.room};
+        getsockname(fd, &at.any, &at.length);
+        if (at.four.sin_addr.s_addr) info.ipi_spec_dst = at.four.sin_addr;
+        *control = (struct cmsghdr){CMSG_LEN(sizeof info), IPPROTO_IP, IP_PKTINFO};
+        memcpy(CMSG_DATA(control), &info, sizeof info);
+        message->msg_controllen = CMSG_SPACE(sizeof info);
+    }
+    many[1] = many[0];
+    printf("\nto");
+    show_name(to);
+    printf(" %zu bytes, ancillary %d", size, kind);
+    switch (pick(8)) {
+    case 0:
+        show("send", send(fd, payload, size, flags));
+        break;
+    case 1:
+        show("write", write(fd, payload, size));
+        break;
+    case 2:
+        show("writev", writev(fd, pieces, 3));
+        break;
+    case 3:
+    case 4:
+        show("sendto", sendto(fd, payload, size, flags, &to.any, to.length));
+        break;
+    case 5:
+    case 6:
+        show("sendmsg", sendmsg(fd, message, flags));
+        break;
+    case 7:
+        if (show("sendmmsg", sendmmsg(fd, many, 2, flags)) > 0) printf(" %u", many[0].msg_len);
+    }
+    read_peers();
+}
+
+static void receive_something(int fd) {
+    _Alignas(struct cmsghdr) char controls[3][256] = {{0}};
+    int flags = ONE_OF(0, 0, 0, MSG_PEEK, MSG_TRUNC, MSG_PEEK | MSG_TRUNC) | MSG_DONTWAIT,
+        may_read = fcntl(fd, F_GETFL) & O_NONBLOCK;
+    size_t room = ONE_OF(0, 10, 2000, 2000), first = pick(room + 1);
+    struct iovec pieces[3][2];
+    struct mmsghdr many[3];
+    Name from[3] = {{.length = ONE_OF(0, 1, 128, 128, 128)}};
+    long result = -1;
+    for (int index = 0; index < 3; index++) {
+        pieces[index][0] = (struct iovec){got[index], first};
+        pieces[index][1] = (struct iovec){got[index] + first, room - first};
+        many[index].msg_hdr = (struct msghdr){&from[index],
+                                              from[0].length,
+                                              pieces[index],
+                                              2,
+                                              controls[index],
+                                              ONE_OF(0, 18, 40, 256, 256),
+                                              0};
+        memset(got[index], 0, 2000);
+    }
+    printf("\nroom %zu, flags %x", room, flags);
+    switch (pick(8)) {
+    case 0:
+        show("recv", recv(fd, got[0], room, flags));
+        break;
+    case 1:
+        if (may_read) show("read", read(fd, got[0], room));
+        break;
+    case 2:
+        if (may_read) show("readv", readv(fd, pieces[0], 2));
+        break;
+    case 3:
+        if (show("recvfrom", recvfrom(fd, got[0], room, flags, &from[0].any, &from[0].length)) >= 0)
+            show_name(from[0]);
+        break;
+    case 4:
+    case 5:
+        result = show("recvmsg", recvmsg(fd, &many[0].msg_hdr, flags)) >= 0;
+        break;
+    case 6:
+        result = show("recvmmsg", recvmmsg(fd, many, 3, flags, NULL));
+        for (int index = 0; index < result; index++) printf(" %u", many[index].msg_len);
+        break;
+    case 7:
+        if (!pick(4))
+            show("recv to nowhere",
+                 syscall(SYS_getpid) ? recv(fd, (void *)(uintptr_t)pick(1), 10, flags) : 0);
+    }
+    for (int index = 0; index < 3; index++) show_bytes(got[index], 2000);
+    for (int index = 0; index < result; index++) {
+        from[index].length = many[index].msg_hdr.msg_namelen;
+        show_name(from[index]);
+        show_controls(&many[index].msg_hdr);
+    }
+}
+
+static void use_an_option(int fd) {
+    static const int OPTIONS[][2] = {{SOL_SOCKET, SO_REUSEADDR},
+                                     {SOL_SOCKET, SO_TIMESTAMP},
+                                     {SOL_SOCKET, SO_TIMESTAMPNS},
+                                     {SOL_SOCKET, SO_ERROR},
+                                     {SOL_SOCKET, SO_TYPE},
+
+                                     {SOL_SOCKET, 9999},
+                                     {IPPROTO_IP, IP_PKTINFO},
+                                     {IPPROTO_IP, IP_RECVTOS},
+                                     {IPPROTO_IP, IP_RECVTTL},
+                                     {IPPROTO_IP, IP_TOS},
+
+                                     {IPPROTO_IP, IP_RECVORIGDSTADDR},
+                                     {IPPROTO_IPV6, IPV6_RECVPKTINFO},
+                                     {IPPROTO_IPV6, IPV6_RECVTCLASS},
+                                     {IPPROTO_IPV6, IPV6_TCLASS},
+                                     {IPPROTO_IPV6, IPV6_RECVHOPLIMIT},
+                                     {IPPROTO_IPV6, IPV6_V6ONLY},
+                                     {IPPROTO_UDP, UDP_SEGMENT}};
+    const int *option = OPTIONS[pick(COUNT(OPTIONS))];
+    int value = option[0] == IPPROTO_UDP ? ONE_OF(0, 500, -1) : ONE_OF(0, 1, 1, 1, 32);
+    socklen_t length = ONE_OF(4, 4, 4, 4, 1, 0);
+    if (option[1] == IP_PKTINFO ||
+        option[1] == IPV6_RECVPKTINFO) /* the kernel notes it on arrival */
+        while (recv(fd, NULL, 0, MSG_DONTWAIT) >= 0) continue;
+    printf("\noption %d %d, %d in %u", option[0], option[1], value, length);
+    if (pick(3))
+        show("setsockopt", setsockopt(fd, option[0], option[1], &value, length));
+    else if (!show("getsockopt", getsockopt(fd, option[0], option[1], &value, &length)))
+        printf(" %d %u", value, length);
+}
+
+static void bind_somewhere(int place) {
+    static const char *const HOSTS[] = {
+        "0.0.0.0", "0.0.0.0", "127.0.0.1", "127.0.0.2", "198.51.100.1", "::", "::", "::", "::1"};
+    int fd = sockets[place].fd, family = sockets[place].family;
+    Name name = named(family, HOSTS[pick(family == AF_INET ? 5 : 9)],
+                      ONE_OF(CONFIGURED, CONFIGURED, own_port++, 0));
+    if (!pick(12)) name.length = ONE_OF(0, 8, 200);
+    if (pick(2)) setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    show("bind", bind(fd, &name.any, name.length));
+    show_name(name);
+}
+
+static void look(int fd) {
+    struct epoll_event event = {EPOLLIN | EPOLLOUT, {0}};
+    struct pollfd polled = {fd, POLLIN | POLLOUT, 0};
+    Name name = {.length = ONE_OF(128, 128, 128, 2)};
+    int value, poller;
+    fd_set readable;
+    switch (pick(6)) {
+    case 0:
+        show("poll", poll(&polled, 1, 0));
+        printf(" %x", polled.revents);
+        break;
+    case 1:
+        FD_ZERO(&readable);
+        FD_SET(fd, &readable);
+        show("select", select(fd + 1, &readable, NULL, NULL, &(struct timeval){0, 0}));
+        break;
+    case 2:
+        epoll_ctl(poller = epoll_create1(0), EPOLL_CTL_ADD, fd, &event);
+        show("epoll", epoll_wait(poller, &event, 1, 0));
+        printf(" %x", event.events);
+        close(poller);
+        break;
+    case 3:
+        if (!show("FIONREAD", ioctl(fd, FIONREAD, &value))) printf(" %d", value);
+        break;
+    case 4:
+        if (!show("getsockname", getsockname(fd, &name.any, &name.length))) show_name(name);
+        break;
+    case 5:
+        if (!show("getpeername", getpeername(fd, &name.any, &name.length))) show_name(name);
+    }
+}
+
+static void step(void) {
+    int place = pick(PLACES), other = pick(PLACES), kind = pick(100), fd = sockets[place].fd;
+    Name name = a_destination(sockets[place].family), at = {.length = sizeof at.room};
+    printf("\n-- %d", place);
+    if (fd < 0) {
+        sockets[place].family = ONE_OF(AF_INET, AF_INET6);
+        sockets[place].fd = socket(sockets[place].family, SOCK_DGRAM | ONE_OF(0, SOCK_NONBLOCK), 0);
+        show("socket", sockets[place].fd);
+        if (sockets[place].family == AF_INET6 && !pick(3))
+            show("v6only",
+                 setsockopt(sockets[place].fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){1}, sizeof(int)));
+        if (pick(4)) bind_somewhere(place);
+    } else if (kind < 3) {
+        show("close", close(fd));
+        sockets[place].fd = -1;
+        sockets[0].waiting /= 2;
+    } else if (kind < 4 && sockets[other].fd >= 0) {
+        show("dup2", dup2(fd, sockets[other].fd));
+        sockets[other].family = sockets[place].family;
+    } else if (kind < 6) {
+        sockets[place].fd = show("dup", pick(2) ? dup(fd) : fcntl(fd, F_DUPFD_CLOEXEC, 0));
+        close(fd);
+    } else if (kind < 8) {
+        bind_somewhere(place);
+    } else if (kind < 12) { /* from IPv6 to IPv4 or back, the kernel keeps half of the old */
+        if (sockets[place].family == AF_INET6 && !getpeername(fd, &at.any, &at.length)) return;
+        for (other = 0; other < PLACES; other++) /* between two like that, the CPU decides */
+            if (!getpeername(sockets[other].fd, &at.any, &at.length) &&
+                at.four.sin_port == name.four.sin_port)
+                return;
+        show("connect", connect(fd, &name.any, name.length));
+        show_name(name);
+    } else if (kind < 14) { /* the kernel takes away a port that it chose, and keeps an IPv6 peer */
+        if (!getsockname(fd, &at.any, &at.length) && ntohs(at.four.sin_port) < FIRST_EPHEMERAL &&
+            at.any.sa_family == AF_INET)
+            show("disconnect",
+                 connect(fd, &(struct sockaddr){AF_UNSPEC, {0}}, sizeof(struct sockaddr)));
+        setsockopt(fd, SOL_SOCKET, SO_INCOMING_CPU, &(int){-1}, sizeof(int)); /* it breaks ties */
+    } else if (kind < 15) {
+        if (!pick(3)) show("shutdown", shutdown(fd, ONE_OF(SHUT_RD, SHUT_WR, 7)));
+    } else if (kind < 28) {
+        use_an_option(fd);
+    } else if (kind < 42) {
+        look(fd);
+    } else if (kind < 58) {
+        from_a_peer(place);
+    } else if (kind < 74) {
+        send_something(fd, sockets[place].family);
+    } else {
+        receive_something(fd);
+        sockets[0].waiting -= sockets[0].waiting > 0 && pick(2);
+    }
+}
+
+static int kernel_socket(const char *host, int port) {
+    Name name = named(family_of(host), host, port);
+    int fd = syscall(SYS_socket, family_of(host), SOCK_DGRAM, 0),
+        is_six = family_of(host) == AF_INET6;
+    setsockopt(fd, is_six ? IPPROTO_IPV6 : IPPROTO_IP, is_six ? IPV6_RECVTCLASS : IP_RECVTOS,
+               &(int){1}, sizeof(int));
+    if (bind(fd, &name.any, name.length)) exit(2);
+    return fd;
+}
+
+int main(int count, char **words) {
+    Name at = named(AF_INET, "127.0.0.1", 7100), to = named(AF_INET, "127.0.0.1", 7101);
+    if (count != 3) return 2;
+    state = strtoull(words[1], NULL, 10);
+    for (size_t index = 0; index < sizeof payload; index++) payload[index] = (char)pick(256);
+    for (int index = 0; index < 3; index++)
+        peers[index] = kernel_socket(PEER_HOSTS[index], 7001 + index);
+    fence_peer = kernel_socket("127.0.0.1", 7101);
+    fence = socket(AF_INET, SOCK_DGRAM, 0);
+    if (bind(fence, &at.any, at.length) || connect(fence, &to.any, to.length)) return 2;
+    for (int place = 0; place < PLACES; place++) sockets[place].fd = -1;
+    for (int left = atoi(words[2]); left; left--) step();
+    return puts("") < 0;
+}

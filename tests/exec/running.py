@@ -1,0 +1,41 @@
+"""Programs under `tiled exec`."""
+
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+
+from tests.support.daemon import TILED
+from tests.support.programs import Program
+
+
+def under(daemon, *command, options=(), environment=None, **more):
+    """Run it to its end."""
+    words = *TILED, "exec", *options, "--", *command
+    return daemon.host.run(*words, env=daemon.environment | (environment or {}), **more)
+
+
+@contextmanager
+def started(daemon, *command, options=(), **more):
+    """It is killed at the end."""
+    words = *TILED, "exec", *options, "--", *map(str, command)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with daemon.host.entered():
+        process = Program(words, env=daemon.environment, **pipes | more)
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def python(source):
+    """The command for a program that knows nothing of tiled."""
+    start = "import errno, os, struct, sys, time\nfrom socket import *\n"
+    return sys.executable, "-u", "-c", start + textwrap.dedent(source)
+
+
+def programs_of(daemon):
+    """By channel."""
+    channels = daemon.status()["channels"]
+    return {each["name"]: [one["program"] for one in each["consumers"]] for each in channels}

@@ -1,0 +1,288 @@
+"""What `tiled exec` takes, what it leaves, and what it says."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from tests.exec.running import programs_of, python, started, under
+from tests.support.daemon import PORT, prepared, running
+from tests.support.needs import need_tool
+from tests.support.netns import Namespace
+from tests.support.providers import FAST, PROVIDERS, rig_for
+from tests.support.rig import HOST, PEER
+from tests.support.waiting import wait_until
+
+HOST4, PEER4, GROUP = HOST[socket.AF_INET], PEER[socket.AF_INET], "239.1.1.1"
+NOBODY = "os.setgroups([]); os.setgid(65534); os.setuid(65534)\n"
+UDP = "s = socket(AF_INET, SOCK_DGRAM)\n"
+ECHO = "print('ready')\nwhile True:\n    data, peer = s.recvfrom(99); s.sendto(data, peer)\n"
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    with Namespace() as host, running(host) as made:
+        yield made
+
+
+def errno_of(call):
+    return f"try: {call}\nexcept OSError as error: print(errno.errorcode[error.errno])\n"
+
+
+def test_with_no_daemon_the_program_is_not_started(tmp_path):
+    with Namespace() as host, prepared(host) as absent:
+        done = under(absent, "touch", tmp_path / "ran", check=False)
+    assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert "no tiled daemon is running" in done.stderr
+
+
+def test_with_no_compiler_it_says_what_to_install(daemon):
+    done = under(daemon, "true", environment={"CC": "no-such-cc"}, check=False)
+    assert done.returncode == 1
+    assert "no compiler 'no-such-cc'" in done.stderr and "apt install gcc" in done.stderr
+
+
+def test_the_program_gets_its_arguments_signals_and_status(daemon):
+    script = 'printf "%s|" "$@"; grep SigIgn /proc/self/status; exit 7'
+    done = under(daemon, "sh", "-c", script, "sh", "--help", "-v", "a b", "--", check=False)
+    assert done.returncode == 7 and done.stdout.startswith("--help|-v|a b|--|")
+    assert not int(done.stdout.split()[-1], 16) >> (signal.SIGPIPE - 1) & 1
+    assert under(daemon, "no-such-program", check=False).returncode == 127
+    assert under(daemon, "/etc/passwd", check=False).returncode == 126
+    assert "give a program" in daemon.command("exec", check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "said"),
+    [
+        ("", ["-static"], "is linked statically"),
+        ('__attribute__((section(".go.buildinfo"))) char marker[] = "Go";', [], "is a Go program"),
+    ],
+    ids=["static", "Go"],
+)
+def test_it_warns_of_programs_that_it_cannot_reach(daemon, tmp_path, source, flags, said):
+    command = need_tool("gcc"), "-xc", "-", *flags, "-o", tmp_path / "program"
+    subprocess.run(command, input=f"{source} int main(void) {{}}", text=True, check=True)
+    assert said in under(daemon, tmp_path / "program").stderr
+    assert under(daemon, "true").stderr == ""
+
+
+def test_verbose_says_what_was_taken_and_why_not(daemon):
+    source = UDP + "s.bind(('', 9000))\nt = socket(AF_INET6, SOCK_DGRAM)\n"
+    source += "t.setsockopt(SOL_SOCKET, SO_MARK, 5); t.bind(('::1', 9100))\n"
+    source += NOBODY + UDP + "s.bind(('', 9200)); socket().bind(('', 9300))"
+    lines = under(daemon, *python(source), options=["--verbose"]).stderr.splitlines()
+    assert lines[0] == "tiled exec: socket 3 at 0.0.0.0:9000 is on the channel 'test'"
+    assert "[::1]:9100 stays with the kernel: a channel cannot do what option 36" in lines[1]
+    assert "9200 stays with the kernel: user 65534 may not open channels" in lines[2]
+    assert len(lines) == 3
+    assert under(daemon, *python(source)).stderr.splitlines() == lines[1:2]
+
+
+def test_an_unprivileged_program_needs_only_the_configs_leave():
+    source = NOBODY + UDP + "s.bind(('', int(sys.argv[1])))\n" + ECHO
+    allowed = {"allow": ["nobody"], "daemon": {"bind_allow": ["nobody"]}}
+    with Namespace() as host, running(host, **allowed) as daemon, host.socket() as client:
+        for port, name in (PORT, "test"), (9100, "port-9100"):
+            with started(daemon, *python(source), port) as program:
+                program.line()
+                client.sendto(b"a", ("127.0.0.1", port))
+                assert client.recvfrom(9) == (b"a", ("127.0.0.1", port))
+                assert programs_of(daemon)[name] == ["python"]
+
+
+def test_a_user_who_may_not_use_the_channel_is_told(daemon):
+    done = under(daemon, *python(NOBODY + UDP + errno_of("s.bind(('', 9000))")))
+    assert done.stdout == "EACCES\n" and "channel's 'allow'" in done.stderr
+
+
+def test_configured_only_leaves_the_rest(daemon):
+    source = UDP + "s.bind(('', 9100))\n" + ECHO
+    with started(daemon, *python(source), options=["--configured-only"]) as program:
+        program.line()
+        assert list(programs_of(daemon)) == ["test"]
+
+
+def test_status_names_it_and_counts_what_no_socket_wanted(daemon, tmp_path):
+    shutil.copy(os.path.realpath("/usr/bin/python3"), named := tmp_path / "feed[b]\x1bé")
+    source = UDP + "s.bind(('127.0.0.2', 9000))\n" + ECHO
+    with started(daemon, named, *python(source)[1:], options=["--spin-us", "2000"]) as program:
+        program.line()
+        with daemon.host.socket() as client:
+            for host in "127.0.0.1", "127.0.0.3", "127.0.0.2":
+                client.sendto(host.encode(), (host, PORT))
+            assert client.recv(99) == b"127.0.0.2"
+        assert daemon.consumers()[0]["discarded"] == 2
+        assert daemon.command("status").stdout.count("feed[b]???") == 2
+
+
+def test_two_programs_share_a_port_only_as_sockets_would():
+    bind = UDP + "s.setsockopt(SOL_SOCKET, SO_REUSEPORT, int(sys.argv[1]))\n"
+    bind += errno_of("s.bind(('', 9000))")
+    with Namespace() as host, running(host, shards=2) as daemon:
+        assert "would read only one" in under(daemon, *python(bind), "0").stderr
+        with (
+            started(daemon, *python(bind + ECHO), 1) as one,
+            started(daemon, *python(bind + ECHO), 1) as two,
+        ):
+            assert one.line() == two.line() == "ready"
+            for shares, said in ("0", "has port 9000"), ("1", "Raise its 'shards'"):
+                done = under(daemon, *python(bind), shares)
+                assert done.stdout == "EADDRINUSE\n" and said in done.stderr
+            for _ in range(20):
+                with host.socket() as client:
+                    client.sendto(b"a", ("127.0.0.1", PORT))
+                    assert client.recv(9) == b"a"
+
+
+@pytest.mark.parametrize(
+    ("call", "code"),
+    [
+        ("s.setsockopt(SOL_UDP, 1, 1)", "ENOPROTOOPT"),
+        ("s.sendto(b'a', MSG_MORE, ('127.0.0.1', 9))", "ENOTSUP"),
+        ("s.sendmsg([b'a'], [(SOL_IP, IP_TTL, b'\\5\\0\\0\\0')], 0, ('127.0.0.1', 9))", "EINVAL"),
+        ("os.sendfile(s.fileno(), os.open('/etc/passwd', 0), 0, 9)", "EINVAL"),
+        ("s.sendto(bytes(201), ('127.0.0.1', 9))", "EMSGSIZE"),
+    ],
+    ids=["cork", "more", "ttl", "sendfile", "max_datagram"],
+)
+def test_what_it_cannot_do_is_refused_with_one_line(daemon, call, code):
+    source = UDP + "s.bind(('', 0))\n" + 2 * errno_of(call)
+    done = under(daemon, *python(source), options=["--max-datagram", "200"])
+    assert done.stdout.split() == [code, code] and len(done.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stop", "kill"])
+def test_programs_survive_a_restart(provider, how):
+    """Two processes share each socket, and by then they are another user."""
+    source = UDP + "s.bind(('', int(sys.argv[1])))\n" + NOBODY
+    source += "if not os.fork():\n    while sys.stdin.readline(): s.sendto(b'child', "
+    source += f"('{PEER4}', 7000))\n    os._exit(0)\n" + ECHO
+    with rig_for(provider) as rig, running(rig) as daemon, rig.peer.socket() as client:
+        client.bind((PEER4, 7000))
+        with (
+            started(daemon, *python(source), PORT) as configured,
+            started(daemon, *python(source), 9100) as own,
+        ):
+            assert configured.line() == own.line() == "ready"
+            for _ in range(2):
+                daemon.stop(how)
+                own.tell()
+                daemon.start()
+                assert client.recvfrom(9) == (b"child", (HOST4, 9100))
+                for program, port in (configured, PORT), (own, 9100):
+                    client.sendto(b"a", (HOST4, port))
+                    assert client.recvfrom(9) == (b"a", (HOST4, port))
+                    program.tell()
+                    assert client.recvfrom(9) == (b"child", (HOST4, port))
+            assert programs_of(daemon) == {"test": ["python"], "port-9100": ["python"]}
+
+
+def test_a_program_outlasts_a_reload_that_gives_its_channel_new_rings():
+    source = UDP + "s.bind(('', 9000))\nif not os.fork(): sys.stdin.read(); os._exit(0)\n" + ECHO
+    with Namespace() as host, running(host, depth=64) as daemon, host.socket() as client:
+        with started(daemon, *python(source)) as program:
+            program.line()
+            for depth in 128, 256:
+                client.sendto(b"a", ("127.0.0.1", PORT))
+                assert client.recv(9) == b"a"
+                daemon.config["channel"][0]["depth"] = depth
+                daemon.write_config()
+                daemon.command("reload")
+                wait_until(lambda: programs_of(daemon) == {"test": ["python"]})
+            client.sendto(b"b", ("127.0.0.1", PORT))
+            assert client.recv(9) == b"b"
+
+
+MEMBER = f"""
+request = inet_aton('{GROUP}') + inet_aton('{HOST4}')
+s.setsockopt(SOL_IP, 8, 1); s.setsockopt(SOL_SOCKET, 35, 1)  # IP_PKTINFO, SO_TIMESTAMPNS
+join = lambda: s.setsockopt(SOL_IP, IP_ADD_MEMBERSHIP, request)
+bind = lambda: s.bind((sys.argv[2], int(sys.argv[1])))
+(join(), bind()) if sys.argv[3] == 'first' else (bind(), join())
+print('ready')
+data, (stamp, info), _, _ = s.recvmsg(99, 99)
+assert abs(struct.unpack('qq', stamp[2])[0] - time.time()) < 60
+print(data.decode(), if_indextoname(info[2][0]), inet_ntoa(info[2][4:8]), inet_ntoa(info[2][8:]))
+{errno_of("join()")}
+s.setsockopt(SOL_IP, IP_DROP_MEMBERSHIP, request)
+print('left'); sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_groups_are_joined_by_the_daemon(provider):
+    cases = (9100, "", "first"), (9101, GROUP, "last"), (PORT, "", "last"), (PORT, GROUP, "first")
+    with rig_for(provider) as rig, running(rig, groups=[GROUP]) as daemon:
+        for port, address, when in cases:
+            with started(daemon, *python(UDP + MEMBER), port, address, when) as program:
+                assert program.line() == "ready"
+                before = daemon.books().rx_packets[rig.path]
+                with rig.peer.socket() as sender:
+                    sender.setsockopt(0, socket.IP_MULTICAST_IF, socket.inet_aton(PEER4))
+                    sender.sendto(b"tick", (GROUP, port))
+                assert program.line() == f"tick {rig.interface} {HOST4} {GROUP}"
+                assert daemon.books().rx_packets[rig.path] == before + 1
+                assert (program.line(), program.line()) == ("EADDRINUSE", "left")
+                assert not any(each["groups"] for each in daemon.status()["channels"][1:])
+                program.finish()
+        done = under(
+            daemon,
+            *python(UDP + MEMBER.replace(GROUP, "239.2.2.2")),
+            "9000",
+            "",
+            "last",
+            check=False,
+        )
+        assert "add it to the 'groups' of the channel 'test'" in done.stderr
+
+
+@pytest.mark.parametrize("provider", ["socket", *FAST[:1]])
+def test_the_wire_sees_the_sockets_ttl_and_interface(provider):
+    source = f"""
+s.setsockopt(SOL_IP, IP_MULTICAST_TTL, 7)
+s.setsockopt(SOL_IP, IP_MULTICAST_IF, bytes(8) + struct.pack('i', if_nametoindex(sys.argv[1])))
+s.sendto(b'group', ('{GROUP}', 7000)); s.sendto(b'usual', ('{PEER4}', 7000)); input()
+s.setsockopt(SOL_IP, IP_TTL, 9); s.connect(('{PEER4}', 7000)); s.send(b'set')
+s.setsockopt(SOL_IP, 10, 2); print(s.getsockopt(SOL_IP, 14))  # IP_PMTUDISC_DO, IP_MTU
+{errno_of("s.send(bytes(1473))")}"""
+    with rig_for(provider) as rig, running(rig) as daemon, rig.peer.socket() as listener:
+        listener.bind(("", 7000))
+        request = socket.inet_aton(GROUP) + socket.inet_aton(PEER4)
+        listener.setsockopt(socket.SOL_IP, socket.IP_ADD_MEMBERSHIP, request)
+        listener.setsockopt(socket.SOL_IP, 12, 1)  # IP_RECVTTL
+
+        def heard():
+            data, (ttl,), _, _ = listener.recvmsg(99, 99)
+            return data, ttl[2][0]
+
+        with started(daemon, *python(UDP + source), rig.interface) as program:
+            assert {heard(), heard()} == {(b"group", 7), (b"usual", 64)}
+            program.tell()
+            assert heard() == (b"set", 9)
+            assert program.finish().split() == ["1500", "EMSGSIZE"]
+
+
+def test_a_full_send_ring_blocks_or_gives_eagain_and_an_edge():
+    source = (
+        UDP
+        + """
+import select
+s.bind(('', 9000)); s.setblocking(False); poller = select.epoll()
+poller.register(s, select.EPOLLOUT | select.EPOLLET); poller.poll(0); sent = 0
+try:
+    while True: sent += s.sendto(bytes(1000), ('127.0.0.1', 7000)) // 1000
+except BlockingIOError:
+    assert poller.poll(5)
+s.setblocking(True)
+print(sent + sum(s.sendto(bytes(1000), ('127.0.0.1', 7000)) // 1000 for _ in range(500)))
+"""
+    )
+    with Namespace() as host, running(host, send_rate=5000) as daemon, host.socket() as listener:
+        listener.bind(("127.0.0.1", 7000))
+        count = int(under(daemon, *python(source)).stdout)
+        assert count > 900 and all(len(listener.recv(2000)) == 1000 for _ in range(count))
