@@ -4,6 +4,7 @@ import re
 import signal
 import socket
 import statistics
+import sys
 import time
 from contextlib import contextmanager
 from functools import partial
@@ -23,7 +24,7 @@ BACKLOG, HOST4 = 8192, HOST[socket.AF_INET]
 def two_hosts():
     """One with tiled on xdp and one without, each with the words that start a program there."""
     with (
-        veth_rig("xdp", cpus=MEASURED_CPU, wait="sleep", rx_depth=8192) as rig,
+        veth_rig("xdp", cpus=MEASURED_CPU, rx_depth=8192) as rig,
         veth_rig("socket") as plain,
         running(rig, depth=16384) as daemon,
     ):
@@ -46,7 +47,7 @@ def backlog(rig, program, size):
 
 
 def calls(sides, rounds):
-    peer, ((rig, words), (plain, _)) = build_c("exec_peer.c"), sides
+    peer, ((rig, words), (plain, _)) = build_c("exec_peer.c", "-pthread"), sides
     with (
         started(rig.host, MEASURED_CPU, *words, peer) as ours,
         started(plain.host, MEASURED_CPU, peer) as theirs,
@@ -58,12 +59,17 @@ def calls(sides, rounds):
             samples = interleave(ways, rounds).values()
             name, unit = f"recvfrom of a backlog, {size} bytes", "ns of CPU a packet"
             yield compare(name, "the kernel", *samples, unit=unit, at_most=0.1)
-        ways = {each: partial(timed, each, "other 20000") for each in (ours, theirs)}
-        with_it, without = interleave(ways, 20 * rounds).values()
-    more = [statistics.median(a - b for a, b in zip(with_it, without, strict=True))]
-    notes = {"ns without": statistics.median(without)}
-    name = "added to a call on another descriptor"
-    yield compare(name, "the limit", more, [10], unit="ns", at_most=1, notes=notes)
+        with started(plain.peer, MEASURED_CPU, peer, "threaded") as threaded:
+            threaded.line()
+            ways = {each: partial(timed, each, "other 20000") for each in (ours, theirs, threaded)}
+            with_it, *others = interleave(ways, 20 * rounds).values()
+    for kind, without in zip(("one thread", "several threads"), others, strict=True):
+        more = [statistics.median(a - b for a, b in zip(with_it, without, strict=True))]
+        name, notes = (
+            f"added to another descriptor's call, {kind}",
+            {"to": statistics.median(without)},
+        )
+        yield compare(name, "the limit", more, [10], unit="ns", at_most=1, notes=notes)
 
 
 def sockperf(rig, words, daemon):
@@ -82,6 +88,7 @@ def sockperf(rig, words, daemon):
         wait_until(lambda: not daemon.consumers())
         if received >= int(found[1]):
             return int(found[1]) / float(found[2])
+        print(f"lost some of {found[1]}; trying fewer", file=sys.stderr)
         rate = str(int(STEP_DOWN * int(found[1]) / float(found[2])))
 
 

@@ -2,9 +2,12 @@
  *
  *   recvfrom N   for each of N datagrams that wait on port 9000
  *   other N      for each of N reads of a descriptor that is no socket
+ *
+ * Given an argument, it has a second thread, which does nothing.
  */
 #include <arpa/inet.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
@@ -16,7 +19,11 @@ static double cpu_ns(void) {
     return now.tv_sec * 1e9 + now.tv_nsec;
 }
 
-int main(void) {
+static void *idle(void *unused) { return pause() ? unused : NULL; }
+
+int main(int words, char **unused) {
+    pthread_t thread;
+    if (words > 1) pthread_create(&thread, NULL, idle, unused);
     struct sockaddr_in name = {AF_INET, htons(9000), {0}, {0}};
     int fd = socket(AF_INET, SOCK_DGRAM, 0), zero = open("/dev/zero", O_RDONLY), count;
     char word[16], buffer[2048];

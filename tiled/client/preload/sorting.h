@@ -5,7 +5,8 @@
  * watcher. The caller holds the attachment's lock.
  */
 
-#define PREFETCH_AHEAD 8
+#define PREFETCH_AHEAD 4
+#define PREFETCH_BYTES 1536 /* the CPU's own prefetcher sees the rest coming */
 
 static void ring_bell(Slot *slot) {
     Place place = {ringer_place.host, 0, slot->bell_port};
@@ -47,9 +48,8 @@ static inline int read_ring(Attachment *attachment) {
     reader = &view->readers[attachment->next_reader];
     if (reader->head - reader->cursor > PREFETCH_AHEAD) {
         tiled_describe(reader, tiled_slot_at(reader, reader->cursor + PREFETCH_AHEAD), &packet);
-        __builtin_prefetch(packet.payload - packet.ip_back);
-        __builtin_prefetch(packet.payload);
-        __builtin_prefetch(packet.payload + 63);
+        for (int at = -packet.ip_back; at < MIN(packet.length + 63, PREFETCH_BYTES); at += 64)
+            __builtin_prefetch(packet.payload + at);
     }
     tiled_describe(reader, tiled_slot_at(reader, reader->cursor), &packet);
     ip = packet.payload - packet.ip_back;
