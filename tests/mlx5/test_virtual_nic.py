@@ -15,10 +15,11 @@ from tests.support.rig import HOST, PEER
 from tests.support.waiting import wait_until
 from tests.virtual_nic.layout import HASH_DST_UDP, HASH_SRC_UDP, Match, Target
 from tiled import jit
+from tiled.errors import ResourceError
 from tiled.jit.layout import address_of
 from tiled.providers.base import CardFault
-from tiled.providers.mlx5.device import SEND_INLINE
 from tiled.providers.mlx5.selftest.witness import open_witness
+from tiled.providers.mlx5.verbs import SEND_INLINE
 
 SCRIPT = ROOT / "scripts/with-virtual-nic"
 
@@ -162,6 +163,49 @@ def test_a_killed_programs_queues_and_rules_vanish(bench):
         assert (bench.nic.counters()["rules"], bench.nic.counters()["queues"]) == (0, 0)
         bench.put_on_wire([bench.datagram(b"for the kernel")])
         assert kernel.recv(99) == b"for the kernel"
+
+
+def test_libmlx5_sends_a_lone_request_by_blueflame_unless_told_not_to(bench):
+    for environment, fewest, most in ({"MLX5_POST_SEND_PREFER_BF": "0"}, 0, 0), ({}, 35, 40):
+        with remote(bench.rig, open_witness, bench.link, environment=environment) as witness:
+            witness.send([bench.outgoing(n, 300 + n) for n in range(40)], 0, PATIENCE)
+        assert fewest <= bench.nic.counters()["blueflame"] <= most
+
+
+def test_only_ioctl_works_once_the_credentials_have_changed(bench):
+    for environment, rules in ({}, 2), ({"VIRTUAL_NIC_NO_IOCTL": "1"}, 1):
+        with bench.ours(environment=environment) as ours:
+            ours.do(inside.give_up, "sys_admin")
+            ours.steer([bench.rule(9000, 9001)])
+            assert bench.nic.counters()["rules"] == rules
+
+
+def test_a_value_outside_its_mask_is_refused(bench):
+    with remote(bench.rig, open_witness, bench.link) as witness:
+        with pytest.raises(ResourceError, match="Invalid argument"):
+            witness.do(inside.add_a_rule_outside_its_mask)
+
+
+def test_rings_count_as_locked_memory(bench):
+    with pytest.raises(ResourceError, match="cannot make the queues"):
+        with remote(bench.rig, inside.open_without, bench.link, "ipc_lock", 1750 << 10):
+            pass
+
+
+def test_two_rules_that_are_the_same_both_get_the_frame(bench):
+    with bench.ours() as one, bench.ours() as other:
+        bench.put_on_wire(bench.numbered(1))
+        assert len(one.receive(1, PATIENCE)) == len(other.receive(1, PATIENCE)) == 1
+
+
+def test_frames_turn_round_only_while_the_device_is_open_twice(bench):
+    with bench.ours() as ours:
+        ours.send(bench.numbered(1), timeout=PATIENCE)
+        before = bench.nic.counters()
+        with bench.ours(bench.rule(1, 1)) as other:
+            other.send(bench.numbered(1), timeout=PATIENCE)
+            assert len(ours.receive(2, 0.2)) == 1
+    assert (before["sent"], before["received"]) == (1, 0)
 
 
 def test_an_idle_model_naps(bench):

@@ -1,6 +1,6 @@
 """Completion queues, and the checks that both directions share."""
 
-from tests.virtual_nic import layout
+from tests.virtual_nic import bus, layout
 from tests.virtual_nic.layout import Card, CompletionQueue, WorkQueue
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import routine
@@ -10,6 +10,7 @@ SYS_WRITE = syscall_number("write")
 SENT, RECEIVED, SEND_ERROR, RECEIVE_ERROR = 0, 2, 13, 14
 OPCODE_SEND = 0x0A
 VENDOR_SYNDROME = 0x68
+COMPRESSED, MINI_HASH, MINI_STRIDE_INDEX = 3 << 2, 1, 4
 event = raw.stack(8)
 
 
@@ -75,21 +76,65 @@ def stage(card: Card, queue: WorkQueue, opcode: int, syndrome: int) -> int:
 
 
 @routine
+def _staged(queue: CompletionQueue, ahead: int) -> int:
+    return queue.staged + 64 * (queue.published + ahead & 2 * queue.count - 1)
+
+
+@routine
+def _slot(queue: CompletionQueue, ahead: int) -> int:
+    return queue.entries + queue.entry_size * ((queue.published + ahead) % queue.count + 1) - 64
+
+
+@routine
+def _session_length(card: Card, queue: CompletionQueue) -> int:
+    """Frames in a row that differ only in what a mini entry holds."""
+    title, count = _staged(queue, 0), 1
+    limit = min(queue.produced - queue.published, layout.MAX_SESSION) if queue.mini_format else 1
+    if card.ends_sessions:
+        limit = min(limit, queue.count - queue.published % queue.count)
+    while count < limit and raw.load8(title + 63) == RECEIVED << 4:
+        entry = _staged(queue, count)
+        if raw.load8(entry + 63) != RECEIVED << 4 or raw.differ(entry + 28, title + 28, 8):
+            break
+        count += 1
+    return count
+
+
+@routine
+def _write_minis(card: Card, queue: CompletionQueue, count: int) -> None:
+    for index in range(count):
+        entry, mini = _staged(queue, index), _slot(queue, max(index & ~7, 1)) + 8 * (index & 7)
+        raw.store32(mini, 0x5EED if queue.mini_format == MINI_HASH else 0)
+        if queue.mini_format == MINI_STRIDE_INDEX:
+            raw.store16(mini + 2, raw.load16(entry + 60))
+        raw.store32(mini + 4, raw.load32(entry + 44))
+        if index & 7 == 0:
+            bus.write(card, 64)
+    card.counters.compressed += count
+    card.counters.sessions_round_the_end += queue.published % queue.count + count > queue.count
+
+
+@routine
 def publish(card: Card, queue: CompletionQueue) -> int:
     """Show the program the entries that are due. Return how many still wait."""
     if card.now < queue.due and queue.produced - queue.published < queue.count:
         return queue.produced - queue.published
     while queue.published < queue.produced and not queue.overrun:
         consumer = raw.swap32(raw.load32_acquire(queue.record))
-        if consumer >> 24 or (queue.published - consumer) & 0xFFFFFF >= queue.count:
+        count = _session_length(card, queue)
+        if consumer >> 24 or (queue.published - consumer) & 0xFFFFFF > queue.count - count:
             queue.overrun = card.alarm = 1
             break
-        source = queue.staged + 64 * (queue.published & 2 * queue.count - 1)
-        entry = queue.entries + queue.entry_size * (queue.published % queue.count + 1) - 64
+        source, entry = _staged(queue, 0), _slot(queue, 0)
+        last = raw.load_be32(source + 60) | (1 if queue.published & queue.count else 0)
         raw.copy(entry, source, 60)
-        owner = 1 if queue.published & queue.count else 0
-        raw.store32_release(entry + 60, raw.swap32(raw.load_be32(source + 60) | owner))
-        queue.published += 1
+        if count > 1:
+            _write_minis(card, queue, count)
+            raw.store_be32(entry + 44, count)
+            last |= COMPRESSED
+        raw.store32_release(entry + 60, raw.swap32(last))
+        bus.write(card, 64)
+        queue.published += count
     return 0
 
 

@@ -6,6 +6,7 @@ import mmap
 import os
 import socket
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 DONE, DONE_WITH_DESCRIPTOR, SHARE, LEND = range(4)  # as in shim.c
@@ -51,13 +52,22 @@ class Connection:
         self.socket = accepted
         credentials = accepted.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         self.pid = self.thread = struct.unpack("3i", credentials)[0]
+        self._by_ioctl, self._opened_as = False, None
 
     def next_command(self):
         message = self.socket.recv(1 << 16)
         if not message:
             raise ConnectionResetError
-        (self.thread,) = struct.unpack_from("=Q", message)
+        self.thread, self._by_ioctl = struct.unpack_from("=II", message)
+        self._opened_as = self._opened_as or self._credentials()
         return message[8:]
+
+    def _credentials(self):
+        return [self._line("status", name) for name in ("Uid:", "CapEff:", "CapPrm:")]
+
+    def may_write(self):
+        """The kernel takes `write` only with the credentials that opened the device."""
+        return self._by_ioctl or self._credentials() == self._opened_as
 
     def give(self, fd):
         socket.send_fds(self.socket, [b"f"], [fd])
@@ -68,6 +78,26 @@ class Connection:
         if fd is not None:
             self.give(fd)
 
+    def _shared_by_shim(self, address, length):
+        self.socket.send(REPLY.pack(SHARE, 0, address, length))
+        piece, fds, _, _ = socket.recv_fds(self.socket, 24, 1)
+        require(fds, errno.EFAULT)
+        return fds[0], *struct.unpack("=3Q", piece)[1:]
+
+    def _read_only_file(self, address, length):
+        """A send ring, which a worker pins from its sandbox, where the shim can open nothing."""
+        process = Path(f"/proc/{self.pid}")
+        with suppress(OSError):
+            for line in (process / "maps").read_text().splitlines():
+                span, access, offset, _, inode = line.split()[:5]
+                start, end = (int(each, 16) for each in span.split("-"))
+                if start <= address < end and access == "r--s":
+                    for file in process / "map_files" / span, *(process / "fd").iterdir():
+                        if os.path.exists(file) and file.stat().st_ino == int(inode):
+                            part = min(length, end - address)
+                            return os.open(file, os.O_RDWR), part, int(offset, 16) + address - start
+        return None
+
     def map(self, address, length):
         """The program's memory from `address` on, as the returned mapping's `address`."""
         first = address & -mmap.PAGESIZE
@@ -76,12 +106,10 @@ class Connection:
         mapping = Mapping(size + huge)
         base, done = mapping.start + (first - mapping.start) % huge, 0
         while done < size:
-            self.socket.send(REPLY.pack(SHARE, 0, first + done, size - done))
-            piece, fds, _, _ = socket.recv_fds(self.socket, 24, 1)
-            require(fds, errno.EFAULT)
-            _, part, offset = struct.unpack("=3Q", piece)
-            mapped = libc.mmap(base + done, part, 3, mmap.MAP_SHARED | MAP_FIXED, fds[0], offset)
-            os.close(fds[0])
+            piece = first + done, size - done
+            fd, part, offset = self._read_only_file(*piece) or self._shared_by_shim(*piece)
+            mapped = libc.mmap(base + done, part, 3, mmap.MAP_SHARED | MAP_FIXED, fd, offset)
+            os.close(fd)
             require(mapped != -1, errno.EFAULT)
             done += part
         mapping.address = base + address - first

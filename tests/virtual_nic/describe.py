@@ -3,6 +3,8 @@
 import shutil
 from struct import pack
 
+from tests.virtual_nic.layout import MAX_SESSION
+
 DEVICE = "mlx5_0"
 PCI = "0000:3b:00.0"
 REGISTERS = 128
@@ -30,13 +32,18 @@ def device(model):
     major, minor, patch = profile.firmware
     flags = FLOW_STEERING | (RAW_IP_CHECKSUM if profile.checksums else 0)
     core = pack("=Q8s8sqq", major << 32 | minor << 16 | patch, *[guid(model.mac)] * 2, -1, -4096)
-    core += pack("=8I", 0x2C9, profile.part, 0, 1 << 18, MAX_REQUESTS, flags, 30, 30)
+    # As the kernel does, it reckons max_qp_wr in requests of 256 bytes.
+    core += pack("=8I", 0x2C9, profile.part, 0, 1 << 18, MAX_REQUESTS // 4, flags, 30, 30)
     core += pack("=4I80xHBB4x", 1 << 24, MAX_ENTRIES - 1, 1 << 24, 1 << 23, 1, 16, 1)
     timestamp_mask = (1 << 63) - 1 if profile.clock_khz else 0
     core += pack("=II24xQQQ", 0, 304, timestamp_mask, profile.clock_khz, flags)
     core += pack("=6I", 1 << 8, 1 << 16, MAX_TABLE, 0, 1 << 23, 4 if profile.checksums else 0)
     fields = 0xFF | (1 << 31 if profile.tunnels else 0)
-    return core, pack("=II8xQB7x64xI4x", 0, 104, fields, 1, GRE_OFFLOAD if profile.tunnels else 0)
+    driver = pack("=II8xQB7x", 0, 104, fields, 1)
+    driver += pack("=II16x", *((MAX_SESSION, 7) if profile.compression else (0, 0)))
+    driver += pack("=II8x", 6 * profile.multi_packet, profile.compression)
+    driver += pack("=5I4x", *((6, 13, 9, 16, 1 << 8) if profile.strides else [0] * 5))
+    return core, driver + pack("=I4x", GRE_OFFLOAD if profile.tunnels else 0)
 
 
 def port(model):
@@ -68,6 +75,13 @@ def add_to_sysfs(model):
     files = {
         f"{function}/modalias": f"pci:v{vendor}d{profile.part:08X}sv{vendor}sd00000001bc02sc00i00",
         f"{function}/numa_node": 0,
+        f"{function}/vendor": "0x15b3",
+        f"{function}/device": hex(profile.part),
+        f"{function}/subsystem_vendor": "0x15b3",
+        f"{function}/subsystem_device": "0x0001",
+        f"{function}/class": "0x020000",
+        f"{function}/resource": "\n".join(["0x0 0x0 0x0"] * 6),
+        f"{function}/uevent": f"PCI_SLOT_NAME={PCI}",
         f"{function}/net/{model.interface}/dev_port": 0,
         "bus/pci/drivers/mlx5_core/uevent": "",
         "class/infiniband_verbs/abi_version": 6,

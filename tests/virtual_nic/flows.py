@@ -42,6 +42,7 @@ def _add(rule, kind, body):
     values, masks = getattr(rule.value, side), getattr(rule.mask, side)
     form, *names = FILTERS[kind]
     half, size = len(body) // 2, struct.calcsize(form)
+    require(not any(a & ~b for a, b in zip(body[:half], body[half:], strict=False)))
     require(half <= size)
     value, mask = (
         struct.unpack(form, part.ljust(size, b"\0")) for part in (body[:half], body[half:])
@@ -83,6 +84,4 @@ def parse_flow(attributes, target):
             priority = MULTICAST_PRIORITY
         rest = rest[size:]
     require(not rest)
-    value = bytes(a & b for a, b in zip(bytes(rule.value), bytes(rule.mask), strict=True))
-    rule.value = type(rule.value).from_buffer_copy(value)  # the kernel applies the mask too
     return rule, priority

@@ -38,6 +38,7 @@ class VirtualNic:
         self.environment = {
             "LD_PRELOAD": f"{folder}/shim.so {os.environ.get('LD_PRELOAD', '')}".strip(),
             "SYSFS_PATH": f"{folder}/sys",
+            "SYSFS_PCI_DEVICES": f"{folder}/sys/bus/pci/devices",  # for DPDK
             "VIRTUAL_NIC": folder,
             "MLX5_CQE_SIZE": str(profile.entry_size),
         }

@@ -4,7 +4,8 @@ from tiled.jit.layout import BE16, BE32, I16, I32, I64, U8, Array, Layout, array
 
 OFF, READY, BROKEN = range(3)  # WorkQueue.state
 MAX_FRAME = 16384
-MAX_REGIONS = 256
+MAX_SESSION = 64
+MAX_REGIONS = 4096
 NEVER_ARMED = 0xFFFFFFFF
 
 # Syndromes.
@@ -40,6 +41,7 @@ class CompletionQueue(Layout):
     published: I64
     due: I64
     overrun: I64
+    mini_format: I64  # enum mlx5_ib_cqe_comp_res_format; 0 if it does not compress
 
 
 class WorkQueue(Layout):
@@ -57,6 +59,12 @@ class WorkQueue(Layout):
     inject: I64  # a syndrome for a request to come
     inject_after: I64
     starved_since: I64
+    # Only for a striding queue.
+    strides: I64
+    stride_size: I64
+    shift: I64
+    strides_used: I64
+    last_flags: I64  # a filler has them too, so that it can be compressed
     # Only for sending.
     register: I64
     last_rings: Array[int] = array(I64, 2)
@@ -104,6 +112,7 @@ class Rule(Layout):
     value: Match
     mask: Match
     target: I64  # 0 drops
+    twin: I64  # the next rule that is just the same, and gets a copy
 
 
 class Counters(Layout):
@@ -118,6 +127,15 @@ class Counters(Layout):
     errors: I64
     merged: I64
     wake_ups: I64
+    compressed: I64  # completions
+    sessions_round_the_end: I64
+    strided: I64
+    fillers: I64
+    multi_packet: I64  # frames
+    multi_packet_round_the_end: I64  # requests
+    blueflame: I64
+    bus_bytes: I64
+    bus_transactions: I64
 
 
 class Watch(Layout):
@@ -140,6 +158,8 @@ class Card(Layout):
     inline_header: I64
     catches_first_fragment: I64
     checksums: I64
+    multi_packet: I64
+    turns_round: I64
     clock_khz: I64
     clock_page: I64
     clock_origin: I64
@@ -147,6 +167,7 @@ class Card(Layout):
     random: I64
     late_ns: I64  # the most by which a send or a completion is held back
     merges: I64
+    ends_sessions: I64  # at the ring's end
     patience_ns: I64  # how long the wire pauses for a receive queue that is empty
     ignores_hash: I64
     frozen: I64  # sends are left where they are
@@ -164,6 +185,7 @@ class Card(Layout):
     alarm: I64  # Python has something to do
     counters: Counters
     match: Match
+    fetched: I64  # part of the frame in `outgoing` was not in its request
     held: I64  # the length of a frame in `incoming` that waits for a buffer
     incoming: Array[int] = array(U8, MAX_FRAME + 64)
     outgoing: Array[int] = array(U8, MAX_FRAME + 64)

@@ -41,7 +41,10 @@ def to_host(card: Card, frame: int, length: int) -> None:
 
 @routine
 def transmit(card: Card, frame: int, length: int, origin: int) -> None:
-    """Frames to the port's own address turn round inside the card. Multicast goes both ways."""
+    """Frames to the port's own address turn round inside the card. Multicast goes both ways.
+
+    On some cards the kernel switches that on only while the device is open twice.
+    """
     if not passes(card, length):
         return
     if length < MIN_FRAME:
@@ -50,6 +53,6 @@ def transmit(card: Card, frame: int, length: int, origin: int) -> None:
     own = raw.load_be64(frame) >> 16 == raw.load_be64(address_of(card.mac)) >> 16
     if not own:
         raw.syscall(SYS_WRITE, card.wire, frame, length)
-    turns_round = own or raw.load8(frame) & 1 == 1
+    turns_round = card.turns_round != 0 and (own or raw.load8(frame) & 1 == 1)
     if turns_round and steer(card, frame, length, origin) == UNMATCHED and origin != FROM_HOST:
         to_host(card, frame, length)

@@ -13,10 +13,16 @@ class Profile:
     clock_khz: int  # 0 for a card that gives no timestamps
     checksums: bool = True
     tunnels: bool = True
+    compression: bool = True
+    strides: bool = True
+    multi_packet: bool = True  # in its enhanced form
+    spares_loopback: bool = True  # it turns frames round only while it is open twice
 
 
 PROFILES = {
-    "older": Profile(0x1015, (14, 32, 1010), 18, 64, True, 156_250),
+    "older": Profile(
+        0x1015, (14, 32, 1010), 18, 64, True, 156_250, multi_packet=False, spares_loopback=False
+    ),
     "newer": Profile(0x101D, (22, 39, 1002), 0, 128, False, 1_000_000),
-    "bare": Profile(0x1014, (12, 28, 2006), 18, 64, False, 0, checksums=False, tunnels=False),
+    "bare": Profile(0x1014, (12, 28, 2006), 18, 64, False, 0, *[False] * 6),
 }

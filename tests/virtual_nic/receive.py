@@ -1,6 +1,6 @@
 """From a frame to a rule, a queue and a buffer."""
 
-from tests.virtual_nic import layout
+from tests.virtual_nic import bus, layout
 from tests.virtual_nic.completions import RECEIVE_ERROR, RECEIVED, injected, stage, translate
 from tests.virtual_nic.frames import flow_hash, parse
 from tests.virtual_nic.layout import Card, Match, Rule, Target, WorkQueue
@@ -12,6 +12,8 @@ UNMATCHED, TAKEN, WAIT = range(3)
 FROM_WIRE, FROM_HOST = -1, -2  # any other origin is a context
 END_OF_LIST_KEY = 0x100
 L2_OK = 1
+FILLER = 1 << 31
+REQUESTS_IN_A_READ = 4
 
 
 @routine
@@ -53,28 +55,51 @@ def scatter(card: Card, queue: WorkQueue, frame: int, length: int) -> int:
 
 
 @routine
+def stride_into(card: Card, queue: WorkQueue, frame: int, length: int) -> int:
+    """The same for a striding queue, whose request's second segment covers all of its strides."""
+    segment = queue.ring + queue.stride * (queue.consumed % queue.count) + 16
+    buffer = translate(card, queue, segment, raw.load_be32(segment), 1)
+    if not buffer or raw.load_be32(segment) != queue.strides * queue.stride_size:
+        return layout.PROTECTION_ERROR
+    start = buffer + queue.strides_used * queue.stride_size
+    raw.fill(start, 0, queue.shift)
+    raw.copy(start + queue.shift, frame, length)
+    card.counters.strided += 1
+    return 0
+
+
+@routine
+def complete(card: Card, queue: WorkQueue, entry: int, length: int, strides: int) -> None:
+    if queue.strides:
+        raw.store_be16(entry + 2, queue.consumed)
+        raw.store_be16(entry + 60, queue.strides_used)
+        length |= strides << 16
+        queue.strides_used = (queue.strides_used + strides) % queue.strides
+    raw.store_be32(entry + 44, length)
+    if not queue.strides_used:
+        if queue.consumed % REQUESTS_IN_A_READ == 0:
+            bus.read(card, REQUESTS_IN_A_READ * queue.stride)
+        queue.consumed += 1
+
+
+@routine
 def fail(card: Card, queue: WorkQueue, syndrome: int) -> None:
-    stage(card, queue, RECEIVE_ERROR, syndrome)
-    queue.consumed += 1
-    if syndrome != layout.LENGTH_ERROR:
+    complete(card, queue, stage(card, queue, RECEIVE_ERROR, syndrome), 0, 1)
+    if syndrome in (layout.OPERATION_ERROR, layout.PROTECTION_ERROR, layout.FLUSHED):
         queue.state = layout.BROKEN
 
 
 @routine
 def flush_receives(card: Card, queue: WorkQueue) -> None:
     if queue.state == layout.BROKEN:
+        queue.strides = 0  # one entry flushes a whole request
         for _ in range(posted(queue)):
             fail(card, queue, layout.FLUSHED)
 
 
 @routine
-def steer(card: Card, frame: int, length: int, origin: int) -> int:
-    if not card.rule_count:
-        return UNMATCHED
-    good, good_inside = parse(card, frame, length)
-    rule = find_rule(card)
-    if not rule:
-        return UNMATCHED
+def follow(card: Card, rule: int, frame: int, length: int, origin: int, checked: int) -> int:
+    """`checked` has the outer headers' checksum flags, and above them the inner ones'."""
     if not Rule.at(rule).target:
         card.counters.dropped_by_rule += 1
         return TAKEN
@@ -86,6 +111,13 @@ def steer(card: Card, frame: int, length: int, origin: int) -> int:
     queue = WorkQueue.at(raw.load64(target.queues + 8 * slot))
     if queue.state != layout.READY:
         return TAKEN
+    strides = -(-(queue.shift + length) // queue.stride_size) if queue.strides else 0
+    if posted(queue) and queue.strides_used + strides > queue.strides:
+        rest = queue.strides - queue.strides_used
+        filler = stage(card, queue, RECEIVED, 0)
+        raw.store32(filler + 28, queue.last_flags)
+        complete(card, queue, filler, FILLER, rest)
+        card.counters.fillers += 1
     if not posted(queue):
         if not queue.starved_since:
             queue.starved_since = card.now
@@ -95,17 +127,35 @@ def steer(card: Card, frame: int, length: int, origin: int) -> int:
         return TAKEN
     queue.starved_since = 0
     syndrome = injected(queue)
-    if not syndrome:
+    if not syndrome and queue.strides:
+        syndrome = stride_into(card, queue, frame, length)
+    elif not syndrome:
         syndrome = scatter(card, queue, frame, length)
     if syndrome:
         fail(card, queue, syndrome)
         return TAKEN
     entry = stage(card, queue, RECEIVED, 0)
-    queue.consumed += 1
-    checked = good_inside if target.tunnels else good
+    complete(card, queue, entry, queue.shift + length, strides)
+    bus.write(card, queue.shift + length)
+    checked = checked >> 8 if target.tunnels else checked & 0xFF
     raw.store8(entry + 28, L2_OK | (checked if card.checksums else 0))
     version = card.match.outer.ip_version
     raw.store8(entry + 29, (2 if version == 4 else 1 if version == 6 else 0) << 2)
-    raw.store_be32(entry + 44, length)
+    queue.last_flags = raw.load32(entry + 28)
     card.counters.received += 1
     return TAKEN
+
+
+@routine
+def steer(card: Card, frame: int, length: int, origin: int) -> int:
+    if not card.rule_count:
+        return UNMATCHED
+    good, good_inside = parse(card, frame, length)
+    rule = find_rule(card)
+    if not rule:
+        return UNMATCHED
+    outcome = follow(card, rule, frame, length, origin, good | good_inside << 8)
+    while outcome == TAKEN and Rule.at(rule).twin:
+        rule = Rule.at(rule).twin
+        follow(card, rule, frame, length, origin, good | good_inside << 8)
+    return outcome

@@ -75,6 +75,7 @@ class Model:
             inline_header=profile.inline_header,
             catches_first_fragment=profile.catches_first_fragment,
             checksums=profile.checksums,
+            multi_packet=profile.multi_packet,
             clock_khz=profile.clock_khz,
             clock_page=self.clock.address,
             clock_origin=time.monotonic_ns() - self.random.randrange(1 << 50),
@@ -114,6 +115,10 @@ class Model:
         flows = sorted((thing for _, thing in self.things("rule")), key=lambda flow: flow.rank)
         self.rules = (Rule * len(flows))(*(flow.rule for flow in flows))
         card.rules, card.rule_count = address_of(self.rules), len(flows)
+        card.turns_round, later = len(self.contexts) > 1 or not self.profile.spares_loopback, {}
+        for flow, rule in reversed([*zip(flows, self.rules, strict=True)]):
+            key = flow.rank, bytes(rule.value), bytes(rule.mask)
+            rule.twin, later[key] = later.get(key, 0), address_of(rule)
 
     def maybe_refuse(self, command):
         if command in self.refusals:
@@ -202,12 +207,14 @@ class Orders:
             **counts,
             "contexts": len(self.model.contexts),
             "rules": things["rule"],
+            "regions": len(self.model.things("region")),
             "queues": things["sends"] + things["receives"],
         }
 
-    def behave(self, late_us=0, merge=False, patience_ms=500, frozen=False):
+    def behave(self, late_us=0, merge=False, patience_ms=500, frozen=False, ends_sessions=False):
         """Hold back sends and completions, merge send completions, or drop without pausing."""
         self.card.late_ns, self.card.merges = 1000 * late_us, merge
+        self.card.ends_sessions = ends_sessions
         self.card.patience_ns, self.card.frozen = 1_000_000 * patience_ms, frozen
 
     def break_promises(self):

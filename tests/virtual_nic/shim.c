@@ -1,8 +1,9 @@
 /* Stands in for /dev/infiniband/uverbs*, and knows nothing of the commands that it carries.
  *
- * The program gets a descriptor of /dev/null, whose ioctl fails with ENOTTY, so libibverbs falls
- * back to write(). Each write becomes a message to the model. A command that shares no memory and
- * returns no descriptor costs one write and one read, which any sandbox allows.
+ * The program gets a descriptor of /dev/null. Its ioctl has one method, the one that carries a write
+ * command, so libibverbs uses that as it does on a real kernel. With VIRTUAL_NIC_NO_IOCTL it has
+ * none, and libibverbs falls back to write(). Each command becomes a message to the model. One that
+ * shares no memory and returns no descriptor costs one write and one read, which any sandbox allows.
  *
  * Memory given to the card stays shared afterwards, so a program must not fork and go on in both
  * processes.
@@ -14,11 +15,15 @@
 #include <fcntl.h>
 #include <linux/netlink.h>
 #include <pthread.h>
+#include <rdma/ib_user_ioctl_cmds.h>
+#include <rdma/ib_user_verbs.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -161,15 +166,16 @@ static uint64_t thread_id(void)
     return ~(clock >> 3);
 }
 
-static int run_command(int model, const void *command, size_t length)
+static int run_command(int model, const void *command, size_t length, int by_ioctl)
 {
-    static struct { uint64_t thread; char command[MAX_MESSAGE]; } request;
+    static struct { uint32_t thread, by_ioctl; char command[MAX_MESSAGE]; } request;
     struct reply reply;
     if (length > sizeof request.command)
         return EINVAL;
     request.thread = thread_id();
+    request.by_ioctl = by_ioctl;
     memcpy(request.command, command, length);
-    if (TEMP_FAILURE_RETRY(NEXT(write)(model, &request, sizeof request.thread + length)) < 0)
+    if (TEMP_FAILURE_RETRY(NEXT(write)(model, &request, 2 * sizeof(uint32_t) + length)) < 0)
         return EIO;
     while (TEMP_FAILURE_RETRY(read(model, &reply, sizeof reply)) > 0) {
         if (reply.kind == SHARE) {
@@ -197,9 +203,64 @@ ssize_t write(int fd, const void *data, size_t length)
     if (!context)
         return NEXT(write)(fd, data, length);
     pthread_mutex_lock(&lock);
-    int error = run_command(context->model, data, length);
+    int error = run_command(context->model, data, length, 0);
     pthread_mutex_unlock(&lock);
     return error ? (errno = error, -1) : (ssize_t)length;
+}
+
+static struct ib_uverbs_attr attribute(const struct ib_uverbs_ioctl_hdr *call, int id)
+{
+    for (int index = 0; index < call->num_attrs; index++)
+        if (call->attrs[index].attr_id == id)
+            return call->attrs[index];
+    return (struct ib_uverbs_attr){0};
+}
+
+static char *append(char *end, struct ib_uverbs_attr in)
+{
+    return mempcpy(end, in.len <= sizeof in.data ? (void *)&in.data : (void *)in.data, in.len);
+}
+
+/* Puts the command together as write() has it. libibverbs keeps a response's parts in a row. */
+static int invoke_write(int model, const struct ib_uverbs_ioctl_hdr *call)
+{
+    static char command[MAX_MESSAGE + 64];
+    struct ib_uverbs_attr in = attribute(call, UVERBS_ATTR_CORE_IN), out = attribute(call, UVERBS_ATTR_CORE_OUT);
+    struct ib_uverbs_attr own_in = attribute(call, UVERBS_ATTR_UHW_IN), own_out = attribute(call, UVERBS_ATTR_UHW_OUT);
+    struct ib_uverbs_cmd_hdr head = {attribute(call, UVERBS_ATTR_WRITE_CMD).data, in.len / 8, out.len / 8};
+    struct ib_uverbs_ex_cmd_hdr more = {out.data ?: own_out.data, own_in.len / 8, own_out.len / 8};
+    int is_extended = head.command & IB_USER_VERBS_CMD_FLAG_EXTENDED;
+    if (head.command == IB_USER_VERBS_CMD_QUERY_DEVICE && !in.len)
+        return ENOSPC; /* how libibverbs learns that this method exists */
+    if (in.len + own_in.len > MAX_MESSAGE)
+        return EINVAL;
+    if (!is_extended)
+        head.out_words = (out.len + own_out.len) / 4;
+    char *body = mempcpy(command, &head, sizeof head);
+    if (is_extended)
+        body = mempcpy(body, &more, sizeof more);
+    char *end = append(append(body, in), own_in);
+    if (!is_extended && head.out_words)
+        memcpy(body, &more.response, sizeof more.response);
+    return run_command(model, command, end - command, 1);
+}
+
+int ioctl(int fd, unsigned long request, ...)
+{
+    va_list rest;
+    va_start(rest, request);
+    struct ib_uverbs_ioctl_hdr *call = va_arg(rest, void *);
+    va_end(rest);
+    struct context *context = context_of(fd);
+    int result = syscall(SYS_ioctl, fd, request, call); /* so that a sandbox has its say */
+    if (!context || request != RDMA_VERBS_IOCTL || errno != ENOTTY || getenv("VIRTUAL_NIC_NO_IOCTL"))
+        return result;
+    if (call->object_id != UVERBS_OBJECT_DEVICE || call->method_id != UVERBS_METHOD_INVOKE_WRITE)
+        return errno = EPROTONOSUPPORT, -1;
+    pthread_mutex_lock(&lock);
+    int error = invoke_write(context->model, call);
+    pthread_mutex_unlock(&lock);
+    return error ? (errno = error, -1) : 0;
 }
 
 static int open_node(void)

@@ -38,8 +38,10 @@ COMMANDS = {
     55: "create_table",
     56: "destroy_extended",
 }
-CORE_SIZES = {"create_cq": 24, "create_qp": 48}  # where the driver's part starts, if not extended
+# Where the driver's part starts, if the command is not extended.
+CORE_SIZES = {"get_context": 0, "create_cq": 24, "create_qp": 48}
 RAW_PACKET = 8
+DEVX = 1
 RESET, INIT, RTS, ERROR = 0, 1, 3, 6
 QP_STATE, QP_PORT = 1, 1 << 5
 TUNNEL_OFFLOADS, OWN_UNICAST, OWN_MULTICAST = 1 << 2, 1 << 6, 1 << 7
@@ -63,6 +65,7 @@ class Thing:
     target: Target | None = None
     rule: layout.Rule | None = None
     rank: int = 0
+    pinned: int = 0
 
 
 @dataclass
@@ -79,7 +82,6 @@ class Context:
         self.things = {}
         self.events = Events(16)
         self.comp_channels = []
-        self.pinned = 0
         self.disowned = False  # the device was removed
         fd, self.doorbells = shared_pages(describe.REGISTERS // 2)
         connection.give(fd)
@@ -114,6 +116,7 @@ class Context:
             split, room = CORE_SIZES.get(name, len(body)), 4 * out_words
         try:
             require(not self.disowned, errno.EIO)
+            require(self.connection.may_write(), errno.EACCES)
             require(name, errno.EOPNOTSUPP)
             self.model.maybe_refuse(name)
             answer = getattr(self, name)(body[:split], body[split:]) or Answer()
@@ -137,10 +140,16 @@ class Context:
         return [getattr(thing, name) for thing in self.things.values() if getattr(thing, name)]
 
     def map_for(self, thing, address, length):
+        """The kernel pins whole pages, for rings and records as for regions."""
+        size = -(-(address % mmap.PAGESIZE + length) // mmap.PAGESIZE) * mmap.PAGESIZE
+        pinned = sum(each.pinned for each in self.things.values()) + thing.pinned
+        require(self.connection.may_lock(pinned + size), errno.ENOMEM)
+        thing.pinned += size
         thing.keeps.append(self.connection.map(address, length))
         return thing.keeps[-1].address
 
-    def get_context(self, *_):
+    def get_context(self, _, driver):
+        require(not unpack_from("=I", driver, 8)[0] & DEVX, errno.EOPNOTSUPP)
         return Answer(pack("=II", 0, 4), describe.context(self.model), self.events.for_program)
 
     def query_device(self, *_):
@@ -157,18 +166,16 @@ class Context:
     def reg_mr(self, core, _):
         start, length, _, domain, access = unpack_from("=QQQII", core)
         require(length)
-        require(self.connection.may_lock(self.pinned + length), errno.ENOMEM)
         thing = Thing("mr", [self.find(domain, "pd")])
         local = self.map_for(thing, start, length)
         regions = self.model.card.regions
-        free = [index for index in range(2, layout.MAX_REGIONS) if not regions[index].local]
+        free = next((at for at in range(2, layout.MAX_REGIONS) if not regions[at].local), 0)
         require(free, errno.ENOMEM)
-        key = 0x180000 | free[0] << 8 | self.model.new_number() & 0xFF
-        regions[free[0]] = Region(
+        key = 0x1800000 | free << 8 | self.model.new_number() & 0xFF
+        regions[free] = Region(
             key=key, domain=domain, start=start, length=length, local=local, writable=access & 1
         )
-        thing.region = regions[free[0]]
-        self.pinned += length
+        thing.region = regions[free]
         return Answer(pack("=III", self.add(thing), key, key))
 
     def create_comp_channel(self, *_):
@@ -177,7 +184,9 @@ class Context:
 
     def create_cq(self, core, driver):
         user_handle, most, _, channel_fd = unpack_from("=QIIi", core)
-        buffer, record, entry_size = unpack_from("=QQI", driver)
+        buffer, record, entry_size, compresses, mini_format = unpack_from("=QQIBB", driver)
+        require(not compresses or self.model.profile.compression, errno.EOPNOTSUPP)
+        require(not compresses or mini_format in (1, 2, 4))
         count = most + 1
         require(count & most == 0 and count <= describe.MAX_ENTRIES and entry_size in (64, 128))
         thing = Thing("cq", user_handle=user_handle)
@@ -195,6 +204,7 @@ class Context:
             channel=thing.channel.fd if thing.channel else -1,
             user_handle=user_handle,
             staged=address_of(staged),
+            mini_format=compresses and mini_format,
         )
         # A first arming writes zero here, which a polling model could not tell from none.
         ctypes.c_uint32.from_address(queue.record + 4).value = layout.NEVER_ARMED
@@ -297,6 +307,13 @@ class Context:
         ring, record, count, shift, index = unpack_from("=QQIII", driver)
         thing = Thing("wq", user_handle=user_handle)
         thing.receives = self.work_queue(thing, domain, cq, ring, count, 1 << shift, record, index)
+        is_striding, log_size, log_strides, shifts = unpack_from("=4I", driver, 32)
+        if is_striding:
+            require(self.model.profile.strides, errno.EOPNOTSUPP)
+            require(6 <= log_size <= 13 and 9 <= log_strides <= 16 and shift >= 5)
+            queue = thing.receives
+            queue.strides, queue.stride_size = 1 << log_strides, 1 << log_size
+            queue.shift = 2 * bool(shifts)
         return Answer(
             pack("=6I", 0, 24, self.add(thing), requests, segments, thing.receives.number)
         )
@@ -307,7 +324,7 @@ class Context:
         queue = self.find(handle, "wq").receives
         queue.state = state
         if state == layout.OFF:
-            queue.consumed = 0
+            queue.consumed = queue.strides_used = 0
 
     def create_table(self, core, _):
         (log_size,) = unpack_from("=I", core, 4)
@@ -335,7 +352,6 @@ class Context:
         del self.things[handle]
         if thing.region:
             thing.region.local = 0
-            self.pinned -= thing.region.length
         wake_ups = 0
         if thing.channel:
             wake_ups = thing.completions.events - thing.channel.withdraw(thing.user_handle)
