@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from tiled import jit
 from tiled.host import capabilities
 from tiled.jit.layout import address_of
-from tiled.providers.mlx5 import card, library
+from tiled.providers.mlx5 import card, flows, library
 from tiled.providers.mlx5.layout import DataSegment
 from tiled.providers.mlx5.selftest.ours import open_ours
 
@@ -54,6 +54,8 @@ def age(ours, count):
         queues.posted += count
         queues.flushed += count
         queues.completed += count
+        queues.position += count
+        queues.settled += count
 
 
 def chunks_are_all_there(ours):
@@ -69,6 +71,20 @@ def mode(ours):
     return ours.card.mode
 
 
+def offloads(ours):
+    return ours.card.offloads
+
+
+def through(ours):
+    return ours.card.through
+
+
+def add_a_rule_outside_its_mask(witness):
+    witness._port.add_flow(
+        witness._qp, [flows._spec(flows.SPEC_UDP, b"\1\1\0\0", b"\xff\0\0\0", 2)]
+    )
+
+
 def shorten_send_timeout(_):
     card.SEND_TIMEOUT = 0.0
 
@@ -79,7 +95,6 @@ def give_up(_, name):
 
 
 def open_without(link, name, memory_limit=None):
-    library.pyverbs()
     if memory_limit:
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (memory_limit, memory_limit))
     give_up(None, name)

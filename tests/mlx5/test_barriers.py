@@ -31,7 +31,7 @@ BYTE_LOADS = {"x86_64": r"(movzbl|movb)\s+-?\w*\(", "aarch64": r"ldu?rb\s"}
 def steps(arch, name):
     """One function's barriers, stores and loads of a byte, in the order of its text."""
     text = jit.assembly("tiled.providers.mlx5.native.selftest", arch)
-    module = "queues" if name == "arm" else "selftest"
+    module = "receiving" if name == "arm" else "selftest"
     body = re.search(rf"^_ZN\w+\d{module}\d+{name}B\w+:.*?^\.Lfunc_end", text, re.M | re.S)[0]
     found = []
     for line in body.splitlines():

@@ -58,7 +58,9 @@ def test_the_selftest_passes_and_nothing_leaves_the_card(each_bench):
     bench = each_bench
     done = on(bench, "selftest", "3b:00.0", "--json")
     assert done.returncode == 0, done.stdout
-    assert set(results(done).values()) == {"ok"} and len(results(done)) == 13
+    lacks = {check for check, result in results(done).items() if result != "ok"}
+    assert lacks == (set() if bench.nic.profile.multi_packet else {"multi-packet"})
+    assert len(results(done)) == 19
     assert ("CATCHES" in done.stdout) == bench.nic.profile.catches_first_fragment
     bench.cable.setblocking(False)
     with pytest.raises(BlockingIOError):
@@ -72,9 +74,24 @@ def test_the_selftest_skips_what_a_card_lacks_and_prints_a_report():
     with open_bench("bare", mtu=9000) as bench:
         done = on(bench, "selftest")
     assert done.returncode == 0, done.stdout
-    assert re.findall(r"^(\S+) +skipped", done.stdout, re.M) == ["gre", "checksums", "timestamps"]
+    assert re.findall(r"^(\S+) +skipped", done.stdout, re.M) == [
+        "gre",
+        "checksums",
+        "timestamps",
+        "compression",
+        "strides",
+        "multi-packet",
+        "send-ring",
+    ]
     for fact in "firmware 12.28.2006", "libmlx5", "inline-header", "60 to 9014 bytes", "a second":
         assert fact in done.stdout
+
+
+def test_the_selftest_sends_nothing_in_switchdev_mode(bench):
+    function = Path(bench.rig.environment["SYSFS_PATH"], "bus/pci/devices/0000:3b:00.0")
+    (function / "net/mlx0/phys_switch_id").write_text("0a1b2c\n")
+    assert "switchdev mode" in on(bench, "selftest").stderr
+    assert bench.nic.counters()["sent"] == 0
 
 
 def test_the_selftest_fails_on_a_card_that_misbehaves(bench):

@@ -13,7 +13,7 @@ import pytest
 
 from tests.mlx5.bench import PORT, V4, V6, open_bench
 from tests.mlx5.recovery import FAULTS, Echo, counted, seconds_to_recover
-from tests.support.daemon import prepared, running
+from tests.support.daemon import running
 from tests.support.needs import FULL, need_tool
 from tests.support.netns import Namespace
 from tests.support.rig import HOST, PEER
@@ -156,7 +156,7 @@ def _all_threads_stopped(pid):
 def test_our_own_multicast_comes_back_once():
     group = "239.1.1.1", PORT
     with (
-        mlx5_rig() as rig,
+        mlx5_rig(profile="older") as rig,
         running(rig, groups=[group[0]], interface="mlx0") as daemon,
         daemon.attach() as channel,
         rig.host.socket() as local,
@@ -180,19 +180,11 @@ def test_auto_picks_mlx5_for_a_card_named_in_any_way(name):
         assert (interface["name"], interface["provider"]) == ("mlx0", "mlx5")
 
 
-def test_a_pyverbs_that_does_not_load_is_one_message_or_a_reason_to_fall_back(tmp_path):
-    (tmp_path / "pyverbs").mkdir()
-    (tmp_path / "pyverbs/__init__.py").touch()
-    (tmp_path / "pyverbs/device.so").write_text("from another release")
-    with mlx5_rig() as rig:
-        rig.environment = {**rig.environment, "PYTHONPATH": str(tmp_path)}
-        with prepared(rig) as daemon:
-            done = daemon.command("run", "-c", daemon.file, check=False, timeout=240)
-        assert done.returncode == 1 and "Traceback" not in done.stderr
-        assert done.stderr.count("does not match this host's libibverbs") == 1
-        with running(rig, interfaces=[{"name": "mlx0"}]) as daemon:
-            assert daemon.status()["interfaces"][0]["provider"] != "mlx5"
-            assert "does not match" in daemon.log
+@pytest.mark.parametrize("verbs", ["pyverbs", "direct calls"])
+def test_the_log_says_how_the_card_was_opened(verbs):
+    with mlx5_rig(verbs=verbs) as rig, running(rig) as daemon:
+        assert f"mlx0 is opened through {verbs}" in daemon.log
+        assert daemon.status()["interfaces"][0]["mode"] == "direct"
 
 
 def test_raw_ethernet_bw_sends_through_one_card_to_a_consumer_behind_another():

@@ -12,24 +12,26 @@ from tests.support.needs import FULL
 
 LAPS = "test_queues.py::test_frames_cross_whole_for_several_laps_of_the_rings[{}]"
 WRAP = "test_queues.py::test_the_counters_wrap[newer-{}]"
+RATE = "test_line_rate.py::test_{}"
+ROUND = RATE.format("frames_cross_whole_round_the_end_of_each_ring[{}]")
 
 MISTAKES = {  # the file, what it says, what it might have said, and the test that notices
     "the owner bit never flips": (
-        "native/queues.py",
+        "native/completions.py",
         "return 1 if queue.consumed & queue.count else 0",
         "return 0",
         LAPS.format("newer"),
     ),
     "a receive record in the host's byte order": (
-        "native/queues.py",
+        "native/receiving.py",
         "raw.swap32(posted & mlx5.WQ_INDEX_MASK))",
         "posted & mlx5.WQ_INDEX_MASK)",
         LAPS.format("newer"),
     ),
     "a wrong key": (
-        "native/queues.py",
-        "<< 32 | lkey)",
-        "<< 32 | lkey ^ 1)",
+        "native/requests.py",
+        "<< 32 | key)",
+        "<< 32 | key ^ 1)",
         LAPS.format("newer"),
     ),
     "one segment too few": (
@@ -39,27 +41,27 @@ MISTAKES = {  # the file, what it says, what it might have said, and the test th
         LAPS.format("older"),
     ),
     "no doorbell": (
-        "native/queues.py",
-        "raw.store64_once(queues.register, raw.load64(queues.last_wqe))",
+        "native/sending.py",
+        "raw.store64_once(queues.register, raw.load64(wqe))",
         "pass",
         LAPS.format("newer"),
     ),
     "no send record": (
-        "native/queues.py",
+        "native/sending.py",
         "raw.store32_once(queues.sq_doorbell_record,",
         "raw.store32_once(queues.sq_doorbell_record - 4,",
         LAPS.format("newer"),
     ),
     "no completion asked for": (
-        "native/queues.py",
+        "native/sending.py",
         ".flags = mlx5.WQE_CTRL_CQ_UPDATE",
         ".flags = 0",
         LAPS.format("newer"),
     ),
     "the inline header sent twice": (
-        "native/queues.py",
-        "DataSegment.at(data).address = start + header",
-        "DataSegment.at(data).address = start",
+        "native/requests.py",
+        "_write_pointer(data, start + header,",
+        "_write_pointer(data, start,",
         LAPS.format("older"),
     ),
     "the first half of a 128-byte entry": (
@@ -69,37 +71,37 @@ MISTAKES = {  # the file, what it says, what it might have said, and the test th
         LAPS.format("newer"),
     ),
     "a consumer index of 16 bits": (
-        "native/queues.py",
+        "native/completions.py",
         "raw.swap32(queue.consumed & mlx5.CQ_INDEX_MASK)",
         "raw.swap32(queue.consumed & 0xFFFF)",
         WRAP.format(16),
     ),
     "an arming index that runs into its command": (
-        "native/queues.py",
+        "native/receiving.py",
         "<< 28 | queue.consumed & mlx5.CQ_INDEX_MASK",
         "<< 28 | queue.consumed",
         WRAP.format(24),
     ),
     "an arming sequence number that stands still": (
-        "native/queues.py",
+        "native/receiving.py",
         "(queues.wake_ups & 3) << 28",
         "0 << 28",
         "test_queues.py::test_a_sleeper_is_woken_once_for_each_arming[newer]",
     ),
     "a send buffer reused before its completion": (
-        "native/queues.py",
-        "mask + 1 - (index - queues.completed))",
-        "mask + 2 - (index - queues.completed))",
+        "native/sending.py",
+        "mask + 1 - (index - queues.state.finished))",
+        "mask + 2 - (index - queues.state.finished))",
         "test_queues.py::test_a_full_send_queue_takes_no_more_and_overwrites_nothing",
     ),
     "no barrier before the doorbell record": (
-        "native/queues.py",
+        "native/sending.py",
         "names them.\n    raw.barrier_to_device()",
         "names them.",
         "test_barriers.py::test_the_barriers_stand_where_rdma_core_has_them[aarch64]",
     ),
     "no barrier after the owner bit": (
-        "native/queues.py",
+        "native/receiving.py",
         "ahead of that byte.\n    raw.barrier_from_device()",
         "ahead of that byte.",
         "test_barriers.py::test_the_barriers_stand_where_rdma_core_has_them[x86_64]",
@@ -110,6 +112,66 @@ MISTAKES = {  # the file, what it says, what it might have said, and the test th
         "0",
         "test_steering.py::test_a_thousand_flows_spread_over_two_tiles_each_in_order"
         "[newer-in one GRE tunnel]",
+    ),
+    "the first array of a session in the title's slot": (
+        "native/sessions.py",
+        "max(done & ~LAST_MINI, 1)",
+        "done & ~LAST_MINI",
+        ROUND.format("chunks"),
+    ),
+    "a title that stays valid": (
+        "native/sessions.py",
+        "cqe.op_own = INVALID",
+        "pass",
+        ROUND.format("chunks"),
+    ),
+    "an array that stays valid": (
+        "native/sessions.py",
+        "raw.store8(minis + OP_OWN, INVALID)",
+        "pass",
+        ROUND.format("chunks"),
+    ),
+    "a filler taken for a frame": (
+        "native/sessions.py",
+        "Frame.SIZE * (1 - (word >> 31))",
+        "Frame.SIZE",
+        ROUND.format("strides"),
+    ),
+    "buffers posted for a half-read session": (
+        "native/sessions.py",
+        "posted = queues.settled + mask + 1",
+        "posted = queues.position + mask + 1",
+        RATE.format("a_reader_that_falls_behind_never_overruns_its_completion_queue[chunks]"),
+    ),
+    "a request that runs off the ring's end": (
+        "native/requests.py",
+        "if raw.likely(fits) else address_of(queues.scratch)",
+        "",
+        ROUND.format("strides"),
+    ),
+    "one request for frames with other offloads": (
+        "native/requests.py",
+        "base.SEND_CHECKSUM | base.SEND_LENT",
+        "base.SEND_LENT",
+        RATE.format("frames_with_other_offloads_get_a_request_of_their_own"),
+    ),
+    "only a request's first block by BlueFlame": (
+        "native/sending.py",
+        "for block in range(blocks):",
+        "for block in range(1):",
+        RATE.format("a_lone_request_goes_by_blueflame_and_a_batch_does_not[newer]"),
+    ),
+    "a send ring unpinned while the card reads it": (
+        "pinning.py",
+        "each.finished < count",
+        "each.finished < 0",
+        RATE.format("a_consumer_that_scribbles_or_dies_spoils_only_its_own_payloads[True]"),
+    ),
+    "a send ring given back while the card reads it": (
+        "../../tile/lending.py",
+        "if finished >= sender.lent_until:",
+        "if finished >= 0:",
+        RATE.format("a_send_ring_is_given_back_only_once_the_card_has_read_it"),
     ),
 }
 

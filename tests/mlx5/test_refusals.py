@@ -26,14 +26,16 @@ def refusal(bench, opener, *arguments, **named):
 def test_the_distributions_pyverbs_is_found_from_a_virtual_environment(bench):
     need(find_pyverbs().resolve().is_relative_to(SYSTEM_FOLDERS[0]), "Debian's python3-pyverbs")
     with remote(bench.rig, inside.open_with_pyverbs_from, bench.link, None) as ours:
-        ours.send([bench.outgoing(1)], timeout=20)
+        assert ours.do(inside.through) == "pyverbs"
 
 
-def test_a_missing_or_foreign_pyverbs_is_explained(bench, tmp_path):
+def test_it_does_without_a_missing_or_foreign_pyverbs_and_says_why(bench, tmp_path):
     def told():
-        return refusal(bench, inside.open_with_pyverbs_from, [str(tmp_path)])
+        with remote(bench.rig, inside.open_with_pyverbs_from, bench.link, [str(tmp_path)]) as ours:
+            ours.send([bench.outgoing(1)], timeout=20)
+            return ours.do(inside.through)
 
-    assert "not installed. Install the distribution's python3-pyverbs" in told()
+    assert told() == "direct calls, since pyverbs is not installed"
     (package := tmp_path / "pyverbs").mkdir()
     (package / "device.cpython-36m-x86_64-linux-gnu.so").touch()
     assert "built for another Python" in told()
@@ -46,8 +48,9 @@ def test_a_missing_or_foreign_pyverbs_is_explained(bench, tmp_path):
     assert "does not match this host's libibverbs" in told() and "ibv_from_the_future" in told()
 
 
-def test_an_unknown_layout_of_pyverbs_is_refused(bench):
-    assert "does not know" in refusal(bench, inside.open_with_another_pyverbs_layout)
+def test_an_unknown_layout_of_pyverbs_is_not_used(bench):
+    with remote(bench.rig, inside.open_with_another_pyverbs_layout, bench.link) as ours:
+        assert "in an unknown way" in ours.do(inside.through)
 
 
 def test_a_lack_of_privilege_or_of_lockable_memory_is_explained(bench):
@@ -59,6 +62,11 @@ def test_a_lack_of_privilege_or_of_lockable_memory_is_explained(bench):
 def test_a_device_that_libibverbs_cannot_see_is_explained(bench):
     need(not os.path.exists("/dev/infiniband"), "a host with no RDMA device")
     assert "/dev/infiniband" in refusal(bench, open_ours, environment={"LD_PRELOAD": ""})
+
+
+def test_the_deepest_queues_can_be_made_though_max_qp_wr_is_lower(bench):
+    with bench.ours(depth=32768) as ours:
+        ours.send([bench.outgoing(1)], timeout=20)
 
 
 def test_queues_that_the_card_cannot_make_are_explained(bench):

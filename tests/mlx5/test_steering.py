@@ -6,8 +6,6 @@ import struct
 from collections import defaultdict
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from scapy.layers.inet import IP, UDP, fragment
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import GRE, Ether
@@ -15,23 +13,10 @@ from scapy.layers.l2 import GRE, Ether
 from tests.mlx5 import inside
 from tests.mlx5.bench import PATIENCE, PORT, V4, V6, open_bench
 from tests.support.rig import HOST, PEER
-from tiled.providers.mlx5.flows import port_masks
 from tiled.providers.mlx5.selftest.frames import packed
 
 GROUP, GROUP_MAC = "239.1.1.1", "01:00:5e:01:01:01"
 INNER = {V4: ("10.0.0.2", "10.0.0.1"), V6: ("fd00::2", "fd00::1")}
-ports = st.integers(0, 65535)
-
-
-@settings(derandomize=True, max_examples=200, deadline=None)
-@given(ports, ports)
-def test_masks_cover_a_range_exactly(one, other):
-    first, last = sorted((one, other))
-    masks = list(port_masks(first, last))
-    assert len(masks) <= 30 and all(value & mask == value for value, mask in masks)
-    blocks = [range(value, (value | ~mask & 0xFFFF) + 1) for value, mask in masks]
-    assert [block.start for block in blocks] == [first, *(block.stop for block in blocks[:-1])]
-    assert blocks[-1].stop == last + 1
 
 
 def taken(bench, ours, frames):
@@ -100,7 +85,7 @@ def test_rules_take_only_what_is_ours(bench):
 def test_rules_change_while_frames_flow_and_the_ports_that_stay_lose_none(bench):
     frames = bench.numbered(4000)
     with bench.ours(depth=4096) as ours:
-        for step in range(20):  # each step covers `PORT` with another mask
+        for step in range(20):  # each step has `PORT` in another range
             bench.put_on_wire(frames[200 * step : 200 * step + 200])
             ours.steer([bench.rule(PORT - 8 * (step % 3), PORT + (1 << step % 5) - 1)])
         assert [frame.data for frame in ours.receive(4000, PATIENCE)] == frames
@@ -141,7 +126,9 @@ def test_three_tiles_get_equal_shares(bench):
         assert all(250 < tiles.count(tile) < 350 for tile in range(3))
 
 
-def test_multicast_that_this_host_sent_does_not_come_back_through_the_card(bench):
+@pytest.mark.parametrize("each_bench", ["older"], indirect=True)
+def test_multicast_that_this_host_sent_does_not_come_back_through_the_card(each_bench):
+    bench = each_bench
     group = bench.rule(address=packed(GROUP), mac=bytes.fromhex(GROUP_MAC.replace(":", "")))
     with bench.ours(bench.rule(), group) as ours, bench.rig.host.socket() as local:
         local.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, packed(HOST[V4]))

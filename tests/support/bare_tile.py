@@ -9,6 +9,7 @@ from tiled.abi import layout
 from tiled.abi.counters import Counters
 from tiled.config import ChannelConfig, InterfaceConfig
 from tiled.providers.base import TileQueues
+from tiled.providers.socket.ports import Place
 from tiled.shm import rings
 from tiled.shm.segment import Store
 from tiled.worker import commands
@@ -20,10 +21,11 @@ from tiled.worker.wiring import Wiring
 class BareTile:
     """`code` is a compiled module with the loop's exports. `slots` is the sum of all depths."""
 
-    def __init__(self, stack, code, *, stride, rx_chunks, slots, batch=64):
+    def __init__(self, stack, code, *, stride, rx_chunks, slots, batch=64, tx_chunks=0):
         self._stack, self._numbers = stack, count(1)
+        self._counts = count()
         self._store = Store(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        self.pool = pool = Pool(stride, 0, rx_chunks, batch, slots)
+        self.pool = pool = Pool(stride, tx_chunks, rx_chunks, batch, slots)
         self._spare = pool.spare_for_rings()
         fds = [self._segment(layout.POOL, pool.size), self._segment(layout.COUNTERS, Counters.SIZE)]
         self.runner = runner = Runner(code, InterfaceConfig("memory", batch=batch), pool, fds)
@@ -54,7 +56,10 @@ class BareTile:
                 self._add_lane(
                     number, shard, size, lambda at, own=own: rings.fill_copy_ring(at, depth, own)
                 )
-        self.wiring.set_channel(commands.SetChannel(number, config, 0, [[]], [[]], []), 0, {}, None)
+        groups = [(Place(each.group, port, 0, True), next(self._counts)) for each in config.groups]
+        self.wiring.set_channel(
+            commands.SetChannel(number, config, 0, [[]], [[]], [], groups=groups), 0, {}, None
+        )
         return number
 
     def _add_lane(self, channel, shard, size, fill):

@@ -2,6 +2,7 @@
 
 import logging
 import platform
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Final
@@ -10,13 +11,13 @@ import msgspec
 
 from tiled import __version__
 from tiled.cli.options import Json, print_json
+from tiled.cli.selftest_sandbox import check_in_sandbox
 from tiled.cli.selftest_xdp import XdpSelfTest
 from tiled.config.schema import XdpMode
 from tiled.errors import ResourceError
-from tiled.host import rdma_devices, resolve_interface
+from tiled.host import rdma_devices, resolve_interface, sysfs
 from tiled.host.links import describe_interface
-from tiled.providers.base import Link
-from tiled.providers.mlx5.library import find_pyverbs
+from tiled.providers.base import Link, Outcome
 from tiled.providers.mlx5.probe import find_port, is_mlx5, link_named
 from tiled.providers.mlx5.selftest.checks import SelfTest
 
@@ -46,11 +47,30 @@ def _facts(link: Link, test: SelfTest) -> dict[str, str]:
     port, card, queues = find_port(link), test.ours.card, test.ours.queues[0]
     device = next(each for each in rdma_devices() if each.name == port.device)
     return {
-        "libraries": f"{_libraries()}, {find_pyverbs()}",
+        "libraries": f"{_libraries()}, through {card.through}",
         "card": f"{device.name}, {device.model}, board {device.board}, firmware {device.firmware}",
         "port": f"{port.number}, {link.name}, {port.rate}, MTU {link.mtu}",
         "queues": f"{card.mode}, completions of {queues.received.entry_size} bytes",
     }
+
+
+def _then_in_sandbox(test: SelfTest, stack: ExitStack, link: Link) -> Iterator[Outcome]:
+    outcomes = test.run()
+    yield (first := next(outcomes))
+    yield from outcomes
+    stack.close()
+    if first.result == "ok":
+        yield check_in_sandbox(link)
+
+
+def _refuse_switchdev(link: Link) -> None:
+    port = find_port(link)
+    folder = sysfs.port_folder(port).parent.parent / f"device/net/{port.interface}"
+    if port.represents or sysfs.read(folder / "phys_switch_id"):
+        raise ResourceError(
+            f"{link.name} is in switchdev mode, where the test's frames would leave the host. "
+            "Test a virtual function of the card instead."
+        )
 
 
 def main(
@@ -83,13 +103,14 @@ def main(
             find_port(link)
         except ResourceError as error:
             raise ResourceError(f"{error} {TRY_XDP}") from None
+        _refuse_switchdev(link)
     if not describe_interface(link.name).running:
         raise ResourceError(f"{link.name} has no link. Set it up, and plug in its cable.")
     outcomes = []
     with ExitStack() as stack:
         if peer is None:
             test = SelfTest(stack, link)
-            facts, checks = _facts(link, test), test.run()
+            facts, checks = _facts(link, test), _then_in_sandbox(test, stack, link)
         else:
             xdp_test = XdpSelfTest(stack, link, peer, xdp_mode)
             facts, checks = xdp_test.facts, xdp_test.run()
@@ -99,11 +120,11 @@ def main(
             **facts,
         }
         if not json:
-            print(*(f"{label:<11} {value}" for label, value in facts.items()), "", sep="\n")
+            print(*(f"{label:<12} {value}" for label, value in facts.items()), "", sep="\n")
         for outcome in checks:
             outcomes.append(outcome)
             if not json:
-                print(f"{outcome.check:<11} {outcome.result:<8} {outcome.detail}", flush=True)
+                print(f"{outcome.check:<12} {outcome.result:<8} {outcome.detail}", flush=True)
     failed = [outcome.check for outcome in outcomes if outcome.result == "FAILED"]
     if json:
         print_json({**facts, "checks": msgspec.to_builtins(outcomes), "passed": not failed})

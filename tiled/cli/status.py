@@ -107,6 +107,10 @@ def main(
         console.print(f"{interface['name']} has only the kernel path: {interface['trouble']}")
     for interface in (each for each in status["interfaces"] if not each.get("carrier", True)):
         console.print(f"{interface['name']} has no carrier.")
+    for interface in (each for each in status["interfaces"] if each.get("offloads")):
+        console.print(
+            f"{interface['name']} uses {', '.join(interface['offloads'])}.", soft_wrap=True
+        )
     for advice in (each for interface in status["interfaces"] for each in interface["advice"]):
         console.print(str(Advice(**advice)), soft_wrap=True)
     consumers = [_consumer(channel, each) for channel in channels for each in channel["consumers"]]

@@ -85,6 +85,8 @@ _INTERFACE: dict[str, Reader[Any]] = {
     "batch": integer(1, 256),
     "huge_pages": values.boolean,
     "gro": values.boolean,
+    "tune": choice(*get_args(schema.Tune)),
+    "striding": values.boolean,
 }
 _DAEMON: dict[str, Reader[Any]] = {
     "run_dir": values.text,

@@ -17,6 +17,7 @@ MAX_SOURCES: Final = 8192  # of one channel
 
 ProviderName = Literal["auto", "mlx5", "xdp", "socket"]
 Wait = Literal["spin", "adaptive", "sleep"]
+Tune = Literal["latency", "rate"]
 XdpMode = Literal["auto", "zero-copy", "copy", "generic"]
 
 
@@ -49,6 +50,12 @@ class InterfaceConfig(Struct, frozen=True):
     batch: int = 64
     huge_pages: bool = True
     gro: bool = True
+    tune: Tune = "latency"
+    striding: bool | None = None  # see `wants_strides`
+
+    def wants_strides(self, mtu: int) -> bool:
+        """A frame that lands in strides is copied, which jumbo frames do not repay."""
+        return self.tune == "rate" and (mtu <= 1500 if self.striding is None else self.striding)
 
 
 class Group(Struct, frozen=True):

@@ -41,6 +41,7 @@ from msgspec import Struct
 
 from tiled.errors import ResourceError
 from tiled.jit.layout import I64, U32, Atomic, Layout
+from tiled.shm.mapping import Mapping
 
 MAX_BATCH: Final = 256
 TALLY_STRIDE: Final = 64
@@ -56,6 +57,9 @@ BORROWED: Final = 1 << 12  # `chunk` is 0: the frame lies in the provider's memo
 
 # Frame.flags, when sending.
 SEND_CHECKSUM: Final = 1  # the IPv4 and UDP checksum fields are zero, for the card to fill in
+SEND_LENT: Final = 2  # the buffer has only the headers. The payload is at `chunk`, in a send ring.
+SEND_HEADERS_SHIFT: Final = 8  # with SEND_LENT, the byte from this bit on is their length
+HAS_KEY: Final = 1 << 32  # above the card's own key for a send ring, which may be 0
 SEND_HASH_SHIFT: Final = 16  # the flow's hash is above this bit, for a bond to pick a member
 
 
@@ -64,12 +68,14 @@ class Frame(Layout, size=32):
     start: I64  # the address of the Ethernet header
     length: U32
     flags: U32
-    timestamp: I64  # nanoseconds since the epoch; read only with HARDWARE_TIME
+    timestamp: I64  # nanoseconds since the epoch, with HARDWARE_TIME. With SEND_LENT, the key.
 
 
 class QueueState(Layout):
     offloads_checksum: I64  # the card honours SEND_CHECKSUM
     fault: Atomic  # not 0: the queues are unusable. The loop stops; `Card.explain` says why.
+    submitted: I64  # frames; kept only by a card that has `pins`
+    finished: I64  # of those, the first so many, which the card has finished reading
 
 
 class CardFault(ResourceError):
@@ -114,6 +120,7 @@ class Needs(Struct, frozen=True):
     queue_chunks: int = 0  # the first of those, for receive queues whose frames are BORROWED
     keeps_pool_private: bool = False  # the card writes the host's other traffic there too
     kernel_memory: tuple[int, int] = (0, 0)  # bytes in all, and for each chunk beyond those
+    private_memory: int = 0  # that each tile's queues pin, beyond its pool
     mode: str | None = None  # the one that the card is likely to have
     advice: tuple[Advice, ...] = ()  # as far as it can be known without opening the card
     pins_memory: bool = True  # the pool counts against the locked-memory limit
@@ -165,6 +172,14 @@ class Steering(Struct, frozen=True):
     active_members: tuple[int, ...] = ()  # the members of a bond that carry traffic now
 
 
+class SendRingPins(Protocol):
+    def pin(self, consumer: str, memory: Mapping) -> int:
+        """The key for SEND_LENT frames; 0 if its payloads must be copied."""
+
+    def unpin(self, consumer: str) -> None:
+        """Once no tile serves it. Its memory stays until the card has finished with it."""
+
+
 class Card(Protocol):
     """An opened interface. Only the worker's control thread calls its methods."""
 
@@ -191,6 +206,10 @@ class Card(Protocol):
     def tally(self) -> tuple[int, int] | None:
         """A descriptor and a size to map. Its words, TALLY_STRIDE apart, add up to the frames that
         were steered to the tiles, so the supervisor can count what a dead worker never read."""
+
+    @property
+    def pins(self) -> SendRingPins | None:
+        """None if the card cannot read a send ring."""
 
     def steer(self, steering: Steering) -> None:
         """Make these the rules. Those that stay must lose no packet meanwhile."""

@@ -69,29 +69,36 @@ def _copy_frame(target: int, frame: int, length: int) -> None:
 
 
 @inline
+def fill_slot(
+    slot: Slot, sequence: int, base: int, frame: Frame, run: Run, length: int, how: int
+) -> None:
+    """Of `run`, only the shape, the interface and the time matter."""
+    headers, is_stamped = run.shape >> 32 & 0xFFFF, run.shape >> 56 & HARDWARE_TIME
+    chunk, start, held, place = frame.chunk, frame.start, slot.chunk, headers
+    timestamp = frame.timestamp if is_stamped else run.now
+    # An observer checks the sequence again after it reads. The fence puts the mark
+    # before the new fields, so a read that mixes two packets fails that check.
+    slot.sequence.store(SLOT_BUSY)
+    raw.fence_release()
+    if how == SWAP:
+        frame.chunk = base + (held << CHUNK_SHIFT)
+        held, place = (chunk - base) >> CHUNK_SHIFT, headers + start - chunk
+    elif how == COPY_LONG:
+        raw.copy(base + (held << CHUNK_SHIFT), start, headers + length)
+    else:
+        _copy_frame(base + (held << CHUNK_SHIFT), start, headers + length)
+    slot.timestamp = timestamp
+    raw.store64(address_of(slot) + SLOT_PLACE, held | run.interface << 32)
+    raw.store64(address_of(slot) + SLOT_SHAPE, run.shape + (place << 16) + length)
+    slot.sequence.release(sequence)
+
+
+@inline
 def _fill_slots(producer: RingProducer, run: Run, count: int, how: int) -> None:
     sequence, slots, mask, base = producer.head, producer.slots, producer.mask, producer.base
-    headers, is_stamped = run.shape >> 32 & 0xFFFF, run.shape >> 56 & HARDWARE_TIME
-    shape, interface = run.shape + (headers << 16), run.interface << 32
     for index in range(count):
-        frame, slot = Frame.at(run.frames, index), Slot.at(slots, sequence & mask)
-        chunk, start, length, held = frame.chunk, frame.start, frame.length, slot.chunk
-        timestamp = frame.timestamp if is_stamped else run.now
-        # An observer checks the sequence again after it reads. The fence puts the mark
-        # before the new fields, so a read that mixes two packets fails that check.
-        slot.sequence.store(SLOT_BUSY)
-        raw.fence_release()
-        if how == SWAP:
-            frame.chunk = base + (held << CHUNK_SHIFT)
-            held, length = (chunk - base) >> CHUNK_SHIFT, length | (start - chunk) << 16
-        elif how == COPY_LONG:
-            raw.copy(base + (held << CHUNK_SHIFT), start, headers + length)
-        else:
-            _copy_frame(base + (held << CHUNK_SHIFT), start, headers + length)
-        slot.timestamp = timestamp
-        raw.store64(address_of(slot) + SLOT_PLACE, held | interface)
-        raw.store64(address_of(slot) + SLOT_SHAPE, shape + length)
-        slot.sequence.release(sequence)
+        frame = Frame.at(run.frames, index)
+        fill_slot(Slot.at(slots, sequence & mask), sequence, base, frame, run, frame.length, how)
         sequence += 1
     producer.head = sequence
 

@@ -159,7 +159,9 @@ def _measure(interfaces: list[InterfacePlan], channels: list[ChannelConfig]) -> 
 
 def pinned_size(interfaces: Sequence[InterfacePlan]) -> int:
     return sum(
-        each.settings.tiles * each.pool.size for each in interfaces if each.needs.pins_memory
+        each.settings.tiles * (each.pool.size + each.needs.private_memory)
+        for each in interfaces
+        if each.needs.pins_memory
     )
 
 

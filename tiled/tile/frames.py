@@ -7,7 +7,7 @@ from tiled.abi.layout import Send
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
-from tiled.providers.base import SEND_CHECKSUM, Frame
+from tiled.providers.base import SEND_CHECKSUM, SEND_HEADERS_SHIFT, SEND_LENT, Frame
 from tiled.ring.sends import record_size
 from tiled.wire.build import finish_ipv4
 from tiled.wire.checksum import fold, sum_bytes, udp_checksum
@@ -15,9 +15,26 @@ from tiled.worker.layout import Flow
 
 SEND_LENGTH: Final = offset_of(Send, "length")  # what comes before it names the record's flow
 SHORT: Final = 64  # a payload of at most this is copied with no call
+LEND_FROM: Final = 512  # a payload of at least this is not copied, if the card can read it
 READ_AHEAD: Final = 512
 PLAIN_IPV4: Final = f.ETHERNET + f.IPV4 + f.UDP
 PLAIN_IPV6: Final = f.ETHERNET + f.IPV6 + f.UDP
+
+
+@inline
+def _write_headers(
+    flow: Flow, start: int, headers: int, six: bool, ident: int, length: int
+) -> None:
+    raw.copy(start, address_of(flow.template), 64)
+    if raw.unlikely(headers > 64):
+        raw.copy(start + 64, address_of(flow.template) + 64, 64)
+    udp = start + headers - f.UDP
+    raw.store_be16(udp + f.UDP_LENGTH, f.UDP + length)
+    if six:
+        raw.store_be16(udp - f.IPV6 + f.IPV6_LENGTH, f.UDP + length)
+    else:
+        length_and_id = (f.IPV4 + f.UDP + length) << 16 | ident & 0xFFFF
+        raw.store_be32(udp - f.IPV4 + f.IPV4_LENGTH, length_and_id)
 
 
 @inline
@@ -32,20 +49,11 @@ def _write(
     is_short: bool,
 ) -> None:
     """All but the checksums. Short copies are rounded up: both sides have the slack."""
-    raw.copy(start, address_of(flow.template), 64)
-    if raw.unlikely(headers > 64):
-        raw.copy(start + 64, address_of(flow.template) + 64, 64)
+    _write_headers(flow, start, headers, six, ident, length)
     if is_short or length <= SHORT:
         raw.copy(start + headers, payload, SHORT)
     else:
         raw.copy(start + headers, payload, length)
-    udp = start + headers - f.UDP
-    raw.store_be16(udp + f.UDP_LENGTH, f.UDP + length)
-    if six:
-        raw.store_be16(udp - f.IPV6 + f.IPV6_LENGTH, f.UDP + length)
-    else:
-        length_and_id = (f.IPV4 + f.UDP + length) << 16 | ident & 0xFFFF
-        raw.store_be32(udp - f.IPV4 + f.IPV4_LENGTH, length_and_id)
 
 
 @routine
@@ -73,6 +81,37 @@ def build(flow: Flow, frame: Frame, payload: int, length: int) -> None:
     if raw.unlikely(headers + length < f.MIN_FRAME):
         raw.fill(start + headers + length, 0, 32)
     frame.length, frame.flags = max(headers + length, f.MIN_FRAME), flow.submit_flags
+
+
+@inline
+def lend(flow: Flow, frame: Frame, payload: int, length: int, key: int) -> None:
+    """Only the headers, of a flow whose checksums the card fills in."""
+    headers, ident = flow.header_length, raw.load64(flow.ident)
+    raw.store64(flow.ident, ident + 1)
+    _write_headers(flow, frame.start, headers, flow.six != 0, ident, length)
+    frame.chunk, frame.timestamp, frame.length = payload, key, headers + length
+    frame.flags = flow.submit_flags | SEND_LENT | headers << SEND_HEADERS_SHIFT
+
+
+@routine
+def lend_run(
+    flow: Flow, record: int, last: int, first: Frame, limit: int, key: int
+) -> tuple[int, int, int]:
+    """As `build_run`, for payloads that are large enough to lend."""
+    count = payloads = 0
+    while count < limit:
+        length = raw.load64_once(record + SEND_LENGTH)
+        after = record + record_size(length)
+        if raw.unlikely(
+            not raw.below(length - LEND_FROM, flow.room + 1 - LEND_FROM) or after > last
+        ):
+            break
+        raw.prefetch(record + 4 * (after - record))  # the next ones are likely as long
+        if raw.unlikely(raw.differ(record, address_of(flow.key), SEND_LENGTH)):
+            break
+        lend(flow, Frame.at(address_of(first), count), record + Send.SIZE, length, key)
+        record, count, payloads = after, count + 1, payloads + length
+    return record, count, payloads
 
 
 @routine
@@ -121,19 +160,23 @@ def _build_run(
 
 @routine
 def _build_long_run(
-    flow: Flow, record: int, last: int, first: Frame, limit: int
+    flow: Flow, record: int, last: int, first: Frame, limit: int, longest: int
 ) -> tuple[int, int, int]:
-    return _build_run(flow, record, last, first, limit, flow.six != 0, flow.room)
+    return _build_run(flow, record, last, first, limit, flow.six != 0, longest)
 
 
 @routine
-def build_run(flow: Flow, record: int, last: int, first: Frame, limit: int) -> tuple[int, int, int]:
+def build_run(
+    flow: Flow, record: int, last: int, first: Frame, limit: int, key: int
+) -> tuple[int, int, int]:
     """Frames for the records in a row that belong to a plain flow, and end at or before `last`.
 
     Returns the next record's address, their number and their payloads' bytes.
     """
     if raw.load64_once(record + SEND_LENGTH) > SHORT:
-        return _build_long_run(flow, record, last, first, limit)
+        return _build_long_run(
+            flow, record, last, first, limit, LEND_FROM - 1 if key else flow.room
+        )
     if flow.six:  # with no call in them, these loops keep everything in registers
         return _build_run(flow, record, last, first, limit, True, SHORT)
     return _build_run(flow, record, last, first, limit, False, SHORT)

@@ -16,7 +16,8 @@ from tiled.providers.base import Frame
 from tiled.ring.publishing import Run, announce, publish, shape_of
 from tiled.routing.native.lookup import tunnel_interface, vlan_interface
 from tiled.tile import provider
-from tiled.tile.delivery import Datagram, admits, count_for_group, deliver, find_binding, shard_of
+from tiled.tile.delivery import Datagram, admits, count_for_group, deliver, find_binding
+from tiled.tile.mixed import UNUSABLE, take_mixed
 from tiled.wire.addresses import destination_of, is_loopback, is_multicast
 from tiled.wire.ecn import decapsulate
 from tiled.wire.parse import (
@@ -29,7 +30,7 @@ from tiled.wire.parse import (
 )
 from tiled.worker.layout import Binding, Tile, TileChannel
 
-UNUSABLE: Final = base.FRAME_TOO_LONG | base.FRAME_ERROR
+SHORTEST_RUN: Final = 8  # after a shorter one, the rest of the batch is taken as mixed
 
 
 @inline
@@ -128,32 +129,6 @@ def _measure_run(
     return (address_of(frame) - frames) // Frame.SIZE
 
 
-@routine
-def _publish_by_shard(tile: Tile, binding: Binding, run: Run, six: bool) -> None:
-    channel, headers = (
-        TileChannel.at(binding.channel),
-        f.ETHERNET + (f.IPV6 if six else f.IPV4) + f.UDP,
-    )
-    for index in range(run.size):
-        frame = Frame.at(run.frames, index)
-        ip, payload = frame.start + f.ETHERNET, frame.start + headers
-        shard = shard_of(channel, binding.position, ip, six, payload, frame.length)
-        publish(
-            tile,
-            channel.producers[shard],
-            Run(address_of(frame), 1, run.shape, run.interface, run.now),
-        )
-
-
-@inline
-def _publish_run(tile: Tile, binding: Binding, run: Run, six: bool) -> None:
-    channel = TileChannel.at(binding.channel)
-    if raw.likely(channel.shards == 1):
-        publish(tile, channel.producers[0], run)
-    else:
-        _publish_by_shard(tile, binding, run, six)
-
-
 @inline
 def _count_admitted(sources: int, run: Run, first: int, six: bool) -> int:
     index = first
@@ -172,14 +147,16 @@ def _publish_admitted(tile: Tile, binding: Binding, run: Run, six: bool) -> None
             count = _count_admitted(sources, run, first, False)
         if count:
             part = Run(run.frames + first * Frame.SIZE, count, run.shape, run.interface, run.now)
-            _publish_run(tile, binding, part, six)
+            publish(tile, TileChannel.at(binding.channel).producers[0], part)
         first += count + 1
         Counters.at(tile.counters).rx_dropped[c.RX_SOURCE_DENIED] += first <= run.size
 
 
 @inline
 def _take_run(tile: Tile, frames: int, limit: int, six: bool, now: int) -> int:
-    """Publish the frames from here on that are alike. Returns how many; 0 if the first is odd."""
+    """Publish the frames from here on that are alike. Returns how many; 0 if the first is odd
+    or its channel has shards.
+    """
     first, ip_back = Frame.at(frames), (f.IPV6 if six else f.IPV4) + f.UDP
     ip = first.start + f.ETHERNET
     port = raw.load_be16(ip + ip_back - f.UDP + f.UDP_DESTINATION)
@@ -187,6 +164,8 @@ def _take_run(tile: Tile, frames: int, limit: int, six: bool, now: int) -> int:
     if raw.unlikely(address == 0 or not starts_a_run(first.start, six)):
         return 0
     binding = Binding.at(address)
+    if TileChannel.at(binding.channel).shards != 1:
+        return 0
     if first.flags & base.CHECKSUM_GOOD:
         count = _measure_run(tile, frames, limit, binding, six, False)
     else:
@@ -200,7 +179,7 @@ def _take_run(tile: Tile, frames: int, limit: int, six: bool, now: int) -> int:
         if raw.unlikely(TileChannel.at(binding.channel).sources != 0):
             _publish_admitted(tile, binding, run, six)
         else:
-            _publish_run(tile, binding, run, six)
+            publish(tile, TileChannel.at(binding.channel).producers[0], run)
     return count
 
 
@@ -211,14 +190,18 @@ def _take_ipv6_run(tile: Tile, frames: int, limit: int, now: int) -> int:
 
 @routine
 def _take_frames(tile: Tile, count: int, now: int) -> None:
-    index = 0
+    index, is_mixed = 0, False
     while index < count:
         frame, taken = tile.frames[index], 0
         if raw.likely(frame.flags & UNUSABLE == 0):
-            if raw.load_be16(frame.start + f.ETHERNET_TYPE) == f.TYPE_IPV6:
-                taken = _take_ipv6_run(tile, address_of(frame), count - index, now)
-            else:
-                taken = _take_run(tile, address_of(frame), count - index, False, now)
+            if not is_mixed:
+                if raw.load_be16(frame.start + f.ETHERNET_TYPE) == f.TYPE_IPV6:
+                    taken = _take_ipv6_run(tile, address_of(frame), count - index, now)
+                else:
+                    taken = _take_run(tile, address_of(frame), count - index, False, now)
+                is_mixed = taken < SHORTEST_RUN
+            if not taken:
+                taken = take_mixed(tile, address_of(frame), count - index, now)
         if raw.unlikely(taken == 0):
             _take_any(tile, frame, now)
             taken = 1

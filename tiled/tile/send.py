@@ -10,6 +10,7 @@ from tiled.abi.layout import IPV6, SEND_ALIGN, SENT, Send, TileStatus
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
+from tiled.providers.base import SEND_CHECKSUM, QueueState
 from tiled.providers.socket.messages import HEADROOM
 from tiled.ring.publishing import announce
 from tiled.ring.sends import own_tos, record_size
@@ -19,10 +20,20 @@ from tiled.tile import provider
 from tiled.tile.delivery import Datagram, tap
 from tiled.tile.fairness import is_crowded, turn_size
 from tiled.tile.flows import expire_flows, find_flow, header_of
-from tiled.tile.frames import SEND_LENGTH, build, build_run, finish_for_a_capture, is_plain
+from tiled.tile.frames import (
+    LEND_FROM,
+    SEND_LENGTH,
+    build,
+    build_run,
+    finish_for_a_capture,
+    is_plain,
+    lend,
+    lend_run,
+)
 from tiled.tile.icmp import note_sender
 from tiled.tile.kernel_receive import Envelope, deliver_bare
 from tiled.tile.kernel_send import drop, gather, send_gathered
+from tiled.tile.lending import release
 from tiled.wire.build import write_headers_before
 from tiled.worker.layout import NEVER, Binding, Flow, Sender, Tile, TileChannel
 
@@ -122,6 +133,7 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
     sender.cost_ns = 0
     reserved = provider.reserve(queues, address_of(tile.frames), left) if queues else 0
     position, flow, built, built_bytes = start, tile.flows[0], 0, 0
+    key, has_lent = 0 if is_tapped else sender.key, False
     while left > 0 and position != head:
         record, previous = ring + (position & mask), address_of(flow)
         length, end = _record_end(record, position, head)
@@ -133,7 +145,12 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
             if raw.unlikely(built == reserved):
                 break
             frame = tile.frames[built]
-            build(flow, frame, record + Send.SIZE, length)
+            lends = length >= LEND_FROM and key != 0 and flow.submit_flags & SEND_CHECKSUM != 0
+            if lends:
+                lend(flow, frame, record + Send.SIZE, length, key)
+                has_lent = True
+            else:
+                build(flow, frame, record + Send.SIZE, length)
             built, built_bytes = built + 1, built_bytes + length
             if raw.unlikely(flow.outer != 0):
                 Counters.at(tile.counters).tx_tunnelled += 1
@@ -141,10 +158,14 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
                 finish_for_a_capture(flow, frame, length)
                 ip, payload = frame.start + flow.ip, frame.start + flow.header_length
                 _tap(tile, channel, frame.start, ip, payload, length)
-            elif address_of(flow) == previous and allowance == NEVER and is_plain(flow):
+            elif address_of(flow) == previous and allowance == NEVER and (lends or is_plain(flow)):
                 first, limit = ring + (end & mask), min(left, reserved - built)
                 last = first + min(head - end, sender.size - (end & mask))
-                after, count, payloads = build_run(flow, first, last, tile.frames[built], limit)
+                frame = tile.frames[built]
+                if lends:
+                    after, count, payloads = lend_run(flow, first, last, frame, limit, key)
+                else:
+                    after, count, payloads = build_run(flow, first, last, frame, limit, key)
                 end, left = end + after - first, left - count
                 built, built_bytes = built + count, built_bytes + payloads
         else:
@@ -173,11 +194,13 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
         Counters.at(tile.counters).accepted += built
         tile.unflushed += built
         tile.unflushed_bytes += built_bytes
+        if has_lent:
+            sender.lent_until = QueueState.at(queues).submitted
     if outbox.count:
         send_gathered(tile, sender)
     else:
         sender.tail = status.send_taken = position
-    status.send_tail.release(sender.tail)
+    release(tile, sender)
     if spent:
         raw.fetch_add(channel.pacer, (spent + 500) // 1000)
     return sender.tail != start or (sender.not_before <= tile.now and position != start)
@@ -223,13 +246,15 @@ def send(tile: Tile, park_all: bool) -> int:
     while raw.load64(link):
         sender = Sender.at(raw.load64(link))
         head = read_head(tile, sender)
+        if raw.unlikely(sender.lent_until != 0):
+            release(tile, sender)
         if head == sender.tail:
             is_stale = kept >= ALWAYS_HOT and tile.now - sender.last_active > PARK_AFTER_NS
-            if (park_all or is_stale) and _park(tile, sender):
+            if (park_all or is_stale) and not sender.lent_until and _park(tile, sender):
                 sender.is_hot = 0
                 raw.store64(link, sender.next_hot)
                 continue
-            served += park_all
+            served += park_all and not sender.lent_until
         elif tile.now >= sender.not_before and _serve(tile, sender, head):
             served += 1
             sender.last_active = tile.now

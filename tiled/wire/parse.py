@@ -35,7 +35,7 @@ class Pattern(NamedTuple):
 
 
 @inline
-def _is_ordinary_source(ip: int, six: bool) -> bool:
+def is_ordinary_source(ip: int, six: bool) -> bool:
     if six:
         return raw.below(raw.load8(ip + f.IPV6_SOURCE) - 1, 254)
     source = raw.load32(ip + f.IPV4_SOURCE)
@@ -61,11 +61,15 @@ def pattern_of(frame: int, six: bool) -> Pattern:
 
 
 @inline
+def _is_plain(frame: int, six: bool) -> bool:
+    start = raw.load32(frame + f.ETHERNET_TYPE)
+    return start & 0xF0FFFF == _PLAIN_IPV6 if six else start & 0xFFFFFF == _PLAIN_IPV4
+
+
+@inline
 def starts_a_run(frame: int, six: bool) -> bool:
     """Whether it may be the usual kind of frame: untagged, with no options. Else ask `parse`."""
-    start = raw.load32(frame + f.ETHERNET_TYPE)
-    is_plain = start & 0xF0FFFF == _PLAIN_IPV6 if six else start & 0xFFFFFF == _PLAIN_IPV4
-    return is_plain and _is_ordinary_source(frame + f.ETHERNET, six)
+    return _is_plain(frame, six) and is_ordinary_source(frame + f.ETHERNET, six)
 
 
 @inline
@@ -93,12 +97,26 @@ def length_in_run(frame: int, length: int, six: bool, pattern: Pattern, any_sour
         elsewhere = (
             (found[2] ^ wanted[2]) | (found[3] ^ wanted[3]) if six else (found[0] ^ wanted[0]) >> 32
         )
-        if elsewhere or not any_source or not _is_ordinary_source(ip, six):
+        if elsewhere or not any_source or not is_ordinary_source(ip, six):
             return -1
+    return _length_of_whole(ip, six, frame + length)
+
+
+@inline
+def length_if_usual(frame: int, length: int, ip: int, six: bool) -> int:
+    """The same but for its source, of a frame that is like no other. `ip` may follow a tag."""
+    if raw.unlikely(not _is_plain(ip - f.ETHERNET, six)):
+        return -1
+    return _length_of_whole(ip, six, frame + length)
+
+
+@inline
+def _length_of_whole(ip: int, six: bool, end: int) -> int:
+    udp = ip + (f.IPV6 if six else f.IPV4)
     if raw.unlikely(not _is_whole_udp(ip, six)):
         return -1
     total = raw.load_be16(ip + f.IPV6_LENGTH) if six else raw.load_be16(ip + f.IPV4_LENGTH) - f.IPV4
-    if raw.unlikely(udp - frame + total > length):
+    if raw.unlikely(udp + total > end):
         return -1
     if raw.unlikely(raw.load_be16(udp + f.UDP_LENGTH) != total):
         return -1

@@ -18,6 +18,7 @@ MAX_READY: Final = 64
 MAX_FDS: Final = 1 << 20
 FLOWS: Final = 1024
 BUCKET_BITS: Final = 13
+TARGET_BITS: Final = 12
 IDENTS: Final = 2048
 LAST_SENDERS: Final = 1 << 15
 
@@ -141,6 +142,10 @@ class Sender(Layout):
     unwatched: I64  # bytes that it may send before we look at the socket's buffer again
     held_level: I64  # see `tile.fairness`
     held_until: I64
+    key: I64  # by which the card reads its ring; 0 if it cannot. See `tile.lending`.
+    lent_until: I64  # `QueueState.submitted` after its last lent payload; 0 once that has gone
+    next_tail: I64  # what the consumer gets back next, and when
+    next_tail_at: I64
 
 
 class Flow(Layout, size=320):
@@ -167,6 +172,31 @@ class Flow(Layout, size=320):
     ident: I64  # the address of the counter that numbers its IPv4 packets
     sender_number: I64  # of the last one that used it
     template: Array[int] = array(U8, 128, new_line=True)
+
+
+class Target(Layout, size=128):
+    """Where the frames go that have one destination, port and VLAN. See `tile.mixed`."""
+
+    key: I64  # the port and the tag, and the epoch
+    low: I64  # IPv4's two addresses as they last were, or the second half of IPv6's destination
+    shape: I64
+    producer: I64  # the first of the only shard; 0 if the channel has shards or `sources`
+    too_long: I64
+    count: I64  # a GroupCount, or 0
+    interface: I64
+    channel: I64
+    position: I64
+    high: I64
+    low_mask: I64
+
+
+class Verdict(Layout, size=32):
+    """Where one frame of a batch goes."""
+
+    producer: I64
+    target: I64
+    slot: I64  # 0 if `publish` must see to it
+    sequence: I64
 
 
 class Ident(Layout):
@@ -222,6 +252,8 @@ class Tile(Layout):
     paused: Atomic
 
     frames: Array[Frame] = array(Frame, MAX_BATCH, new_line=True)  # received, or to send
+    verdicts: Array[Verdict] = array(Verdict, MAX_BATCH)
+    newly_touched: Array[int] = array(I64, MAX_BATCH + 1)
     single: Frame
     parsed: Parsed
     query: Query
@@ -230,6 +262,7 @@ class Tile(Layout):
     inbox: Inbox = new_line()
     outbox: Outbox
     flows: Array[Flow] = array(Flow, FLOWS, new_line=True)
+    targets: Array[Target] = array(Target, 1 << TARGET_BITS)
     idents: Array[Ident] = array(Ident, IDENTS)
     scratch: Array[int] = array(U8, (1 << 16) + 256)  # for a frame that no chunk holds
     # The first of each list of bindings: by hash of address and port, and by port and family.

@@ -40,6 +40,7 @@ class Worker:
         self._wirings: list[Wiring] = []
         self._last_senders = Mapping(8 * layout.LAST_SENDERS)
         self._sockets: dict[int, int] = {}  # descriptors, by number
+        self._send_rings: dict[str, Mapping] = {}  # control blocks, by consumer
         self._tables: Mapping | None = None
         self._steering = Steering()
         self._card: Card | None = None
@@ -133,6 +134,9 @@ class Worker:
             case commands.DropConsumer():
                 for wiring in self._wirings:
                     wiring.drop_consumer(command.consumer)
+                self._send_rings.pop(command.consumer, None)
+                if self._card and self._card.pins:
+                    self._card.pins.unpin(command.consumer)
             case commands.NoteLoss():
                 for wiring in self._wirings:
                     wiring.note_loss()
@@ -164,6 +168,15 @@ class Worker:
         doorbells, fds[2:] = fds[2:] or [-1] * len(self._wirings), []
         for tile, wiring in enumerate(self._wirings):
             wiring.set_consumer(command, tile, memory, doorbells[tile])
+        if len(memory) > 1:
+            self._send_rings[command.consumer] = memory[1]
+            self._pin(command.consumer)
+
+    def _pin(self, consumer: str) -> None:
+        if self._card and self._card.pins:
+            key = self._card.pins.pin(consumer, self._send_rings[consumer])
+            for wiring in self._wirings:
+                wiring.set_key(consumer, key)
 
     def _audit(self) -> list[dict[str, int]]:
         if self._card:
@@ -202,6 +215,8 @@ class Worker:
                 self._report_advice(card)
                 for runner, queues in zip(self._runners, card.tiles, strict=True):
                     runner.connect(queues, command.link.index, queues.max_frame or needs.max_frame)
+                for consumer in self._send_rings:
+                    self._pin(consumer)
                 for fd in card.event_fds:
                     self._waiter.register(fd, select.POLLIN)
         mode, offloads = (self._card.mode, self._card.offloads) if self._card else (None, ())

@@ -336,6 +336,11 @@ class Wiring:
             runner.epoll.register(doorbell, select.EPOLLIN | select.EPOLLET)
         self._consumers[command.consumer] = _Consumer(memory, producer, sender)
 
+    def set_key(self, consumer: str, key: int) -> None:
+        if (sender := self._consumers[consumer].sender) is not None:
+            self._runner.set(sender, key=key)
+            self._runner.commit()
+
     def drop_consumer(self, name: str) -> None:
         runner, consumer = self._runner, self._consumers.pop(name)
         if consumer.producer is not None:

@@ -15,7 +15,7 @@ from tiled.config import Config
 from tiled.errors import ResourceError
 from tiled.host import rdma_devices, sysfs
 from tiled.host.capabilities import command_with, missing, spelled
-from tiled.providers.mlx5.library import find_pyverbs
+from tiled.providers.mlx5 import verbs
 from tiled.providers.socket.ports import RECEIVE_BUFFER, SEND_BUFFER
 from tiled.providers.xdp.permission import setup_capabilities
 from tiled.providers.xdp.probe import check_kernel
@@ -197,6 +197,7 @@ def modules(config: Config) -> Iterator[Finding]:
             yield Finding("modules", "ok", f"{device.name} has its uverbs device")
     if devices:
         try:
-            yield Finding("modules", "ok", f"pyverbs is in {find_pyverbs()}")
+            verbs.library("mlx5dv")
+            yield Finding("modules", "ok", "libmlx5 is installed")
         except ResourceError as error:
-            yield lack(str(error), "sudo apt install python3-pyverbs ibverbs-providers")
+            yield lack(str(error), "sudo apt install ibverbs-providers")

@@ -1,9 +1,10 @@
 """Opens a ConnectX for an interface's tiles, and watches it."""
 
-import errno
 import logging
+import os
 import select
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Final
@@ -14,11 +15,12 @@ from tiled.jit.layout import address_of
 from tiled.providers.base import Advice, CardFault, Link, Needs, Steering, TileMemory, TileQueues
 from tiled.providers.clock import CardClock, Clock
 from tiled.providers.mlx5 import layout as mlx5
-from tiled.providers.mlx5.device import OpenPort, open_port
-from tiled.providers.mlx5.library import VerbsError, attempt, pyverbs
+from tiled.providers.mlx5.device import OpenPort, open_port, read_clock
+from tiled.providers.mlx5.pinning import Pins
 from tiled.providers.mlx5.probe import find_port
 from tiled.providers.mlx5.steering import Steerer
 from tiled.providers.mlx5.tile import TileVerbs
+from tiled.providers.mlx5.tuning import Tuning, tuning_for
 
 log = logging.getLogger("tiled")
 
@@ -35,11 +37,16 @@ _FAULTS: Final = {
 
 
 class Mlx5Card:
-    advice: Sequence[Advice] = ()
     tally = None
 
     def __init__(
-        self, link: Link, port: OpenPort, tiles: Sequence[TileVerbs], steerer: Steerer
+        self,
+        link: Link,
+        port: OpenPort,
+        tuning: Tuning,
+        tiles: Sequence[TileVerbs],
+        steerer: Steerer,
+        pins: Pins,
     ) -> None:
         self._name = f"{link.name} ({port.port.device})"
         self._port, self._tiles, self._steerer = port, tiles, steerer
@@ -51,11 +58,27 @@ class Mlx5Card:
         self.tiles = [TileQueues(address_of(t.queues), (t.queues.wake_fd,)) for t in tiles]
         self.event_fds = (port.struct.async_fd,)
         self._clock = None
-        if khz := port.capabilities.clock_khz:
-            self._clock = CardClock(lambda: int(port.context.query_rt_values_ex()[1]), khz)
+        can, queues = port.capabilities, tiles[0].queues
+        if can.clock_khz and tuning.timestamps:
+            self._clock = CardClock(lambda: read_clock(port.device.context) or 0, can.clock_khz)
         self._set_clock()
-        in_use = {"send checksums": port.capabilities.checksums, "receive timestamps": khz}
+        # A card that checks no sum needs the tile to read each payload, which may as well copy it.
+        self.pins, self.through = pins if can.checksums else None, port.device.through
+        pins.states = [tile.queues.state for tile in tiles]
+        pins.on_refusal = lambda: tiles[0].count("send_ring_not_pinned")
+        for_rate = {
+            "compressed completions": tuning.compression,
+            "striding queues": tuning.strides,
+            "multi-packet sends": queues.multi_packet,
+        }
+        in_use = {"send checksums": can.checksums, "receive timestamps": self._clock} | for_rate
+        in_use |= {"relaxed ordering": tuning.for_rate, "BlueFlame": queues.blueflame_blocks}
+        in_use |= {"sends from send rings": can.checksums}
         self.offloads = [name for name, used in in_use.items() if used]
+        lacks = [name for name, used in for_rate.items() if tuning.for_rate and not used]
+        lacks = [name for name in lacks if name != "striding queues" or not can.strides]
+        text = f'{link.name} has no {" or ".join(lacks)}, so tune = "rate" gains less on it.'
+        self.advice: Sequence[Advice] = [Advice(text)] if lacks else []
 
     def _set_clock(self) -> None:
         record = self._clock.update() if self._clock else address_of(NO_CLOCK)
@@ -71,24 +94,12 @@ class Mlx5Card:
         for _ in range(self._steerer.apply(steering.rules)):
             self._tiles[0].count("rule_refused")
 
-    def _is_removed(self) -> bool:
-        try:
-            with attempt("query the port"):
-                self._port.context.query_port(self._port.port.number)
-        except VerbsError as error:
-            return error.code == errno.EIO
-        return False
-
     def _handle_events(self) -> None:
         while self._events.poll(0):
-            try:
-                event = self._port.context.get_async_event()
-            except pyverbs().Error:  # the descriptor is readable and empty only after a removal
-                raise self._fault("device_removed") from None
-            event.ack()
-            kind = int(event.event_type)
+            if (kind := self._port.device.next_event()) is None:  # readable and empty
+                raise self._fault("device_removed")
             if name := mlx5.FATAL_EVENTS.get(kind):
-                raise self._fault("device_removed" if self._is_removed() else name)
+                raise self._fault("device_removed" if self._port.is_removed() else name)
             # The queues outlive a lost link, so there is nothing to rebuild.
             if name := mlx5.PORT_EVENTS.get(kind):
                 self._tiles[0].count(name)
@@ -107,6 +118,8 @@ class Mlx5Card:
         self._handle_events()
         self._watch_sends()
         self._set_clock()
+        if self.pins:
+            self.pins.collect()
 
     def upstream(self) -> dict[str, int]:
         return {}
@@ -128,6 +141,14 @@ class Mlx5Card:
         return story
 
 
+def _allow_blueflame(tiles: Sequence[TileVerbs]) -> None:
+    """Queue pairs may share a register, under a lock that libmlx5 keeps to itself."""
+    users = Counter(tile.queues.register & ~tile.queues.blueflame_half for tile in tiles)
+    for queues in (tile.queues for tile in tiles):
+        if users[queues.register & ~queues.blueflame_half] == 1:
+            queues.blueflame_blocks = queues.blueflame_half // mlx5.BLOCK
+
+
 @contextmanager
 def open_card(
     link: Link, settings: InterfaceConfig, needs: Needs, tiles: list[TileMemory]
@@ -136,7 +157,7 @@ def open_card(
     with ExitStack() as stack:
         port = stack.enter_context(open_port(find_port(link)))
         limits = port.capabilities
-        deepest = min(limits.max_depth, mlx5.MAX_DEPTH)
+        deepest = limits.max_depth
         if max(needs.rx_chunks, needs.tx_chunks) > deepest:
             raise ResourceError(
                 f"a queue of {link.name} takes {deepest} requests. Lower rx_depth and tx_depth."
@@ -146,8 +167,10 @@ def open_card(
                 f"{link.name} spreads flows over at most {limits.max_table} queues, and "
                 f'{len(tiles)} tiles need one each. Lower tiles, or set provider = "xdp".'
             )
-        made = [
-            TileVerbs(stack, port, needs, memory, number) for number, memory in enumerate(tiles)
-        ]
+        tuning, pins = tuning_for(link, settings, limits), Pins(stack, port.device)
+        made = [TileVerbs(stack, port, tuning, needs, each, at) for at, each in enumerate(tiles)]
+        if not tuning.for_rate and os.environ.get("MLX5_SHUT_UP_BF", "0") == "0":
+            _allow_blueflame(made)
         steerer = Steerer(stack, port, [tile.work_queue for tile in made], link.mac)
-        yield Mlx5Card(link, port, made, steerer)
+        log.info("%s is opened through %s", link.name, port.device.through)
+        yield Mlx5Card(link, port, tuning, made, steerer, pins)

@@ -1,28 +1,34 @@
-"""An opened port: its context, its protection domain and what it can do."""
+"""An opened port, what it can do, and the verbs objects that tiles and the self-test both make."""
 
+import ctypes
 import errno
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Final
 
 from msgspec import Struct
 
 from tiled.host import Port
-from tiled.jit.layout import address_of
-from tiled.providers.mlx5.addresses import IbvContext, struct_of
-from tiled.providers.mlx5.library import attempt, pyverbs
+from tiled.providers.mlx5 import layout as mlx5
+from tiled.providers.mlx5 import verbs
+from tiled.providers.mlx5.opening import Device, open_device
+from tiled.providers.mlx5.verbs import Cures, IbvContext, IbvQpInitAttrEx
 
-# From infiniband/verbs.h and mlx5dv.h. pyverbs moved its own copies between releases.
+# From infiniband/verbs.h and mlx5dv.h.
 DEVICE_RAW_IP_CSUM: Final = 1 << 26
-QPT_RAW_PACKET: Final = 8
-ACCESS_LOCAL_WRITE: Final = 1
-SEND_SIGNALED, SEND_INLINE, SEND_IP_CSUM = 2, 8, 16
-CONTEXT_MASK_TUNNEL_OFFLOADS: Final = 1 << 3
+CONTEXT_MASK: Final = 1 | 4 | 8  # CQE_COMPRESION, STRIDING_RQ and TUNNEL_OFFLOADS
+FLAG_ENHANCED_MPW, FLAG_CQE_128B_COMP = 1 << 3, 1 << 4
 TUNNELED_OFFLOAD_GRE: Final = 1 << 1
+VALUES_MASK_RAW_CLOCK: Final = 1
+QP_INIT_PD, QP_STATE, QP_PORT = 1, 1, 1 << 5
+QPS_INIT, QPS_RTR, QPS_RTS = 1, 2, 3
 
-NEEDS_NET_RAW: Final = {errno.EPERM: "That takes CAP_NET_RAW, outside any user namespace."}
+NEEDS_NET_RAW: Final = {
+    errno.EPERM: "That takes CAP_NET_RAW in the host's own user namespace, which the root of a "
+    "rootless container does not have."
+}
 
 
 class Capabilities(Struct, frozen=True):
@@ -31,66 +37,91 @@ class Capabilities(Struct, frozen=True):
     gre: bool  # it matches and hashes the headers inside GRE
     max_table: int  # how many entries an indirection table may have
     max_depth: int
+    compression: bool  # of completions of 64 bytes; and of 128
+    wide_compression: bool
+    strides: bool
+    multi_packet: bool
+
+
+def read_clock(context: int) -> int | None:
+    """With pages above 4 kB, the kernel does not share the card's clock."""
+    values = verbs.IbvValuesEx(comp_mask=VALUES_MASK_RAW_CLOCK)
+    failed = verbs.status_of("query_rt_values", context, values)
+    return None if failed or not values.comp_mask else values.raw_clock
 
 
 @dataclass(frozen=True)
 class OpenPort:
     port: Port
-    context: Any
-    struct: IbvContext
-    domain: Any
+    device: Device
     capabilities: Capabilities
 
     @property
-    def pointer(self) -> int:
-        return address_of(self.struct)
+    def struct(self) -> IbvContext:
+        return IbvContext.at(self.device.context)
+
+    def make(self, stack: ExitStack, cures: Cures, maker: str, closer: str, *arguments: Any) -> int:
+        """A dead card refuses to destroy it, and closing the device then frees it."""
+        what = f"make the queues of {self.port.device}"
+        made = verbs.make(what, {**cures, **NEEDS_NET_RAW}, maker, *arguments)
+        stack.callback(verbs.call, closer, made)
+        return made
+
+    def make_qp(
+        self, stack: ExitStack, cures: Cures, attributes: IbvQpInitAttrEx, own: Any = 0
+    ) -> int:
+        attributes.qp_type, attributes.pd = verbs.QPT_RAW_PACKET, self.device.domain
+        attributes.comp_mask |= QP_INIT_PD
+        names = "mlx5dv_create_qp", "ibv_destroy_qp"
+        return self.make(stack, cures, *names, self.device.context, attributes, own)
+
+    def start_qp(self, qp: int) -> None:
+        for state in QPS_INIT, QPS_RTR, QPS_RTS:
+            attributes = verbs.IbvQpAttr(qp_state=state, port_num=self.port.number)
+            mask = QP_STATE | QP_PORT * (state == QPS_INIT)
+            verbs.do("start a queue pair", "ibv_modify_qp", qp, attributes, mask)
+
+    def add_flow(self, qp: int, specs: Sequence[bytes], priority: int = 0) -> int:
+        body = b"".join(specs)
+        head = verbs.IbvFlowAttr(size=verbs.IbvFlowAttr.SIZE + len(body), priority=priority)
+        head.num_of_specs, head.port = len(specs), self.port.number
+        what, whole = (
+            f"add a flow rule to {self.port.device}",
+            ctypes.create_string_buffer(bytes(head) + body),
+        )
+        return verbs.make(what, NEEDS_NET_RAW, "create_flow", qp, whole)
+
+    def is_removed(self) -> bool:
+        attributes = ctypes.create_string_buffer(64)
+        code = verbs.status_of("ibv_query_port", self.device.context, self.port.number, attributes)
+        return code == errno.EIO
 
 
-def closing(stack: ExitStack, thing: Any) -> Any:
-    """Have `stack` close a pyverbs object."""
-
-    def close() -> None:
-        with suppress(pyverbs().Error):  # a dead card refuses; closing the device frees it all
-            thing.close()
-
-    stack.callback(close)
-    return thing
-
-
-def _capabilities(context: Any) -> Capabilities:
-    attributes = context.query_device_ex()
-    tunnels = context.query_mlx5_device(CONTEXT_MASK_TUNNEL_OFFLOADS).tunnel_offload_caps
-    clock_khz = attributes.hca_core_clock if attributes.completion_timestamp_mask else 0
-    try:
-        context.query_rt_values_ex()
-    except pyverbs().Error:  # with pages above 4 kB, the kernel does not share the card's clock
-        clock_khz = 0
+def _capabilities(context: int) -> Capabilities:
+    core, own = verbs.IbvDeviceAttrEx(), verbs.Mlx5dvContext(comp_mask=CONTEXT_MASK)
+    verbs.do("query the card", "query_device_ex", context, 0, core, core.SIZE)
+    verbs.do("query the card", "mlx5dv_query_device", context, own)
+    has_clock = core.completion_timestamp_mask and read_clock(context) is not None
+    sizes = own.min_single_stride_log_num_of_bytes, own.max_single_stride_log_num_of_bytes
+    counts = own.min_single_wqe_log_num_of_strides, own.max_single_wqe_log_num_of_strides
     return Capabilities(
-        checksums=bool(attributes.orig_attr.device_cap_flags & DEVICE_RAW_IP_CSUM),
-        clock_khz=clock_khz,
-        gre=bool(tunnels & TUNNELED_OFFLOAD_GRE),
-        max_table=attributes.rss_caps.max_rwq_indirection_table_size,
-        max_depth=attributes.orig_attr.max_qp_wr,
+        checksums=bool(core.device_cap_flags & DEVICE_RAW_IP_CSUM),
+        clock_khz=core.hca_core_clock if has_clock else 0,
+        gre=bool(own.tunnel_offloads_caps & TUNNELED_OFFLOAD_GRE),
+        max_table=core.max_rwq_indirection_table_size,
+        max_depth=mlx5.MAX_DEPTH,  # max_qp_wr counts requests of 256 bytes, and bounds neither
+        compression=bool(own.cqe_comp_max_num and own.cqe_comp_supported_format & mlx5.MINI_HASH),
+        wide_compression=bool(own.flags & FLAG_CQE_128B_COMP),
+        strides=bool(own.striding_supported_qpts >> verbs.QPT_RAW_PACKET & 1)
+        and sizes[0] <= mlx5.STRIDE_SHIFT <= sizes[1]
+        and counts[0] <= mlx5.STRIDES_SHIFT <= counts[1],
+        multi_packet=bool(own.flags & FLAG_ENHANCED_MPW),
     )
 
 
 @contextmanager
 def open_port(port: Port) -> Iterator[OpenPort]:
-    verbs = pyverbs()
-    unseen = (
-        "libibverbs does not list it. Install ibverbs-providers, and check that /dev/infiniband "
-        "is there: a container must be given it."
-    )
-    denied = "Give the daemon's user access to /dev/infiniband/uverbs*."
     with ExitStack() as stack:
-        with attempt(
-            f"open {port.device}", {-1: unseen, errno.EACCES: denied, errno.EPERM: denied}
-        ):
-            attributes = verbs.mlx5dv.Mlx5DVContextAttr()
-            context = closing(stack, verbs.mlx5dv.Mlx5Context(attributes, port.device))
-        struct = struct_of(context, IbvContext, cmd_fd=context.cmd_fd)
-        os.set_blocking(struct.async_fd, False)
-        with attempt(f"set up {port.device}"):
-            domain = closing(stack, verbs.pd.PD(context))
-            capabilities = _capabilities(context)
-        yield OpenPort(port, context, struct, domain, capabilities)
+        device = open_device(stack, port.device)
+        os.set_blocking(IbvContext.at(device.context).async_fd, False)
+        yield OpenPort(port, device, _capabilities(device.context))

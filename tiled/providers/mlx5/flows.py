@@ -1,6 +1,5 @@
 """From the daemon's rules to the flow specifications of infiniband/verbs.h."""
 
-import ctypes
 import struct
 from collections.abc import Iterator
 from typing import Final, NamedTuple
@@ -20,79 +19,61 @@ VLAN_ID_MASK: Final = 0x0FFF
 ALL: Final = b"\xff"
 
 
-class Spec(NamedTuple):
-    """Has what pyverbs' `Flow` asks of a specification. Its own classes lack GRE and dropping."""
-
-    data: bytes
-
-    @property
-    def size(self) -> int:
-        return len(self.data)
-
-    def _copy_data(self, address: int) -> None:
-        ctypes.memmove(address, self.data, self.size)
-
-
 class Flow(NamedTuple):
-    specs: tuple[Spec, ...]
+    specs: tuple[bytes, ...]
     ipv6: bool  # these two say which headers to hash
     inner: bool
 
 
-def _spec(kind: int, value: bytes, mask: bytes, alignment: int) -> Spec:
+def _spec(kind: int, value: bytes, mask: bytes, alignment: int) -> bytes:
     body = bytes(-6 % alignment) + value + mask
     body += bytes(-(6 + len(body)) % 4)
-    return Spec(struct.pack("=IH", kind, 6 + len(body)) + body)
+    return struct.pack("=IH", kind, 6 + len(body)) + body
 
 
 def _exactly(value: bytes) -> bytes:
     return ALL * len(value)
 
 
-def _ethernet(destination: bytes, source: bytes, vlan: int) -> Spec:
+def ethernet(destination: bytes, source: bytes, vlan: int) -> bytes:
     form = struct.Struct("!6s6s2xH")
     value = form.pack(destination, source, max(vlan, 0))
     mask = form.pack(_exactly(destination), _exactly(source), VLAN_ID_MASK if vlan >= 0 else 0)
     return _spec(SPEC_ETH, value, mask, 2)
 
 
-def _ip(destination: bytes, source: bytes, inner: int = 0) -> Spec:
-    kind, form = (SPEC_IPV4_EXT, "4s4s4x") if len(destination) == 4 else (SPEC_IPV6, "16s16s8x")
+def ip(destination: bytes, source: bytes, inner: int = 0) -> bytes:
+    kind, form = (
+        (SPEC_IPV4_EXT, "4s4s4x") if len(destination or source) == 4 else (SPEC_IPV6, "16s16s8x")
+    )
     mask = struct.pack(form, _exactly(source), _exactly(destination))
     return _spec(kind | inner, struct.pack(form, source, destination), mask, 4)
 
 
-def _gre(protocol: int, key: int) -> Spec:
+def _gre(protocol: int, key: int) -> bytes:
     form = struct.Struct("!2xHI")  # the kernel refuses a match on the flags
     mask = form.pack(0xFFFF, 0xFFFFFFFF if key >= 0 else 0)
     return _spec(SPEC_GRE, form.pack(protocol, max(key, 0)), mask, 4)
 
 
-def _udp(port: int, mask: int, inner: int) -> Spec:
-    return _spec(SPEC_UDP | inner, struct.pack("!H2x", port), struct.pack("!H2x", mask), 2)
-
-
-def port_masks(first: int, last: int) -> Iterator[tuple[int, int]]:
-    """The fewest (value, mask) pairs that cover exactly these ports."""
-    while first <= last:
-        size = min(first & -first or 1 << 16, 1 << (last - first + 1).bit_length() - 1)
-        yield first, -size & 0xFFFF
-        first += size
+def _udp(port: int, inner: int) -> bytes:
+    return _spec(SPEC_UDP | inner, struct.pack("!H2x", port), struct.pack("!H2x", 0xFFFF), 2)
 
 
 def flows_for(rule: Rule, own_mac: bytes) -> Iterator[Flow]:
     """In the order in which to add them."""
     inner = SPEC_INNER if rule.tunnel_local else 0
-    headers = [_ip(rule.address, rule.source, inner)]
+    headers = [ip(rule.address, rule.source, inner)]
     if inner:
         gre = _gre(ETHER_TYPES[len(rule.address)], rule.tunnel_key)
-        headers[:0] = _ip(rule.tunnel_local, rule.tunnel_remote), gre
+        headers[:0] = ip(rule.tunnel_local, rule.tunnel_remote), gre
     hashed = len(rule.address) == 16, bool(inner)
-    for port, mask in port_masks(rule.first_port, rule.last_port):
-        rest = *headers, _udp(port, mask, inner)
+    # A table has room for few masks, so a range is a rule for each port.
+    for port in range(rule.first_port, rule.last_port + 1):
+        rest = *headers, _udp(port, inner)
         if rule.mac[0] & 1:
             # The card turns this host's multicast round, and the kernel has delivered it already.
             # A rule that names no multicast MAC goes in an earlier table, and so wins.
             drop = _spec(SPEC_ACTION_DROP, b"", b"", 2)
-            yield Flow((_ethernet(b"", own_mac, rule.vlan), *rest, drop), *hashed)
-        yield Flow((_ethernet(rule.mac, b"", rule.vlan), *rest), *hashed)
+            yield Flow((ethernet(b"", own_mac, rule.vlan), *rest, drop), *hashed)
+        yield Flow((ethernet(rule.mac, b"", rule.vlan), *rest), *hashed)

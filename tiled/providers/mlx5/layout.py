@@ -12,16 +12,23 @@ CQE_REQ_ERR: Final = 13
 CQE_RESP_ERR: Final = 14
 CQE_INVALID: Final = 15
 CQE_OWNER: Final = 1
+CQE_COMPRESSED: Final = 3 << 2  # the entry is the title of a session
+MINI_HASH: Final = 1  # MLX5DV_CQE_RES_FORMAT_HASH
+MINI_SIZE, MINIS_IN_A_SLOT = 8, 8
 CQE_L3_OK: Final = 2
 CQE_L4_OK: Final = 4
 CQ_INDEX_MASK: Final = 0xFFFFFF
 CQ_ARM_DB: Final = 4  # MLX5_CQ_ARM_DB, in bytes
 CQ_DOORBELL: Final = 0x20
 
+STRIDE_SHIFT, STRIDES_SHIFT = 8, 9  # a stride's bytes, and a request's strides
+STRIDE: Final = 1 << STRIDE_SHIFT
+
 WQ_INDEX_MASK: Final = 0xFFFF
 MAX_DEPTH: Final = 1 << 15  # the most that a 16-bit index can tell apart
 SND_DBR: Final = 4  # MLX5_SND_DBR, in bytes
-OPCODE_SEND: Final = 0x0A
+OPCODE_SEND, OPCODE_MULTI_PACKET = 0x0A, 0x29
+MAX_SEGMENTS: Final = 60
 WQE_CTRL_CQ_UPDATE: Final = 0x08
 ETH_WQE_CHECKSUMS: Final = 0xC0  # MLX5_ETH_WQE_L3_CSUM and MLX5_ETH_WQE_L4_CSUM
 INLINE_SEG: Final = 1 << 31
@@ -32,6 +39,7 @@ MAX_INLINE_BLOCKS: Final = 4
 MAX_INLINE_FRAME: Final = MAX_INLINE_BLOCKS * BLOCK - 36  # after two segments and a byte count
 
 LOCAL_LENGTH_ERROR: Final = 0x01
+BREAKS_THE_QUEUE: Final = (0x02, 0x04, 0x05)  # after any other, only that frame is lost
 SYNDROMES: Final = {  # MLX5_CQE_SYNDROME_*
     LOCAL_LENGTH_ERROR: "local_length_error",
     0x02: "local_queue_operation_error",
@@ -66,6 +74,7 @@ EVENTS: Final = (
     "device_removed",
     "send_timeout",
     "rule_refused",
+    "send_ring_not_pinned",
 )
 
 # QueueState.fault is one of these, above the CQE's vendor code and syndrome.
@@ -75,6 +84,12 @@ SEND_FAILED: Final = 2
 RECEIVE_UNEXPECTED: Final = 3
 SEND_UNEXPECTED: Final = 4
 CHANNEL_CLOSED: Final = 5
+
+
+def striding_requests(depth: int, max_frame: int) -> int:
+    """A power of two of them that holds about `depth` of the longest frames."""
+    needed = depth * (max_frame >> STRIDE_SHIFT) >> STRIDES_SHIFT
+    return min(max(4, 1 << (needed - 1).bit_length()), MAX_DEPTH >> 2)
 
 
 class Cqe(Layout, size=64):
@@ -129,7 +144,7 @@ class Queues(Layout):
     events: I64
     clock: Atomic  # the address of the current Clock
 
-    received: CompletionQueue  # as long as the receive queue, and in step with it
+    received: CompletionQueue  # an entry for each chunk, or each stride, of the receive queue
     receive_ring: I64
     rq_doorbell_record: I64
     receive_flags: I64  # those of HARDWARE_TIME and CHECKSUM_GOOD that the card can give
@@ -137,10 +152,18 @@ class Queues(Layout):
     wake_ups: I64
     completion_number: I64
     arm_register: I64
+    has_sessions: I64  # see `native.sessions`, to which the rest belong
+    has_strides: I64
+    strides: I64  # where the first request's are. Those of the others follow.
+    position: I64  # chunks or strides that were taken
+    settled: I64  # and of those, by entries that the card may have back
+    sessions: I64  # that were finished
+    session_done: I64  # mini entries that were taken
 
     send_ring: I64 = new_line()
     send_mask: I64
-    buffers: I64  # one for each block of the ring
+    buffers: I64  # frames take them in turn
+    buffer_mask: I64
     stride: I64
     posted: I64
     flushed: I64
@@ -150,7 +173,10 @@ class Queues(Layout):
     sq_doorbell_record: I64
     register: I64
     blueflame_half: I64  # doorbells alternate between the BlueFlame register's two halves
-    last_wqe: I64  # of the last batch
-    inline_end: I64  # the index after the last WQE that holds its frame
+    blueflame_blocks: I64  # the most that may be copied to it
+    multi_packet: I64
+    last_wqe: I64  # its index
+    marks: I64  # for each block that starts a batch's last WQE, `state.submitted` by then
     sent: CompletionQueue
     heads: Array[WqeHeader] = array(WqeHeader, 2, new_line=True)  # without and with SEND_CHECKSUM
+    scratch: Array[int] = array(U8, (MAX_SEGMENTS + 12) * SEGMENT)  # for a WQE at the ring's end

@@ -4,10 +4,8 @@ import importlib
 import importlib.machinery
 import importlib.util
 import logging
-import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Final
@@ -22,8 +20,7 @@ SYSTEM_FOLDERS: Final = (
     "/usr/lib/python3.*/site-packages",
     "/usr/local/lib*/python3.*/*-packages",
 )
-_MODULES: Final = ("device", "pd", "mr", "cq", "qp", "wq", "wr", "flow", "spec", "base")
-_INSTALL: Final = "Install the distribution's python3-pyverbs and ibverbs-providers packages"
+_MODULES: Final = ("device", "pd", "mr", "cq", "qp", "wr", "addr", "base")
 
 
 def _candidates() -> Iterator[Path]:
@@ -42,12 +39,8 @@ def find_pyverbs() -> Path:
                 return folder
             others.append(module)
     if others:
-        raise ResourceError(
-            f"pyverbs was built for another Python ({others[0]}), and this is Python "
-            f"{sys.version_info.major}.{sys.version_info.minor}. "
-            "Make tiled's virtual environment with the distribution's python3."
-        )
-    raise ResourceError(f"the mlx5 provider needs pyverbs, which is not installed. {_INSTALL}.")
+        raise ResourceError(f"pyverbs was built for another Python ({others[0]})")
+    raise ResourceError("pyverbs is not installed")
 
 
 def _import_package(folder: Path) -> None:
@@ -59,10 +52,8 @@ def _import_package(folder: Path) -> None:
 
 @once
 def pyverbs() -> Any:
-    """Its modules as attributes, such as `pyverbs().qp.QP`."""
+    """Its modules as attributes, such as `pyverbs().pd.PD`. An error's text is a clause."""
     folder = find_pyverbs()
-    # Without this, nothing can be destroyed once its device has been removed.
-    os.environ.setdefault("RDMAV_ALLOW_DISASSOC_DESTROY", "1")
     _import_package(folder)
     # Importing it would configure the root logger, if that had no handler.
     logging.root.addHandler(placeholder := logging.NullHandler())
@@ -74,30 +65,7 @@ def pyverbs() -> Any:
         )
     except (ImportError, ValueError) as error:  # Cython raises ValueError for a changed struct
         raise ResourceError(
-            f"the pyverbs in {folder} does not match this host's libibverbs: {error}. "
-            f"Both must come from one rdma-core release. {_INSTALL}, and remove any other pyverbs."
+            f"the pyverbs in {folder} does not match this host's libibverbs ({error})"
         ) from error
     finally:
         logging.root.removeHandler(placeholder)
-
-
-class VerbsError(ResourceError):
-    """A verbs call failed."""
-
-    def __init__(self, message: str, code: int = -1) -> None:
-        super().__init__(message)
-        self.code = code  # an errno, or -1
-
-
-@contextmanager
-def attempt(what: str, cures: dict[int, str] | None = None) -> Iterator[None]:
-    """Turn pyverbs' errors into ours. `cures` has advice for the errnos whose cause is known."""
-    try:
-        yield
-    except pyverbs().Error as error:
-        code = getattr(error, "error_code", -1)
-        cause = os.strerror(code) if code > 0 else str(error)
-        cure = (cures or {}).get(
-            code, "`dmesg` may say more, and `tiled selftest` checks the card."
-        )
-        raise VerbsError(f"cannot {what}: {cause}. {cure}", code) from error

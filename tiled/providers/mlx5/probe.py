@@ -9,8 +9,8 @@ from tiled.errors import ResourceError
 from tiled.host import Device, Port, port_of, sysfs
 from tiled.host.links import describe_interface
 from tiled.providers.base import CHUNK_SLACK, Link, Needs
-from tiled.providers.mlx5.layout import EVENTS
-from tiled.providers.mlx5.library import find_pyverbs
+from tiled.providers.mlx5 import layout as mlx5
+from tiled.providers.mlx5 import verbs
 from tiled.shm.rings import odd_stride
 
 TAGGED_HEADER: Final = ETHERNET + VLAN_TAG
@@ -42,17 +42,19 @@ def find_port(link: Link) -> Port:
 
 def probe(link: Link, settings: InterfaceConfig) -> Needs:
     find_port(link)
-    find_pyverbs()
+    verbs.library("mlx5dv")
     stride = odd_stride(link.mtu + TAGGED_HEADER + CHUNK_SLACK)
+    requests = mlx5.striding_requests(settings.rx_depth, stride) * settings.wants_strides(link.mtu)
     return Needs(
         stride=stride,
         max_frame=stride - CHUNK_SLACK,  # all of it: the pool outlives a small rise of the MTU
         rx_chunks=settings.rx_depth,
         tx_chunks=settings.tx_depth,
+        private_memory=requests * mlx5.STRIDE << mlx5.STRIDES_SHIFT,
         setup_capabilities=("net_raw",),
-        steering_capabilities=("net_raw",),
+        steering_capabilities=("net_raw", "ipc_lock"),  # the second, if it has that, for send rings
         system_calls=("ioctl",),
-        events=EVENTS,
+        events=mlx5.EVENTS,
     )
 
 

@@ -1,15 +1,18 @@
 """Spreads flows over the tiles, and keeps the card's rules equal to the daemon's."""
 
+import ctypes
 import hashlib
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from typing import Any, Final
+from contextlib import ExitStack
+from typing import Final
 
+from tiled.jit.layout import address_of
 from tiled.providers.base import Rule
-from tiled.providers.mlx5.device import NEEDS_NET_RAW, QPT_RAW_PACKET, OpenPort, closing
+from tiled.providers.mlx5 import verbs
+from tiled.providers.mlx5.device import OpenPort
 from tiled.providers.mlx5.flows import Flow, flows_for
-from tiled.providers.mlx5.library import VerbsError, attempt, pyverbs
+from tiled.providers.mlx5.verbs import VerbsError
 
 log = logging.getLogger("tiled")
 
@@ -19,7 +22,7 @@ HASH_IPV4: Final = 0x03
 HASH_IPV6: Final = 0x0C
 HASH_UDP_PORTS: Final = 0xC0
 HASH_INNER: Final = 1 << 31
-QP_INIT_PD_TABLE_AND_HASH: Final = 0x31
+QP_INIT_TABLE_AND_HASH: Final = 0x30
 DV_QP_INIT_CREATE_FLAGS: Final = 1
 DV_QP_TUNNEL_OFFLOADS: Final = 1
 
@@ -30,48 +33,35 @@ TABLE_SIZE: Final = 512  # large enough that any number of tiles get near equal 
 
 class Steerer:
     def __init__(
-        self, stack: ExitStack, port: OpenPort, work_queues: Sequence[Any], mac: bytes
+        self, stack: ExitStack, port: OpenPort, work_queues: Sequence[int], mac: bytes
     ) -> None:
         self._port, self._mac = port, mac
-        self._installed: dict[Flow, Any] = {}
-        verbs = pyverbs()
+        self._installed: dict[Flow, int] = {}
         size = min(TABLE_SIZE, port.capabilities.max_table)
-        entries = [work_queues[index % len(work_queues)] for index in range(size)]
-        with attempt(f"spread flows over the queues of {port.port.device}", NEEDS_NET_RAW):
-            attributes = verbs.wq.RwqIndTableInitAttr(size.bit_length() - 1, entries)
-            table = closing(stack, verbs.wq.RwqIndTable(port.context, attributes))
-            # One queue pair hashes one kind of header.
-            self._targets = {
-                (ipv6, inner): closing(stack, self._make_hash_qp(table, ipv6, inner))
-                for inner in {False, port.capabilities.gre}
-                for ipv6 in (False, True)
-            }
+        entries = (ctypes.c_int64 * size)(
+            *(work_queues[at % len(work_queues)] for at in range(size))
+        )
+        attributes = verbs.IbvRwqIndTableInitAttr(
+            size.bit_length() - 1, ind_tbl=address_of(entries)
+        )
+        names = "create_rwq_ind_table", "destroy_rwq_ind_table"
+        table = port.make(stack, {}, *names, port.device.context, attributes)
+        # One queue pair hashes one kind of header.
+        self._targets = {
+            (ipv6, inner): self._make_hash_qp(stack, table, ipv6, inner)
+            for inner in {False, port.capabilities.gre}
+            for ipv6 in (False, True)
+        }
         stack.callback(self.apply, ())
 
-    def _make_hash_qp(self, table: Any, ipv6: bool, inner: bool) -> Any:
-        verbs = pyverbs()
+    def _make_hash_qp(self, stack: ExitStack, table: int, ipv6: bool, inner: bool) -> int:
         fields = (HASH_IPV6 if ipv6 else HASH_IPV4) | HASH_UDP_PORTS | (HASH_INNER if inner else 0)
-        hashing = verbs.wq.RxHashConf(HASH_TOEPLITZ, len(HASH_KEY), list(HASH_KEY), fields)
-        attributes = verbs.qp.QPInitAttrEx(
-            QPT_RAW_PACKET,
-            cap=verbs.qp.QPCap(0, 0, 0, 0),
-            comp_mask=QP_INIT_PD_TABLE_AND_HASH,
-            pd=self._port.domain,
-            hash_conf=hashing,
-            ind_table=table,
-        )
-        if not inner:
-            return verbs.qp.QP(self._port.context, attributes)
-        tunnels = verbs.mlx5dv.Mlx5DVQPInitAttr(DV_QP_INIT_CREATE_FLAGS, DV_QP_TUNNEL_OFFLOADS)
-        return verbs.mlx5dv.Mlx5QP(self._port.context, attributes, tunnels)
-
-    def _install(self, flow: Flow) -> None:
-        verbs, port = pyverbs(), self._port.port
-        attributes = verbs.flow.FlowAttr(num_of_specs=len(flow.specs), port=port.number)
-        attributes.specs.extend(flow.specs)
-        with attempt(f"add a flow rule to {port.device}", NEEDS_NET_RAW):
-            target = self._targets[flow.ipv6, flow.inner]
-            self._installed[flow] = verbs.flow.Flow(target, attributes)
+        key = ctypes.create_string_buffer(HASH_KEY)
+        attributes = verbs.IbvQpInitAttrEx(comp_mask=QP_INIT_TABLE_AND_HASH, rwq_ind_tbl=table)
+        attributes.rx_hash_function, attributes.rx_hash_fields_mask = HASH_TOEPLITZ, fields
+        attributes.rx_hash_key, attributes.rx_hash_key_len = address_of(key), len(HASH_KEY)
+        tunnels = verbs.Mlx5dvQpInitAttr(DV_QP_INIT_CREATE_FLAGS, DV_QP_TUNNEL_OFFLOADS)
+        return self._port.make_qp(stack, {}, attributes, tunnels if inner else 0)
 
     def apply(self, rules: Sequence[Rule]) -> int:
         """Add before removing, so that no frame slips between. Return how many were refused.
@@ -88,12 +78,12 @@ class Steerer:
                 for flow in flows_for(rule, self._mac):
                     wanted.add(flow)
                     if flow not in self._installed:
-                        self._install(flow)
+                        target = self._targets[flow.ipv6, flow.inner]
+                        self._installed[flow] = self._port.add_flow(target, flow.specs)
             except VerbsError as error:
                 refusals.append(str(error))
         for flow in [flow for flow in reversed(self._installed) if flow not in wanted]:
-            with suppress(pyverbs().Error):  # only a dead card refuses, and `check` reports that
-                self._installed.pop(flow).close()
+            verbs.call("destroy_flow", self._installed.pop(flow))  # only a dead card refuses
         if refusals:
             log.warning("%d rules are left to the kernel path: %s", len(refusals), refusals[0])
         return len(refusals)

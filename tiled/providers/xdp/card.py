@@ -56,6 +56,8 @@ def _passes_unfinished(device: Device, mode: Mode, settings: InterfaceConfig) ->
 
 
 class XdpCard:
+    pins = None
+
     event_fds: Sequence[int] = ()
 
     def __init__(

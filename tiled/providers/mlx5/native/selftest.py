@@ -5,7 +5,7 @@ import time
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export
 from tiled.jit.layout import address_of
-from tiled.providers.base import MAX_BATCH, Frame
+from tiled.providers.base import MAX_BATCH, SEND_HEADERS_SHIFT, SEND_LENT, Frame
 from tiled.providers.mlx5.native import queues as card
 
 frame_space = raw.stack(Frame.SIZE)
@@ -30,6 +30,32 @@ def submit(queues: int, data: int, length: int, flags: int) -> bool:
     frame.length, frame.flags = length, flags
     card.submit(queues, address_of(frame), 1)
     return True
+
+
+@export
+def lend(queues: int, data: int, length: int, headers: int, key: int) -> bool:
+    """`data` is in memory that `key` names."""
+    frame = Frame.at(frame_space())
+    if not card.reserve(queues, address_of(frame), 1):
+        return False
+    raw.copy(frame.start, data, headers)
+    frame.chunk, frame.timestamp = data + headers, key
+    frame.length, frame.flags = length, SEND_LENT | headers << SEND_HEADERS_SHIFT
+    card.submit(queues, address_of(frame), 1)
+    return True
+
+
+@export
+def submit_many(queues: int, frames: int, data: int, step: int, count: int) -> int:
+    """Each frame follows its length and its flags. Returns how many the queue took."""
+    count = card.reserve(queues, frames, count)
+    for index in range(count):
+        frame, at = Frame.at(frames, index), data + index * step
+        frame.length, frame.flags = raw.load32(at), raw.load32(at + 4)
+        raw.copy(frame.start, at + 8, frame.length)
+    if count:
+        card.submit(queues, frames, count)
+    return count
 
 
 @export

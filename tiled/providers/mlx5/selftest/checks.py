@@ -12,11 +12,11 @@ from msgspec.structs import replace as replace_rule
 
 from tiled.errors import TiledError
 from tiled.providers.base import CHECKSUM_GOOD, HARDWARE_TIME, SEND_CHECKSUM, Link, Outcome, Rule
-from tiled.providers.mlx5.device import SEND_INLINE, SEND_IP_CSUM
 from tiled.providers.mlx5.layout import INLINE_SEG, MAX_INLINE_FRAME
 from tiled.providers.mlx5.selftest.frames import MORE_FRAGMENTS, Datagram, packed
-from tiled.providers.mlx5.selftest.ours import open_ours
+from tiled.providers.mlx5.selftest.ours import OurQueues, open_ours
 from tiled.providers.mlx5.selftest.witness import open_witness
+from tiled.providers.mlx5.verbs import SEND_INLINE, SEND_IP_CSUM
 
 # From the ranges set aside for benchmarks (RFC 2544 and RFC 5180).
 SOURCE, TARGET, OTHER = "198.19.255.1", "198.19.255.2", "198.19.255.3"
@@ -62,6 +62,10 @@ class SelfTest:
     def __init__(self, stack: ExitStack, link: Link) -> None:
         self._link = link
         self.ours = stack.enter_context(open_ours(link, tiles=2))
+        self._compressing, self._striding = (
+            stack.enter_context(open_ours(link, tune="rate", striding=each))
+            for each in (False, True)
+        )
         self._sender = stack.enter_context(open_witness(link))
         self._witness = stack.enter_context(open_witness(link))
         self._witness.catch(SOURCE)
@@ -245,6 +249,61 @@ class SelfTest:
             expect(self.ours.receive(1), "woken, but the frame did not come")
         return "6 times out of 6"
 
+    def _need(self, ours: OurQueues, offload: str) -> None:
+        if offload not in ours.card.offloads:
+            raise Skipped(f"the card has no {offload}")
+
+    def _receive_bursts(self, ours: OurQueues) -> str:
+        """Only frames that come close together are compressed, so they are sent in batches."""
+        frames, laps = self._of_every_size(), 120
+        ours.steer([self._rule])
+        try:
+            for lap in range(laps):
+                self.ours.send(frames)
+                received = [frame.data for frame in ours.receive(len(frames))]
+                expect(received == frames, f"a frame of burst {lap} was lost or changed")
+        finally:
+            ours.steer([])
+        return f"{laps} bursts of 60 to {len(frames[-1])} bytes"
+
+    def compression(self) -> str:
+        self._need(self._compressing, "compressed completions")
+        detail, sessions = (
+            self._receive_bursts(self._compressing),
+            self._compressing.queues[0].sessions,
+        )
+        if not sessions:
+            raise Skipped(
+                f"{detail} came, but the card compressed none: it does so when it is busy"
+            )
+        return f"{detail}, in {sessions} sessions"
+
+    def strides(self) -> str:
+        self._need(self._striding, "striding queues")
+        return self._receive_bursts(self._striding)
+
+    def multi_packet(self) -> str:
+        self._need(self._striding, "multi-packet sends")
+        frames, laps = self._of_every_size(), 40
+        for _ in range(laps):
+            self._striding.send(frames)
+            expect(self._witness.receive(len(frames)) == frames, "a frame was lost or changed")
+        return f"{laps} batches, inline and by address"
+
+    def blueflame(self) -> str:
+        self._need(self.ours, "BlueFlame")
+        for frame in self._of_every_size():
+            self.ours.send([frame])
+            expect(self._witness.receive(1) == [frame], "a frame was lost or changed")
+        return "lone requests of one to four blocks"
+
+    def send_ring(self) -> str:
+        self._need(self.ours, "sends from send rings")
+        frames = [each for each in self._of_every_size() if len(each) > MAX_INLINE_FRAME]
+        self.ours.lend(frames, HEADERS)
+        expect(self._witness.receive(len(frames)) == frames, "a frame was lost or changed")
+        return "headers inline, and payloads from read-only memory"
+
     def rate(self) -> str:
         with open_ours(self._link) as receiver:
             receiver.steer([self._rule])
@@ -280,4 +339,12 @@ class SelfTest:
     def _checks(self) -> Sequence[Callable[[], str]]:
         moving = self.requests, self.send, self.receive
         steering = self.steering, self.vlans, self.spreading, self.gre, self.fragments
-        return *moving, *steering, self.checksums, self.timestamps, self.wake_up, self.rate
+        offloads = self.checksums, self.timestamps, self.wake_up, *self._of_the_bus()
+        return *moving, *steering, *offloads, self.rate
+
+    def _of_the_bus(self) -> Sequence[Callable[[], str]]:
+        return self.compression, self.strides, self.multi_packet, self.blueflame, self.send_ring
+
+    def run_again(self) -> Iterator[Outcome]:
+        """Those that use what a worker does after its sandbox has closed. They open nothing."""
+        return map(self._run, (self.steering, *self._of_the_bus()))

@@ -2,11 +2,14 @@
 
 import ctypes
 import mmap
+import os
 import select
+import struct
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from tiled import jit
 from tiled.abi.layout import PAGE
@@ -17,6 +20,7 @@ from tiled.providers.base import CardFault, Frame, Link, Needs, Rule, Steering, 
 from tiled.providers.mlx5.card import Mlx5Card, open_card
 from tiled.providers.mlx5.layout import BLOCK, EVENTS, MAX_INLINE_BLOCKS, SEGMENT, Queues
 from tiled.providers.mlx5.probe import probe
+from tiled.shm.mapping import Mapping
 from tiled.shm.rings import pool_size
 
 NAP: Final = 0.0002
@@ -55,6 +59,9 @@ class OurQueues:
         self.queues = [Queues.at(tile.address) for tile in card.tiles]
         self._code = jit.load("tiled.providers.mlx5.native.selftest")
         self._frames = ctypes.create_string_buffer(Frame.SIZE * base.MAX_BATCH)
+        self._ring_file = tempfile.TemporaryFile(dir="/dev/shm")  # noqa: SIM115
+        self._ring_file.truncate(1 << 16)
+        self._ring = Mapping(1 << 16, self._ring_file.fileno(), writable=False)
         self._addresses = [tile.address for tile in card.tiles]
 
     def steer(self, rules: Sequence[Rule]) -> None:
@@ -73,16 +80,35 @@ class OurQueues:
         totals = (sum(pool.counters[index] for pool in self.pools) for index in range(len(EVENTS)))
         return {name: total for name, total in zip(EVENTS, totals, strict=True) if total}
 
-    def post(self, frames: Sequence[bytes], flags: int = 0, tile: int = 0) -> int:
+    def post(self, frames: Sequence[bytes], flags: int | Sequence[int] = 0, tile: int = 0) -> int:
         """Send one batch. Return how many of the frames the queue took."""
-        taken = 0
-        for frame in frames:
-            data = ctypes.create_string_buffer(frame)
-            if not self._code.submit(self._addresses[tile], address_of(data), len(frame), flags):
-                break
-            taken += 1
+        frames, step = frames[: base.MAX_BATCH], 8 + max(map(len, frames), default=0)
+        pairs = zip(
+            frames, len(frames) * [flags] if isinstance(flags, int) else flags, strict=False
+        )
+        rows = ((struct.pack("=II", len(each), own) + each).ljust(step) for each, own in pairs)
+        data, taken, more = ctypes.create_string_buffer(b"".join(rows)), 0, 1
+        while more and taken < len(frames):
+            rest = address_of(data) + taken * step, step, len(frames) - taken
+            more = self._code.submit_many(self._addresses[tile], address_of(self._frames), *rest)
+            taken += more
         self._code.flush(self._addresses[tile])
         return taken
+
+    def lend(self, frames: Sequence[bytes], headers: int, timeout: float = 2.0) -> None:
+        """Send each with its payload in memory of its own, as from a consumer's send ring."""
+        assert self.card.pins
+        start, key = self._ring.address, self.card.pins.pin("", self._ring)
+        if not key:
+            raise CardFault("the card would not pin a send ring.")
+        try:
+            for frame in frames:
+                os.pwrite(self._ring_file.fileno(), frame, 0)
+                self._code.lend(self._addresses[0], start, len(frame), headers, key)
+                self._code.flush(self._addresses[0])
+                self.send([], timeout=timeout)
+        finally:
+            self.card.pins.unpin("")
 
     def send(
         self, frames: Sequence[bytes], flags: int = 0, tile: int = 0, timeout: float = 2.0
@@ -101,8 +127,7 @@ class OurQueues:
 
     def last_wqe(self) -> bytes:
         queues = self.queues[0]
-        index = (queues.last_wqe - queues.send_ring) // BLOCK
-        return request_at(queues.send_ring, queues.send_mask + 1, index)
+        return request_at(queues.send_ring, queues.send_mask + 1, queues.last_wqe)
 
     def _take(self, tile: int, limit: int) -> list[Received]:
         address, frames, pool = self._addresses[tile], address_of(self._frames), self.pools[tile]
@@ -112,7 +137,8 @@ class OurQueues:
             whole = not frame.flags & (base.FRAME_TOO_LONG | base.FRAME_ERROR)
             data = ctypes.string_at(frame.start, frame.length) if whole else b""
             found.append(Received(data, frame.flags, frame.timestamp, tile))
-            frame.chunk, pool.spare = pool.spare, frame.chunk
+            if frame.chunk:
+                frame.chunk, pool.spare = pool.spare, frame.chunk
         if found:
             self._code.refill(address, frames, len(found))
         return found
@@ -149,8 +175,8 @@ class OurQueues:
 
 
 @contextmanager
-def open_ours(link: Link, tiles: int = 1, depth: int = 512) -> Iterator[OurQueues]:
-    settings = InterfaceConfig(link.name, "mlx5", tiles, rx_depth=depth, tx_depth=depth)
+def open_ours(link: Link, tiles: int = 1, depth: int = 512, **keys: Any) -> Iterator[OurQueues]:
+    settings = InterfaceConfig(link.name, "mlx5", tiles, rx_depth=depth, tx_depth=depth, **keys)
     needs = probe(link, settings)
     pools = [Pool(needs) for _ in range(tiles)]
     with open_card(link, settings, needs, [pool.memory for pool in pools]) as card:
