@@ -5,10 +5,11 @@ import re
 import matplotlib.pyplot as plot
 
 HEADLINES = (
-    r"loop in memory, 64 bytes, in cache",
-    r"mlx5 (receive to ring|ring to send), 64 bytes",
+    r"loop in memory, interleaved: 16 channels, pool beyond the cache",
+    r"mlx5 (receive, classify.*|send queue), 64 bytes, beside DPDK",
+    r"mlx5 ring to send, 1472 bytes",
+    r"veth to a Python consumer on xdp, 64 bytes",
     r"xdp (receive|send)",
-    r"ring between .*",
     r"socket provider, 64 bytes",
     r"sockets to a Python consumer, 8972 bytes",
     r"round trip on xdp, median",

@@ -4,11 +4,14 @@ import functools
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
+Sample = TypeVar("Sample")
 HERE = Path(__file__).parent
 _built = tempfile.TemporaryDirectory(prefix="tiled-bench-")
 
@@ -26,6 +29,19 @@ class Result:
     unit: str
     spread: tuple[float, float]  # the lowest and the highest of the rounds' ratios
     notes: dict[str, float | str] = field(default_factory=dict)
+
+
+class Spoiled(Exception):
+    """Noise on the machine spoiled a round."""
+
+
+def repeated(measure: Callable[[], Sample], tries: int = 5) -> Sample:
+    for _ in range(tries - 1):
+        try:
+            return measure()
+        except Spoiled as cause:
+            print(f"repeating a round: {cause}", file=sys.stderr)
+    return measure()
 
 
 def interleave(

@@ -6,24 +6,28 @@ import os
 import random
 import statistics
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import cycle
 
 from scapy.layers.inet import IP, UDP
-from scapy.layers.l2 import Ether
+from scapy.layers.l2 import Dot1Q, Ether
 
 from benchmarks.harness import build_c, compare, interleave, two_cpus
 from benchmarks.loop_layout import MemoryQueue
 from tests.support.bare_tile import bare_tile
 from tiled import jit
+from tiled.config.schema import Group
 from tiled.jit.layout import address_of
 from tiled.providers.base import CHECKSUM_GOOD, CHUNK_SLACK
+from tiled.routing import layout as routing
+from tiled.routing.tables import Tables
 from tiled.shm.rings import odd_stride
 
 PORT, BATCH, RX_DEPTH, SMALL_RING = 9000, 64, 256, 256
 LARGE_POOL = 1 << 30  # its headers alone are more than a core's share of the cache
 ROUND_SECONDS = 0.03
+VLAN = 5
 UNIT = "ns a packet"
 
 
@@ -120,6 +124,53 @@ def with_sources(rounds):
     return compare(name, "3 ns", added, [3] * rounds, unit=UNIT, at_most=1, notes=notes)
 
 
+@contextmanager
+def mixed_tile(kind, cached):
+    """Its frames are dealt at random. The pool is the same size for every kind."""
+    channels, shards = 16 if kind == "16 channels" else 1, 4 if kind == "4 shards" else 1
+    slots, stride = 1024 if cached else 1 << 19, odd_stride(1472 + 42 + CHUNK_SLACK)
+    groups = [f"239.1.1.{number}" for number in range(64)] if "groups" in kind else []
+    ethernet = Ether(
+        src="02:00:00:00:00:02", dst="01:00:5e:01:01:01" if groups else "02:00:00:00:00:01"
+    )
+    heads = [
+        (ethernet / Dot1Q(vlan=VLAN) if groups else ethernet)
+        / IP(src="192.0.2.2", dst=host)
+        / UDP(sport=1024 + flow, dport=PORT + number)
+        for host in groups or ["192.0.2.1"]
+        for number in range(channels)
+        for flow in range(64 if shards > 1 else 1)
+    ]
+    frames = [bytes(head / bytes(64)) for head in heads]
+    with (
+        bare_tile(driver(), stride=stride, rx_chunks=RX_DEPTH, slots=slots) as bare,
+        ExitStack() as stack,
+    ):
+        for number in range(channels):
+            joined = tuple(map(Group, groups))
+            bare.add_channel(
+                PORT + number, slots // channels // shards, shards=shards, groups=joined
+            )
+        chance = random.Random(1)
+        for chunk in bare.all_chunks():
+            ctypes.memmove(chunk, chance.choice(frames), len(frames[0]))
+        chunks = (ctypes.c_int64 * RX_DEPTH)(*bare.deal_chunks())
+        queue = MemoryQueue(chunks=address_of(chunks), mask=RX_DEPTH - 1, length=len(frames[0]))
+        queue.flags, bare.tile.queues = CHECKSUM_GOOD, address_of(queue)
+        if groups:
+            tables = stack.enter_context(closing(Tables()))
+            tables.put(routing.VLAN, bare.tile.interface, VLAN, (2).to_bytes(8, "little"))
+            bare.tile.tables = tables.address
+        yield bare
+
+
+def interleaved(kind, cached, rounds):
+    with mixed_tile(kind, cached) as mixed, mixed_tile("one flow", cached) as plain:
+        samples = contest(rounds, mixed=ours(mixed), plain=ours(plain))
+    name = f"loop in memory, interleaved: {kind}" + ", pool beyond the cache" * (not cached)
+    return compare(name, "one flow", *samples.values(), unit=UNIT, at_most=1.5)
+
+
 def run(quick):
     rounds = 7 if quick else 21
     driver()
@@ -132,6 +183,9 @@ def run(quick):
     for consumers in [2] if quick else [2, 8]:
         for size in [64] if quick else [64, 1472]:
             yield beside_c(f"{consumers} consumers", rounds, size, consumers=consumers)
+    for cached in (True,) if quick else (True, False):
+        for kind in "16 channels", "4 shards", "64 groups on a VLAN":
+            yield interleaved(kind, cached, rounds)
     yield with_sources(rounds)
     with fed_tile(64, idle_channels=999) as many, fed_tile(64) as one:
         samples = contest(rounds, many=ours(many, "take_turns"), one=ours(one, "take_turns"))

@@ -8,6 +8,7 @@ import os
 import time
 from functools import partial
 
+from benchmarks import mlx5_dpdk
 from benchmarks.harness import build_c, compare, interleave, two_cpus
 from benchmarks.mlx5_sides import open_contest
 from tests.mlx5.bench import open_bench
@@ -16,7 +17,7 @@ from tests.mlx5.remote import remote
 from tests.support.daemon import running
 from tests.support.rig_mlx5 import mlx5_rig
 
-PEER = "C over libmlx5"
+PEER, CALLS = "C over libmlx5", ("classic", "extended")
 SIZES = 64, 512, 1472, 8972
 SETTINGS = {"MLX5_SINGLE_THREADED": "1", "MLX5_CQE_SIZE": "64"}  # no locks; the usual entries
 WORK = {  # the side's method, its direction, and the target
@@ -37,12 +38,12 @@ def beside_libmlx5(profile, size, names, rounds):
             os.sched_setaffinity(contest.process.pid, {cpu})
             for name in names:
                 work, direction, target = WORK[name]
-                sides = {
-                    s: partial(getattr(contest, direction), s, work) for s in ("ours", "theirs")
-                }
+                sides = {s: partial(getattr(contest, direction), s, work) for s in ("ours", *CALLS)}
                 samples = interleave(sides, rounds)
                 title = f"mlx5 {name}, {size} bytes" + ", inline header" * (profile == "older")
-                yield compare(title, PEER, *samples.values(), unit="ns a packet", at_most=target)
+                calls = mlx5_dpdk.best(samples, CALLS)
+                how = {"unit": "ns a packet", "at_most": target, "notes": {"its calls": calls}}
+                yield compare(title, PEER, samples["ours"], samples[calls], **how)
 
 
 def model_rate(rounds):
@@ -89,6 +90,7 @@ def recovery(faults):
 
 def run(quick):
     rounds = 7 if quick else 41
+    yield from mlx5_dpdk.run(quick)
     yield from beside_libmlx5("newer", SIZES[0], WORK, rounds)
     if not quick:
         yield from beside_libmlx5("older", SIZES[0], ["send queue", "ring to send"], rounds)

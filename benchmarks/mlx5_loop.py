@@ -7,9 +7,13 @@ from tiled.jit.compiled import export
 from tiled.jit.layout import address_of
 from tiled.providers.base import SEND_CHECKSUM
 from tiled.tile import provider
+from tiled.tile.delivery import bucket_of
+from tiled.tile.mailbox import apply_edits, edits_are_applied, mark_chunks, post_edits
 from tiled.tile.receive import receive_fast
 from tiled.tile.send import send
 from tiled.worker.layout import Tile
+
+__all__ = ["apply_edits", "bucket_of", "edits_are_applied", "mark_chunks", "post_edits"]
 
 
 @export
@@ -29,17 +33,19 @@ def ring_to_send(tile: Tile) -> int:
 
 
 @export
-def receive_only(tile: Tile, spare_cell: int) -> int:
+def receive_only(tile: Tile, spare_cell: int, wanted: int) -> int:
     began, total, spare = raw.clock_ns(time.CLOCK_MONOTONIC), 0, raw.load64(spare_cell)
     while True:
         count = provider.receive(tile.queues, address_of(tile.frames), tile.batch)
         if not count:
             raw.store64(spare_cell, spare)
-            return raw.clock_ns(time.CLOCK_MONOTONIC) - began if total else -1
+            return raw.clock_ns(time.CLOCK_MONOTONIC) - began if total and not wanted else -1
+        wanted -= count
         for index in range(count):
             frame = tile.frames[index]
             total += frame.length
-            frame.chunk, spare = spare, frame.chunk
+            if frame.chunk:
+                frame.chunk, spare = spare, frame.chunk
         provider.refill(tile.queues, address_of(tile.frames), count)
 
 

@@ -1,6 +1,6 @@
-/* The tile's work for each packet, in C over libmlx5's ibv_poll_cq, ibv_post_recv and
- * ibv_post_send: in batches, with request lists built beforehand, and one completion asked for
- * in each batch. Each timed function returns nanoseconds, or -1 if a packet was missing. */
+/* The tile's work for each packet, in C over libmlx5: its classic calls, with request lists built
+ * beforehand, or its extended ones. It works in batches, and asks for one completion in each. Each
+ * timed function returns nanoseconds, or -1 if a packet was missing. */
 #include <arpa/inet.h>
 #include <infiniband/mlx5dv.h>
 #include <stdlib.h>
@@ -16,6 +16,7 @@ struct record { uint64_t key[5]; int64_t length; char payload[]; };
 
 struct peer {
     struct ibv_qp *qp;
+    struct ibv_qp_ex *extended; /* NULL for the classic calls */
     struct ibv_cq *received, *sent;
     char *pool, *buffers;
     int64_t depth, stride, posted, packets, bytes;
@@ -59,7 +60,8 @@ void *huge_pages(size_t size)
     return memset(start, 0, size);
 }
 
-struct peer *peer_open(int64_t depth, int64_t stride, int64_t port, const char *template)
+struct peer *peer_open(int64_t depth, int64_t stride, int64_t port, const char *template,
+                       int64_t extended)
 {
     struct peer *peer = calloc(1, sizeof *peer);
     struct ibv_context *context = ibv_open_device(*ibv_get_device_list(NULL));
@@ -73,11 +75,14 @@ struct peer *peer_open(int64_t depth, int64_t stride, int64_t port, const char *
     memcpy(peer->template, template, HEADERS);
     uint32_t key = ibv_reg_mr(domain, peer->pool, size, IBV_ACCESS_LOCAL_WRITE)->lkey;
 
-    peer->received = ibv_create_cq(context, depth - 1, NULL, NULL, 0);
+    peer->received = ibv_cq_ex_to_cq(ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){
+        .cqe = depth - 1, .wc_flags = IBV_WC_EX_WITH_BYTE_LEN}));
     peer->sent = ibv_create_cq(context, depth - 1, NULL, NULL, 0);
-    peer->qp = ibv_create_qp(domain, &(struct ibv_qp_init_attr){
+    peer->qp = ibv_create_qp_ex(context, &(struct ibv_qp_init_attr_ex){
         .send_cq = peer->sent, .recv_cq = peer->received, .cap = {depth, depth, 1, 1},
-        .qp_type = IBV_QPT_RAW_PACKET});
+        .qp_type = IBV_QPT_RAW_PACKET, .pd = domain, .send_ops_flags = IBV_QP_EX_WITH_SEND,
+        .comp_mask = IBV_QP_INIT_ATTR_PD | (extended ? IBV_QP_INIT_ATTR_SEND_OPS_FLAGS : 0)});
+    peer->extended = extended ? ibv_qp_to_qp_ex(peer->qp) : NULL;
     for (int state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++)
         ibv_modify_qp(peer->qp, &(struct ibv_qp_attr){.qp_state = state, .port_num = 1},
                       IBV_QP_STATE | (state == IBV_QPS_INIT ? IBV_QP_PORT : 0));
@@ -140,10 +145,27 @@ static inline uint64_t publish(struct peer *peer, const struct ibv_wc *done, int
     return evicted;
 }
 
+static inline int poll_receives(struct peer *peer)
+{
+    struct ibv_cq_ex *queue = (struct ibv_cq_ex *)peer->received;
+    int count = 0;
+    if (!peer->extended)
+        return ibv_poll_cq(peer->received, BATCH, peer->done);
+    if (ibv_start_poll(queue, &(struct ibv_poll_cq_attr){0}))
+        return 0;
+    do {
+        struct ibv_wc *done = &peer->done[count];
+        done->wr_id = queue->wr_id, done->status = queue->status;
+        done->byte_len = ibv_wc_read_byte_len(queue), done->wc_flags = ibv_wc_read_wc_flags(queue);
+    } while (++count < BATCH && !ibv_next_poll(queue));
+    ibv_end_poll(queue);
+    return count;
+}
+
 int64_t receive_to_ring(struct peer *peer)
 {
     int64_t before = peer->packets, began = now(CLOCK_MONOTONIC);
-    for (int count; (count = ibv_poll_cq(peer->received, BATCH, peer->done)) > 0;) {
+    for (int count; (count = poll_receives(peer)) > 0;) {
         int64_t time = now(CLOCK_REALTIME);
         for (int index = 0; index < AHEAD; index++)
             __builtin_prefetch((void *)peer->done[index].wr_id);
@@ -163,7 +185,7 @@ int64_t receive_only(struct peer *peer)
 {
     int64_t packets = 0, bytes = 0, began = now(CLOCK_MONOTONIC);
     uint64_t spare = peer->spare;
-    for (int count; (count = ibv_poll_cq(peer->received, BATCH, peer->done)) > 0; packets += count) {
+    for (int count; (count = poll_receives(peer)) > 0; packets += count) {
         for (int index = 0; index < count; index++) {
             bytes += peer->done[index].byte_len;
             give_chunk(peer, index, spare);
@@ -186,7 +208,16 @@ static inline char *next_buffer(struct peer *peer, int index, int64_t length)
 static inline void post_sends(struct peer *peer)
 {
     struct ibv_send_wr *refused;
-    if (ibv_post_send(peer->qp, peer->sends, &refused))
+    if (peer->extended) {
+        ibv_wr_start(peer->extended);
+        for (int index = 0; index < BATCH; index++) {
+            const struct ibv_sge *frame = &peer->to_send[index];
+            peer->extended->wr_flags = peer->sends[index].send_flags;
+            ibv_wr_send(peer->extended);
+            ibv_wr_set_sge(peer->extended, frame->lkey, frame->addr, frame->length);
+        }
+    }
+    if (peer->extended ? ibv_wr_complete(peer->extended) : ibv_post_send(peer->qp, peer->sends, &refused))
         abort();
     ibv_poll_cq(peer->sent, 1, peer->done);
 }
@@ -244,7 +275,7 @@ struct replay {
     struct mlx5_cqe64 *received, *sent;
     char *requests;
     __be32 *record;
-    int64_t depth, consumed, produced;
+    int64_t depth, consumed, produced, blocks;
 };
 
 void peer_replay(struct peer *peer, struct replay *replay)
@@ -255,7 +286,7 @@ void peer_replay(struct peer *peer, struct replay *replay)
     mlx5dv_init_obj(&(struct mlx5dv_obj){.cq = {peer->sent, &sent}, .qp = {peer->qp, &qp}},
                     MLX5DV_OBJ_CQ | MLX5DV_OBJ_QP);
     *replay = (struct replay){received.buf, sent.buf, qp.sq.buf, &qp.dbrec[MLX5_SND_DBR],
-                              peer->depth, peer->posted, ntohl(sent.dbrec[0])};
+                              peer->depth, peer->posted, ntohl(sent.dbrec[0]), qp.sq.wqe_cnt};
 }
 
 /* The same frames again: every chunk holds one by now. */
@@ -272,7 +303,7 @@ int64_t replay_sends(struct replay *replay)
 {
     int64_t frames = 0, mask = replay->depth - 1;
     for (; (replay->consumed & 0xffff) != ntohl(*replay->record); frames++) {
-        struct mlx5_wqe_ctrl_seg *request = (void *)(replay->requests + 64 * (replay->consumed & mask));
+        struct mlx5_wqe_ctrl_seg *request = (void *)(replay->requests + 64 * (replay->consumed % replay->blocks));
         if (request->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE) {
             struct mlx5_cqe64 *entry = &replay->sent[replay->produced & mask];
             *entry = replay->sent[0];

@@ -6,6 +6,7 @@ import os
 import signal
 import statistics
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from tiled import jit
 from tiled.abi.counters import Counters
@@ -27,7 +28,7 @@ SENDS = DEPTH // 2  # in one round: frames sent inline take more than one place 
 SOURCE, TARGET = "198.18.0.1", "198.18.0.2"
 OUR_PORT, PEER_PORT, FILLER_PORT = 9000, 9001, 9
 
-Replay = ctypes.c_int64 * 7  # struct replay
+Replay = ctypes.c_int64 * 8  # struct replay
 
 
 def checked(nanoseconds):
@@ -99,7 +100,7 @@ class OurSide:
 
     def receive_only(self):
         before = self.queues.received.consumed
-        elapsed = self.code.receive_only(address_of(self.tile), address_of(self.spare))
+        elapsed = self.code.receive_only(address_of(self.tile), address_of(self.spare), DEPTH)
         assert self.queues.received.consumed - before == DEPTH
         return elapsed
 
@@ -123,15 +124,13 @@ class OurSide:
             queues.send_ring,
             queues.sq_doorbell_record,
         )
-        return Replay(*where, DEPTH, queues.posted, queues.sent.consumed)
+        return Replay(*where, DEPTH, queues.posted, queues.sent.consumed, queues.send_mask + 1)
 
 
 class PeerSide:
-    port = PEER_PORT
-
-    def __init__(self, library, stride, template, records):
-        self._library, self._records = library, records
-        self._peer = self._call("peer_open", DEPTH, stride, PEER_PORT, template)
+    def __init__(self, library, stride, template, records, extended):
+        self._library, self._records, self.port = library, records, PEER_PORT + extended
+        self._peer = self._call("peer_open", DEPTH, stride, self.port, template, extended)
 
     def _call(self, name, *arguments):
         function = self._library[name]
@@ -172,10 +171,11 @@ class Contest:
         records = (ctypes.c_char * len(content)).from_address(self._ring.address)
         records.raw = content
         ours = OurSide(stack, self._library, link, template, records)
-        theirs = PeerSide(self._library, ours.needs.stride, template, records)
-        self._sides = {"ours": ours, "theirs": theirs}
+        ours.sender.key = ours.card.pins.pin("", self._ring)
+        peer = partial(PeerSide, self._library, ours.needs.stride, template, records)
+        self._sides = {"ours": ours, "classic": peer(False), "extended": peer(True)}
 
-        for lap, side in itertools.product(range(4), (ours, theirs)):
+        for lap, side in itertools.product(range(4), self._sides.values()):
             ours.card.check()
             filler.send(DEPTH * [self._frame(side.port)], timeout=20)
             filler.send([self._frame(side.port)[:14].ljust(60)], timeout=20)  # the rest are done

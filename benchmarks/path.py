@@ -48,20 +48,21 @@ def lossless(rig, port, size, receiver, parts, costs):
     return sent / SECONDS
 
 
-def contest(provider, size, rounds):
+def contest(provider, size, rounds, merged=False):
+    """Trains are cut apart before any receiver sees them, unless `merged`. XDP never gets one."""
+    segmentation = "tx-udp-segmentation", "on" if merged else "off"
     with veth_rig(provider, cpus=MEASURED_CPU, wait="sleep", rx_depth=8192) as rig:
-        # Merged datagrams are cut apart before any receiver sees them.
-        rig.peer.run("ethtool", "-K", rig.wire, "tx-udp-segmentation", "off")
+        rig.peer.run("ethtool", "-K", rig.wire, *segmentation)
         rig.peer.run("ping", "-c1", HOST[socket.AF_INET])
         with (
             running(rig) as daemon,
             program(daemon, CONSUMER, imports="import sys, threading") as consumer,
             veth_rig("socket") as plain,
-            udp_peer(plain.host, MEASURED_CPU, "drain", PORT) as loop,
+            udp_peer(plain.host, MEASURED_CPU, "drain", PORT, *[size] * merged) as loop,
         ):
             assert consumer.line() == "ready"
             pin(consumer.pid, MEASURED_CPU)
-            plain.peer.run("ethtool", "-K", plain.wire, "tx-udp-segmentation", "off")
+            plain.peer.run("ethtool", "-K", plain.wire, *segmentation)
             plain.peer.run("ping", "-c1", HOST[socket.AF_INET])
             parts, costs = {"tile": daemon.worker_pid(), "consumer": consumer.pid}, {}
             sides = {
@@ -71,10 +72,13 @@ def contest(provider, size, rounds):
             samples = interleave(sides, rounds)
     notes = {f"{name}'s ns a packet": statistics.median(each) for name, each in costs.items()}
     name, unit = f"veth to a Python consumer on {provider}, {size} bytes", "packets a second"
-    return compare(name, "a C recvmmsg loop", *samples.values(), unit=unit, at_least=1, notes=notes)
+    name, peer = name + ", merged" * merged, "a C recvmmsg loop" + " with UDP_GRO" * merged
+    return compare(name, peer, *samples.values(), unit=unit, at_least=1, notes=notes)
 
 
 def run(quick):
     for size in [64] if quick else [64, 1472]:
         for provider in "xdp", "socket":
             yield contest(provider, size, 3 if quick else 7)
+    for provider in () if quick else ("xdp", "socket"):
+        yield contest(provider, 1472, 5, merged=True)

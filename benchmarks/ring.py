@@ -1,7 +1,7 @@
 """64-byte frames between two processes, a core each: our ring, beside DPDK's memif.
 
 testpmd's txonly writes each frame and rxonly reads none; ours writes, checks and reads each one.
-Each side counts at the batch size that suits it best.
+Each side counts at the batch size that suits it best, and memif with or without zero copy.
 """
 
 import ctypes
@@ -57,7 +57,7 @@ def ours(batch):
     return rate / 1e6
 
 
-def memif(burst):
+def memif(burst, zero_copy=False):
     """The best of its own counts for each second."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         for role, mode, cpu in (
@@ -65,9 +65,12 @@ def memif(burst):
             ("client", "txonly", PRODUCER_CPU),
         ):
             device = f"net_memif0,role={role},socket={folder}/memif,socket-abstract=no,rsize=10"
+            device += ",zero-copy=yes" * (zero_copy and role == "client")
             command = (
                 f"stdbuf -oL dpdk-testpmd --lcores 0@{cpu},1@{cpu} --no-huge -m 256 --no-pci "
-                f"--no-shconf --no-telemetry --vdev {device} -- --total-num-mbufs 8192 "
+                f"--no-shconf --no-telemetry "
+                f"{'--single-file-segments' * zero_copy} --vdev {device} "
+                f"-- --total-num-mbufs 8192 "
                 f"--burst {burst} --mbcache 512 --forward-mode {mode} --stats-period 1"
             )
             log = stack.enter_context(open(Path(folder, role), "w"))
@@ -86,18 +89,24 @@ def memif(burst):
 
 def run(quick):
     sizes = [256] if quick else [32, 64, 256]
-    sides = {(side, size): partial(side, size) for size in sizes for side in (ours, memif)}
-    samples = interleave(sides, 2 if quick else 7)
-    batch, burst = (
-        max(sizes, key=lambda size, side=side: statistics.median(samples[side, size]))
+    sides = {(ours, size): partial(ours, size) for size in sizes}
+    sides |= {
+        (memif, size, way): partial(memif, size, way) for size in sizes for way in (False, True)
+    }
+    samples = interleave(sides, 2 if quick else 5)
+    mine, theirs = (
+        max(
+            (key for key in sides if key[0] is side),
+            key=lambda key: statistics.median(samples[key]),
+        )
         for side in (ours, memif)
     )
     yield compare(
         "ring between two processes, 64-byte frames",
         "DPDK memif",
-        samples[ours, batch],
-        samples[memif, burst],
+        samples[mine],
+        samples[theirs],
         unit="million packets a second",
         at_least=2,
-        notes={"our batch": str(batch), "its burst": str(burst)},
+        notes={"our batch": str(mine[1]), "its burst": str(theirs[1]), "zero copy": str(theirs[2])},
     )

@@ -26,7 +26,7 @@ from typing import Final
 import numpy as np
 
 from benchmarks import xdp_jumbo, xdp_memory
-from benchmarks.harness import Result, compare, cpu_seconds, interleave, two_cpus
+from benchmarks.harness import Result, Spoiled, compare, cpu_seconds, interleave, repeated, two_cpus
 from tests.support.daemon import PORT, running
 from tests.support.rig import HOST, PEER, Rig, veth_rig
 from tests.support.waiting import wait_until
@@ -102,7 +102,8 @@ def _cost_of_sending(rig: Rig, pid: int, feed: Callable[[], object]) -> float:
     """The process's nanoseconds for each frame that reaches the far end."""
     first, began, deadline = _arrived(rig), cpu_seconds(pid), time.monotonic() + 60
     while (arrived := _arrived(rig) - first) < SENDING_TURN:
-        assert time.monotonic() < deadline, f"only {arrived} of {SENDING_TURN} frames arrived"
+        if time.monotonic() > deadline:
+            raise Spoiled(f"only {arrived} of {SENDING_TURN} frames arrived")
         feed()
     return (cpu_seconds(pid) - began) * 1e9 / arrived
 
@@ -150,7 +151,8 @@ def _receive(ours: Rig, theirs: Rig, idle: Rig, turns: int) -> dict[str, float]:
         found = re.search(r"cycles=(\d+) / total \w+ packets=(\d+)\) at (\d+) MHz", finish())
     assert found, "testpmd printed no cycles"
     cycles, packets, megahertz = map(int, found.groups())
-    assert tile["rx_packets"]["fast"] == tile["published"] > 0.99 * count < packets, (tile, packets)
+    if not tile["rx_packets"]["fast"] == tile["published"] > 0.99 * count < packets:
+        raise Spoiled(f"of {count} frames, tiled got {tile['published']} and testpmd {packets}")
     return {
         "tiled": tile["busy_seconds"] * 1e9 / tile["published"],
         "testpmd": cycles * 1000 / megahertz / packets,
@@ -184,8 +186,8 @@ def run(quick: bool) -> Iterator[Result]:
     turns, rounds = (40, 3) if quick else (120, 7)
     os.sched_setaffinity(0, {FEEDING_CPU})
     with _rig() as ours, _rig() as theirs, _rig() as idle:
-        received = [_receive(ours, theirs, idle, turns) for _ in range(rounds)]
-        sent = [_send(ours, theirs, turns // 10) for _ in range(rounds)]
+        received = [repeated(partial(_receive, ours, theirs, idle, turns)) for _ in range(rounds)]
+        sent = [repeated(partial(_send, ours, theirs, turns // 10)) for _ in range(rounds)]
     names, how = ("tiled", "testpmd"), {"unit": "ns a packet", "at_most": TARGET}
     own = [[each[name] for each in received] for name in names]
     whole = [[each[name] + each[f"{name} in the kernel"] for each in received] for name in names]
