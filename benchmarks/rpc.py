@@ -4,6 +4,7 @@ Everything crosses one veth between two network namespaces: tiled with a daemon 
 the peers over TCP. Nothing is pinned. A call echoes 32 bytes, with up to 1024 in flight.
 """
 
+import asyncio
 import os
 import queue
 import statistics
@@ -18,14 +19,18 @@ from typing import Any, Final
 import numpy as np
 
 import tiled
+from benchmarks import rdma
 from benchmarks import rpc_servers as servers
 from benchmarks.harness import Result, compare, interleave
 from benchmarks.rpc_servers import COMPILED, HOST, PORTS, PYTHON
+from tests.rpc.relay import relay
 from tests.support.daemon import running
+from tests.support.netns import Namespace
 from tests.support.rig import Rig, veth_rig
 
 REQUEST: Final = bytes(range(32))
 WINDOW: Final = 1024
+TASKS: Final = 1000
 # Two tiles, a client and a server: with fewer cores than that, a tile that spins is in the way.
 WAIT: Final = "adaptive" if len(os.sched_getaffinity(0)) >= 4 else "sleep"
 
@@ -98,6 +103,19 @@ def _peers(stack: ExitStack) -> dict[str, tuple[Many, Callable[[], bytes]]]:
     }
 
 
+def _singly(client: tiled.rpc.Client) -> Many:
+    """As a service makes calls: each from a task that waits for its own."""
+
+    async def task(count: int) -> None:
+        for _ in range(count):
+            assert await client.call_async(PYTHON, REQUEST) == REQUEST
+
+    async def tasks(count: int) -> None:
+        await asyncio.gather(*(task(count // TASKS) for _ in range(TASKS)))
+
+    return lambda count: asyncio.run(tasks(count))
+
+
 def _rate(many: Many, count: int) -> Callable[[], float]:
     def measure() -> float:
         began = time.perf_counter()
@@ -130,22 +148,31 @@ def _calls(rig: Rig, here: Any, quick: bool) -> Iterator[Result]:
         stack.enter_context(client)
 
         def ours(request_type: int) -> Many:
+            requests = np.tile(np.frombuffer(REQUEST, np.uint8), (50_000, 1))
+            out = np.empty_like(requests)
+
             def many(count: int) -> None:
                 for _ in range(count // 50_000):
-                    assert client.call_many(request_type, [REQUEST] * 50_000)[-1] == REQUEST
+                    out[-1] = 0
+                    assert bytes(client.call_many(request_type, requests, out=out)[-1]) == REQUEST
 
             return many
 
         counts = {"pyzmq": 50_000, "gRPC stream": 2000, "gRPC unary": 1000}
         contenders = {name: _rate(many, counts[name]) for name, (many, _) in peers.items()}
-        contenders["compiled"] = _rate(ours(COMPILED), 500_000)
+        contenders["compiled"] = _rate(ours(COMPILED), 2_000_000)
         contenders["Python"] = _rate(ours(PYTHON), 500_000)
+        contenders["singly"] = _rate(_singly(client), 20_000)
         rates = interleave(contenders, rounds)
         medians = {name: statistics.median(rates[name]) for name in peers}
         best = max(medians, key=medians.__getitem__)
-        for kind, target in ("compiled", 20), ("Python", 3):
+        for kind, title, target in (
+            ("compiled", "compiled handler", 20),
+            ("Python", "Python handler", 5),
+            ("singly", "a Python call on each side", 1),
+        ):
             yield compare(
-                f"rpc: small calls, {kind} handler",
+                f"rpc: small calls, {title}",
                 best,
                 rates[kind],
                 rates[best],
@@ -216,10 +243,42 @@ def _get(rig: Rig, here: Any, quick: bool) -> Result:
     )
 
 
+def lossy_puts(quick: bool) -> Iterator[Result]:
+    """Through a relay that loses a tenth of the packets, each way."""
+    with (
+        Namespace() as host,
+        running(host) as daemon,
+        daemon.bind(depth=4096) as far,
+        daemon.bind(depth=4096) as near,
+        tiled.segments.Exporter(far) as exporter,
+        relay(host, "127.0.0.1", ("127.0.0.1", far.ports[0]), seed=1, harms=["lost"]) as address,
+        tiled.segments.Importer(near, address) as importer,
+    ):
+        exporter.create(bytearray(1 << 20)).publish(1, {"127.0.0.1": "rw"}, keyless=True)
+        remote = importer.connect(1)
+        for size, count in (64, 2000), (20_000, 1000), (1 << 20, 200):
+            data, times = bytes(size), []
+            for _ in range(count // (4 if quick else 1)):
+                began = time.perf_counter()
+                remote.put(0, data)
+                times.append((time.perf_counter() - began) * 1e3)
+            yield compare(
+                f"segments: put of {size:,} bytes under 10% loss, 99th percentile",
+                "100 ms",
+                [np.percentile(times, 99)],
+                [100],
+                unit="ms",
+                at_most=1,
+                notes={"median": statistics.median(times), "slowest": max(times)},
+            )
+
+
 def run(quick: bool) -> Iterator[Result]:
     with _two_hosts("socket", ["calls", "plain", "pyzmq", "grpc"]) as (rig, here):
         yield from _calls(rig, here, quick)
         yield _get(rig, here, quick)
+    yield from lossy_puts(quick)
+    yield from rdma.in_guest(quick)
     if not quick:
         with _two_hosts("xdp", ["calls", "plain"]) as (rig, here):
             yield _get(rig, here, quick)

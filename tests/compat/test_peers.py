@@ -6,8 +6,10 @@ from socket import AF_INET
 
 import pytest
 
+import tiled
 from tests.compat.versions import HERE
 from tests.daemon.test_supervision import managed
+from tests.rpc.relay import relay
 from tests.support.daemon import PORT, prepared
 from tests.support.rig import HOST, veth_rig
 from tests.support.waiting import wait_until
@@ -33,6 +35,25 @@ def test_calls_and_segments(pair, daemon, request):
         with calling.python(daemon, PROGRAMS / "caller.py", *server.line().split()) as caller:
             assert caller.finish() == "done"
         assert server.finish() == f"filled {sum(range(1 << 17))}"
+
+
+@pytest.mark.parametrize("pair", [("release", "today"), ("today", "release")], ids="-calls-".join)
+def test_calls_run_exactly_once_across_a_bad_network(pair, daemon, request):
+    calling, serving = map(request.getfixturevalue, pair)
+    with serving.python(daemon, PROGRAMS / "counting.py") as server:
+        with (
+            relay(daemon.host, "127.0.0.1", ("127.0.0.1", int(server.line())), seed=1) as address,
+            calling.python(daemon, PROGRAMS / "counting.py", str(address[1])) as caller,
+        ):
+            assert caller.finish() == "0 packed"
+        assert server.finish() == "5000 ran, 1 time at most, 0 packed"
+
+
+def test_what_the_releases_exporter_lacks_is_named(release, daemon):
+    with release.python(daemon, PROGRAMS / "server.py") as server, daemon.bind() as channel:
+        with tiled.segments.connect(channel, server.line().split()[1]) as remote:
+            with pytest.raises(tiled.VersionMismatch, match="no atomics"):
+                remote.fetch_add(0, 1)
 
 
 def test_what_numba_cached_under_the_release_does_no_harm(release, today, daemon, tmp_path):

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from tiled import jit
 from tiled.host import capabilities
 from tiled.jit.layout import address_of
-from tiled.providers.mlx5 import card, flows, library
+from tiled.providers.mlx5 import card, flows
 from tiled.providers.mlx5.layout import DataSegment
 from tiled.providers.mlx5.selftest.ours import open_ours
+from tiled.rdma import library
 
 ELSEWHERE = ctypes.create_string_buffer(1 << 20)  # memory that the card knows nothing of
 

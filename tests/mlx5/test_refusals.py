@@ -9,8 +9,8 @@ from tests.mlx5 import inside
 from tests.mlx5.remote import remote
 from tests.support.needs import need, need_tool
 from tiled.errors import ResourceError
-from tiled.providers.mlx5.library import SYSTEM_FOLDERS, find_pyverbs
 from tiled.providers.mlx5.selftest.ours import open_ours
+from tiled.rdma.library import SYSTEM_FOLDERS, find_pyverbs
 
 
 def refusal(bench, opener, *arguments, **named):

@@ -19,7 +19,7 @@ from tiled.errors import ResourceError
 from tiled.jit.layout import address_of
 from tiled.providers.base import CardFault
 from tiled.providers.mlx5.selftest.witness import open_witness
-from tiled.providers.mlx5.verbs import SEND_INLINE
+from tiled.rdma.verbs import SEND_INLINE
 
 SCRIPT = ROOT / "scripts/with-virtual-nic"
 

@@ -16,8 +16,8 @@ def step(code, detail=0, value=0):
     return bytes([code]) + detail.to_bytes(3, "little") + value.to_bytes(4, "little")
 
 
-def hello(cookie=bytes(8), *, session=77, nonce=5, version=1, window=8, size=224):
-    terms = cookie + struct.pack("<HHI", window, size, 0)
+def hello(cookie=bytes(8), *, session=77, nonce=5, version=1, window=8, size=224, features=0):
+    terms = cookie + struct.pack("<HHI", window, size, features)
     return header(0, 0, 0, nonce, 1) + step(HELLO, version, session) + terms
 
 
@@ -109,13 +109,13 @@ class HandServer:
             int.from_bytes(self.hello[20:24], "little"),
         )
 
-    def welcome(self, window=1, size=224):
+    def welcome(self, window=1, size=224, features=0):
         terms = struct.pack("<QHHI", self.FIRST, window, size, 60_000)
-        self.send(0, 0, self.nonce, 3, step(WELCOME, 1, self.SESSION) + terms)
+        self.send(features, 0, self.nonce, 3, step(WELCOME, 1, self.SESSION) + terms)
 
-    def accept(self):
+    def accept(self, **terms):
         self.hear_hello()
         self.send(0, 0, self.nonce, 3, step(CHALLENGE, 1) + b"a cookie")
         while self.expect(HELLO)[24:32] != b"a cookie":
             pass
-        self.welcome()
+        self.welcome(**terms)

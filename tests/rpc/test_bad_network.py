@@ -55,6 +55,7 @@ def test_calls_run_exactly_once_under_loss_duplication_and_reordering(provider):
         responses = client.call_many(1, requests)
         for request, length, response in zip(requests, lengths, responses, strict=True):
             assert response == hashlib.shake_128(request).digest(length)
+        assert client.stats()["packed"] > count / 20
         server.tell()
         distinct, most, duplicates, stale = map(int, server.line().split())
     assert (distinct, most) == (count, 1)

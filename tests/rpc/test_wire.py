@@ -44,7 +44,7 @@ def test_a_client_sends_exactly_these_bytes(fake):
     server.accept()
     first = server.hello  # bytes 8 to 15 hold its random nonce, and 20 to 23 its session
     assert (first[:8], first[15] >> 6, first[16:20]) == (bytes(8), 1, bytes.fromhex("01 010000"))
-    assert first[24:] == bytes.fromhex("0000000000000000 0400 c005 00000000")
+    assert first[24:] == bytes.fromhex("0000000000000000 0400 c005 01000000")
 
     # type, length, session, and the index 0x1122334455667c00 under the packet type's two bits
     assert server.expect(0) == bytes.fromhex("7f 030000 0d0c0b0a 007c665544332211") + b"abc"
@@ -290,9 +290,9 @@ def test_the_time_out_backs_off_under_loss_and_comes_back(fake):
     answer = call(1, b"x")
     began = time.monotonic()
     server.accept()
-    for _ in range(7):
+    for _ in range(11):
         server.expect(0)
-    assert time.monotonic() - began > 0.005 * (1 + 2 + 4 + 8 + 16 + 32)
+    assert time.monotonic() - began > 0.005 * (4 + 1 + 2 + 4 + 8 + 16 + 32)
     slow = client.stats()["retransmit_after"]
     assert slow >= 0.005 * 64
     server.send(1, 0, server.FIRST + 1024, 2, b"")

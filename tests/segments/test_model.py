@@ -90,6 +90,31 @@ class Model:
         if self.attempt("w", ranges, lambda: remote.__setitem__(index, value)):
             local[index] = value
 
+    def atomics(self):
+        at, amount = 8 * self.chance.randrange(SIZE // 8), self.chance.getrandbits(64)
+        held = int.from_bytes(self.bytes[at : at + 8], "little")
+        expected = held ^ self.chance.getrandbits(1)
+        action, after = self.chance.choice(
+            [
+                (lambda: self.remote.fetch_add(at, amount), (held + amount) % 2**64),
+                (
+                    lambda: self.remote.compare_and_swap(at, expected, amount),
+                    amount if expected == held else held,
+                ),
+            ]
+        )
+        is_sound = any(
+            each.start <= at <= each.end - 8
+            and (each.memory.ctypes.data + at - each.start) % 8 == 0
+            for each in self.segment._bindings
+        )
+        if self.rights == "rw" and is_sound:
+            assert action() == held
+            self.bytes[at : at + 8] = after.to_bytes(8, "little")
+        else:
+            with pytest.raises(OutOfRange if self.rights == "rw" else tiled.AccessDenied):
+                action()
+
     def barrier(self):
         """Puts that overlap, kept in order; and signals between them."""
         self.heal()
@@ -138,6 +163,15 @@ class Model:
         self.segment.publish(1, {"192.0.2.2": "rw"})
         self.remote, self.rights = self.importer.connect(1, self.segment.key), "rw"
 
+    def run(self, steps):
+        uses = [self.get, self.put, self.getv, self.putv, self.items, self.slices, self.atomics]
+        changes = [self.unbind, self.rebind, self.republish] * 2
+        for _ in range(steps):
+            self.chance.choice([*uses * 4, *changes, self.barrier, self.heal, self.reconnect])()
+        self.heal()
+        assert self.remote.get(0, SIZE) == self.bytes
+        assert len(self.outcomes) == 6  # each right was used, denied, and out of range
+
 
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_a_segment_agrees_with_a_byte_array(provider):
@@ -149,11 +183,4 @@ def test_a_segment_agrees_with_a_byte_array(provider):
         tiled.segments.Exporter(far) as exporter,
         tiled.segments.Importer(near, address, peer_timeout=60) as importer,
     ):
-        model = Model(seed, exporter, importer)
-        uses = [model.get, model.put, model.getv, model.putv, model.items, model.slices]
-        changes = [model.unbind, model.rebind, model.republish] * 2
-        for _ in range(size(200, 1000)):
-            model.chance.choice([*uses * 4, *changes, model.barrier, model.heal, model.reconnect])()
-        model.heal()
-        assert model.remote.get(0, SIZE) == model.bytes
-    assert len(model.outcomes) == 6  # each right was used, denied, and out of range
+        Model(seed, exporter, importer).run(size(250, 1000))

@@ -3,7 +3,7 @@
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
@@ -13,16 +13,18 @@ from tiled.errors import ResourceError
 from tiled.host import Device, numa_node, rdma_devices
 from tiled.providers.mlx5.device import open_port
 from tiled.providers.mlx5.probe import is_mlx5, link_named
+from tiled.rdma.paths import addresses_of
 from tiled.supervisor.plan import choose_provider
 
 Row = dict[str, Any]
+NOT_MLX5: Final = "it is not an mlx5 device."
 
 
 def _capabilities(device: Device) -> Row:
     """Only the opened device can tell them."""
     try:
         if not is_mlx5(device) or not device.ports:
-            raise ResourceError("it is not an mlx5 device.")
+            return {"capabilities": None, "trouble": NOT_MLX5}
         if device.uverbs is None:
             raise ResourceError("the ib_uverbs module is not loaded. Run `modprobe ib_uverbs`.")
         with open_port(device.ports[0]) as port:
@@ -33,7 +35,10 @@ def _capabilities(device: Device) -> Row:
 
 def _device(device: Device) -> Row:
     representors = [port.interface for port in device.ports if port.represents]
-    return {**msgspec.to_builtins(device), "representors": representors, **_capabilities(device)}
+    row = {**msgspec.to_builtins(device), "representors": representors, **_capabilities(device)}
+    for port, described in zip(device.ports, row["ports"], strict=True):
+        described["addresses"] = addresses_of(port)
+    return row
 
 
 def _interfaces() -> Iterator[Row]:
@@ -52,6 +57,8 @@ def _interfaces() -> Iterator[Row]:
 
 
 def _abilities(device: Row) -> str:
+    if device["trouble"] == NOT_MLX5:
+        return "RDMA for calls and segments. The mlx5 provider needs a ConnectX."
     if (has := device["capabilities"]) is None:
         return f"not known: {device['trouble']}"
     offers = {
@@ -68,13 +75,16 @@ def _describe(device: Row) -> Iterator[tuple[str, object]]:
     parent = device["physical_function"]
     yield "GUID", device["guid"]
     yield "PCI", f"{device['pci'] or 'none'}{f', a virtual function of {parent}' if parent else ''}"
-    yield "firmware", f"{device['firmware']} ({device['model'] or device['driver']})"
+    kind = device["model"] or device["driver"] or "a device in software"
+    yield "firmware", f"{device['firmware'] or 'none'} ({kind})"
     yield "NUMA node", "none" if device["numa_node"] is None else device["numa_node"]
     yield "offers", _abilities(device)
     for port in device["ports"]:
         facts = port["interface"] or "no interface", port["link_layer"], port["state"], port["rate"]
         behind = f", the representor of {port['represents']}" if port["represents"] else ""
         yield f"port {port['number']}", ", ".join(filter(None, facts)) + behind
+        if port["addresses"]:
+            yield "addresses", ", ".join(port["addresses"])
 
 
 def main(*, json: Json = False) -> None:

@@ -71,5 +71,10 @@ def type_of(thing: int) -> int:
 
 
 @inline
+def is_sole_reference(thing: int) -> bool:
+    return raw.load64(thing) == 1
+
+
+@inline
 def get_buffer(owner: int, buffer: int, flags: int) -> bool:
     return PyObject_GetBuffer(owner, buffer, flags) & 0xFFFFFFFF == 0

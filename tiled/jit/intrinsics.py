@@ -90,6 +90,15 @@ fetch_add: Callable[[int, int], int] = _primitive(  # unordered; returns the wor
 )
 
 
+def _compare_and_swap(builder: Any, address: Any, expected: Any, value: Any) -> Any:
+    word = builder.inttoptr(address, WORD.as_pointer())
+    return builder.extract_value(builder.cmpxchg(word, expected, value, "seq_cst"), 0)
+
+
+# (address, expected, value). Returns the word as it was.
+compare_and_swap: Callable[[int, int, int], int] = _primitive(_compare_and_swap)
+
+
 def _swap(bits: int) -> Any:
     return _primitive(lambda b, value: b.zext(b.bswap(b.trunc(value, ir.IntType(bits))), WORD))
 

@@ -5,7 +5,7 @@ reading that at `native.engine`.
 """
 
 from tiled.rpc.client import Client
-from tiled.rpc.errors import NoHandler, PeerDead, PeerRestarted, RemoteError, RpcError
+from tiled.rpc.errors import NoHandler, PeerDead, PeerRestarted, ReadFailed, RemoteError, RpcError
 from tiled.rpc.server import Server
 from tiled.rpc.wire import MAX_MESSAGE
 
@@ -15,6 +15,7 @@ __all__ = [
     "NoHandler",
     "PeerDead",
     "PeerRestarted",
+    "ReadFailed",
     "RemoteError",
     "RpcError",
     "Server",

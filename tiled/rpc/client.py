@@ -4,19 +4,29 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, Final, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tiled.client.channel import Channel, port_of
 from tiled.client.connection import deadline_after
 from tiled.client.socket_methods import Buffer, Place
 from tiled.errors import Timeout
+from tiled.rdma.paths import path_to
 from tiled.rpc import layout, wire
 from tiled.rpc.endpoint import CREDITS, SPIN_SECONDS, Endpoint, compiled, nanoseconds, whole
-from tiled.rpc.jobs import Calls, call_error, session_error
+from tiled.rpc.jobs import Calls, Rows, call_error, session_error
+from tiled.rpc.pairing import ClientPairing
 
+Array = NDArray[Any]
 PROBES_BEFORE_DEATH: Final = 8  # at the least, so the time-out stops growing at this part of it
 
 
-def _retire(endpoint: Endpoint, session: int) -> None:
+def _retire(endpoint: Endpoint, session: int, pairing: ClientPairing | None) -> None:
     compiled.close_client(endpoint.address, session)
+    with endpoint.event_lock:
+        if pairing:
+            del endpoint.on_pairing[session]
+            pairing.close()
     endpoint.free_link(session)
     endpoint.notify()
 
@@ -34,6 +44,7 @@ class Client:
         peer_timeout: float = 10.0,
         packet_size: int | None = None,
         spin: float = SPIN_SECONDS,
+        rdma: bool | str = False,
     ) -> None:
         self._endpoint = endpoint = Endpoint.of(channel)
         route = port_of(channel).current_headers().get(address)
@@ -43,12 +54,16 @@ class Client:
         window = whole("window", window, 1, wire.MAX_WINDOW)
         packet = endpoint.packet_size(route) if packet_size is None else packet_size
         packet = whole("packet_size", packet, wire.SMALLEST_PACKET, channel.max_datagram)
+        path = path_to(address[0], rdma) if rdma else None
 
         self._link = link = endpoint.new_link(route, whole("credits", credits, 1, 1 << 16))
         link.wanted_window, link.wanted_packet, link.patience = window, packet, patience
         link.longest_timeout = min(layout.LONGEST_TIMEOUT, patience // PROBES_BEFORE_DEATH)
         link.state, self._session = layout.DOWN, link.session
-        self._retire = weakref.finalize(self, _retire, endpoint, link.session)
+        self._pairing = ClientPairing(endpoint, link, path) if path else None
+        if self._pairing:
+            endpoint.on_pairing[link.session] = self._pairing.step
+        self._retire = weakref.finalize(self, _retire, endpoint, link.session, self._pairing)
 
     def __enter__(self) -> Self:
         return self
@@ -111,7 +126,12 @@ class Client:
     def _first_error(self, calls: Calls) -> Exception:
         for _, status, text in calls.failures():
             return call_error(self._name, calls.job.request_type, status, text)
-        return session_error(self._name, calls.job, self._peer_timeout)
+        return self._session_error(calls.job)
+
+    def _session_error(self, job: layout.Job) -> Exception:
+        if job.error == layout.NO_RDMA_HERE and self._pairing and self._pairing.error:
+            return self._pairing.error
+        return session_error(self._name, job, self._peer_timeout)
 
     def _results(self, calls: Calls, return_exceptions: bool = False) -> list[Any]:
         job, results = calls.job, calls.results
@@ -121,13 +141,30 @@ class Client:
             raise self._first_error(calls)
         for place, status, text in calls.failures():
             results[place] = call_error(self._name, job.request_type, status, text)
-        error = session_error(self._name, job, self._peer_timeout) if job.error else None
+        error = self._session_error(job) if job.error else None
         return [error if result is None else result for result in results]
 
-    def _many(self, request_type: int, requests: Iterable[Buffer]) -> Calls:
+    def _many(
+        self,
+        request_type: int,
+        requests: Any,
+        out: Array | None,
+        lengths: Array | None,
+        return_exceptions: bool,
+    ) -> Calls:
         if isinstance(requests, bytes | bytearray | memoryview | str):
             raise TypeError("call_many takes a list of requests. For one, use call.")
-        return Calls(self._endpoint, request_type, requests)
+        if out is None:
+            if lengths is not None:
+                raise TypeError("lengths are those of the rows of out. Give out too.")
+            return Calls(self._endpoint, request_type, requests)
+        if return_exceptions:
+            raise TypeError("out cannot hold exceptions. Give lengths, and look for -1 there.")
+        if isinstance(requests, np.ndarray):
+            requests = Rows(requests, "requests", is_written=False)
+        calls = Calls(self._endpoint, request_type, requests)
+        calls.respond_into(out, lengths)
+        return calls
 
     def connect(self, timeout: float | None = None) -> Self:
         """Make the session now. Otherwise the first call does."""
@@ -148,15 +185,20 @@ class Client:
         timeout: float | None = None,
         *,
         return_exceptions: bool = False,
-    ) -> list[Any]:
+        out: Array | None = None,
+        lengths: Array | None = None,
+    ) -> Any:
         """A call for each request, a window of them at a time. They may run in any order.
 
         Returns the responses in the order of the requests. Once all have ended it raises the first
         failure, unless `return_exceptions` puts each in its response's place.
+
+        With `out`, responses fill its rows and it is returned. Shorter ones need `lengths`.
         """
-        calls = self._many(request_type, requests)
+        calls = self._many(request_type, requests, out, lengths, return_exceptions)
         self._run(calls, timeout)
-        return self._results(calls, return_exceptions)
+        results = self._results(calls, return_exceptions)
+        return results if out is None else out
 
     async def call_async(
         self, request_type: int, request: Buffer = b"", timeout: float | None = None
@@ -172,11 +214,14 @@ class Client:
         timeout: float | None = None,
         *,
         return_exceptions: bool = False,
-    ) -> list[Any]:
+        out: Array | None = None,
+        lengths: Array | None = None,
+    ) -> Any:
         """`call_many`, for asyncio."""
-        calls = self._many(request_type, requests)
+        calls = self._many(request_type, requests, out, lengths, return_exceptions)
         await self._run_async(calls, timeout)
-        return self._results(calls, return_exceptions)
+        results = self._results(calls, return_exceptions)
+        return results if out is None else out
 
     def stats(self) -> dict[str, float]:
         """The session's state, with times in seconds, and the channel's counters."""
@@ -185,6 +230,7 @@ class Client:
             "connected": link.state == layout.UP,
             "window": link.window,
             "packet_size": link.packet,
+            "packing": bool(link.is_packing),
             "in_flight": link.in_flight,
             "round_trip": link.round_trip / 1e9,
             "retransmit_after": link.timeout / 1e9,

@@ -10,6 +10,7 @@ import mmap
 import operator
 import os
 import secrets
+import struct
 import threading
 import time
 import weakref
@@ -24,7 +25,7 @@ from tiled.client.port import Port
 from tiled.errors import AccessDenied, ConfigError, InUse, TiledError
 from tiled.jit.layout import address_of
 from tiled.rpc import layout, wire
-from tiled.rpc.layout import MAX_LINKS, Counters, Engine, Link
+from tiled.rpc.layout import LONGEST_DATAGRAM, MAX_LINKS, Counters, Engine, Link
 
 KEEPER_SECONDS: Final = 0.05
 SPIN_SECONDS: Final = 100e-6
@@ -87,16 +88,20 @@ class Endpoint:
         self.engine = engine = Engine(next_due=layout.NEVER, bytes_type=id(bytes))
         self.address = address_of(engine)
         engine.port = self.port.address
-        sizes = layout.BATCH * Packet.SIZE, MAX_LINKS * Link.SIZE, MAX_LINKS * 8
+        sizes = layout.BATCH * Packet.SIZE, MAX_LINKS * Link.SIZE, MAX_LINKS * 8, LONGEST_DATAGRAM
         self._memory = [Memory(size) for size in sizes]
-        engine.packets, engine.links, engine.dues = (each.address for each in self._memory)
+        engine.packets, engine.links, engine.dues, engine.pack = (
+            each.address for each in self._memory
+        )
 
         # What the engine leaves for Python.
         self._hellos: list[bytes] = []
         self._ended: list[int] = []
         self._finished: list[Callable[[], None]] = []
+        self._pairings: list[bytes] = []
         engine.hellos, engine.ended = id(self._hellos), id(self._ended)
-        engine.finished = id(self._finished)
+        engine.finished, engine.pairings = id(self._finished), id(self._pairings)
+        self.on_pairing: dict[int, Callable[[int, bytes], None]] = {}  # by a client's session
         self.listener: SessionListener | None = None
         self.event_lock = threading.RLock()
 
@@ -166,7 +171,7 @@ class Endpoint:
         """Wake the waiting threads, and run the callbacks of ended jobs and sessions."""
         if self._sleeper:
             self._ring()
-        if self._hellos or self._ended or self._finished:
+        if self._hellos or self._ended or self._finished or self._pairings:
             with self.event_lock:
                 for session in _drain(self._ended):
                     if self.listener:
@@ -175,6 +180,10 @@ class Endpoint:
                 for hello in _drain(self._hellos):
                     if self.listener:
                         self.listener.on_hello(hello[:HEADER_BYTES], hello[HEADER_BYTES:])
+                for note in _drain(self._pairings):
+                    session, nonce = struct.unpack_from("qq", note)
+                    if step := self.on_pairing.get(session):
+                        step(nonce, note[16:])
                 for callback in _drain(self._finished):
                     callback()
 

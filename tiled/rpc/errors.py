@@ -25,9 +25,13 @@ class PeerRestarted(RpcError, ConnectionResetError):
     """The server no longer knows the session. A pending call ran once or not at all."""
 
 
+class ReadFailed(RpcError, ConnectionError):
+    """An RDMA read failed, which ends the session. A pending call ran once or not at all."""
+
+
 class Refusal(Exception):
     """Raised by a library's handler, to fail a call with a status of that library's."""
 
-    def __init__(self, status: int) -> None:
+    def __init__(self, status: int, text: str = "") -> None:
         super().__init__()
-        self.status = status
+        self.status, self.text = status, text

@@ -1,14 +1,19 @@
 """Calls that were handed to the engine together, and what came of them."""
 
 import ctypes
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tiled.client.sending import too_large
-from tiled.errors import ChannelClosed, InUse, ProtocolError, VersionMismatch
+from tiled.errors import ChannelClosed, InUse, ProtocolError, ResourceError, VersionMismatch
+from tiled.rdma.reliable import PIN_CURE
 from tiled.rpc import layout, wire
 from tiled.rpc.endpoint import Endpoint, compiled
-from tiled.rpc.errors import NoHandler, PeerDead, PeerRestarted, RemoteError, RpcError
+from tiled.rpc.errors import NoHandler, PeerDead, PeerRestarted, ReadFailed, RemoteError, RpcError
 
 
 def _as_bytes(request: Any) -> bytes:
@@ -20,25 +25,43 @@ def _as_bytes(request: Any) -> bytes:
         ) from None
 
 
+class Rows:
+    """An array that has a message in each place of its first axis."""
+
+    def __init__(self, array: NDArray[Any], name: str, *, is_written: bool) -> None:
+        if not isinstance(array, np.ndarray) or not array.ndim or array.dtype.hasobject:
+            raise TypeError(f"{name} must be a NumPy array of numbers or records, a row a call.")
+        if is_written and not (array.flags.c_contiguous and array.flags.writeable):
+            raise ValueError(f"{name} must be C-contiguous and writable, as numpy.empty makes it.")
+        self._array = array = np.ascontiguousarray(array)
+        self.address, self.count = array.ctypes.data, len(array)
+        self.length = array.itemsize * math.prod(array.shape[1:])
+
+
 class Calls:
     """A `Job`, with all that it points to."""
 
     __slots__ = ("_requests", "_statuses", "address", "job", "kept", "results")
 
-    def __init__(self, endpoint: Endpoint, request_type: int, requests: Iterable[Any]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, request_type: int, requests: Iterable[Any] | Rows
+    ) -> None:
         if not 0 <= request_type < wire.REQUEST_TYPES:
             raise ValueError(f"a request type is from 0 to 255, not {request_type}")
-        items = tuple(requests)
+        items = () if isinstance(requests, Rows) else tuple(requests)
         if (longest := compiled.longest_request(endpoint.address, id(items))) < 0:
             items = tuple(map(_as_bytes, items))
             longest = max(map(len, items))
+        count = len(items)
+        if isinstance(requests, Rows):
+            count, longest = requests.count, requests.length
         if longest > wire.MAX_MESSAGE:
             raise too_large(
                 f"a request of {longest} bytes is above the {wire.MAX_MESSAGE} of a message. "
                 "Send it in parts."
             )
-        count = len(items)
-        self._requests, self._statuses = items, bytearray(count + 1)
+        self._requests: list[object] = [items, requests]
+        self._statuses = bytearray(count + 1)
         self.results: list[Any] = [None] * count
         self.kept: object = None  # whatever else the job is made to point to
         statuses = ctypes.addressof(ctypes.c_char.from_buffer(self._statuses))
@@ -46,6 +69,22 @@ class Calls:
             request_type, count, count or 1, id(items), id(self.results), statuses
         )
         self.address = ctypes.addressof(self.job)
+        if isinstance(requests, Rows):
+            self.job.rows, self.job.row_length = requests.address, requests.length
+
+    def respond_into(self, out: NDArray[Any], lengths: NDArray[np.int64] | None) -> None:
+        rows, count = Rows(out, "out", is_written=True), self.job.count
+        if rows.count != count:
+            raise ValueError(f"out has {rows.count} rows for {count} requests. Give one for each.")
+        self.job.out, self.job.out_length = rows.address, rows.length
+        if lengths is not None:
+            if Rows(lengths, "lengths", is_written=True).count != count or (
+                lengths.dtype != np.int64 or lengths.ndim != 1
+            ):
+                raise ValueError(f"lengths must be {count} int64s, one for each request.")
+            lengths[:] = -1
+            self.job.lengths = lengths.ctypes.data
+        self._requests += out, lengths
 
     def is_over(self) -> bool:
         return not self.job.pending
@@ -68,6 +107,12 @@ def call_error(server: str, request_type: int, status: int, text: str) -> Except
         return MemoryError(f"there is no memory for the response of {server}.")
     if status == layout.WRONG_LENGTH:
         return ProtocolError(f"the response of {server} does not have the length that was due.")
+    if status in (wire.NOT_PINNED, layout.NOT_PINNED_HERE):
+        who = server if status == wire.NOT_PINNED else "this process"
+        return ResourceError(
+            f"{who} could not pin a large message for RDMA. {PIN_CURE} A smaller window pins fewer "
+            "at once."
+        )
     if status != wire.RAISED:
         return RpcError(f"{server} refused request type {request_type}: status {status}. {text}")
     text = text or "MemoryError: the server has no memory for the response"
@@ -99,6 +144,17 @@ def session_error(server: str, job: layout.Job, patience: float) -> Exception:
             return VersionMismatch(
                 f"{server} speaks version {job.detail} of tiled.rpc, and we speak {wire.VERSION}. "
                 "Install the same version of tiled on both."
+            )
+        case wire.NO_RDMA:
+            return ResourceError(
+                f"{server} takes no RDMA from here. Give its Server rdma=True, and see its log if "
+                "it has that; or leave rdma out here."
+            )
+        case wire.READ_FAILED:
+            return ReadFailed(
+                f"an RDMA read between here and {server} failed: the path carries no RDMA, or a "
+                f"call was given up while its message was read. {unsure} The next call makes a "
+                "new session."
             )
         case layout.NO_MEMORY:
             return MemoryError("there is no memory for a call.")

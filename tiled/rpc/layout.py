@@ -4,7 +4,7 @@ from typing import Final
 
 from tiled.abi.layout import Send
 from tiled.jit.layout import I32, I64, U8, U32, Array, Layout, array
-from tiled.rpc.wire import REQUEST_TYPES
+from tiled.rpc.wire import PAIR_ADDRESS, REQUEST_TYPES
 
 MAX_LINKS: Final = 1 << 17  # a session's number is its link's place, under random bits
 QUEUE_DEPTH: Final = 1 << 16  # requests that wait for a handler
@@ -25,6 +25,12 @@ FREE, ASKING, PULLING, QUEUED, RUNNING, ANSWERED, FINISHED = range(7)
 
 # Job.error, beyond the reasons that a server gives; and the status of a call that failed here.
 SILENT, CANCELLED, CLIENT_CLOSED, SKIPPED, NO_MEMORY, WRONG_LENGTH = range(128, 134)
+NOT_PINNED_HERE, NO_RDMA_HERE = range(134, 136)
+
+# Reader.stage, of a client in its handshake. Python makes the queue pair, and then connects it.
+UNMADE, MADE, CONNECTED = range(3)
+READ_GRAIN: Final = 20_000  # how often RDMA reads are looked at
+LONGEST_DATAGRAM: Final = 1 << 16
 
 
 class Counters(Layout):
@@ -39,6 +45,8 @@ class Counters(Layout):
     unknown_type: I64
     stale: I64
     handshakes_dropped: I64
+    packed: I64
+    rdma_reads: I64
 
 
 class Slot(Layout):
@@ -51,8 +59,10 @@ class Slot(Layout):
     is_timed: U8  # what comes next answers what was sent at `sent_at`, so it measures the path
     next: I32  # in the link's list of free slots, or of those that wait for credits
     sent_at: I64
-    timeout: I64
+    timeout: U32
+    repeats: U32  # since the peer last answered
     due: I64
+    region: I64  # the ibv_mr of the large message that is on its way, if the session has RDMA
 
     # The message that we send. `owner` is its bytes object, if the slot holds a reference.
     data: I64
@@ -72,6 +82,22 @@ class Slot(Layout):
     job: I64
 
 
+class Reader(Layout):
+    """A session's queue pair, as libibverbs has it, and the functions to use on it."""
+
+    domain: I64
+    pair: I64
+    completions: I64
+    register: I64
+    deregister: I64
+    post_send: I64
+    poll_cq: I64
+    stage: I64
+    reads: I64  # that have not completed
+    is_broken: I64
+    address: Array[int] = array(U8, PAIR_ADDRESS)
+
+
 class Link(Layout):
     """One end of a session."""
 
@@ -86,6 +112,8 @@ class Link(Layout):
     wanted_packet: I64
     nonce: I64
     cookie: I64
+    is_packing: I64
+    reader: I64  # 0 without RDMA
 
     first_index: I64
     floor: I64  # the client wants nothing more of any request up to this index
@@ -138,6 +166,11 @@ class Job(Layout):
     is_fenced: I64  # it starts once all earlier calls have ended
     group: I64  # if not 0, a shared count of failures; after one, no further call starts
     token: I64  # if not 0, an object for `Engine.finished`
+    rows: I64  # if not 0, the requests lie here side by side, in place of `requests`
+    row_length: I64
+    out: I64  # if not 0, the responses go here side by side
+    out_length: I64
+    lengths: I64  # if not 0, a word for each response's length, which may then be shorter
     started: I64
     failures: I64
     error: I64  # what ended all of it
@@ -183,7 +216,14 @@ class Engine(Layout):
     dues: I64  # when each link needs its timers looked at
     next_due: I64
     pulling: I64  # links
+    reads: I64
     slot_bytes: I64
+
+    # Small messages of one session gather here, until a flush sends them as one datagram.
+    pack: I64
+    pack_length: I64
+    pack_session: I64
+    pack_route: Send
 
     is_serving: I64
     queue: I64
@@ -200,6 +240,7 @@ class Engine(Layout):
     hellos: I64
     ended: I64
     finished: I64
+    pairings: I64
 
     counters: Counters
     handlers: Array[Handler] = array(Handler, REQUEST_TYPES)

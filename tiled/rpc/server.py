@@ -47,7 +47,7 @@ def _to_response(result: Any) -> bytes:
 
 def _describe(error: BaseException) -> bytes:
     if isinstance(error, Refusal):
-        return b""
+        return error.text.encode(errors="replace")
     text = ""
     with suppress(Exception):  # its __str__ is the handler's code too
         text = str(error)
@@ -76,6 +76,7 @@ class Server:
         memory: int = 256 << 20,
         session_timeout: float = 60.0,
         spin: float = SPIN_SECONDS,
+        rdma: bool | str = False,
     ) -> None:
         self._endpoint = endpoint = Endpoint.of(channel)
         self._spin = nanoseconds("spin", spin, 0, 0.1)
@@ -86,6 +87,7 @@ class Server:
             whole("window", window, 1, wire.MAX_WINDOW),
             whole("credits", credits, 1, 1 << 16),
             nanoseconds("session_timeout", session_timeout, 0.25, LONGEST_LEASE),
+            rdma,
         )
         self._handlers: dict[int, object] = {}  # keeps alive what the engine calls
         self._serving = threading.Lock()

@@ -9,6 +9,7 @@ HEADER: Final = 16
 CONTROL: Final = 24  # a header and a step word
 CONTROL_WITH_WORD: Final = 32
 GREETING: Final = 40  # HELLO and WELCOME
+PAIR_ADDRESS: Final = 32  # follows each of them if the session has RDMA
 SMALLEST_PACKET: Final = 128
 MAX_MESSAGE: Final = (1 << 24) - 1
 REQUEST_TYPES: Final = 256
@@ -22,20 +23,24 @@ INDEX_REACH: Final = 1 << 32  # an index further ahead than this is a guess
 PULL_WIDTH: Final = 64  # pieces that one PULL can name
 ATTEMPT_MASK: Final = (1 << 24) - 1  # PING and PULL carry an attempt, and their answers repeat it
 
+# What a session may have beyond version 1's first form. The handshake agrees on each.
+PACKING, RDMA = 1, 2
+
 # What a packet of a large type does.
 HELLO, CHALLENGE, WELCOME, REFUSED, PING, PONG, RESET, CLOSE = range(1, 9)
 OFFER, PULL, PIECE, DONE, FAILED = range(9, 14)
 
 # Why a call failed: the detail of FAILED. Libraries number their own from FIRST_LIBRARY_STATUS.
-OK, RAISED, NO_HANDLER = range(3)
+OK, RAISED, NO_HANDLER, NOT_PINNED = range(4)
 FIRST_LIBRARY_STATUS: Final = 16
 LAST_STATUS: Final = 127
 
 # Why a session was refused or ended: the value of REFUSED and RESET.
-OTHER_VERSION, SERVER_FULL, FORGOTTEN, SERVER_CLOSED = range(1, 5)
+OTHER_VERSION, SERVER_FULL, FORGOTTEN, SERVER_CLOSED, NO_RDMA, READ_FAILED = range(1, 7)
 
 _CONTROL: Final = struct.Struct("<QQQ")
-TERMS: Final = struct.Struct("<QHHI")  # cookie or first index, window, packet size, lease in ms
+# The cookie, window, packet size and features; or the first index, the two, and the lease in ms.
+TERMS: Final = struct.Struct("<QHHI")
 
 
 class Control(NamedTuple):
@@ -52,6 +57,7 @@ class Control(NamedTuple):
         low, high, word = _CONTROL.unpack_from(packet)
         return cls(low >> 32, high & INDEX_MASK, word & 0xFF, word >> 8 & 0xFFFFFF, word >> 32)
 
-    def to_client(self) -> bytes:
+    def to_client(self, features: int) -> bytes:
         word = self.step | self.detail << 8 | self.value << 32
-        return _CONTROL.pack(self.session << 32, self.nonce | LARGE_RESPONSE << TYPE_SHIFT, word)
+        low = features | self.session << 32
+        return _CONTROL.pack(low, self.nonce | LARGE_RESPONSE << TYPE_SHIFT, word)

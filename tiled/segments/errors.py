@@ -1,6 +1,13 @@
 """How the use of a segment can fail."""
 
-from tiled.errors import AccessDenied, InUse, ProtocolError, TiledError, VersionMismatch
+from tiled.errors import (
+    AccessDenied,
+    InUse,
+    ProtocolError,
+    ResourceError,
+    TiledError,
+    VersionMismatch,
+)
 from tiled.rpc.client import Client
 from tiled.rpc.jobs import Calls
 from tiled.rpc.wire import FIRST_LIBRARY_STATUS, LAST_STATUS, NO_HANDLER
@@ -56,17 +63,30 @@ _BY_STATUS: dict[int, tuple[type[Exception], str]] = {
         AccessDenied,
         "it takes no signals from this address. The exporter lists senders in on_signal.",
     ),
+    wire.MISALIGNED: (
+        OutOfRange,
+        "an atomic needs 8 bytes of one piece of memory, at an address that is a multiple of 8.",
+    ),
+    wire.NO_RDMA: (
+        ResourceError,
+        "its exporter takes no RDMA. Give that rdma=True, or leave rdma out here.",
+    ),
+    wire.RDMA_FAILED: (ResourceError, "its exporter cannot set up RDMA. There,"),
 }
+
+
+def refusal(what: str, status: int, text: str = "") -> Exception:
+    kind, reason = _BY_STATUS.get(status, (ProtocolError, "a request was not understood."))
+    return kind(f"{what}: {reason} {text}".strip())
 
 
 def error_of(client: Client, what: str, calls: Calls) -> Exception | None:
     """Why calls that have ended failed, if they did."""
     if not calls.job.failures:
         return None
-    for _, status, _ in calls.failures():
+    for _, status, text in calls.failures():
         if FIRST_LIBRARY_STATUS <= status <= LAST_STATUS:
-            kind, reason = _BY_STATUS.get(status, (ProtocolError, "a request was not understood."))
-            return kind(f"{what}: {reason}")
+            return refusal(what, status, text)
         if status == NO_HANDLER:
             return UnknownSegment(f"{what}: that server has no Exporter.")
     return client._first_error(calls)

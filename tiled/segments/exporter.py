@@ -12,8 +12,9 @@ import numpy as np
 from tiled import jit
 from tiled.client.address import Address
 from tiled.client.channel import Channel
-from tiled.errors import ChannelClosed
+from tiled.errors import ChannelClosed, TiledError
 from tiled.jit.layout import address_of
+from tiled.rdma.paths import check_usable, path_to
 from tiled.rpc.endpoint import Memory, compiled
 from tiled.rpc.errors import Refusal
 from tiled.rpc.layout import Handler
@@ -41,7 +42,10 @@ class PeerConnection:
 class Exporter:
     """Serves segments: on a channel, in a thread of its own, or as part of a `Server` of yours."""
 
-    def __init__(self, where: Channel | Server, /) -> None:
+    def __init__(self, where: Channel | Server, /, *, rdma: bool | str = False) -> None:
+        if rdma:
+            check_usable(rdma)
+        self._rdma = rdma
         library = jit.load("tiled.segments.native.access")
         self._owns_server = not isinstance(where, Server)
         self.server = server = where if isinstance(where, Server) else Server(where)
@@ -121,6 +125,7 @@ class Exporter:
 
     def _drop(self, connection: PeerConnection) -> None:
         connection.grant.session = 0
+        connection.segment._pins.release(connection.ticket)
         self._by_session[connection.session].pop(connection.ticket)
         self._free_numbers.append(wire.TICKET.unpack(connection.ticket)[0])
 
@@ -153,10 +158,10 @@ class Exporter:
         raise Refusal(wire.NOT_CONNECTED)
 
     @staticmethod
-    def _refuse(connection: PeerConnection, status: int) -> Refusal:
+    def _refuse(connection: PeerConnection, status: int, text: str = "") -> Refusal:
         connection.grant.traffic.refused += 1
         connection.segment._record.traffic.refused += 1
-        return Refusal(status)
+        return Refusal(status, text)
 
     def _list(self, request: bytes) -> bytes:
         self._check_version(request)
@@ -209,7 +214,25 @@ class Exporter:
         with self._lock:
             self._drop(self._find(request))
 
+    def _pair(self, ticket: bytes, peer: bytes) -> bytes:
+        with self._lock:
+            connection = self._find(ticket)
+            if not self._rdma:
+                raise self._refuse(connection, wire.NO_RDMA)
+            segment, host, rights = (
+                connection.segment,
+                connection.address[0],
+                connection.grant.rights,
+            )
+            try:
+                path = path_to(host, self._rdma)
+                return segment._pins.pair(ticket, rights, segment._bindings, path, peer, host)
+            except TiledError as error:
+                raise self._refuse(connection, wire.RDMA_FAILED, str(error)) from None
+
     def _locate(self, request: bytes) -> bytes:
+        if len(request) == wire.PAIR_REQUEST.size:
+            return self._pair(*wire.PAIR_REQUEST.unpack(request))
         ticket, offset, length = self._unpack(wire.LOCATE_REQUEST, request)
         with self._lock:
             connection = self._find(ticket)

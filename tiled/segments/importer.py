@@ -1,11 +1,13 @@
 """`Importer` and `connect`: finding another host's segments."""
 
+import weakref
 from typing import Any, NamedTuple, Self
 
 from tiled.client.channel import Channel
 from tiled.client.connection import deadline_after
 from tiled.client.socket_methods import Place
 from tiled.errors import ConfigError, ProtocolError
+from tiled.rdma.paths import path_to
 from tiled.rpc.client import Client
 from tiled.rpc.jobs import Calls
 from tiled.segments import wire
@@ -26,9 +28,17 @@ class Importer:
     """A session with one exporter. `timeout` bounds each wait, and `options` are a `Client`'s."""
 
     def __init__(
-        self, channel: Channel, address: Place, *, timeout: float | None = None, **options: Any
+        self,
+        channel: Channel,
+        address: Place,
+        *,
+        timeout: float | None = None,
+        rdma: bool | str = False,
+        **options: Any,
     ) -> None:
         deadline_after(timeout)
+        self._remotes = weakref.WeakSet[RemoteSegment]()
+        self._path = path_to(address[0], rdma) if rdma else None
         self.client, self._timeout = Client(channel, address, **options), timeout
 
     def __enter__(self) -> Self:
@@ -58,7 +68,9 @@ class Importer:
     def _connect(self, segment_id: int, rights: int, proof: bytes) -> RemoteSegment:
         request = wire.CONNECT_REQUEST.pack(wire.VERSION, segment_id, rights, proof)
         answer = self._ask(f"segment {segment_id}", wire.CONNECT, request)
-        return RemoteSegment(self.client, segment_id, answer, self._timeout)
+        remote = RemoteSegment(self.client, segment_id, answer, self._timeout, self._path)
+        self._remotes.add(remote)
+        return remote
 
     def connect(
         self, segment_id: int, key: bytes | None = None, *, rights: str = "rw"
@@ -73,6 +85,8 @@ class Importer:
     def close(self) -> None:
         """End the session, and with it every connection."""
         self.client.close()
+        for remote in list(self._remotes) if self._path else ():  # they have memory pinned
+            remote.close()
 
 
 def connect(channel: Channel, descriptor: str, **options: Any) -> RemoteSegment:

@@ -15,14 +15,17 @@ from numpy.typing import DTypeLike, NDArray
 from tiled.client.sending import too_large
 from tiled.client.socket_methods import Buffer
 from tiled.errors import AccessDenied, ProtocolError, TiledError
+from tiled.rdma.paths import Path
 from tiled.rpc.client import Client
-from tiled.rpc.jobs import Calls
 from tiled.segments import memory, ranges, wire
 from tiled.segments.arrays import RemoteArray, item_type, to_native
-from tiled.segments.barrier import Barrier
-from tiled.segments.errors import Disconnected, NotMappable, error_of
+from tiled.segments.barrier import Barrier, OpenFlight
+from tiled.segments.errors import NotMappable
 from tiled.segments.memory import Bytes, bytes_in
+from tiled.segments.over_rdma import RdmaTransport
+from tiled.segments.over_udp import UdpTransport
 from tiled.segments.ranges import Ranges
+from tiled.segments.transport import Control, Transport
 
 GOODBYE_SECONDS: Final = 1.0
 
@@ -36,18 +39,34 @@ def _source(data: Buffer) -> Bytes:
 class RemoteSegment:
     """What `connect` returns. Offsets are in bytes. Any thread may use it."""
 
-    def __init__(self, client: Client, segment_id: int, answer: bytes, timeout: float | None):
-        self._client, self._timeout, self.id = client, timeout, segment_id
+    def __init__(
+        self,
+        client: Client,
+        segment_id: int,
+        answer: bytes,
+        timeout: float | None,
+        path: Path | None,
+    ) -> None:
+        self._client, self.id = client, segment_id
         self._name = f"segment {segment_id} of {client._name}"
         if len(answer) != wire.CONNECTED.size:
             raise ProtocolError(f"{self._name}: the answer to a connect was not understood.")
         self._ticket, rights, size = wire.CONNECTED.unpack(answer)
         self.size: int = size
         self.rights = wire.RIGHTS[rights & (wire.READ | wire.WRITE)]  # when it connected
-        self._here = threading.local()
+        self._here = OpenFlight()
         self._signalling, self._signal_numbers = threading.RLock(), itertools.count(1)
         self._counts = Counter[str]()
-        self._is_closed = self._owns_client = False
+        self._owns_client = False
+        self._control = control = Control(client, self._name, self._ticket, timeout)
+        self._transport: Transport = UdpTransport(control)
+        try:
+            if path:
+                self._transport = RdmaTransport(control, path)
+        except TiledError:
+            self.close()
+            raise
+        self.transport = self._transport.name
 
     def __enter__(self) -> Self:
         return self
@@ -58,62 +77,40 @@ class RemoteSegment:
     def __repr__(self) -> str:
         return f"<tiled.segments.RemoteSegment: {self._name}, {self.size} bytes>"
 
-    def _open_barrier(self) -> Barrier | None:
-        return getattr(self._here, "barrier", None)
-
-    def _calls(self, request_type: int, requests: Iterable[bytes]) -> Calls:
-        if self._is_closed:
-            raise Disconnected(f"{self._name}: the connection is closed. Connect again.")
-        return Calls(self._client._endpoint, request_type, requests)
-
-    def _error_of(self, calls: Calls) -> Exception | None:
-        return error_of(self._client, self._name, calls)
-
-    def _run(self, calls: Calls) -> list[bytes]:
-        self._client._run(calls, self._timeout)
-        if error := self._error_of(calls):
-            raise error
-        return calls.results
-
-    def _request(self, some: Ranges, after: Any = b"") -> bytes:
-        return b"".join((wire.ACCESS.pack(self._ticket, len(some)), some.tobytes(), after))
-
-    def _portions(self, wanted: Ranges, right: int) -> list[tuple[Ranges, int, int]]:
-        """What takes several requests is checked first, so that none is done if one is refused."""
-        portions = list(ranges.portions(wanted))
-        if len(portions) > 1:
-            checks = (self._request(some, wire.CHECK_FOR.pack(right)) for some, _, _ in portions)
-            self._run(self._calls(wire.CHECK, checks))
-        return portions
+    def _wait_for_puts(self) -> None:
+        if flight := self._here.flight:
+            flight.wait()
 
     def _read(self, wanted: Ranges, out: Bytes | None) -> bytes:
-        if barrier := self._open_barrier():
-            barrier._wait()
-        portions = self._portions(wanted, wire.READ)
-        calls = self._calls(wire.GET, (self._request(some) for some, _, _ in portions))
-        if out is not None:
-            base = out.ctypes.data
-            targets = np.array([(base + start, end - start) for _, start, end in portions])
-            calls.job.into, calls.kept = targets.ctypes.data, (targets, out)
-        parts = self._run(calls)
-        data = b"".join(parts) if out is None else b""
-        if out is None and len(data) != portions[-1][2]:
-            raise ProtocolError(f"{self._name}: a get came back with another length.")
+        self._wait_for_puts()
+        data = self._transport.read(wanted, out)
         self._counts["gets"] += 1
-        self._counts["bytes_read"] += portions[-1][2]
+        self._counts["bytes_read"] += len(data if out is None else out)
         return data
 
     def _write(self, wanted: Ranges, data: Bytes) -> None:
-        for some, start, end in self._portions(wanted, wire.WRITE):
-            calls = self._calls(wire.PUT, [self._request(some, data[start:end])])
-            if barrier := self._open_barrier():
-                barrier._add(calls, end - start)
-                if end < len(data):  # of ranges that overlap, the later one wins
-                    barrier.order()
-            else:
-                self._run(calls)
+        (self._here.flight or self._transport).write(wanted, data)
         self._counts["puts"] += 1
         self._counts["bytes_written"] += len(data)
+
+    def _atomic(self, offset: int, kind: int, *words: int) -> int:
+        if not all(-(1 << 63) <= operator.index(each) < 1 << 64 for each in words):
+            raise OverflowError(f"an atomic works on 64 bits, and {words} need more.")
+        operand, expected = (operator.index(each) % (1 << 64) for each in words)
+        word = ranges.one(offset, 8, self.size)
+        self._wait_for_puts()
+        before = self._transport.atomic(word, kind, operand, expected)
+        self._counts["puts"] += 1
+        self._counts["bytes_written"] += 8
+        return before
+
+    def fetch_add(self, offset: int, amount: int) -> int:
+        """Add to an unsigned 64-bit word in one step, and return what it held. It wraps."""
+        return self._atomic(offset, wire.FETCH_ADD, amount, 0)
+
+    def compare_and_swap(self, offset: int, expected: int, value: int) -> int:
+        """Store `value` in a 64-bit word if that holds `expected`. Returns what it held."""
+        return self._atomic(offset, wire.COMPARE_SWAP, value, expected)
 
     def get(self, offset: int, count: int, dtype: DTypeLike | None = None) -> Any:
         """`count` bytes. Or that many items stored as `dtype`, as an array in our byte order."""
@@ -156,7 +153,7 @@ class RemoteSegment:
 
     def barrier(self) -> Barrier:
         """For a `with`. At its end every put in it has landed, or it raises."""
-        return Barrier(self, self._timeout)
+        return Barrier(self._transport, self._here)
 
     def signal(self, payload: Buffer = b"") -> None:
         """Have the exporter's handler called, after this thread's earlier puts and signals."""
@@ -167,20 +164,19 @@ class RemoteSegment:
             )
         with self._signalling:  # they must leave in the order of their numbers
             head = wire.SIGNAL_REQUEST.pack(self._ticket, next(self._signal_numbers))
-            calls = self._calls(wire.SIGNAL, [head + data.tobytes()])
+            calls = self._control.calls(wire.SIGNAL, [head + data.tobytes()])
             calls.job.is_fenced = 1
-            if barrier := self._open_barrier():
-                barrier.order()
-                barrier._add(calls, len(data))
+            if flight := self._here.flight:
+                flight.signal(calls)
             else:
-                self._run(calls)
+                self._control.run(calls)
             self._counts["signals"] += 1
 
     def map(self, offset: int = 0, length: int | None = None) -> NDArray[np.uint8]:
         """The memory itself, if it is shared memory of this host. Read-only without the right."""
         length = max(0, self.size - offset) if length is None else length
         request = self._ticket + ranges.one(offset, length, self.size).tobytes()
-        (answer,) = self._run(self._calls(wire.LOCATE, [request]))
+        (answer,) = self._control.run(self._control.calls(wire.LOCATE, [request]))
         if len(answer) <= wire.LOCATED.size:
             raise ProtocolError(f"{self._name}: the answer to a map was not understood.")
         boot, device, inode, start, rights = wire.LOCATED.unpack_from(answer)
@@ -207,9 +203,10 @@ class RemoteSegment:
 
     def close(self) -> None:
         """Disconnect. What was mapped stays mapped."""
-        if self._is_closed:
+        if self._control.is_closed:
             return
-        self._is_closed = True
+        self._control.is_closed = True
+        self._transport.close()
         if self._owns_client:
             self._client.close()
         elif self._client.stats()["connected"]:

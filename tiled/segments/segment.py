@@ -12,6 +12,7 @@ from tiled.segments import ranges, wire
 from tiled.segments.errors import SegmentError
 from tiled.segments.layout import Record, Traffic
 from tiled.segments.memory import Binding, binding_of, table_of, without
+from tiled.segments.pinning import Pins
 from tiled.segments.rights import AccessList, Descriptor, bits_of, checked_key, proof_for
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Segment:
         self._bindings: list[Binding] = []
         self._table = table_of([])
         self._record = Record(size, self._table.ctypes.data)
+        self._pins = Pins()
         self._id: int | None = None
         self._key: bytes | None = None
         self._access = AccessList({})
@@ -98,6 +100,7 @@ class Segment:
         bindings = sorted((each for each in bindings if len(each.memory)), key=lambda b: b.start)
         table = table_of(bindings)
         self._record.table = table.ctypes.data  # one store, so a handler sees the old or the new
+        self._pins.revoke()
         self._exporter._recall_loans()  # only then may the old memory go
         self._table, self._bindings = table, bindings
 
@@ -163,7 +166,10 @@ class Segment:
                 self._exporter._disconnect_all(self)
             self._access = access_list
             for connection in self._exporter._connections_of(self):
-                connection.grant.rights = self._rights_of(connection.address, connection.limit)
+                rights = self._rights_of(connection.address, connection.limit)
+                if rights != connection.grant.rights:
+                    connection.grant.rights = rights
+                    self._pins.revoke()
 
     def unpublish(self) -> None:
         """Disconnect every peer, and free the id. The memory stays bound."""

@@ -23,9 +23,13 @@ LIST, CONNECT, DISCONNECT, LOCATE, SIGNAL, CHECK, GET, PUT = range(248, 256)
     TOO_MANY,
     NOT_SHARED,
     NO_SIGNALS,
-) = range(FIRST_LIBRARY_STATUS, FIRST_LIBRARY_STATUS + 11)
+    MISALIGNED,
+    NO_RDMA,
+    RDMA_FAILED,
+) = range(FIRST_LIBRARY_STATUS, FIRST_LIBRARY_STATUS + 14)
 
 READ, WRITE = 1, 2
+FETCH_ADD, COMPARE_SWAP = 4, 5  # in a CHECK, in place of a right
 RIGHTS: Final = ("", "r", "w", "rw")  # by their bits
 KEY_BYTES: Final = 16  # the shortest key
 PROOF_BYTES: Final = 16
@@ -44,3 +48,9 @@ CHECK_FOR: Final = struct.Struct("<I")  # after CHECK's ranges: READ or WRITE
 SIGNAL_REQUEST: Final = struct.Struct("<20sQ")  # ticket, sequence number; the payload follows
 LOCATE_REQUEST: Final = struct.Struct("<20sQQ")  # ticket, offset, length
 LOCATED: Final = struct.Struct("<16sQQQI")  # boot, device, inode, offset, rights; the name follows
+ATOMIC: Final = struct.Struct("<IQQ")  # after CHECK's one range: its kind, operand, expected word
+PAIR_REQUEST: Final = struct.Struct("<20s32s")  # a LOCATE for RDMA: ticket, queue pair's address
+PAIRED: Final = struct.Struct(
+    "<I32s"
+)  # rights, queue pair's address; a KEYED for each part follows
+KEYED: Final = struct.Struct("<QQQII")  # start, end, address, key, whether it is writable

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from tiled.cli.checks import host, interfaces
 from tiled.cli.checks.finding import Finding
+from tiled.cli.checks.rdma import rdma
 from tiled.config import Config, InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.host.links import HostLinks
@@ -69,6 +70,7 @@ def examine(config: Config | None, run_dir: Path) -> Iterator[Finding]:
 
     yield from host.capabilities(config, plan)
     yield from host.modules(config)
+    yield from rdma()
     yield from host.sandbox(config)
     yield from host.open_files(config)
     yield from host.socket_buffers()

@@ -15,10 +15,10 @@ from tiled.config import Config
 from tiled.errors import ResourceError
 from tiled.host import rdma_devices, sysfs
 from tiled.host.capabilities import command_with, missing, spelled
-from tiled.providers.mlx5 import verbs
 from tiled.providers.socket.ports import RECEIVE_BUFFER, SEND_BUFFER
 from tiled.providers.xdp.permission import setup_capabilities
 from tiled.providers.xdp.probe import check_kernel
+from tiled.rdma import verbs
 from tiled.shm import segment
 from tiled.shm.mapping import HUGE_PAGE, mib
 from tiled.supervisor.plan import Plan, pin_limit, pinned_size

@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from tiled.host import Port
 from tiled.providers.mlx5 import layout as mlx5
-from tiled.providers.mlx5 import verbs
 from tiled.providers.mlx5.opening import Device, open_device
-from tiled.providers.mlx5.verbs import Cures, IbvContext, IbvQpInitAttrEx
+from tiled.rdma import verbs
+from tiled.rdma.verbs import Cures, IbvContext, IbvQpInitAttrEx
 
 # From infiniband/verbs.h and mlx5dv.h.
 DEVICE_RAW_IP_CSUM: Final = 1 << 26

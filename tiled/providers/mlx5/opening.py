@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any, Final, NamedTuple, Protocol
 
 from tiled.errors import ResourceError
-from tiled.providers.mlx5 import verbs
-from tiled.providers.mlx5.library import pyverbs
-from tiled.providers.mlx5.verbs import Cures, VerbsError
+from tiled.rdma import verbs
+from tiled.rdma.library import UnknownLayout, pyverbs, struct_of
+from tiled.rdma.verbs import Cures, VerbsError
 
 _DENIED: Final = "Give the daemon's user access to /dev/infiniband/uverbs*."
 _CURES: Final = {
@@ -69,21 +69,6 @@ class _Direct:
         return event.event_type
 
 
-def _is_readable(address: int, size: int) -> bool:
-    reader, writer = os.pipe()
-    try:
-        return os.write(writer, (ctypes.c_char * size).from_address(address)) == size
-    except OSError:
-        return False
-    finally:
-        os.close(reader)
-        os.close(writer)
-
-
-class _UnknownLayout(ResourceError):
-    pass
-
-
 class _Pyverbs:
     through = "pyverbs"
 
@@ -94,17 +79,8 @@ class _Pyverbs:
             stack.callback(self._close, self._context)
             self._domain = package.pd.PD(self._context)
             stack.callback(self._close, self._domain)
-        self.context = self._struct_of(self._context, verbs.IbvContext, cmd_fd=self._context.cmd_fd)
-        self.domain = self._struct_of(self._domain, verbs.IbvPd, context=self.context)
-
-    def _struct_of(self, thing: Any, layout: Any, **known: int) -> int:
-        """An object's first own field points to it. That is no promise, so it is checked."""
-        field = id(thing) + self._package.base.PyverbsCM.__basicsize__
-        pointer = ctypes.c_uint64.from_address(field).value
-        found = (getattr(layout.at(pointer), name) == value for name, value in known.items())
-        if pointer and _is_readable(pointer, layout.SIZE) and all(found):
-            return pointer
-        raise _UnknownLayout(f"this pyverbs lays out its {type(thing).__name__} in an unknown way")
+        self.context = struct_of(self._context, verbs.IbvContext, cmd_fd=self._context.cmd_fd)
+        self.domain = struct_of(self._domain, verbs.IbvPd, context=self.context)
 
     @contextmanager
     def _attempt(self, what: str, cures: Cures) -> Iterator[None]:
@@ -142,6 +118,6 @@ def open_device(stack: ExitStack, name: str) -> Device:
         with ExitStack() as attempt:
             device = _Pyverbs(attempt, name, package)
             stack.push(attempt.pop_all())
-    except _UnknownLayout as error:
+    except UnknownLayout as error:
         return _Direct(stack, name, str(error))
     return device

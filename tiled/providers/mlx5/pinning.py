@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from tiled.providers.base import HAS_KEY, QueueState
 from tiled.providers.mlx5.opening import Device, Region
 from tiled.providers.mlx5.tile import memory_cures
-from tiled.providers.mlx5.verbs import VerbsError
+from tiled.rdma.verbs import VerbsError
 from tiled.shm.mapping import Mapping
 
 log = logging.getLogger("tiled")

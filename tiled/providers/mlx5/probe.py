@@ -10,7 +10,7 @@ from tiled.host import Device, Port, port_of, sysfs
 from tiled.host.links import describe_interface
 from tiled.providers.base import CHUNK_SLACK, Link, Needs
 from tiled.providers.mlx5 import layout as mlx5
-from tiled.providers.mlx5 import verbs
+from tiled.rdma import verbs
 from tiled.shm.rings import odd_stride
 
 TAGGED_HEADER: Final = ETHERNET + VLAN_TAG
@@ -33,8 +33,9 @@ def find_port(link: Link) -> Port:
         raise ResourceError(f"a member of {link.name} has just gone. Try again.") from error
     device, port = port_of(link.name, members)
     if not is_mlx5(device):
+        what = f"whose driver is {device.driver}" if device.driver else "a device in software"
         raise ResourceError(
-            f"{link.name} belongs to {device.name}, whose driver is {device.driver}; "
+            f"{link.name} belongs to {device.name}, {what}; "
             'the mlx5 provider needs a ConnectX-4 or later. Set provider = "xdp".'
         )
     return port

@@ -9,10 +9,10 @@ from typing import Final
 
 from tiled.jit.layout import address_of
 from tiled.providers.base import Rule
-from tiled.providers.mlx5 import verbs
 from tiled.providers.mlx5.device import OpenPort
 from tiled.providers.mlx5.flows import Flow, flows_for
-from tiled.providers.mlx5.verbs import VerbsError
+from tiled.rdma import verbs
+from tiled.rdma.verbs import VerbsError
 
 log = logging.getLogger("tiled")
 

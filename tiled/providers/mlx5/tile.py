@@ -14,11 +14,11 @@ from tiled.jit.layout import address_of
 from tiled.providers import base
 from tiled.providers.base import SEND_CHECKSUM, Needs, TileMemory
 from tiled.providers.mlx5 import layout as mlx5
-from tiled.providers.mlx5 import verbs
 from tiled.providers.mlx5.device import OpenPort
 from tiled.providers.mlx5.layout import CompletionQueue, Cqe, DataSegment, Queues, WqeHeader
 from tiled.providers.mlx5.tuning import Tuning
-from tiled.providers.mlx5.verbs import Mlx5dvCq, Mlx5dvQp, Mlx5dvRwq, layout_of
+from tiled.rdma import verbs
+from tiled.rdma.verbs import Mlx5dvCq, Mlx5dvQp, Mlx5dvRwq, layout_of
 from tiled.shm.mapping import Mapping, mib
 
 WQ_ATTR_STATE, WQS_READY = 1, 1

@@ -6,6 +6,7 @@ from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
+from tiled.rdma.verbs import ACCESS_REMOTE_READ
 from tiled.rpc import layout, wire
 from tiled.rpc.layout import (
     ASKING,
@@ -18,11 +19,13 @@ from tiled.rpc.layout import (
     Engine,
     Job,
     Link,
+    Reader,
     Slot,
 )
 from tiled.rpc.native import foreign as c
-from tiled.rpc.native import links, pulling
+from tiled.rpc.native import links, pulling, reading
 from tiled.rpc.native.packets import Arrival, clock, flush, is_small, send_message, send_step
+from tiled.rpc.native.regions import pin, unpin
 from tiled.rpc.native.session import (
     connect,
     end_job,
@@ -36,18 +39,46 @@ TARGET_SIZE: Final = 16  # an entry of `Job.into`
 
 
 @inline
+def _settle(engine: Engine, link: Link, slot: Slot, status: int, result: int) -> None:
+    """Takes over the reference to `result`, which may be 0."""
+    job = Job.at(slot.job)
+    if result:
+        py.PyList_SetItem(job.results, slot.item, result)
+    if raw.unlikely(status != wire.OK):
+        raw.store8(job.statuses + slot.item, status)
+        note_failure(job)
+    elif job.lengths:
+        raw.store64(job.lengths + 8 * slot.item, slot.size)
+    slot.state = ASKING  # any pull has stopped
+    release(engine, link, slot)
+    job.pending -= 1
+    if not job.pending:
+        end_job(engine, job, 0)
+
+
+@inline
 def _launch(engine: Engine, link: Link, job: Job) -> None:
     number = link.first_free
     slot = Slot.at(link.slots, number)
     link.first_free = slot.next
     link.in_flight += 1
     link.highest = (link.highest | (wire.MAX_WINDOW - 1)) + 1 + number
-    request = py.PyTuple_GetItem(job.requests, job.started)
     slot.index, slot.state, slot.request_type = link.highest, ASKING, job.request_type
-    slot.data, slot.length = py.PyBytes_AsString(request), py.PyBytes_Size(request)
+    if job.rows:
+        slot.data, slot.length = job.rows + job.started * job.row_length, job.row_length
+    else:
+        request = py.PyTuple_GetItem(job.requests, job.started)
+        slot.data, slot.length = py.PyBytes_AsString(request), py.PyBytes_Size(request)
     slot.job, slot.item, slot.is_timed = address_of(job), job.started, 1
     job.started += 1
     engine.counters.calls += 1
+    if (
+        raw.unlikely(link.reader != 0)
+        and not is_small(link, slot.length)
+        and not pin(link, slot, slot.data, slot.length, ACCESS_REMOTE_READ)
+    ):
+        _settle(engine, link, slot, layout.NOT_PINNED_HERE, 0)
+        return
     send_message(engine, link, slot)
     links.start_timer(engine, link, slot)
 
@@ -76,36 +107,35 @@ def pump(engine: Engine, link: Link) -> None:
 
 @inline
 def _complete(engine: Engine, link: Link, slot: Slot, status: int, result: int) -> None:
-    """Takes over the reference to `result`, which may be 0."""
-    job = Job.at(slot.job)
-    if result:
-        py.PyList_SetItem(job.results, slot.item, result)
-    if raw.unlikely(status != wire.OK):
-        raw.store8(job.statuses + slot.item, status)
-        note_failure(job)
-    slot.state = ASKING  # any pull has stopped
-    release(engine, link, slot)
-    job.pending -= 1
-    if not job.pending:
-        end_job(engine, job, 0)
+    _settle(engine, link, slot, status, result)
     if link.first_job:
         pump(engine, link)
 
 
 @inline
-def _wanted(slot: Slot) -> tuple[int, int]:
-    """Where the caller wants the response, and how long it must be."""
-    entry = Job.at(slot.job).into + slot.item * TARGET_SIZE
-    return raw.load64(entry), raw.load64(entry + 8)
+def _has_place(job: Job) -> bool:
+    return job.into | job.out != 0
+
+
+@inline
+def _place(slot: Slot, length: int) -> int:
+    """Where the caller wants a response of this length; NONE if it wants no such response."""
+    job = Job.at(slot.job)
+    if job.into:
+        entry = job.into + slot.item * TARGET_SIZE
+        return raw.load64(entry) if raw.load64(entry + 8) == length else NONE
+    if length > job.out_length or (length < job.out_length and not job.lengths):
+        return NONE
+    return job.out + slot.item * job.out_length
 
 
 @inline
 def _take_small(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> None:
-    status, result = arrival.detail, 0
-    if Job.at(slot.job).into and status == wire.OK:
-        target, length = _wanted(slot)
-        if length == arrival.length:
-            raw.copy(target, arrival.body, length)
+    status, result, slot.size = arrival.detail, 0, arrival.length
+    if _has_place(Job.at(slot.job)) and status == wire.OK:
+        target = _place(slot, arrival.length)
+        if target != NONE:
+            raw.copy(target, arrival.body, arrival.length)
         else:
             status = layout.WRONG_LENGTH
     else:
@@ -115,17 +145,40 @@ def _take_small(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> Non
 
 
 @routine
-def _take_offer(engine: Engine, link: Link, slot: Slot, size: int) -> None:
-    target, length = 0, size
-    if Job.at(slot.job).into:
-        target, length = _wanted(slot)
+def _take_offer(engine: Engine, link: Link, slot: Slot, offer: Arrival) -> None:
+    unpin(link, slot)  # the request
+    if _has_place(Job.at(slot.job)):
+        target = _place(slot, offer.length)
     else:
-        slot.inbox = c.new_bytes(size)
+        slot.inbox = c.new_bytes(offer.length)
         target = py.PyBytes_AsString(slot.inbox) if slot.inbox else 0
-    if length != size or not target or not pulling.start_pull(engine, link, slot, size, target):
-        send_step(engine, link, slot.index, wire.DONE, 0)
-        status = layout.WRONG_LENGTH if length != size else layout.NO_MEMORY
-        _complete(engine, link, slot, status, 0)
+    status = layout.WRONG_LENGTH if target == NONE else layout.NO_MEMORY
+    if target > 0 and link.reader:
+        if reading.start_read(engine, link, slot, offer, target):
+            return
+        status = layout.NOT_PINNED_HERE
+    elif target > 0 and pulling.start_pull(engine, link, slot, offer.length, target):
+        return
+    send_step(engine, link, slot.index, wire.DONE, 0)
+    _complete(engine, link, slot, status, 0)
+
+
+@routine
+def _take_whole(engine: Engine, link: Link, slot: Slot) -> None:
+    send_step(engine, link, slot.index, wire.DONE, 0)
+    result, slot.inbox = slot.inbox, 0
+    _complete(engine, link, slot, wire.OK, result)
+
+
+@routine
+def take_read_responses(engine: Engine, link: Link) -> None:
+    found = reading.next_read(engine, link)
+    while found:
+        _take_whole(engine, link, Slot.at(found))
+        found = reading.next_read(engine, link)
+    if Reader.at(link.reader).is_broken:
+        send_step(engine, link, link.highest, wire.CLOSE, 0)
+        fail(engine, link, wire.READ_FAILED, 0)
 
 
 @routine
@@ -133,9 +186,7 @@ def _take_step(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> None
     step = arrival.step
     if step == wire.PIECE and slot.state == PULLING:
         if pulling.take_piece(engine, link, slot, arrival):
-            send_step(engine, link, slot.index, wire.DONE, 0)
-            result, slot.inbox = slot.inbox, 0
-            _complete(engine, link, slot, wire.OK, result)
+            _take_whole(engine, link, slot)
     elif slot.state == PULLING:
         engine.counters.duplicates += 1
     elif step == wire.PULL:
@@ -144,7 +195,7 @@ def _take_step(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> None
         links.start_timer(engine, link, slot)
     elif step == wire.OFFER and not is_small(link, arrival.length):
         links.note_answer(engine, link, slot)
-        _take_offer(engine, link, slot, arrival.length)
+        _take_offer(engine, link, slot, arrival)
     elif step == wire.FAILED and wire.OK < arrival.detail <= wire.LAST_STATUS:
         links.note_answer(engine, link, slot)
         _take_small(engine, link, slot, arrival)

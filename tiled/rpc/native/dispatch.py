@@ -9,6 +9,7 @@ from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of
+from tiled.rdma.verbs import ACCESS_REMOTE_READ
 from tiled.rpc import wire
 from tiled.rpc.layout import (
     ANSWERED,
@@ -27,6 +28,7 @@ from tiled.rpc.layout import (
 from tiled.rpc.native import foreign as c
 from tiled.rpc.native import links
 from tiled.rpc.native.packets import clock, flush, is_small
+from tiled.rpc.native.regions import pin
 from tiled.rpc.native.serving import (
     OFFER_AGAIN,
     empty,
@@ -52,22 +54,32 @@ def _find(engine: Engine, session: int, index: int, state: int) -> int:
 
 
 @inline
-def _answer(engine: Engine, status: int, owner: int, data: int, length: int) -> None:
-    """Takes over the reference to `owner`. With none, `data` is copied unless it is lent."""
+def _answer(engine: Engine, status: int, owner: int, data: int, length: int, spare: int) -> None:
+    """Takes over `owner` or `spare`. With no owner, `data` is copied unless it is lent."""
     invocation = engine.invocation
     found = _find(engine, invocation.session, invocation.index, RUNNING)
     if raw.unlikely(not found):
-        py.Py_DecRef(owner)
+        py.Py_DecRef(owner | spare)
         return
     link, slot = links.link_of(engine, invocation.session), Slot.at(found)
     if raw.unlikely(status != wire.OK):
         length = min(length, link.packet - wire.CONTROL)
-    if not owner and (is_small(link, length) or not invocation.is_lent):
-        owner = c.bytes_of(data, length)
+    if spare and raw.unlikely(not (is_small(link, length) and is_small(link, slot.size))):
+        py.Py_DecRef(spare)
+        spare = 0
+    if not owner and (is_small(link, length) or not invocation.is_lent or link.reader):
+        owner = c.refill(spare, data, length)
         if owner:
             data = py.PyBytes_AsString(owner)
         else:
             status, length = wire.RAISED, 0
+    if (
+        raw.unlikely(link.reader != 0)
+        and not is_small(link, length)
+        and not pin(link, slot, data, length, ACCESS_REMOTE_READ)
+    ):
+        py.Py_DecRef(owner)
+        status, owner, length = wire.NOT_PINNED, 0, 0
     slot.state, slot.status = ANSWERED, status
     slot.owner, slot.data, slot.length = owner, data, length
     if raw.unlikely(not is_small(link, length)):
@@ -81,13 +93,14 @@ def _answer(engine: Engine, status: int, owner: int, data: int, length: int) -> 
 @inline
 def _run_python(engine: Engine, handler: Handler, request: int) -> bool:
     result = py.PyObject_CallOneArg(handler.function, request)
+    py.Py_DecRef(request)
     if result and raw.unlikely(
         py.type_of(result) != engine.bytes_type or py.PyBytes_Size(result) > wire.MAX_MESSAGE
     ):
         given, result = result, py.PyObject_CallOneArg(engine.to_response, result)
         py.Py_DecRef(given)
     if result:
-        _answer(engine, wire.OK, result, py.PyBytes_AsString(result), py.PyBytes_Size(result))
+        _answer(engine, wire.OK, result, py.PyBytes_AsString(result), py.PyBytes_Size(result), 0)
     return result != 0
 
 
@@ -98,7 +111,9 @@ def _run_native(engine: Engine, handler: Handler, request: int, length: int) -> 
     invocation.response, invocation.response_length, invocation.is_lent = engine.scratch, 0, 0
     status = raw.call_pointer(handler.native, handler.context, address_of(invocation))
     if status >= 0:
-        _answer(engine, status, 0, invocation.response, invocation.response_length)
+        _answer(engine, status, 0, invocation.response, invocation.response_length, request)
+    else:
+        py.Py_DecRef(request)
     return status >= 0
 
 
@@ -129,7 +144,6 @@ def run_handlers(engine: Engine) -> None:
             has_answered = _run_native(engine, handler, request, slot.size)
         else:
             has_answered = _run_python(engine, handler, request)
-        py.Py_DecRef(request)
         if not has_answered:
             return
         # Reading the clock costs as much as a small compiled handler does.
@@ -145,7 +159,7 @@ def run_handlers(engine: Engine) -> None:
 @export
 def answer_failure(engine: Engine, status: int, text: int) -> None:
     engine.invocation.is_lent = 0
-    _answer(engine, status, 0, py.PyBytes_AsString(text), py.PyBytes_Size(text))
+    _answer(engine, status, 0, py.PyBytes_AsString(text), py.PyBytes_Size(text), 0)
     engine.invocation.session = 0
     flush(engine)
 

@@ -9,20 +9,45 @@ from tiled.abi.layout import TO_MANY
 from tiled.abi.session import Packet
 from tiled.client.native import port
 from tiled.jit import intrinsics as raw
-from tiled.jit.compiled import export, routine
+from tiled.jit.compiled import export, inline, routine
 from tiled.rpc import wire
-from tiled.rpc.layout import BATCH, CONNECTING, MILLISECOND, NEVER, SERVING, UP, Engine, Link
-from tiled.rpc.native.calling import cancel, longest_request, submit, take_response
+from tiled.rpc.layout import (
+    BATCH,
+    CONNECTING,
+    MILLISECOND,
+    NEVER,
+    READ_GRAIN,
+    SERVING,
+    UP,
+    Engine,
+    Link,
+    Reader,
+)
+from tiled.rpc.native.calling import (
+    cancel,
+    longest_request,
+    submit,
+    take_read_responses,
+    take_response,
+)
 from tiled.rpc.native.dispatch import answer_failure, recall_loans, run_handlers
-from tiled.rpc.native.packets import Arrival, clock, flush, parse
-from tiled.rpc.native.serving import accept, stop_serving, take_request, tend_server
-from tiled.rpc.native.session import close_client, tend_client
+from tiled.rpc.native.links import link_of
+from tiled.rpc.native.packets import Arrival, clock, flush, is_pack, parse, size_of_small
+from tiled.rpc.native.serving import (
+    accept,
+    stop_serving,
+    take_read_requests,
+    take_request,
+    tend_server,
+)
+from tiled.rpc.native.session import close_client, greet_again, tend_client
 
 __all__ = [  # exports of other modules
     "accept",
     "answer_failure",
     "cancel",
     "close_client",
+    "greet_again",
     "longest_request",
     "recall_loans",
     "run_handlers",
@@ -39,6 +64,13 @@ SPIN_BAN: Final = 100 * MILLISECOND
 _arrival = raw.stack(Arrival.SIZE)
 
 
+@inline
+def _may_pack(engine: Engine, session: int) -> bool:
+    """What is for no session is counted as that, message by message."""
+    link = link_of(engine, session)
+    return link.is_packing != 0 or link.session != session
+
+
 @routine
 def _take_batch(engine: Engine, origin: int, count: int) -> None:
     arrival = Arrival.at(_arrival())
@@ -47,15 +79,24 @@ def _take_batch(engine: Engine, origin: int, count: int) -> None:
         raw.prefetch(ahead - wire.CONTROL)
         raw.prefetch(ahead + wire.CONTROL)
         packet = Packet.at(engine.packets, number)
-        packet_type = parse(arrival, origin + packet.offset, packet.length)
-        if raw.unlikely(packet_type < 0 or packet.flags & TO_MANY != 0):
-            engine.counters.malformed += 1
-            continue
+        message = origin + packet.offset
+        end = message + packet.length
+        has_many = is_pack(message, packet.length) and _may_pack(engine, raw.load32(message + 4))
         port.write_reply_header(arrival.route, origin, packet)
-        if packet_type < wire.SMALL_RESPONSE:
-            take_request(engine, arrival)
-        else:
-            take_response(engine, arrival)
+        while True:
+            size = size_of_small(message) if has_many else packet.length
+            # The memory is shared, so a length that was good a moment ago is checked again.
+            packet_type = parse(arrival, message, size) if size <= end - message else -1
+            if raw.unlikely(packet_type < 0 or packet.flags & TO_MANY != 0):
+                engine.counters.malformed += 1
+                break
+            if packet_type < wire.SMALL_RESPONSE:
+                take_request(engine, arrival)
+            else:
+                take_response(engine, arrival)
+            message += size
+            if message == end:
+                break
 
 
 @routine
@@ -66,13 +107,19 @@ def _run_timers(engine: Engine) -> None:
         if raw.load64(place) <= engine.now:
             raw.store64(place, NEVER)
             link, due = Link.at(engine.links, number), NEVER
+            if link.reader and link.state == SERVING:
+                take_read_requests(engine, link)
+            elif link.reader and link.state == UP:
+                take_read_responses(engine, link)
             if link.state == SERVING:
                 due = tend_server(engine, link)
             elif link.state == UP or link.state == CONNECTING:
                 due = tend_client(engine, link)
+            if due != NEVER and link.reader and Reader.at(link.reader).reads:
+                due = engine.now
             raw.store64(place, min(due, raw.load64(place)))
         soonest = min(soonest, raw.load64(place))
-    engine.next_due = max(soonest, engine.now + TIMER_GRAIN)
+    engine.next_due = max(soonest, engine.now + (READ_GRAIN if engine.reads else TIMER_GRAIN))
 
 
 @export
@@ -103,7 +150,8 @@ def spin(engine: Engine, nanoseconds: int) -> bool:
     now = clock()
     if now < engine.no_spin_until:
         return False
-    found, last_yield = port.wait(engine.port, now, now + nanoseconds)
+    patience = min(nanoseconds, READ_GRAIN) if engine.reads else nanoseconds
+    found, last_yield = port.wait(engine.port, now, now + patience)
     if last_yield > CROWDED:  # the scheduler favours a thread that sleeps
         engine.no_spin_until = clock() + SPIN_BAN
     return found

@@ -45,6 +45,20 @@ def bytes_of(source: int, length: int) -> int:
 
 
 @inline
+def refill(spare: int, source: int, length: int) -> int:
+    """`bytes_of`, in `spare` if that is ours alone and has room. It is taken over, and may be 0.
+
+    The result may be longer than `length`, and is not for Python's eyes.
+    """
+    if spare:
+        if py.is_sole_reference(spare) and length <= py.PyBytes_Size(spare):
+            raw.copy(py.PyBytes_AsString(spare), source, length)
+            return spare
+        py.Py_DecRef(spare)
+    return bytes_of(source, length)
+
+
+@inline
 def append(items: int, item: int) -> None:
     if py.PyList_Append(items, item) & 1:  # -1, in a C int
         py.PyErr_Clear()

@@ -19,6 +19,9 @@ from tiled.rpc.native.foreign import free, realloc
 from tiled.rpc.native.packets import Arrival
 
 MOST_BYTES_ASKED: Final = 2 << 20  # large datagrams fill a socket's buffer with fewer credits
+# A time-out starts to double only after so many. Chance loss often takes a few repeats in a row,
+# and seldom more; a path that has really become slow takes them all.
+PLAIN_REPEATS: Final = 4
 PIECE_ALIGN: Final = 8  # so that no item of up to 64 bits lies in two pieces
 
 
@@ -96,7 +99,7 @@ def drop_table(engine: Engine, link: Link) -> None:
 
 @inline
 def start_timer(engine: Engine, link: Link, slot: Slot) -> None:
-    slot.sent_at, slot.timeout = engine.now, link.timeout
+    slot.sent_at, slot.timeout, slot.repeats = engine.now, link.timeout, 0
     slot.due = engine.now + link.timeout
     wake_at(engine, link, slot.due)
 
@@ -104,7 +107,9 @@ def start_timer(engine: Engine, link: Link, slot: Slot) -> None:
 @inline
 def back_off(engine: Engine, link: Link, slot: Slot) -> None:
     slot.is_timed = 0
-    slot.timeout = min(2 * slot.timeout, link.longest_timeout)
+    slot.repeats += 1
+    if slot.repeats > PLAIN_REPEATS:
+        slot.timeout = min(2 * slot.timeout, link.longest_timeout)
     slot.due = engine.now + slot.timeout
     if link.sampled_at <= slot.sent_at:  # nothing else gets through in time either
         link.timeout = max(link.timeout, slot.timeout)

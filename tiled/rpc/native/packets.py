@@ -8,10 +8,12 @@ from tiled.abi.session import FULL
 from tiled.client.native import port
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
-from tiled.jit.layout import I64, Layout
+from tiled.jit.layout import I64, Layout, address_of
+from tiled.rdma.verbs import IbvMr
 from tiled.rpc import wire
 from tiled.rpc.layout import MILLISECOND, SERVING, Engine, Link, Slot
 from tiled.rpc.native.foreign import usleep
+from tiled.rpc.native.regions import place_in_page
 
 ROOM_WAIT: Final = 2 * MILLISECOND
 ROOM_PAUSE_US: Final = 20
@@ -37,16 +39,11 @@ def clock() -> int:
     return raw.clock_ns(time.CLOCK_MONOTONIC)
 
 
-@inline
-def flush(engine: Engine) -> None:
-    port.flush(engine.port)
-
-
 @routine
 def _reserve_patiently(engine: Engine, route: Send, length: int) -> int:
     """A tile empties a ring in far less than a retransmission would take, unless it is stuck."""
     until = clock() + ROOM_WAIT
-    flush(engine)
+    port.flush(engine.port)
     while True:
         target = port.reserve(engine.port, route, length)
         if target >= 0:
@@ -59,15 +56,54 @@ def _reserve_patiently(engine: Engine, route: Send, length: int) -> int:
 
 
 @inline
-def _start(engine: Engine, route: Send, size: int, low: int, index: int, packet_type: int) -> int:
-    """Write a header, and return where its packet is. 0 means as good as lost on the way."""
+def _reserve(engine: Engine, route: Send, size: int) -> int:
     target = port.reserve(engine.port, route, size)
-    if raw.unlikely(target < 0):
-        target = _reserve_patiently(engine, route, size)
-        if not target:
-            return 0
+    return _reserve_patiently(engine, route, size) if raw.unlikely(target < 0) else target
+
+
+@routine
+def _send_pack(engine: Engine) -> None:
+    size, engine.pack_length = engine.pack_length, 0
+    target = _reserve(engine, engine.pack_route, size)
+    if target:
+        raw.copy(target, engine.pack, size)
+
+
+@inline
+def flush(engine: Engine) -> None:
+    if engine.pack_length:
+        _send_pack(engine)
+    port.flush(engine.port)
+
+
+@inline
+def _write_header(target: int, low: int, index: int, packet_type: int) -> None:
     raw.store64(target, low)
     raw.store64(target + 8, index | packet_type << wire.TYPE_SHIFT)
+
+
+@inline
+def _room_in_pack(engine: Engine, link: Link, size: int) -> int:
+    used = engine.pack_length
+    if raw.likely(used > 0 and engine.pack_session == link.session and used + size <= link.packet):
+        engine.counters.packed += 1
+    else:
+        if used:
+            _send_pack(engine)
+        used, engine.pack_session = 0, link.session
+        raw.copy(address_of(engine.pack_route), address_of(link.route), Send.SIZE)
+    engine.pack_length = used + size
+    return engine.pack + used
+
+
+@inline
+def _start(engine: Engine, route: Send, size: int, low: int, index: int, packet_type: int) -> int:
+    """Write a header, and return where its packet is. 0 means as good as lost on the way."""
+    if engine.pack_length:  # nothing overtakes it
+        _send_pack(engine)
+    target = _reserve(engine, route, size)
+    if target:
+        _write_header(target, low, index, packet_type)
     return target
 
 
@@ -122,11 +158,18 @@ def send_message(engine: Engine, link: Link, slot: Slot) -> None:
     """The slot's whole message if it is small, else the offer of it."""
     length = slot.length
     if raw.unlikely(not is_small(link, length)):
-        send_about(engine, link, slot, length, wire.OFFER, 0)
+        word = wire.OFFER
+        if slot.region:
+            word = step_word(wire.OFFER, place_in_page(slot.data), IbvMr.at(slot.region).rkey)
+        send_about(engine, link, slot, length, word, 0)
         return
     low = _low_word(slot.request_type, length, link.remote)
     packet_type = wire.SMALL_RESPONSE if link.state == SERVING else wire.SMALL_REQUEST
-    target = _start(engine, link.route, wire.HEADER + length, low, slot.index, packet_type)
+    if raw.likely(link.is_packing != 0):
+        target = _room_in_pack(engine, link, wire.HEADER + length)
+        _write_header(target, low, slot.index, packet_type)
+    else:
+        target = _start(engine, link.route, wire.HEADER + length, low, slot.index, packet_type)
     if raw.likely(target != 0):
         raw.copy(target + wire.HEADER, slot.data, length)
 
@@ -141,8 +184,30 @@ def _fits_its_step(arrival: Arrival) -> bool:
     if step == wire.PULL or step == wire.CHALLENGE:
         return more == wire.CONTROL_WITH_WORD - wire.CONTROL
     if step == wire.WELCOME:
-        return more == wire.GREETING - wire.CONTROL
+        return more == wire.GREETING - wire.CONTROL + wire.PAIR_ADDRESS * (
+            arrival.request_type & wire.RDMA != 0
+        )
     return more == 0 and wire.HELLO <= step <= wire.FAILED
+
+
+@inline
+def size_of_small(message: int) -> int:
+    return wire.HEADER + (raw.load32(message) >> 8)
+
+
+@inline
+def is_pack(payload: int, size: int) -> bool:
+    """Whether it is several small messages of one type and session, whose lengths add up."""
+    if size < 2 * wire.HEADER or size_of_small(payload) >= size:
+        return False
+    session, packet_type = raw.load32(payload + 4), raw.load8(payload + 15) >> 6
+    message, end = payload, payload + size
+    while message + wire.HEADER <= end:
+        if raw.load32(message + 4) != session or raw.load8(message + 15) >> 6 != packet_type:
+            return False
+        message += size_of_small(message)
+    is_of_small = packet_type == wire.SMALL_REQUEST or packet_type == wire.SMALL_RESPONSE
+    return message == end and is_of_small
 
 
 @inline

@@ -77,6 +77,8 @@ def start_pull(engine: Engine, link: Link, slot: Slot, size: int, target: int) -
 @routine
 def stop_pull(engine: Engine, link: Link, slot: Slot) -> None:
     """Whole or not. Its credits are free for `spend_credits`."""
+    if link.reader:  # it was read, not pulled
+        return
     if slot.asked < slot.pieces:
         number, before, at = slot_number(slot.index), NONE, link.first_pull
         while at != number:
@@ -100,7 +102,8 @@ def take_piece(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> bool
     number = arrival.value
     offset = number * link.piece
     if (
-        number >= slot.asked
+        link.reader
+        or number >= slot.asked
         or arrival.length != slot.size
         or arrival.body_length != min(link.piece, slot.size - offset)
     ):

@@ -21,11 +21,12 @@ from tiled.rpc.layout import (
     UNUSED,
     Engine,
     Link,
+    Reader,
     Slot,
     Waiting,
 )
 from tiled.rpc.native import foreign as c
-from tiled.rpc.native import links, pulling
+from tiled.rpc.native import links, pulling, reading
 from tiled.rpc.native.packets import (
     Arrival,
     clock,
@@ -37,6 +38,7 @@ from tiled.rpc.native.packets import (
     send_step,
     step_word,
 )
+from tiled.rpc.native.regions import unpin
 
 MOST_HELLOS: Final = 1024  # that wait for Python
 SESSION_SHARE: Final = 4  # one session gets this part of the budget
@@ -68,6 +70,7 @@ def take_inbox(engine: Engine, link: Link, slot: Slot) -> int:
 @inline
 def empty(engine: Engine, link: Link, slot: Slot) -> None:
     """Free what the slot holds. Its index stays, so its request cannot run again."""
+    unpin(link, slot)
     if raw.unlikely(slot.state == PULLING):
         pulling.stop_pull(engine, link, slot)
     elif slot.state == ANSWERED and raw.unlikely(not is_small(link, slot.length)):
@@ -90,6 +93,7 @@ def _empty_all(engine: Engine, link: Link) -> None:
 @routine
 def _end(engine: Engine, link: Link) -> None:
     _empty_all(engine, link)
+    reading.forget_reads(engine, link)
     c.hand_over(engine.ended, py.PyLong_FromLongLong(link.session))
     link.state, link.session = UNUSED, 0
 
@@ -120,12 +124,24 @@ def _enqueue(engine: Engine, link: Link, slot: Slot) -> None:
 
 
 @routine
-def _admit_large(engine: Engine, link: Link, slot: Slot) -> bool:
+def _refuse(engine: Engine, link: Link, slot: Slot, status: int) -> None:
+    slot.state, slot.status, slot.length = ANSWERED, status, 0
+    send_answer(engine, link, slot)
+
+
+@routine
+def _admit_large(engine: Engine, link: Link, slot: Slot, offer: Arrival) -> bool:
+    """False leaves it for the client to offer again."""
     size = slot.size
     inbox = 0 if is_over_budget(engine, link, size) else c.new_bytes(size)
     if not inbox:
         return False
-    if not pulling.start_pull(engine, link, slot, size, py.PyBytes_AsString(inbox)):
+    if link.reader:
+        if not reading.start_read(engine, link, slot, offer, py.PyBytes_AsString(inbox)):
+            py.Py_DecRef(inbox)
+            _refuse(engine, link, slot, wire.NOT_PINNED)
+            return True
+    elif not pulling.start_pull(engine, link, slot, size, py.PyBytes_AsString(inbox)):
         py.Py_DecRef(inbox)
         return False
     slot.inbox = inbox
@@ -136,22 +152,26 @@ def _admit_large(engine: Engine, link: Link, slot: Slot) -> bool:
 @inline
 def _admit(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> None:
     """A slot that is left FREE takes the same request when the client sends it again."""
-    was_pulling = slot.state == PULLING
+    was_pulling, handler = slot.state == PULLING, engine.handlers[arrival.request_type]
+    spare = 0  # a compiled handler sees no object, so the last response's serves again
+    if handler.native and slot.owner and is_small(link, slot.length) and not arrival.step:
+        spare, slot.owner = slot.owner, 0
     empty(engine, link, slot)
     if raw.unlikely(was_pulling):
         pulling.spend_credits(engine, link)
     slot.index, slot.request_type, slot.state = arrival.index, arrival.request_type, FREE
     slot.size = arrival.length
     link.highest = max(link.highest, arrival.index)
-    handler = engine.handlers[slot.request_type]
     if raw.unlikely(not handler.function | handler.native):
         engine.counters.unknown_type += 1
-        slot.state, slot.status, slot.length = ANSWERED, wire.NO_HANDLER, 0
-        send_answer(engine, link, slot)
+        _refuse(engine, link, slot, wire.NO_HANDLER)
     elif raw.unlikely(arrival.step == wire.OFFER):
-        engine.counters.deferred += not _admit_large(engine, link, slot)
+        engine.counters.deferred += not _admit_large(engine, link, slot, arrival)
+    elif raw.unlikely(_queue_is_full(engine)):
+        py.Py_DecRef(spare)
+        engine.counters.deferred += 1
     else:
-        slot.inbox = 0 if _queue_is_full(engine) else c.bytes_of(arrival.body, arrival.length)
+        slot.inbox = c.refill(spare, arrival.body, arrival.length)
         if slot.inbox:
             _enqueue(engine, link, slot)
         else:
@@ -214,7 +234,8 @@ def _take_ping(engine: Engine, link: Link, floor: int, attempt: int) -> None:
 def _take_from_stranger(engine: Engine, arrival: Arrival) -> None:
     """No answer here, or from `handshake`, is longer than the packet that it answers."""
     if arrival.step == wire.HELLO and not arrival.session:
-        size = min(wire.CONTROL + arrival.body_length, wire.GREETING + 1)  # enough to be too long
+        too_long = wire.GREETING + wire.PAIR_ADDRESS + 1
+        size = min(wire.CONTROL + arrival.body_length, too_long)
         has_room = engine.is_serving and py.PyList_Size(engine.hellos) < MOST_HELLOS
         hello = c.new_bytes(HEADER_BYTES + size) if has_room else 0
         if hello:
@@ -253,6 +274,19 @@ def take_request(engine: Engine, arrival: Arrival) -> None:
         _end(engine, link)
     else:
         _take_step(engine, link, arrival)
+
+
+@routine
+def take_read_requests(engine: Engine, link: Link) -> None:
+    while not _queue_is_full(engine):
+        found = reading.next_read(engine, link)
+        if not found:
+            break
+        unpin(link, Slot.at(found))
+        _enqueue(engine, link, Slot.at(found))
+    if Reader.at(link.reader).is_broken:
+        send_step(engine, link, link.floor, step_word(wire.RESET, 0, wire.READ_FAILED), 0)
+        _end(engine, link)
 
 
 @routine

@@ -5,6 +5,7 @@ from typing import Final
 from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
+from tiled.jit.layout import address_of
 from tiled.rpc import layout, wire
 from tiled.rpc.layout import (
     CONNECTING,
@@ -18,17 +19,21 @@ from tiled.rpc.layout import (
     Engine,
     Job,
     Link,
+    Reader,
     Slot,
 )
 from tiled.rpc.native import foreign as c
 from tiled.rpc.native import links, pulling
-from tiled.rpc.native.packets import Arrival, flush, send_message, send_step, step_word
+from tiled.rpc.native.packets import Arrival, clock, flush, send_message, send_step, step_word
+from tiled.rpc.native.reading import forget_reads
+from tiled.rpc.native.regions import unpin
 
 SETTLE_AFTER: Final = 100 * MILLISECOND  # without a call; then both ends free the session's slots
 PINGS_PER_LEASE: Final = 4
 FEWEST_PROBES: Final = 4  # so that a pause of our own is not taken for the peer's death
 MOST_DOUBLINGS: Final = 10
 REPEATS_INTO_SILENCE: Final = 8
+TERMS: Final = wire.GREETING - wire.CONTROL
 
 _word = raw.stack(8)
 
@@ -52,6 +57,7 @@ def end_job(engine: Engine, job: Job, error: int) -> None:
 
 @inline
 def release(engine: Engine, link: Link, slot: Slot) -> None:
+    unpin(link, slot)
     if raw.unlikely(slot.state == PULLING):
         pulling.stop_pull(engine, link, slot)
     if raw.unlikely(slot.inbox != 0):
@@ -82,12 +88,13 @@ def fail(engine: Engine, link: Link, error: int, detail: int) -> None:
         link.first_job = job.next
         _fail_job(engine, job, error, detail)
     links.drop_table(engine, link)
+    forget_reads(engine, link)
     link.state = DOWN
 
 
 @inline
 def _next_probe(link: Link) -> int:
-    doublings = min(max(link.unanswered - 1, 0), MOST_DOUBLINGS)
+    doublings = min(max(link.unanswered - 1 - links.PLAIN_REPEATS, 0), MOST_DOUBLINGS)
     return link.probed_at + min(link.timeout << doublings, link.longest_timeout)
 
 
@@ -100,10 +107,13 @@ def _probe(engine: Engine, link: Link) -> None:
         send_step(engine, link, link.floor, word, 0)
     else:
         word = step_word(wire.HELLO, wire.VERSION, link.session)
-        terms = send_step(engine, link, link.nonce, word, wire.GREETING - wire.CONTROL)
+        reader, features = Reader.at(link.reader), wire.PACKING | wire.RDMA * (link.reader != 0)
+        more = wire.PAIR_ADDRESS if link.reader and reader.stage != layout.UNMADE else 0
+        terms = send_step(engine, link, link.nonce, word, TERMS + more)
         if terms:
             raw.store64(terms, link.cookie)
-            raw.store64(terms + 8, link.wanted_window | link.wanted_packet << 16)
+            raw.store64(terms + 8, link.wanted_window | link.wanted_packet << 16 | features << 32)
+            raw.copy(terms + TERMS, address_of(reader.address), more)
     if not link.unanswered:
         link.unanswered_since = engine.now
     link.unanswered += 1
@@ -118,7 +128,38 @@ def connect(engine: Engine, link: Link) -> None:
     link.state, link.remote, link.cookie, link.is_ping_timed = CONNECTING, 0, 0, 0
     link.nonce = raw.load64(random) & wire.INDEX_MASK
     links.forget_path(link)
+    if link.reader:
+        Reader.at(link.reader).stage = layout.UNMADE
     _probe(engine, link)
+
+
+@routine
+def _ask_for_pairing(engine: Engine, link: Link, arrival: Arrival, size: int) -> None:
+    """Python takes the next step with the queue pair, and then calls `greet_again`."""
+    if not arrival.request_type & wire.RDMA:
+        fail(engine, link, wire.NO_RDMA, 0)
+        return
+    note = c.new_bytes(16 + size)
+    if note:
+        raw.store64(py.PyBytes_AsString(note), link.session)
+        raw.store64(py.PyBytes_AsString(note) + 8, link.nonce)
+        raw.copy(py.PyBytes_AsString(note) + 16, arrival.body + TERMS, size)
+    c.hand_over(engine.pairings, note)
+    engine.events += 1
+
+
+@export
+def greet_again(engine: Engine, session: int, nonce: int, stage: int) -> None:
+    """With UNMADE, the queue pair has failed."""
+    link = links.link_of(engine, session)
+    if link.session != session or link.state != CONNECTING or link.nonce != nonce:
+        return
+    engine.now, link.unanswered, Reader.at(link.reader).stage = clock(), 0, stage
+    if stage == layout.UNMADE:
+        fail(engine, link, layout.NO_RDMA_HERE, 0)
+    else:
+        _probe(engine, link)
+        flush(engine)
 
 
 @inline
@@ -133,6 +174,10 @@ def _take_welcome(engine: Engine, link: Link, arrival: Arrival) -> bool:
     ):
         engine.counters.malformed += 1
         return False
+    if link.reader and Reader.at(link.reader).stage != layout.CONNECTED:
+        _ask_for_pairing(engine, link, arrival, wire.PAIR_ADDRESS)
+        return False
+    link.is_packing = arrival.request_type & wire.PACKING
     if link.unanswered == 1:
         links.measure(engine, link, link.probed_at)
     link.state, link.remote, link.lease = UP, arrival.value, lease * MILLISECOND
@@ -148,15 +193,18 @@ def take_session_step(engine: Engine, link: Link, arrival: Arrival) -> bool:
     if link.state == CONNECTING and arrival.index == link.nonce:
         if step == wire.WELCOME:
             return _take_welcome(engine, link, arrival)
-        if step == wire.CHALLENGE and raw.load64(arrival.body) != link.cookie:
+        if step == wire.CHALLENGE and link.reader and Reader.at(link.reader).stage == layout.UNMADE:
+            link.cookie = raw.load64(arrival.body)
+            _ask_for_pairing(engine, link, arrival, 0)
+        elif step == wire.CHALLENGE and raw.load64(arrival.body) != link.cookie:
             if not link.cookie:  # a server that never takes its own cookies is as good as silent
                 link.unanswered = 0
             link.cookie = raw.load64(arrival.body)
             if not link.unanswered:
                 _probe(engine, link)
         elif step == wire.REFUSED:
-            is_full = arrival.value == wire.SERVER_FULL
-            fail(engine, link, wire.SERVER_FULL if is_full else wire.OTHER_VERSION, arrival.detail)
+            is_known = arrival.value == wire.SERVER_FULL or arrival.value == wire.NO_RDMA
+            fail(engine, link, arrival.value if is_known else wire.OTHER_VERSION, arrival.detail)
         else:
             engine.counters.duplicates += 1
     elif link.state != UP or not link.first_index <= arrival.index <= link.highest:
@@ -169,8 +217,8 @@ def take_session_step(engine: Engine, link: Link, arrival: Arrival) -> bool:
         link.heard_at = engine.now
         links.wake_at(engine, link, engine.now)  # for the calls that `_retransmit` held back
     elif step == wire.RESET:
-        is_closed = arrival.value == wire.SERVER_CLOSED
-        fail(engine, link, wire.SERVER_CLOSED if is_closed else wire.FORGOTTEN, 0)
+        is_known = arrival.value == wire.SERVER_CLOSED or arrival.value == wire.READ_FAILED
+        fail(engine, link, arrival.value if is_known else wire.FORGOTTEN, 0)
     else:
         engine.counters.malformed += 1
     return False

@@ -16,7 +16,7 @@ from tiled.segments.layout import (
     Table,
 )
 
-CHECK_FOR_BYTES = wire.CHECK_FOR.size
+CHECK_FOR_BYTES, ATOMIC_BYTES, WORD = wire.CHECK_FOR.size, wire.ATOMIC.size, 8
 
 
 @inline
@@ -158,13 +158,47 @@ def put(exports: Exports, call: Invocation) -> int:
     return OK
 
 
+@routine
+def _atomic(grant: Grant, call: Invocation) -> int:
+    wanted, terms = Range.at(call.request + Access.SIZE), call.request + _after_ranges(call)
+    kind, operand = raw.load32(terms), raw.load64(terms + 4)
+    is_known = kind == wire.FETCH_ADD or kind == wire.COMPARE_SWAP
+    if not is_known or Access.at(call.request).ranges != 1 or wanted.length != WORD:
+        return wire.MALFORMED
+    status, _ = _examine(grant, call, wire.WRITE) if grant.rights & wire.READ else (wire.DENIED, 0)
+    if status != OK:
+        return status
+    table = Record.at(grant.record).table
+    extent = _extent(table, _first_ending_after(table, wanted.offset))
+    word = extent.address + wanted.offset - extent.start
+    if word % WORD or wanted.offset + WORD > extent.end:
+        return wire.MISALIGNED
+    if kind == wire.FETCH_ADD:
+        raw.fence_full()
+        before = raw.fetch_add(word, operand)
+    else:
+        before = raw.compare_and_swap(word, raw.load64(terms + 12), operand)
+    raw.store64(call.response, before)
+    call.response_length = WORD
+    for traffic in (grant.traffic, Record.at(grant.record).traffic):
+        traffic.puts += 1
+        traffic.bytes_written += WORD
+    return OK
+
+
 @export
 def check(exports: Exports, call: Invocation) -> int:
-    """For what takes several requests: would a get, or a put, of these ranges be refused?"""
+    """For what takes several requests: would a get, or a put, of these ranges be refused?
+
+    An atomic comes as this type too.
+    """
     status = _identify(exports, call)
     if status != OK:
         return status
     grant, right = _grant(exports, call), 0
+    if call.request_length == _after_ranges(call) + ATOMIC_BYTES:
+        status = _atomic(grant, call)
+        return OK if status == OK else _refuse(grant, status)
     if call.request_length == _after_ranges(call) + CHECK_FOR_BYTES:
         right = raw.load32(call.request + _after_ranges(call))
     if right != wire.READ and right != wire.WRITE:

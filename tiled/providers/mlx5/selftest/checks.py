@@ -16,7 +16,7 @@ from tiled.providers.mlx5.layout import INLINE_SEG, MAX_INLINE_FRAME
 from tiled.providers.mlx5.selftest.frames import MORE_FRAGMENTS, Datagram, packed
 from tiled.providers.mlx5.selftest.ours import OurQueues, open_ours
 from tiled.providers.mlx5.selftest.witness import open_witness
-from tiled.providers.mlx5.verbs import SEND_INLINE, SEND_IP_CSUM
+from tiled.rdma.verbs import SEND_INLINE, SEND_IP_CSUM
 
 # From the ranges set aside for benchmarks (RFC 2544 and RFC 5180).
 SOURCE, TARGET, OTHER = "198.19.255.1", "198.19.255.2", "198.19.255.3"

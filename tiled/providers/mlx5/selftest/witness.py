@@ -10,12 +10,13 @@ from typing import Final
 from tiled.abi.layout import PAGE
 from tiled.jit.layout import address_of, round_up
 from tiled.providers.base import CardFault, Link
-from tiled.providers.mlx5 import flows, verbs
+from tiled.providers.mlx5 import flows
 from tiled.providers.mlx5.device import OpenPort, open_port
 from tiled.providers.mlx5.layout import BLOCK, MAX_INLINE_FRAME
 from tiled.providers.mlx5.probe import TAGGED_HEADER, find_port
 from tiled.providers.mlx5.selftest.frames import packed
 from tiled.providers.mlx5.selftest.ours import NAP, request_at
+from tiled.rdma import verbs
 from tiled.shm.mapping import Mapping
 
 DEPTH: Final = 256

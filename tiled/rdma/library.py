@@ -1,9 +1,11 @@
 """Finds pyverbs, which comes from the host's distribution because it must match libibverbs."""
 
+import ctypes
 import importlib
 import importlib.machinery
 import importlib.util
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -69,3 +71,28 @@ def pyverbs() -> Any:
         ) from error
     finally:
         logging.root.removeHandler(placeholder)
+
+
+def _is_readable(address: int, size: int) -> bool:
+    reader, writer = os.pipe()
+    try:
+        return os.write(writer, (ctypes.c_char * size).from_address(address)) == size
+    except OSError:
+        return False
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+class UnknownLayout(ResourceError):
+    pass
+
+
+def struct_of(thing: Any, layout: Any, **known: int) -> int:
+    """An object's first own field points to it. That is no promise, so it is checked."""
+    field = id(thing) + pyverbs().base.PyverbsCM.__basicsize__
+    pointer = ctypes.c_uint64.from_address(field).value
+    found = (getattr(layout.at(pointer), name) == value for name, value in known.items())
+    if pointer and _is_readable(pointer, layout.SIZE) and all(found):
+        return pointer
+    raise UnknownLayout(f"this pyverbs lays out its {type(thing).__name__} in an unknown way")

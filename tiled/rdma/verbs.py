@@ -32,9 +32,10 @@ OPERATIONS: Final = {
 }
 
 QPT_RAW_PACKET: Final = 8
-ACCESS_LOCAL_WRITE, ACCESS_RELAXED_ORDERING = 1, 1 << 20
+ACCESS_LOCAL_WRITE, ACCESS_REMOTE_WRITE, ACCESS_REMOTE_READ, ACCESS_REMOTE_ATOMIC = 1, 2, 4, 8
+ACCESS_RELAXED_ORDERING: Final = 1 << 20
 SEND_SIGNALED, SEND_INLINE, SEND_IP_CSUM = 2, 8, 16
-WR_SEND: Final = 2
+WR_SEND, WR_RDMA_READ = 2, 4
 
 
 class IbvContext(Layout):
@@ -54,6 +55,7 @@ class IbvMr(Layout):
     pointers: Array[int] = array(I64, 3)
     handle: U32
     lkey: U32
+    rkey: U32
 
 
 class IbvCompChannel(Layout):
@@ -169,6 +171,9 @@ class IbvSendWr(Layout, size=128):
     num_sge: I32
     opcode: U32
     send_flags: U32
+    imm_data: U32
+    remote_addr: I64
+    rkey: U32
 
 
 class IbvWc(Layout, size=48):
@@ -273,6 +278,14 @@ def library(prefix: str) -> ctypes.CDLL:
         ) from None
 
 
+def address_of_function(name: str) -> int:
+    return ctypes.cast(library(name.partition("_")[0])[name], ctypes.c_void_p).value or 0
+
+
+def operation_at(context: int, name: str) -> int:
+    return ctypes.c_int64.from_address(context + OPERATIONS[name]).value
+
+
 def call(name: str, *arguments: Any) -> int:
     """An exported function, or one of `OPERATIONS` of the object that comes first.
 
@@ -282,10 +295,9 @@ def call(name: str, *arguments: Any) -> int:
     if name in OPERATIONS:
         is_context = name.startswith("query_") or name == "create_rwq_ind_table"
         context = words[0] if is_context else _context_of(name, words[0])
-        function = ctypes.c_int64.from_address(context + OPERATIONS[name]).value
+        function = operation_at(context, name)
     else:
-        symbol = library(name.partition("_")[0])[name]
-        function = ctypes.cast(symbol, ctypes.c_void_p).value or 0
+        function = address_of_function(name)
     ctypes.set_errno(0)
     result: int = _FUNCTION(function)(*words, *[0] * (5 - len(words)))
     return result

@@ -1,0 +1,114 @@
+"""Small messages that share a datagram, and calls from and into arrays."""
+
+import asyncio
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+import pytest
+
+import tiled
+from tests.rpc.by_hand import HandClient, HandServer, header
+from tests.rpc.places import address_of
+
+PACKING = 1
+
+
+@pytest.fixture
+def stranger(daemon, far, server):
+    with daemon.host.socket() as sock:
+        yield HandClient(sock, address_of(far))
+
+
+@pytest.mark.parametrize(("features", "together"), [(PACKING, [4, 2]), (0, [1] * 6)])
+def test_a_client_packs_what_is_ready_if_the_server_agrees(daemon, near, features, together):
+    with daemon.host.socket() as sock, ThreadPoolExecutor(1) as pool:
+        server = HandServer(sock)
+        with tiled.rpc.Client(near, server.address, peer_timeout=30) as client:
+            answers = pool.submit(client.call_many, 1, [bytes([each]) * 40 for each in range(6)])
+            server.accept(window=8, features=features)
+            packets = [server.expect(0) for _ in together]
+            assert [len(packet) / 56 for packet in packets] == together
+            indices = [server.FIRST + 1024 * (each + 1) + each for each in range(6)]
+            assert b"".join(packets) == b"".join(
+                header(1, 40, server.SESSION, index, 0) + bytes([each]) * 40
+                for each, index in enumerate(indices)
+            )
+            responses = [header(1, 1, server.theirs, index, 2) + b"!" for index in indices]
+            for packet in [b"".join(responses)] if features else responses:
+                sock.sendto(packet, server.peer)
+            assert answers.result() == [b"!"] * 6
+
+
+def test_a_packed_datagram_whose_lengths_do_not_add_up_runs_nothing(stranger, server, runs):
+    hand = stranger.connect(features=PACKING)
+    assert hand.welcome[0] == PACKING
+    first, second = (hand.small(hand.index(slot=slot), b"call %d" % slot) for slot in (0, 1))
+    elsewhere = header(1, 0, hand.session ^ 1, hand.index(slot=2), 0)
+    bad = [second[:-1], second + b"x", second[:15], elsewhere, hand.control(hand.first, 0, b"")]
+    for rest in bad:
+        hand.send(first + rest)
+    hand.ping()
+    assert (server.stats()["malformed"], runs) == (len(bad), [])
+
+    hand.send(first + second + first)
+    answers = b""
+    while b"call 1" not in answers:
+        answers += hand.sock.recv(2000)
+    assert runs == [b"call 0", b"call 1"] and server.stats()["duplicates"] == 1
+
+
+def test_a_session_that_did_not_agree_takes_no_packed_datagram(stranger, server, runs):
+    hand = stranger.connect()
+    hand.send(b"".join(hand.small(hand.index(slot=slot), b"x") for slot in (0, 1)))
+    hand.ping()
+    assert (hand.welcome[0], server.stats()["malformed"], runs) == (0, 1, [])
+
+
+def test_rows_go_out_and_come_back(client, server):
+    records = np.zeros(5000, [("number", ">u4"), ("price", "f8")])
+    records["number"] = range(5000)
+    out = np.empty_like(records)
+    assert client.call_many(1, records, out=out) is out and (out == records).all()
+    assert client.stats()["packed"] > 4000 and server.stats()["packed"] > 1000
+
+    large = np.random.default_rng(1).random((6, 2000))[::2]
+    assert (asyncio.run(client.call_many_async(1, large, out=np.empty((3, 2000)))) == large).all()
+    assert client.call_many(1, large) == [row.tobytes() for row in large]
+
+
+def test_responses_of_other_lengths(client):
+    out, lengths = np.zeros((4, 2000), np.uint8), np.zeros(4, np.int64)
+    requests = [b"", b"abc", b"\1" * 1999, b"\2" * 2001]
+    with pytest.raises(tiled.ProtocolError, match="length"):
+        client.call_many(1, requests, out=out, lengths=lengths)
+    assert lengths.tolist() == [0, 3, 1999, -1]
+    assert out.sum(axis=1).tolist() == [0, sum(b"abc"), 1999, 0]
+    with pytest.raises(tiled.ProtocolError, match="length"):
+        client.call_many(1, [b"short"], out=out[:1])
+
+
+def test_arrays_that_do_not_fit_are_refused_before_any_call(client, runs):
+    rows = np.zeros((3, 4))
+    for options, text in (
+        ({"out": rows[:2]}, "2 rows for 3"),
+        ({"out": rows[:, ::2]}, "C-contiguous"),
+        ({"out": np.empty(3, object)}, "numbers or records"),
+        ({"out": rows, "lengths": np.zeros(3, np.int32)}, "3 int64s"),
+        ({"lengths": np.zeros(3, np.int64)}, "Give out"),
+        ({"out": rows, "return_exceptions": True}, "look for -1"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=text):
+            client.call_many(1, rows, **options)
+    assert not runs
+
+
+def test_a_compiled_handler_reuses_buffers_but_never_a_python_handlers(client, server):
+    kept, chance = b"kept by the program" * 9, random.Random(1)
+    server.handler(2)(numba.njit(lambda request: np.concatenate((request, request))[1:]))
+    server.handler(3)(lambda _: kept)
+    for _ in range(20):
+        requests = [chance.randbytes(chance.choice((0, 1, 50, 900, 2000))) for _ in range(30)]
+        assert client.call_many(2, requests) == [(each * 2)[1:] for each in requests]
+        assert client.call_many(3, requests[:9]) == [bytearray(b"kept by the program") * 9] * 9

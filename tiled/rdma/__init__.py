@@ -1,0 +1,1 @@
+"""libibverbs and pyverbs, and reliable connections on any RDMA device."""
