@@ -15,7 +15,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from benchmarks.harness import build_c, compare, interleave, two_cpus
+from benchmarks.harness import Spoiled, build_c, compare, interleave, repeated, two_cpus
 from tests.mlx5.bench import open_bench
 from tests.mlx5.remote import remote
 from tests.mlx5.test_dpdk import dpdk_environment, eal_words
@@ -123,7 +123,10 @@ def lap(bench, timed, frames, work, size, bus):
         elapsed = timed(work, count, HEADERS + size)
     finally:
         os.kill(model, signal.SIGCONT)
-    assert elapsed > 0, "a packet was lost"
+    if elapsed < 0:
+        time.sleep(0.2)
+        timed("receive", DEPTH * 2, 0)  # empties the queue
+        raise Spoiled("the model had not written all of its completions")
     if work == "send":
         bench.counted("sent", before["sent"] + count)
         time.sleep(0.01)
@@ -142,7 +145,7 @@ def contest(bench, sides, work, size, rounds):
     for mode, (timed, port) in sides.items():
         kinds = [bench.datagram(bytes(size), port + number) for number in range(CHANNELS)]
         frames = chance.choices(kinds if work == "classify" else kinds[:1], k=COUNTS[work])
-        ways[mode] = partial(lap, bench, timed, frames, work, size, bus[mode])
+        ways[mode] = partial(repeated, partial(lap, bench, timed, frames, work, size, bus[mode]))
     return interleave(ways, rounds), bus
 
 

@@ -29,7 +29,8 @@ WRITE, READ, COMPARE_AND_SWAP, FETCH_AND_ADD = 0, verbs.WR_RDMA_READ, 5, 6
 SUCCESS, REMOTE_ACCESS_ERROR, RETRIES_EXCEEDED = 0, 10, 12
 _RELIABLE, _FENCE = 2, 1
 _MTU_CODES: Final = range(1, 6)  # 128 << code bytes
-_ACK_TIMEOUT, _RETRIES, _HOPS = 15, 7, 64  # 134 ms each, so a dead peer shows in about a second
+# Each try has 134 ms, so a dead peer shows in about a second. Soft-RoCE takes 7 retries as endless.
+_ACK_TIMEOUT, _RETRIES, _HOPS = 15, 6, 64
 _MOST_READS: Final = 16
 
 

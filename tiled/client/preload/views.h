@@ -104,10 +104,22 @@ static int take_shared(pthread_mutex_t *mutex, int (*how)(pthread_mutex_t *)) {
     return result == EOWNERDEAD ? pthread_mutex_consistent(mutex) : result;
 }
 
+/* A waiter that is woken as its process ends can take the wake-up with it, so none waits long. */
+static int lock_patiently(pthread_mutex_t *mutex) {
+    int result = pthread_mutex_trylock(mutex);
+    while (result == EBUSY || result == ETIMEDOUT) {
+        struct timespec until;
+        clock_gettime(CLOCK_REALTIME, &until);
+        if ((until.tv_nsec += 10 * TILED_MS) >= SECOND) until.tv_sec++, until.tv_nsec -= SECOND;
+        result = pthread_mutex_timedlock(mutex, &until);
+    }
+    return result;
+}
+
 static inline void lock(Attachment *attachment) {
     pthread_mutex_lock(&attachment->lock);
     if (likely(!attachment->is_forked)) return;
-    take_shared(&attachment->shared->lock, pthread_mutex_lock);
+    take_shared(&attachment->shared->lock, lock_patiently);
     if (unlikely(attachment->generation != attachment->shared->generation))
         follow_locker(attachment);
     load_positions(attachment);

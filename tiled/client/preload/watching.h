@@ -69,6 +69,8 @@ static int64_t serve(Attachment *attachment, int what, int must_sweep) {
         const tiled_view *view = view_of(attachment);
         struct pollfd link = {view->link, POLLIN, 0};
         char rings[256];
+        /* Should this process end once it has emptied the doorbell, the others have been told. */
+        if (attachment->is_forked && attachment->shared->slot_count) tend(attachment);
         if (what >= 0 && what < view->writer_count)
             REAL(recv)(view->writers[what].doorbell, rings, sizeof rings, MSG_DONTWAIT);
         /* The daemon says nothing after its reply, so anything at all is the end. */
