@@ -6,6 +6,7 @@ with tiled.attach("quotes") as channel:
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from tiled.errors import (
@@ -41,6 +42,13 @@ if TYPE_CHECKING:
     from tiled.streams.feeds import Feed, feed
     from tiled.streams.messages import Messages
     from tiled.streams.offline import open_pcap
+
+if "t" in getattr(sys, "abiflags", ""):
+    raise ImportError(
+        "tiled cannot run on a free-threaded Python: its compiled code relies on the interpreter "
+        "lock and on the usual layout of objects, and would corrupt memory, even with "
+        "PYTHON_GIL=1. Use a standard build of CPython (python3.14, not python3.14t)."
+    )
 
 __version__ = "0.1.0"
 __all__ = [

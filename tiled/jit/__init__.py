@@ -3,7 +3,8 @@
 A *compiled module* imports `tiled.jit.compiled` and `tiled.jit.intrinsics`, and so numba. Plain
 Python never imports one. It calls `load("the.module")`, which compiles the module in a child
 process the first time and afterwards maps cached machine code, with neither numba nor LLVM in
-the process. What both halves need (layouts, constants) lives in a third, plain module:
+the process. A wheel brings the code of a consumer's modules along: see `prebuilt`.
+What both halves need (layouts, constants) lives in a third, plain module:
 
     # layout.py
     class Queue(Layout):

@@ -1,7 +1,7 @@
 """The child process that turns one compiled module into an object file.
 
 numba only translates here. LLVM then optimises the module as a whole, once. The request comes on
-standard input, and the build leaves on standard output.
+standard input, and a line for each CPU's build leaves on standard output.
 """
 
 # ruff: noqa: E402
@@ -24,9 +24,9 @@ from numba import types
 from numba.core import codegen
 
 from tiled.jit import compiled
-from tiled.jit.cache import GENERIC_CPU, Build, digest_of
+from tiled.jit.artifact import Build, digest_of
 from tiled.jit.lowering import View
-from tiled.jit.machine import ARCH, ASSEMBLY
+from tiled.jit.machine import ARCH, ASSEMBLY, GENERIC_CPU
 
 
 def _skip_machine_code() -> None:
@@ -143,23 +143,29 @@ def main() -> None:
     if not exports:
         raise TypeError(f"{request['module']} exports nothing")
 
-    arch = request["assembly"] or ARCH
-    target = _target(arch, request["cpu"])
     # numba lets LLVM assume that no sum or product overflows. Hashes, checksums and the checks on
     # what a consumer wrote all count on wrapping.
     text = re.sub(r"= (add|sub|mul) nsw ", r"= \1 ", str(whole))
+    with open(output, "w") as file:
+        for cpu in request["cpus"]:
+            build = Build(sources, exports, _emit(text, cpu, request["assembly"]))
+            print(build.to_bytes().hex(), file=file)
+
+
+def _emit(text: str, cpu: str, assembly_for: str) -> bytes:
+    """An object file, or assembly if `assembly_for` names an architecture."""
+    arch = assembly_for or ARCH
+    target = _target(arch, cpu)
     whole = binding.parse_assembly(text if arch == ARCH else _retarget(text, arch))
     whole.triple, whole.data_layout = target.triple, str(target.target_data)
     _optimise(whole, target)
     if arch != ARCH:  # llvmlite can parse only this CPU's inline assembly, so print it as a call
         whole = binding.parse_assembly(_as_calls(str(whole), arch))
-    code = (
-        target.emit_assembly(whole).encode() if request["assembly"] else target.emit_object(whole)
+        return _as_instructions(target.emit_assembly(whole), arch).encode()
+    code: bytes = (
+        target.emit_assembly(whole).encode() if assembly_for else target.emit_object(whole)
     )
-    if arch != ARCH:
-        code = _as_instructions(code.decode(), arch).encode()
-    with open(output, "wb") as file:
-        file.write(Build(sources, exports, code).to_bytes())
+    return code
 
 
 def _as_calls(text: str, arch: str) -> str:

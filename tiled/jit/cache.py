@@ -1,4 +1,4 @@
-"""Finds machine code in the cache, or has it built."""
+"""Finds machine code in the install or in the cache, or has it built."""
 
 import fcntl
 import hashlib
@@ -8,57 +8,20 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Final, NamedTuple
 
 from tiled.children import command_for
 from tiled.errors import ResourceError
+from tiled.jit import prebuilt
+from tiled.jit.artifact import Build, digest_of
 from tiled.jit.folder import cache_folder
 from tiled.jit.lazy import once
 from tiled.jit.loader import Library
-from tiled.jit.machine import ARCH, ARCHES
+from tiled.jit.machine import ARCH, ARCHES, GENERIC_CPU, cpu_features
 
 log = logging.getLogger("tiled")
-
-GENERIC_CPU: Final = "generic"
-
-
-def digest_of(file: str) -> str:
-    try:
-        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
-    except OSError:
-        return ""
-
-
-class Build(NamedTuple):
-    sources: dict[str, str]  # the digest of every file of ours that the compiler imported
-    exports: dict[str, int]  # how many arguments each takes
-    code: bytes
-
-    def to_bytes(self) -> bytes:
-        body = json.dumps([self.sources, self.exports]).encode() + b"\n" + self.code
-        return hashlib.sha256(body).digest() + body
-
-    @classmethod
-    def from_bytes(cls, content: bytes) -> "Build":
-        header, _, code = content[32:].partition(b"\n")
-        sources, exports = json.loads(header)
-        return cls(sources, exports, code)
-
-    @classmethod
-    def read(cls, path: Path) -> "Build | None":
-        """The build in `path`, unless it is missing, damaged or older than its source."""
-        try:
-            content = path.read_bytes()
-        except OSError:
-            return None
-        if hashlib.sha256(content[32:]).digest() != content[:32]:
-            return None
-        build = cls.from_bytes(content)
-        is_fresh = all(digest_of(file) == digest for file, digest in build.sources.items())
-        return build if is_fresh else None
 
 
 @once
@@ -71,7 +34,11 @@ def _compilers() -> list[str]:
     for name in "numba", "llvmlite":
         spec = importlib.util.find_spec(name)
         if not spec or not spec.origin:
-            raise ResourceError(f"tiled needs {name}, which is not installed. Install tiled again.")
+            raise ResourceError(
+                f"tiled has to compile, and {name} is not installed. A consumer needs no compiler "
+                "if tiled was installed by pip without -e, and TILED_CPU is not set. A daemon "
+                "does: install tiled again, without --no-deps."
+            )
         versions.append(digest_of(str(Path(spec.origin).with_name("_version.py"))))
     return versions
 
@@ -81,14 +48,13 @@ def _cpu() -> tuple[str, str]:
     """The LLVM name of the CPU to compile for (empty for this one), and its key in the cache."""
     if named := os.environ.get("TILED_CPU"):
         return named, named
-    try:
-        with open("/proc/cpuinfo") as lines:
-            return "", next(line for line in lines if line.startswith(("flags", "Features")))
-    except (OSError, StopIteration):
-        return GENERIC_CPU, GENERIC_CPU
+    return ("", features) if (features := cpu_features()) else (GENERIC_CPU, GENERIC_CPU)
 
 
-def _compile(module: str, options: dict[str, str], arch: str) -> bytes:
+def compile_for(
+    cpus: Sequence[str], module: str, options: dict[str, str], arch: str
+) -> list[Build]:
+    """One build for each of those LLVM CPUs, from one translation."""
     import subprocess  # slow to import, and a warm start does not need it
 
     began = time.monotonic()
@@ -96,7 +62,7 @@ def _compile(module: str, options: dict[str, str], arch: str) -> bytes:
         "module": module,
         "options": options,
         "assembly": arch,
-        "cpu": _cpu()[0],
+        "cpus": cpus,
         "path": [str(Path(__file__).parents[2]), *sys.path],
     }
     environment = {name: value for name, value in os.environ.items() if "NUMBA_" not in name}
@@ -110,7 +76,7 @@ def _compile(module: str, options: dict[str, str], arch: str) -> bytes:
         said = done.stderr[-6000:].decode(errors="replace")
         raise ResourceError(f"cannot compile {module}:\n{said}")
     log.info("compiled %s in %.1f s", module, time.monotonic() - began)
-    return done.stdout
+    return [Build.from_bytes(bytes.fromhex(line)) for line in done.stdout.decode().split()]
 
 
 @contextmanager
@@ -141,6 +107,8 @@ def _store(path: Path, content: bytes) -> None:
 def _build(module: str, options: dict[str, str], arch: str = "") -> Build:
     if ARCH not in ARCHES:
         raise ResourceError(f"tiled runs on {' and '.join(ARCHES)}, and this machine is {ARCH}.")
+    if not (options or arch or os.environ.get("TILED_CPU")) and (build := prebuilt.find(module)):
+        return build
     key = json.dumps([__file__, options, arch, ARCH, _cpu()[1], _compilers()], sort_keys=True)
     name = f"{module}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.bin"
     while True:
@@ -157,13 +125,13 @@ def _build(module: str, options: dict[str, str], arch: str = "") -> Build:
             log.warning(
                 "compiling %s for this CPU; later starts use the cache in %s", module, path.parent
             )
-            content = _compile(module, options, arch)
-            _store(cache_folder() / name, content)
-            return Build.from_bytes(content)
+            (build,) = compile_for([_cpu()[0]], module, options, arch)
+            _store(cache_folder() / name, build.to_bytes())
+            return build
 
 
 def warm(module: str, **options: str) -> None:
-    """Make sure that the cache holds `module`, without loading it."""
+    """Make sure that `load` will not have to compile `module`."""
     _build(module, options)
 
 

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Final
 
+from tiled import libc
 from tiled.errors import ResourceError
 from tiled.jit.linker import link
 
@@ -45,7 +46,7 @@ def _load(elf: bytes) -> dict[str, int]:
         (0, image.data_start, mmap.PROT_READ | mmap.PROT_EXEC),
         (image.data_start, len(image.content), mmap.PROT_READ | mmap.PROT_WRITE),
     ]
-    with open(os.memfd_create("tiled-code"), "wb") as file:
+    with open(libc.memfd_create("tiled-code"), "wb") as file:
         file.write(image.content)
         file.flush()
         for start, end, protection in parts:

@@ -1,10 +1,11 @@
-"""What differs between CPUs: system-call numbers and inline assembly."""
+"""What differs between CPUs: features, system-call numbers and inline assembly."""
 
 import os
 from typing import Final, NamedTuple
 
 ARCH: Final = os.uname().machine
 ARCHES: Final = ("x86_64", "aarch64")
+GENERIC_CPU: Final = "generic"
 
 
 class Assembly(NamedTuple):
@@ -52,3 +53,12 @@ _NUMBERS: Final = {  # in the order of ARCHES
 
 def syscall_number(name: str) -> int:
     return _NUMBERS[name][ARCHES.index(ARCH)]
+
+
+def cpu_features() -> str:
+    """The kernel's line that lists this CPU's, or nothing if /proc hides it."""
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    except OSError:
+        return ""

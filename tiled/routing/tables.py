@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import Final
 
+from tiled import libc
 from tiled.host.netlink import HEADER
 from tiled.jit import load
 from tiled.jit.layout import address_of
@@ -38,9 +39,9 @@ class Tables:
     def __init__(self, route_bytes: int | None = None) -> None:
         """`route_bytes` lowers the room for each family's routes."""
         self.code = load(MODULE)
-        self.fd = os.memfd_create("tiled-routes", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.fd = libc.memfd_create("tiled-routes", libc.MFD_CLOEXEC | libc.MFD_ALLOW_SEALING)
         os.ftruncate(self.fd, FILE_BYTES)
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(self.fd, libc.F_ADD_SEALS, libc.F_SEAL_SHRINK | libc.F_SEAL_GROW)
         self._memory = mmap.mmap(self.fd, FILE_BYTES)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         self.header = Header.at(self.address)

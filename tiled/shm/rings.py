@@ -6,6 +6,7 @@ import os
 from array import array
 from collections.abc import Sequence
 
+from tiled import libc
 from tiled.abi import layout
 from tiled.abi.layout import CHUNK_SHIFT, PAGE, ConsumerControl, Ring, Slot, TileControl
 from tiled.jit.layout import CACHE_LINE, offset_of, round_up
@@ -75,11 +76,11 @@ def control_size(tiles: int, send_ring_size: int) -> int:
 
 def make_control_block(size: int) -> int:
     """A memfd that nobody can shrink: a truncated mapping would kill the tile that reads it."""
-    fd = os.memfd_create("tiled-desk", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = libc.memfd_create("tiled-desk", libc.MFD_CLOEXEC | libc.MFD_ALLOW_SEALING)
     try:
         os.ftruncate(fd, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SEAL)
+        fcntl.fcntl(fd, libc.F_ADD_SEALS, libc.F_SEAL_SHRINK | libc.F_SEAL_GROW)
+        fcntl.fcntl(fd, libc.F_ADD_SEALS, libc.F_SEAL_SEAL)
         memory = Mapping(size, fd)
         write_header(memory.address, layout.DESK, size)
         memory.close()

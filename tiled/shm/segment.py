@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 
 import posix_ipc
 
+from tiled import libc
 from tiled.abi.layout import KINDS, PAGE, Header
 from tiled.errors import InUse, ResourceError, VersionMismatch
 from tiled.jit.layout import round_up
@@ -54,7 +55,7 @@ class ShmSegment:
 
     def __post_init__(self) -> None:
         with suppress(BlockingIOError):  # a reader's lock. Some segments have no readers.
-            _lock(self.descriptor, fcntl.F_OFD_SETLK, fcntl.F_WRLCK)
+            _lock(self.descriptor, libc.F_OFD_SETLK, fcntl.F_WRLCK)
 
     @property
     def address(self) -> int:
@@ -213,7 +214,7 @@ class Store:
     @staticmethod
     def _is_live(path: Path, owner: int | None) -> bool:
         with suppress(OSError), FileIO(os.open(path, os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
-            is_locked = _lock(file, fcntl.F_OFD_GETLK, fcntl.F_RDLCK) != fcntl.F_UNLCK
+            is_locked = _lock(file, libc.F_OFD_GETLK, fcntl.F_RDLCK) != fcntl.F_UNLCK
             return is_locked and owner in (None, os.fstat(file.fileno()).st_uid)
         return False
 
@@ -236,7 +237,7 @@ class Store:
 
     def unlock(self) -> None:
         for segment in self.opened():
-            _lock(segment.descriptor, fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
+            _lock(segment.descriptor, libc.F_OFD_SETLK, fcntl.F_UNLCK)
 
     def adopt(self) -> list[ShmSegment]:
         """What an earlier daemon of this user left. Whatever cannot be used is removed."""

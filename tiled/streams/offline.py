@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, Final
 
+from tiled import libc
 from tiled.abi import layout
 from tiled.abi.layout import ConsumerControl, ConsumerStatus, Ring, TileControl, TileStatus
 from tiled.abi.protocol import Attach, Attached
@@ -102,7 +103,7 @@ class CaptureChannel(Channel):
 
 
 def _segment(stack: ExitStack, kind: int, size: int) -> tuple[int, Mapping]:
-    fd = os.memfd_create("tiled-capture")
+    fd = libc.memfd_create("tiled-capture")
     stack.callback(os.close, fd)
     os.ftruncate(fd, size)
     memory = Mapping(size, fd)

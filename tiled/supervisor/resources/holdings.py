@@ -7,6 +7,7 @@ from functools import partial
 from io import FileIO
 from pathlib import Path
 
+from tiled import libc
 from tiled.abi import layout
 from tiled.abi.counters import GroupCount
 from tiled.abi.layout import ConsumerStatus, Ring
@@ -73,7 +74,7 @@ class Holdings:
                 for own in self.tiles.values():
                     own.counters.groups[index] = GroupCount()
         if channel.config.send_rate and channel.id not in self.pacers:
-            pacer = self.pacers[channel.id] = Descriptor(FileIO(os.memfd_create("tiled-pacer")))
+            pacer = self.pacers[channel.id] = Descriptor(FileIO(libc.memfd_create("tiled-pacer")))
             undo.callback(lambda: self.pacers.pop(channel.id).close())
             os.ftruncate(pacer.fileno(), layout.PAGE)
 

@@ -12,6 +12,7 @@ from typing import Final, TypeVar
 
 from msgspec.structs import replace
 
+from tiled import libc
 from tiled.abi import layout
 from tiled.abi.counters import Counters
 from tiled.jit.layout import offset_of
@@ -68,7 +69,7 @@ def _outlive(pid: int) -> None:
 
     The wait is bounded, since the id may be another process's by now.
     """
-    with suppress(OSError), open(os.pidfd_open(pid), "rb", buffering=0) as process:
+    with suppress(OSError), open(libc.pidfd_open(pid), "rb", buffering=0) as process:
         waiter = select.poll()
         waiter.register(process, select.POLLIN)
         waiter.poll(2000)

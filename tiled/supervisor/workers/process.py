@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Final
 
+from tiled import libc
 from tiled.abi import protocol
 from tiled.abi.protocol import Message, Refused
 from tiled.children import command_for
@@ -53,7 +54,7 @@ class WorkerProcess:
         self._has_ended = False
         self._queue: asyncio.Queue[tuple[Message, list[AnyDescriptor]]] = asyncio.Queue()
         self._waiting: deque[asyncio.Future[Any]] = deque()
-        self.ended = asyncio.create_task(self._live(os.pidfd_open(self.pid)))
+        self.ended = asyncio.create_task(self._live(libc.pidfd_open(self.pid)))
         self.hello = self._expect()
 
     def _expect(self) -> "asyncio.Future[Any]":
