@@ -28,6 +28,7 @@ NAMES = (
     "streams",
     "exec",
 )
+PARTS = ("install",)  # of `daemon`, and can be asked for alone
 MODULES = {"socket": "sockets"}
 
 
@@ -63,14 +64,14 @@ def run_here(name: str, quick: bool) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/bench", description="tiled beside its peers.")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES + PARTS)}")
     parser.add_argument("--quick", action="store_true", help="fewer rounds and cases")
     parser.add_argument("--json", action="store_true", help="print a list of results")
     parser.add_argument("--chart", metavar="FILE", help="also draw the results, as SVG")
     parser.add_argument("--release", action="store_true", help="run the last release's too")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.names) - set(NAMES):
+    if unknown := set(options.names) - {*NAMES, *PARTS}:
         parser.error(f"there is no benchmark {min(unknown)!r}. There are: {', '.join(NAMES)}.")
     if options.here:
         run_here(options.names[0], options.quick)

@@ -1,7 +1,6 @@
 """The daemon as a whole, against its stated limits: starting, idling, memory, scrapes, overload."""
 
 import os
-import re
 import resource
 import signal
 import socket
@@ -12,10 +11,10 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
 
-from benchmarks import fairness, scaling
+from benchmarks import fairness, install, scaling
 from benchmarks.harness import compare, cpu_seconds, interleave, two_cpus
+from benchmarks.install import own_megabytes
 from benchmarks.peers import numbers_from, pin, udp_peer
 from tests.support.daemon import PORT, prepared, running
 from tests.support.netns import Namespace
@@ -74,15 +73,6 @@ def starting(provider, rounds):
         yield within(
             f"answers again after a worker is killed, {provider}, at worst", [max(seconds)], 1, "s"
         )
-
-
-def own_megabytes(pid):
-    """Resident, without the named shared memory: pools, rings, counters and status blocks."""
-    total = 0
-    for region in re.split(r"\n(?=[0-9a-f]+-)", Path(f"/proc/{pid}/smaps").read_text()):
-        if "/dev/shm/tiled-" not in region.partition("\n")[0]:
-            total += int(re.search(r"^Rss: +(\d+)", region, re.MULTILINE)[1])
-    return total * 1024 / 1e6
 
 
 def idling(provider, seconds):
@@ -196,6 +186,7 @@ def run(quick):
     rounds = 3 if quick else 7
     for provider in ["xdp", "socket"] if quick else PROVIDERS:
         yield from starting(provider, rounds)
+    yield from install.run(quick)
     for provider in ["xdp"] if quick else PROVIDERS:
         yield from idling(provider, 2 if quick else 5)
     with Namespace() as host:

@@ -79,7 +79,7 @@ def test_other_ways_to_save_it_give_the_same_config(read, saved):
         ("[9000]", '[9000]\nsend_rate = "fast"', "is not a rate"),
         ("[9000]", '[9000]\nsend_rate = "200 MBps"', "may mean bytes"),
         ('"xdp"', '"dpdk"', "provider: 'dpdk' is not one of auto, mlx5, xdp, socket"),
-        ("[3]", "[3]\ntiles = 2", "cpus: there are 1 for 2 tiles"),
+        ("[3]", "[3]\ntiles = 2", "cpus: it has 1 CPU for 2 tiles"),
         ('"quotés"', '"a\\nb"', "is not printable"),
         ("[9000]", "[9000", "not valid TOML"),
         ("[9000]", "[" * 5000, "not valid TOML"),

@@ -12,6 +12,7 @@ from tiled.client.channel import Channel, attach, port_of
 from tiled.client.port import STALLED_SECONDS
 from tiled.client.socket_methods import Buffer, Place
 from tiled.errors import ResourceError, TiledError
+from tiled.words import counted
 
 __all__ = ["create_datagram_endpoint"]
 
@@ -206,10 +207,11 @@ class _Transport(asyncio.DatagramTransport):
         before, self._drops = self._drops, self._connection.send_drops
         for reason, count in (self._drops - before).items():
             code = _ERRNO_OF_DROP.get(reason, errno.EIO)
+            datagrams = counted(count, "datagram")
             if reason in ICMP_ERRORS:  # of the class that a socket's would have
-                error = OSError(code, f"ICMP reports {count} datagrams as lost: {reason}.")
+                error = OSError(code, f"ICMP reports {datagrams} as lost: {reason}.")
             else:
-                message = f"{count} datagrams were not sent: {reason}. `tiled route` may say why."
+                message = f"{datagrams} could not be sent: {reason}. `tiled route` may say why."
                 error = ResourceError(code, message)
             self._call_protocol("error_received", error)
 

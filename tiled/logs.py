@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final
 
+from tiled.words import counted
+
 BURST: Final = 20  # messages of one wording in each window
 WINDOW_SECONDS: Final = 10.0
 MAX_WORDINGS: Final = 1024
@@ -64,7 +66,7 @@ class LineHandler(logging.Handler):
                 break
             del self._windows[key]
             if window.count > BURST and window.last.levelno != logging.DEBUG:
-                summary = f"left out {window.count - BURST} repeats, the last of them: "
+                summary = f"left out {counted(window.count - BURST, 'repeat')}, the last of them: "
                 self._write(window.last, summary + window.last.getMessage(), [])
 
     @staticmethod
@@ -93,7 +95,8 @@ class _StandardError:
 
     def write(self, text: str) -> None:
         """Up to PIPE_BUF bytes go in one piece, since processes share the stream."""
-        note = f"the log had no room for {self._dropped} messages\n" if self._dropped else ""
+        dropped = counted(self._dropped, "message")
+        note = f"the log had no room for {dropped}\n" if self._dropped else ""
         data = (note + text).encode(errors="backslashreplace")
         with suppress(OSError):
             while data and self._room.poll(0):

@@ -210,3 +210,18 @@ def test_a_consumer_loads_none_of_the_daemons_libraries(host):
             check=True,
         )
     assert not {"pyroute2", "pyverbs", "prometheus_client", "numba"} & set(done.stdout.split())
+
+
+def test_status_shows_the_share_of_each_tiles_packets_on_the_kernel_path(host):
+    def shares():
+        lines = daemon.command("status").stdout.splitlines()
+        return next(line for line in lines if line.startswith("any/0")).split()[-3:]
+
+    with running(host) as daemon, daemon.attach() as channel, daemon.bind() as neighbour:
+        assert shares() == ["-", "/", "-"]
+        send_numbers(daemon, host, range(1))
+        assert shares() == ["100%", "/", "-"]
+        for more, expected in (3, "25%"), (300, "<1%"):
+            neighbour.send_batch([b"x"] * more, ("127.0.0.1", PORT))  # by the local path
+            assert len(channel.recv_batch(minimum=more + (more == 3), timeout=20)) >= more
+            assert shares() == [expected, "/", "0%"]

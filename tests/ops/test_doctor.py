@@ -1,11 +1,13 @@
 import json
 import os
 import re
+import socket
 import subprocess
+import sys
 
 import pytest
 
-from tests.support.daemon import TILED, prepared
+from tests.support.daemon import PORT, TILED, prepared, running
 from tests.support.needs import need_tool
 from tests.support.rig import veth_rig
 from tiled.cli.checks import host as host_checks
@@ -173,3 +175,78 @@ def test_low_limits_on_socket_buffers_are_named(write, tmp_path, monkeypatch):
 def test_lists_of_cpus_are_read_and_written_as_the_kernel_does():
     assert cpus_in("0-2,5,7-8") == {0, 1, 2, 5, 7, 8}
     assert listed({0, 1, 2, 5, 7, 8}) == "0-2,5,7-8"
+
+
+@pytest.mark.parametrize("check", ["ports", "metrics", "users", "run directory", "Python"])
+def test_what_stops_a_start_is_a_problem(host, tmp_path, check):
+    with (
+        prepared(host, allow=["no-such-user"] if check == "users" else ["root"]) as daemon,
+        host.socket() as udp,
+        host.socket(kind=socket.SOCK_STREAM) as tcp,
+    ):
+        if check == "ports":
+            udp.bind(("", PORT))
+        elif check == "metrics":
+            tcp.bind(("127.0.0.1", 9750))
+            tcp.listen()
+            daemon.config["metrics"]["listen"] = "127.0.0.1:9750"
+            daemon.write_config()
+        elif check == "run directory":
+            daemon.environment["TILED_RUN_DIR"] = str(daemon.file / "run")
+        elif check == "Python":
+            (tmp_path / "numba.py").write_text("raise ImportError('Numba needs another NumPy')")
+            daemon.environment |= {"PYTHONPATH": str(tmp_path), "TILED_CPU": "generic"}
+        status, findings = doctor(daemon)
+        started = daemon.command("run", "-c", daemon.file, check=False, timeout=240)
+    problems = [name for name, each in findings.items() if each["level"] == "problem"]
+    assert (status, problems, bool(started.returncode)) == (1, [check], True)
+
+
+def test_the_ports_of_the_configs_own_daemon_are_no_problem(host):
+    with running(host) as daemon:
+        assert doctor(daemon)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("call", "check"),
+    [("pidfd_open", "system calls"), ("memfd_create", "system calls"), ("seccomp", "sandbox")],
+)
+def test_a_call_that_a_policy_forbids_is_a_problem_that_no_package_cures(host, call, check):
+    forbidding = f"""if True:
+        import errno, os, sys, pyseccomp as seccomp
+        rules = seccomp.SyscallFilter(seccomp.ALLOW)
+        rules.add_rule(seccomp.ERRNO(errno.EPERM), {call!r})
+        if {call!r} == "seccomp":  # which libseccomp would then do by prctl(PR_SET_SECCOMP)
+            rules.add_rule(seccomp.ERRNO(errno.EPERM), "prctl", seccomp.Arg(0, seccomp.EQ, 22))
+        rules.load()
+        os.execv(sys.argv[1], sys.argv[1:])
+    """
+    with prepared(host) as daemon:
+        status, findings = doctor(daemon, sys.executable, "-c", forbidding)
+    assert (status, findings[check]["level"], findings[check]["cure"]) == (1, "problem", None)
+
+
+def test_no_private_folder_for_compiled_code_is_a_problem(host, tmp_path):
+    tmp_path.chmod(0o777)
+    with prepared(host) as daemon:
+        for name in "TILED_CACHE_DIR", "CACHE_DIRECTORY", "XDG_CACHE_HOME", "TMPDIR":
+            daemon.environment[name] = str(tmp_path)
+        assert doctor(daemon)[1]["compile cache"]["level"] == "problem"
+
+
+def test_only_modules_that_are_not_loaded_are_prescribed(write):
+    def cures():
+        return [each.cure for each in host_checks.modules(Config()) if "Mellanox" in each.text]
+
+    write({f"{CARD}/vendor": "0x15b3", f"{CARD}/class": "0x020000"})
+    write({"sys/module/mlx5_core/refcnt": 0})
+    assert cures() == ["sudo modprobe --all mlx5_ib"]
+    write({"sys/module/mlx5_ib/refcnt": 0})
+    assert cures() == [None]
+
+
+def test_a_read_only_dev_shm_is_not_mounted_over(host):
+    script = 'mount -t tmpfs -o ro shm /dev/shm && exec "$@"'
+    with prepared(host) as daemon:
+        _, findings = doctor(daemon, need_tool("unshare"), "--mount", "sh", "-c", script, "sh")
+    assert findings["shared memory"]["cure"] == "sudo mount -o remount,rw /dev/shm"

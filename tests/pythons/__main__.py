@@ -15,6 +15,7 @@ from tests.pythons.interpreters import FREE_THREADED, ROOT, Failed, find, names,
 PROGRAMS = Path(__file__).with_name("programs")
 SOURCES = ("wheel", "git")
 QUICK = {"debian": ["git"], "conda-3.14": ["wheel"]}  # the oldest; the newest, from conda-forge
+STRICT = "-Werror::DeprecationWarning"
 CONFIG = "[metrics]\nlisten = false\n"
 
 
@@ -72,7 +73,7 @@ class Trial:
 
     def consume(self, environment, name):
         program = shutil.copy(PROGRAMS / name, self.folder)
-        done = run(environment / "bin/python", "-Werror", program, **self.options("unused-cache"))
+        done = run(environment / "bin/python", STRICT, program, **self.options("unused-cache"))
         if done.stderr or (self.folder / "unused-cache").exists():
             raise Failed(f"{name} compiled tiled's code, or complained:\n{done.stderr}")
 

@@ -226,7 +226,7 @@ def test_rules_beyond_the_maps_stay_with_the_kernel():
         too_many = Rule(packed("232.1.1.1"), 1, capacity + 3, link.mac, source=packed("192.0.2.2"))
         with opened(rig.host, link) as (card, [tile]), rig.peer.socket() as peer:
             card.steer(Steering((too_many, *unicast_rules(link))))
-            assert "3 pairs of address and port on eth0 do not fit" in card.advice[0].text
+            assert "3 pairs of address and port on eth0 will not fit" in card.advice[0].text
             peer.sendto(b"served", (HOST[socket.AF_INET], PORT))
             assert tile.collect(1)[0].endswith(b"served")
 

@@ -5,12 +5,13 @@ import io
 import os
 import signal
 import sys
-from typing import Final
-
-from cyclopts import App, CycloptsError
+from typing import TYPE_CHECKING, Final
 
 from tiled import __version__
 from tiled.errors import BadAddress, ConfigError, TiledError
+
+if TYPE_CHECKING:
+    from cyclopts import App
 
 COMMANDS: Final = (
     "run",
@@ -35,8 +36,10 @@ COMMANDS: Final = (
 DONE, FAILED, BAD_USAGE = 0, 1, 2
 
 
-def _app(wanted: str) -> App:
+def _app(wanted: str) -> "App":
     """Only the command that is asked for is imported."""
+    from cyclopts import App
+
     app = App(
         "tiled", help="UDP packets from a network card into your program.", version=__version__
     )
@@ -47,6 +50,8 @@ def _app(wanted: str) -> App:
 
 
 def _run(arguments: list[str]) -> int:
+    from cyclopts import CycloptsError  # an install for consumers alone lacks it
+
     try:
         app = _app(arguments[0] if arguments else "")
         command, bound, _ = app.parse_args(arguments, exit_on_error=False)
@@ -68,4 +73,10 @@ def _run(arguments: list[str]) -> int:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may be outside the locale's characters
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(_run(sys.argv[1:]))
+    try:
+        sys.exit(_run(sys.argv[1:]))
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"tiled: this command needs the Python module {error.name}, which is not installed. "
+            "Install tiled again, without --no-deps."
+        )

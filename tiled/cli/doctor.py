@@ -13,6 +13,7 @@ from tiled.cli.options import ConfigFile, Json, print_json
 from tiled.config import load
 from tiled.logs import printable
 from tiled.supervisor.resources import run_dir
+from tiled.words import counted
 
 INDENT: Final = " " * 9
 COLOURS: Final = {"ok": 32, "advice": 33, "problem": 31}
@@ -42,5 +43,6 @@ def main(*, config: ConfigFile = None, json: Json = False) -> int:
     else:
         for finding in findings:
             _show(finding, max(shutil.get_terminal_size((100, 24)).columns, 40))
-        print(f"\nProblems: {levels.count('problem')}. Advice: {levels.count('advice')}.")
+        advice = counted(levels.count("advice"), "piece of advice", "pieces of advice")
+        print(f"\n{counted(levels.count('problem'), 'problem')}, {advice}.")
     return int("problem" in levels)

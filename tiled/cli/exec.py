@@ -104,7 +104,7 @@ def main(
         raise ConfigError("give a program to run, as in `tiled exec -- iperf3 -s`.")
     folder = _daemons_folder(run_dir)
     if not (path := shutil.which(command[0])):
-        print(f"tiled: {command[0]!r} is no program that this user can run.", file=sys.stderr)
+        print(f"tiled: {command[0]!r} was not found, or this user cannot run it.", file=sys.stderr)
         return CANNOT_RUN if "/" in command[0] and os.path.exists(command[0]) else NOT_FOUND
     if cause := _why_unreached(path):
         print(

@@ -14,6 +14,7 @@ from tiled.client.channel import Channel
 from tiled.errors import ConfigError
 from tiled.streams.capture_files import CaptureFiles
 from tiled.streams.recorder import Recorder
+from tiled.words import counted
 
 RECONNECT_SECONDS: Final = 30.0
 
@@ -48,4 +49,5 @@ def record(
         try:
             recorder.run(math.inf if seconds is None else time.monotonic() + seconds)
         finally:
-            print(f"{recorder.written} packets {verb}ed, {recorder.lost} lost", file=sys.stderr)
+            packets = counted(recorder.written, "packet")
+            print(f"{packets} {verb}ed, {recorder.lost} lost", file=sys.stderr)

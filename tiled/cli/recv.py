@@ -5,6 +5,7 @@ import sys
 
 import tiled
 from tiled.cli.options import Count, Flag, Format, RunDir, Seconds
+from tiled.words import counted
 
 
 def _joined(payloads: list[bytes], format: Format) -> bytes:
@@ -51,6 +52,7 @@ def main(
                 left -= len(batch)
         finally:
             if source.lost:
-                print(f"tiled: {source.lost} packets were lost", file=sys.stderr)
+                packets = counted(source.lost, "packet was", "packets were")
+                print(f"tiled: {packets} lost", file=sys.stderr)
     if count and left:
         raise tiled.Timeout(f"only {count - left} of {count} came, then none for {timeout:g} s.")

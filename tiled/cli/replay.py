@@ -12,6 +12,7 @@ import tiled
 from tiled.cli.options import RunDir
 from tiled.cli.send import finish, split_address
 from tiled.streams.replay import Replayer
+from tiled.words import counted
 
 
 def _speed(written: str) -> float:
@@ -55,5 +56,5 @@ def main(
                     replayer.play(capture)
         finally:
             skipped = f", {replayer.skipped} had no destination" * bool(replayer.skipped)
-            print(f"{replayer.sent} packets sent{skipped}", file=sys.stderr)
+            print(f"{counted(replayer.sent, 'packet')} sent{skipped}", file=sys.stderr)
         finish(sink, to[0] if to else "ADDRESS")

@@ -15,6 +15,7 @@ from tiled.providers.base import Advice
 
 Row = dict[str, Any]
 RATE_SECONDS = 0.2
+TILE_HEADINGS = "tile", "provider", "received", "rx/s", "sent", "tx/s", "kernel rx / tx"
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -33,12 +34,24 @@ def _rate(now: int, before: int, seconds: float) -> int:
     return max(0, round((now - before) / seconds))
 
 
+def _kernel_share(by_path: dict[str, int]) -> str:
+    """Only none and all are shown as 0% and 100%."""
+    kernel, total = by_path["kernel"], sum(by_path.values())
+    if not total:
+        return "-"
+    percent = round(100 * kernel / total)
+    if 0 < kernel < total and percent in (0, 100):
+        return ">99%" if percent else "<1%"
+    return f"{percent}%"
+
+
 def _tiles(status: Row, earlier: Row) -> Iterator[Sequence[object]]:
     seconds = status["uptime_seconds"] - earlier["uptime_seconds"]
     for tile, before in zip(status["tiles"], earlier["tiles"], strict=False):
         rates = [_rate(tile[key], before[key], seconds) for key in ("received", "sent")]
         name, served = f"{tile['interface']}/{tile['tile']}", f"{tile['provider']} ({tile['mode']})"
-        yield name, served, tile["received"], rates[0], tile["sent"], rates[1]
+        shares = " / ".join(_kernel_share(tile[key]) for key in ("rx_packets", "tx_packets"))
+        yield name, served, tile["received"], rates[0], tile["sent"], rates[1], shares
 
 
 def _drops(status: Row) -> Iterator[tuple[str, str, str, int]]:
@@ -120,7 +133,7 @@ def main(
         for tile in earlier["tiles"]
     ]
     for headings, rows in (
-        (("tile", "provider", "received", "rx/s", "sent", "tx/s"), list(_tiles(status, earlier))),
+        (TILE_HEADINGS, list(_tiles(status, earlier))),
         (("channel", "ports", "depth", "packets", "consumers"), list(map(_channel, channels))),
         (("group", "channel", "interface", "packets", "last"), groups),
         (("consumer", "channel", "state", "pid", "lag", "lost"), consumers),

@@ -13,6 +13,7 @@ from tiled.client.calls import Builtins
 from tiled.client.view import View
 from tiled.errors import ShortPacket, StaleBatch
 from tiled.jit.layout import offset_of
+from tiled.words import counted
 
 HARDWARE_TIME: Final = layout.HARDWARE_TIME
 KERNEL_PATH: Final = layout.KERNEL_PATH
@@ -46,7 +47,9 @@ def _first_items(out: NDArray[Any], dtype: np.dtype[Any], count: int) -> NDArray
         raise TypeError(f"out must be an array of {dtype}")
     flags = out.flags
     if not (out.ndim and len(out) >= count and flags.c_contiguous and flags.writeable):
-        raise ValueError(f"out must be writable and contiguous, with at least {count} items")
+        raise ValueError(
+            f"out must be writable and contiguous, with at least {counted(count, 'item')}"
+        )
     return out[:count]
 
 
@@ -58,7 +61,7 @@ def _check_offset(offset: int, short: Short) -> None:
 def _too_short(packets: bytes, index: int, end: int) -> ShortPacket:
     length = np.frombuffer(packets, PACKET)["length"][index]
     return ShortPacket(
-        f"packet {index} has {length} bytes, and this record ends at byte {end}. "
+        f"packet {index} has {counted(length, 'byte')}, and this record ends at byte {end}. "
         'Pass short="zero", and look at `lengths`.'
     )
 
@@ -107,7 +110,7 @@ class Batch:
         return Batch(some.tobytes(), self._view, self._calls, self._generation)
 
     def __repr__(self) -> str:
-        return f"<tiled.Batch of {len(self)} packets>"
+        return f"<tiled.Batch of {counted(len(self), 'packet')}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a batch cannot be copied or pickled. Keep its payloads() or records().")
@@ -123,7 +126,8 @@ class Batch:
 
     def _index(self, index: int) -> int:
         if not -len(self) <= (index := operator.index(index)) < len(self):
-            raise IndexError(f"the batch has {len(self)} packets, and none with index {index}")
+            packets = counted(len(self), "packet")
+            raise IndexError(f"the batch has {packets}, and none with index {index}")
         return index % len(self)
 
     def _packet(self, index: int) -> Packet:
@@ -224,10 +228,11 @@ class Batch:
             raise ValueError("out must be writable and contiguous")
         numbers = np.asarray(rows)
         if numbers.shape != (len(self),) or (len(self) and numbers.dtype.kind not in "iu"):
-            raise ValueError(f"rows must be {len(self)} whole numbers, one for each packet")
+            raise ValueError(f"rows must have a whole number for each packet: {len(self)} in all")
         numbers = numbers.copy()  # which nobody changes after the check
         if len(self) and numbers.max() >= len(out):
-            raise IndexError(f"out has {len(out)} rows, and none with index {numbers.max()}")
+            has = counted(len(out), "row")
+            raise IndexError(f"out has {has}, and none with index {numbers.max()}")
         size, packed = out.nbytes // max(len(out), 1), numbers.astype(np.int64).tobytes()
         first_short = self._calls.scatter(*self._place(), out, size, int(offset), packed)
         if first_short >= 0 and short == "raise":

@@ -25,6 +25,7 @@ from tiled.client.sending import (
 )
 from tiled.client.socket_methods import Buffer, Place, SocketMethods
 from tiled.errors import ConfigError
+from tiled.words import counted
 
 MAX_BATCH = 1 << 20
 STRANGERS_AT_ONCE = 1024  # that a connected channel skips before it looks at the time
@@ -290,7 +291,7 @@ class Channel(SocketMethods):
         if payloads is None:
             many = packets_of(calls, batch, 0)
         elif (many := payloads_of(calls, payloads, lengths)).count != len(batch):
-            raise ValueError(f"there are {many.count} payloads for a batch of {len(batch)}")
+            raise ValueError(f"got {counted(many.count, 'payload')} for a batch of {len(batch)}")
         headers = self._port.marked(calls.reply_headers(*batch._place()), tos, many.count)
         return self._send_all(many, headers, timeout)
 

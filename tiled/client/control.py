@@ -109,5 +109,5 @@ def report(run_dir: RunDir, request: Message, patience: float = ANSWER_SECONDS) 
         reply, fds = ask(link, request, patience=patience)
     protocol.close_all(fds)
     if not isinstance(reply, Report):
-        raise ProtocolError(f"the daemon answered with {type(reply).__name__}")
+        raise ProtocolError(f"the daemon gave an unexpected answer: {type(reply).__name__}")
     return reply.body

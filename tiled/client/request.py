@@ -28,7 +28,7 @@ def _exchange(
             yield select.POLLOUT
         reply, fds = yield from control.receiving(link)
         if not isinstance(reply, Attached) or len(fds) < 2:
-            raise ProtocolError(f"the daemon answered with {type(reply).__name__}")
+            raise ProtocolError(f"the daemon gave an unexpected answer: {type(reply).__name__}")
         return View(link, reply, fds)
     except BaseException as error:
         link.close()

@@ -14,6 +14,7 @@ from tiled.client.address import Headers
 from tiled.client.batch import ADDRESS_RECORD, Batch, place_of
 from tiled.client.calls import Builtins
 from tiled.errors import BadAddress, PayloadTooLarge
+from tiled.words import counted
 
 _HEADER: Final = np.dtype(
     [("ip", "16u1"), ("source", "16u1"), ("port", "u2"), ("source_port", "u2"), ("scope", "u4")]
@@ -47,7 +48,7 @@ def _rows(calls: Builtins, array: np.ndarray[Any, Any], lengths: Any) -> Payload
     if lengths is not None and count:
         sizes = np.asarray(lengths)
         if sizes.shape != (count,) or sizes.dtype.kind not in "iu":
-            raise ValueError(f"lengths must be {count} whole numbers, one for each row")
+            raise ValueError(f"lengths must have a whole number for each row: {count} in all")
         sizes = sizes.astype(np.int64)  # a copy, which nobody changes after the check
         longest, packed = int(sizes.max()), sizes.tobytes()
         if sizes.min() < 0 or longest > width:
@@ -77,7 +78,7 @@ def heads_of(heads: Any, count: int) -> tuple[Heads, object]:
     if rows is None or rows.dtype.hasobject:
         raise TypeError("headers must be an array with an item or a row for each payload, or bytes")
     if len(rows) != count:
-        raise ValueError(f"there are {len(rows)} headers for {count} payloads")
+        raise ValueError(f"got {counted(len(rows), 'header')} for {counted(count, 'payload')}")
     width = rows.nbytes // max(count, 1)
     return (rows.ctypes.data, width, width), rows
 
@@ -152,6 +153,7 @@ def headers_of(headers: Headers, address: Any, source: Any, count: int) -> bytes
         return headers.get(address, source)
     if len(each) != count:
         raise BadAddress(
-            f"there are {len(each)} addresses for {count} payloads. Give one, or one each."
+            f"got {counted(len(each), 'address', 'addresses')} for {counted(count, 'payload')}. "
+            "Give one, or one each."
         )
     return packed

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from tiled.config import schema
 from tiled.config.schema import ChannelConfig, Config, InterfaceConfig, PayloadField
 from tiled.config.values import Invalid
+from tiled.words import counted
 
 EVERY_ADDRESS = ("0.0.0.0", "::")
 
@@ -14,7 +15,8 @@ EVERY_ADDRESS = ("0.0.0.0", "::")
 def check_interface(interface: InterfaceConfig) -> InterfaceConfig:
     if interface.cpus and len(interface.cpus) != interface.tiles:
         raise Invalid(
-            f"there are {len(interface.cpus)} for {interface.tiles} tiles. Give one for each tile.",
+            f"it has {counted(len(interface.cpus), 'CPU')} for {counted(interface.tiles, 'tile')}. "
+            "Give one for each tile.",
             "cpus",
         )
     return interface
@@ -93,7 +95,8 @@ def ports_counted(channel: ChannelConfig) -> int:
 def check_totals(channels: int, ports: int) -> None:
     if ports > schema.MAX_PORTS or channels > schema.MAX_CHANNELS:
         raise Invalid(
-            f"{channels} channels have {ports} ports, counted once for each group. "
+            f"{counted(channels, 'channel has', 'channels have')} {counted(ports, 'port')}, "
+            "counted once for each group. "
             f"The limits are {schema.MAX_CHANNELS} channels and {schema.MAX_PORTS} ports."
         )
 

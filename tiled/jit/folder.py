@@ -28,12 +28,14 @@ def _candidates() -> Iterator[Path]:
     yield Path(os.environ.get("TMPDIR") or "/tmp", f"tiled-cache-{os.geteuid()}").absolute()
 
 
-def _make_private(folder: Path) -> None:
+def _make_private(folder: Path, *, only_check: bool = False) -> None:
     """Check each folder from the root down, and make those that are missing."""
     # In a user namespace, root's files show another owner.
     trusted = {os.geteuid(), 0, os.stat("/").st_uid}
     for path in *reversed(folder.parents), folder:
         if not os.path.lexists(path):
+            if only_check:
+                return
             path.mkdir(mode=0o700, exist_ok=True)
         facts = path.lstat()
         if facts.st_uid not in trusted:
@@ -53,6 +55,18 @@ def _warn(folder: Path, cause: str) -> None:
         folder,
         cause,
     )
+
+
+def has_cache_folder() -> bool:
+    """Whether `cache_folder` would find or make one. This makes none."""
+    for candidate in _candidates():
+        with suppress(OSError, _NotPrivate):
+            for path in candidate, candidate.resolve():
+                _make_private(path, only_check=True)
+            nearest = next(each for each in (path, *path.parents) if each.exists())
+            if nearest.is_dir() and os.access(nearest, os.W_OK):
+                return True
+    return False
 
 
 def cache_folder() -> Path:

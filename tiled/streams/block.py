@@ -61,7 +61,8 @@ class Buffers:
         with self._changed:
             if not self._free and not self._changed.wait_for(lambda: self._free, patience):
                 raise ResourceError(
-                    f"all {self._count} buffers are in the window or kept, and none was released "
+                    f"every buffer ({self._count} in all) is in the window or kept, "
+                    "and none was released "
                     f"within {patience:g} s. Call block.release(), or give more with buffers=."
                 )
             return self._free.pop()

@@ -35,6 +35,7 @@ from tiled.supervisor.state.channels import names_an_interface
 from tiled.supervisor.state.model import State
 from tiled.supervisor.users import access_of, allowed_on
 from tiled.supervisor.workers.interface import KERNEL_ONLY, TICK_SECONDS, Interface
+from tiled.words import counted
 from tiled.worker.runner import warm_loop
 
 if TYPE_CHECKING:
@@ -208,7 +209,7 @@ class Supervisor:
             for provider, why in each.plan.passed_over.items():
                 log.info("%s: not using %s: %s", each.name, provider, why)
             each.log_once(each.plan.advice(self.config.daemon))
-            tiles = f"{len(each.tiles)} tile{'s' * (len(each.tiles) > 1)}"
+            tiles = counted(len(each.tiles), "tile")
             log.info("%s: using %s (%s), with %s", each.name, each.plan.provider, each.mode, tiles)
 
     async def _tick(self) -> None:
@@ -286,7 +287,8 @@ class Supervisor:
                 memory.abandon_start()
                 raise
             if removed := memory.started():
-                log.warning("removed %d segments of an earlier daemon that no longer fit", removed)
+                segments = counted(removed, "segment")
+                log.warning("removed %s of an earlier daemon that no longer fit", segments)
             stack.push_async_callback(self._wind_down, memory)
             self._is_started = True
             self._host_changed()
@@ -296,8 +298,8 @@ class Supervisor:
             self._log_choices()
             where = f"; metrics on http://{self._metrics}/metrics" if web else ""
             log.info(
-                "ready: %d channels, control socket in %s%s",
-                len(self.service.state.channels),
+                "ready: %s, control socket in %s%s",
+                counted(len(self.service.state.channels), "channel"),
                 self._directory.path,
                 where,
             )
@@ -324,6 +326,5 @@ class Supervisor:
         memory.keep_only(service.holdings.in_use())
         await self._manager.caught_up()
         kept = len(service.state.consumers)
-        log.info(
-            "stopped%s", f"; kept the rings of {kept} consumers (see `tiled clean`)" if kept else ""
-        )
+        note = f"; kept the rings of {counted(kept, 'consumer')} (see `tiled clean`)"
+        log.info("stopped%s", note if kept else "")

@@ -6,7 +6,18 @@ from pathlib import Path
 
 import tiled
 
-BUILT_FROM_HEADERS = ["errno", "fcntl", "mmap", "os", "resource", "select", "signal", "socket", "termios", "time"]
+BUILT_FROM_HEADERS = {
+    "errno",
+    "fcntl",
+    "mmap",
+    "os",
+    "resource",
+    "select",
+    "signal",
+    "socket",
+    "termios",
+    "time",
+}
 
 
 def names_in(source):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tiled.cli.checks import host, interfaces
+from tiled.cli.checks import claims, host, interfaces, runtime
 from tiled.cli.checks.finding import Finding
 from tiled.config import Config, InterfaceConfig
 from tiled.errors import ResourceError
@@ -69,8 +69,11 @@ def examine(config: Config | None, run_dir: Path) -> Iterator[Finding]:
 
     yield from host.capabilities(config, plan)
     yield from host.modules(config)
-    yield from host.sandbox(config)
-    yield from host.open_files(config)
+    yield from runtime.examine(config)
+    yield from claims.users(config)
+    yield from claims.run_directory(run_dir)
+    yield from claims.ports(config, run_dir)
+    yield from host.open_files(config, plan)
     yield from host.socket_buffers()
     if plan:
         yield from host.locked_memory(plan)

@@ -1,6 +1,5 @@
 """Checks of the host as a whole."""
 
-import ctypes.util
 import math
 import mmap
 import os
@@ -23,9 +22,11 @@ from tiled.shm import segment
 from tiled.shm.mapping import HUGE_PAGE, mib
 from tiled.supervisor.plan import Plan, pin_limit, pinned_size
 from tiled.supervisor.resources import privileges
+from tiled.supervisor.resources.limits import kept_back
+from tiled.words import counted
 
 HUGE_MOUNT: Final = "/dev/hugepages-tiled"  # under /dev, which the unit leaves writable
-SPARE_DESCRIPTORS: Final = 256
+OWN_DESCRIPTORS: Final = 24  # the event loop, the control socket, netlink, the lock
 MELLANOX, NETWORK_CLASS = "0x15b3", "0x02"
 UNIT_NOTE: Final = "The systemd unit sets this by itself."
 
@@ -71,11 +72,18 @@ def locked_memory(plan: Plan) -> Iterator[Finding]:
         )
 
 
+def _why_unwritable(folder: Path) -> tuple[str, str]:
+    if not folder.is_dir():
+        mount = f"sudo mount -t tmpfs -o mode=1777 shm {folder}"
+        return f"{folder} is missing", f"sudo mkdir -p {folder} && {mount}"
+    if os.statvfs(folder).f_flag & os.ST_RDONLY:
+        return f"{folder} is read-only", f"sudo mount -o remount,rw {folder}"
+    return f"this user cannot write {folder}", f"sudo chmod 1777 {folder}"
+
+
 def shared_memory(plan: Plan, reclaimable: int) -> Iterator[Finding]:
     if not os.access(segment.SHM, os.W_OK):
-        text = f"{segment.SHM} is missing or cannot be written"
-        cure = f"sudo mkdir -p {segment.SHM} && sudo mount -t tmpfs -o mode=1777 shm {segment.SHM}"
-        yield Finding("shared memory", "problem", text, cure)
+        yield Finding("shared memory", "problem", *_why_unwritable(segment.SHM))
         return
     total, free = segment.space()
     free += reclaimable
@@ -116,21 +124,26 @@ def huge_pages(config: Config, plan: Plan, in_use: Sequence[Path]) -> Iterator[F
     free += sum(path.stat().st_size for path in in_use if path.parent != segment.SHM) // HUGE_PAGE
     cures, lacks = [], []
     if free < needed:
-        lacks.append(f"{free} are free")
+        lacks.append(f"{counted(free, 'is', 'are')} free")
         cures.append(f"sudo sysctl vm.nr_hugepages={total - free + needed}")
-    if not segment.huge_page_folders():
+    is_mounted = os.path.ismount(HUGE_MOUNT)
+    if is_mounted and not config.daemon.user and not segment.huge_page_folders():
+        text = f"only a daemon of user {os.stat(HUGE_MOUNT).st_uid} can use {HUGE_MOUNT}"
+        yield Finding("huge pages", "advice", text)
+    elif not is_mounted and not segment.huge_page_folders():
         lacks.append("no hugetlbfs is mounted for this user")
         owner = shlex.quote(config.daemon.user or str(os.geteuid()))
         cures.append(f"sudo mkdir -p {HUGE_MOUNT}")
         cures.append(f"sudo mount -t hugetlbfs -o uid={owner},pagesize=2M none {HUGE_MOUNT}")
     if not cures:
-        yield Finding("huge pages", "ok", f"the pools take {needed} of {free} free pages")
+        yield Finding("huge pages", "ok", f"the pools take {needed} of the {free} that are free")
     elif _has_transparent_pages():
         yield Finding("huge pages", "ok", "the pools get transparent ones, as far as memory allows")
     elif not folder.is_dir():
         yield Finding("huge pages", "ok", "this kernel has none of 2 MiB, so pools use small pages")
     else:
-        text = f"the pools would be quicker on {needed} pages of 2 MiB, but {' and '.join(lacks)}"
+        pages = counted(needed, "page")
+        text = f"the pools would be quicker on {pages} of 2 MiB, but {' and '.join(lacks)}"
         yield Finding("huge pages", "advice", text, " && ".join(cures))
 
 
@@ -148,13 +161,16 @@ def socket_buffers(proc: Path = PROC) -> Iterator[Finding]:
         yield Finding("socket buffers", "ok", "their limits are high enough")
 
 
-def open_files(config: Config) -> Iterator[Finding]:
+def open_files(config: Config, plan: Plan | None) -> Iterator[Finding]:
     tiles = sum(each.tiles for each in config.interface) or 1
     sockets = sum(2 * tiles * len(each.ports) + len(each.subscriptions) for each in config.channel)
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     rings = tiles * sum(each.shards for each in config.channel)
-    needed = sockets + rings + SPARE_DESCRIPTORS
-    text = f"the channels take up to {sockets} sockets and {rings} rings, and the limit is {limit}"
+    needed = (
+        sockets + rings + 2 * tiles + OWN_DESCRIPTORS + kept_back(plan.interfaces if plan else ())
+    )
+    taken = f"{counted(sockets, 'socket')} and {counted(rings, 'ring')}"
+    text = f"the channels take up to {taken}, the daemon {needed} in all, and the limit is {limit}"
     if needed <= limit:
         yield Finding("open files", "ok", text)
     else:
@@ -162,13 +178,9 @@ def open_files(config: Config) -> Iterator[Finding]:
         yield Finding("open files", "problem", f"{text}. {UNIT_NOTE}", cure)
 
 
-def sandbox(config: Config) -> Iterator[Finding]:
-    if not config.daemon.sandbox:
-        yield Finding("sandbox", "advice", "it is off. Remove sandbox = false from [daemon].")
-    elif ctypes.util.find_library("seccomp"):
-        yield Finding("sandbox", "ok", "libseccomp is installed")
-    else:
-        yield Finding("sandbox", "problem", "libseccomp is missing", "sudo apt install libseccomp2")
+def _load_modules(*names: str) -> str | None:
+    absent = [name for name in names if not (sysfs.root() / "module" / name).exists()]
+    return f"sudo modprobe --all {' '.join(absent)}" if absent else None
 
 
 def modules(config: Config) -> Iterator[Finding]:
@@ -189,10 +201,17 @@ def modules(config: Config) -> Iterator[Finding]:
         is_known = any(device.pci == function.name for device in devices)
         if is_card and sysfs.read(function / "vendor") == MELLANOX and not is_known:
             text = f"the Mellanox card at {function.name} has no RDMA device"
-            yield lack(text, "sudo modprobe --all mlx5_core mlx5_ib")
+            cure = _load_modules("mlx5_core", "mlx5_ib")
+            why = (
+                ", though its modules are loaded. It may be in a bond, in another network "
+                f"namespace or bound to another driver: see `lspci -ks {function.name}`."
+            )
+            yield lack(text if cure else text + why, cure)
     for device in devices:
         if device.uverbs is None:
-            yield lack(f"no program can open {device.name}", "sudo modprobe ib_uverbs")
+            text, cure = f"no program can open {device.name}", _load_modules("ib_uverbs")
+            why = ", though ib_uverbs is loaded. `dmesg` may say why."
+            yield lack(text if cure else text + why, cure)
         else:
             yield Finding("modules", "ok", f"{device.name} has its uverbs device")
     if devices:

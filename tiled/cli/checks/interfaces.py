@@ -12,6 +12,7 @@ from tiled.host.names import function_of
 from tiled.providers.xdp import bpf
 from tiled.providers.xdp.device import Device, occupied
 from tiled.supervisor.state.interfaces import InterfacePlan, on_the_firewall
+from tiled.words import counted
 
 
 def provider(plan: InterfacePlan, daemon: DaemonConfig) -> Iterator[Finding]:
@@ -41,7 +42,7 @@ def firewall(name: str) -> Iterator[Finding]:
 def queues(device: Device, tiles: int) -> Iterator[Finding]:
     """For the xdp provider. The others make queues of their own."""
     count = device.queues.receive
-    text = f"{device.name} has {count} for {tiles} tile{'s' * (tiles > 1)}"
+    text = f"{device.name} has {count} for {counted(tiles, 'tile')}"
     if count == tiles or device.driver == "veth":  # whose count must follow its peer's
         yield Finding("queues", "ok", text)
     else:
@@ -101,7 +102,7 @@ def interrupts(
         yield Finding("interrupts", "ok", f"those of {name} are {where}")
     else:
         files = " ".join(f"{proc}/irq/{number}/smp_affinity_list" for number in bad)
-        text = f"{len(bad)} of {name}'s {len(numbers)} go to a tile's CPU or another NUMA node"
+        text = f"{len(bad)} of {name}'s {len(numbers)} can go to a tile's CPU or another NUMA node"
         yield Finding("interrupts", "advice", text, f"echo {listed(good)} | sudo tee {files}")
     if tile_cpus and _runs("irqbalance", proc):
         text = f"irqbalance may move those of {name} to the tiles' CPUs"

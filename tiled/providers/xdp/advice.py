@@ -17,6 +17,7 @@ from tiled.providers.xdp.geometry import (
     shares_the_pool,
 )
 from tiled.providers.xdp.modes import Mode, why_not_better
+from tiled.words import counted
 
 
 def on_vlans(device: Device) -> Advice:
@@ -43,7 +44,8 @@ def _on_queues(device: Device, mode: Mode, tiles: int) -> Iterator[Advice]:
     count = device.queues.receive
     if mode_of_queue(device, count - 1, mode) != mode:
         yield Advice(
-            f"{device.driver} adds {device.added_queues} queues to {device.name} for XDP, and "
+            f"{device.driver} adds {counted(device.added_queues, 'queue')} to {device.name} "
+            "for XDP, and "
             "their frames are copied, since zero copy there would crash the kernel.",
             device.with_queues(device.queues.most),
         )

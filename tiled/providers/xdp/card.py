@@ -34,6 +34,7 @@ from tiled.providers.xdp.permission import not_permitted
 from tiled.providers.xdp.probe import check_device
 from tiled.providers.xdp.rules import RuleMaps, without_vlan_twins
 from tiled.providers.xdp.tile import RETRY_SECONDS, Setup, TileSockets
+from tiled.words import counted
 
 log = logging.getLogger("tiled")
 
@@ -182,8 +183,9 @@ class XdpCard:
             self._advice_on_rules += map(on_vlans, stripping)
         if left_out := self._rules.replace(rules):
             text = (
-                f"{left_out} pairs of address and port on {self._link.name} do not fit the XDP "
-                "maps, and take the kernel path. Give channels an `address`, or fewer ports."
+                f"{counted(left_out, 'pair')} of address and port on {self._link.name} will not "
+                "fit the XDP maps, and so will take the kernel path. "
+                "Give channels an `address`, or fewer ports."
             )
             self._advice_on_rules.append(Advice(text))
 
@@ -220,7 +222,8 @@ class XdpCard:
             for kind in ("receive", "send"):
                 before, now = getattr(device.queues, kind), getattr(queues, kind)
                 if before != now:
-                    raise CardFault(f"{device.name} went from {before} {kind} queues to {now}")
+                    had = counted(before, f"{kind} queue")
+                    raise CardFault(f"{device.name} went from {had} to {now}")
 
     def upstream(self) -> dict[str, int]:
         return {"xdp_ring_full": sum(xsk.dropped() for xsk in self._sockets())}

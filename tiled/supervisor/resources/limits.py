@@ -34,7 +34,7 @@ def most_scrapers() -> int:
     return min(256, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16)
 
 
-def _kept_back(interfaces: Iterable[InterfacePlan]) -> int:
+def kept_back(interfaces: Iterable[InterfacePlan]) -> int:
     for_workers = sum(
         SPARE_FOR_A_WORKER + 3 * len(each.tiles) + SPARE_FOR_A_CARD * (each.provider != "socket")
         for each in interfaces
@@ -45,7 +45,7 @@ def _kept_back(interfaces: Iterable[InterfacePlan]) -> int:
 def set_allowance(interfaces: Iterable[InterfacePlan]) -> None:
     """Once the daemon has opened all that its start needs."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    needed = len(os.listdir("/proc/self/fd")) + _kept_back(interfaces)
+    needed = len(os.listdir("/proc/self/fd")) + kept_back(interfaces)
     if needed > limit:
         raise ResourceError(
             f"this config needs {needed} descriptors, with those kept back to replace workers, and "

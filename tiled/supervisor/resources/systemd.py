@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote
 
 from tiled.shm.descriptor import AnyDescriptor, Descriptor
 from tiled.supervisor.links import ready
+from tiled.words import counted
 
 log = logging.getLogger("tiled")
 
@@ -96,7 +97,9 @@ class Manager:
         if not self._address or name in self._stored:
             return None
         if (len(self._stored) + 1) * (len(name) + 1) > NAMES_ROOM:
-            log.warning("systemd keeps only %d sockets across a restart", len(self._stored))
+            log.warning(
+                "systemd keeps only %s across a restart", counted(len(self._stored), "socket")
+            )
             return None
         self._stored.add(name)
         # Without FDPOLL=0 it would drop a socket as soon as an ICMP error is pending there.

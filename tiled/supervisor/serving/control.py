@@ -20,6 +20,7 @@ from tiled.supervisor.state import programs
 from tiled.supervisor.state.access import Credentials
 from tiled.supervisor.state.channels import names_an_interface
 from tiled.supervisor.users import credentials_of
+from tiled.words import counted
 
 log = logging.getLogger("tiled")
 
@@ -100,7 +101,8 @@ class ControlServer:
         daemon, access = self._daemon, self._daemon.service.state.access
         limit = access.config.user_consumers + SPARE_CONNECTIONS
         if self._connections[user.uid] > limit and not user.is_admin:
-            raise InUse(f"user {user.uid} has {limit} connections to the daemon. Close some.")
+            connections = counted(limit, "connection")
+            raise InUse(f"user {user.uid} has {connections} to the daemon. Close some.")
         async with asyncio.timeout(PATIENCE_SECONDS):
             body, fds = await drive(protocol.receiving(link, protocol.MAX_REQUEST, 1), link)
         refuse_descriptors(link)

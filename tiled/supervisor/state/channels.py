@@ -18,6 +18,7 @@ from tiled.errors import BadKeys, ChannelClosed, ConfigError, InUse
 from tiled.supervisor.state import consumers
 from tiled.supervisor.state.access import Access, Credentials
 from tiled.supervisor.state.model import Change, Consumer, Lane, OpenChannel, State
+from tiled.words import counted
 
 AMENDABLE: Final = frozenset({"groups", "ttl", "multicast_ttl", "multicast_loop"})
 
@@ -42,7 +43,7 @@ def check_bound(state: State, channel: OpenChannel, user: Credentials) -> None:
         raise BadKeys(str(error)) from None
     if state.channel_counts[user.uid] >= limit and not user.is_admin:
         raise InUse(
-            f"user {user.uid} has {limit} channels, which is user_channels. "
+            f"user {user.uid} has {counted(limit, 'channel')}, which is user_channels. "
             "Close one, or raise that limit in [daemon]."
         )
     if config.name in state.channels:

@@ -15,6 +15,7 @@ from tiled.shm.mapping import mib
 from tiled.supervisor.state import programs
 from tiled.supervisor.state.access import Access, Credentials
 from tiled.supervisor.state.model import Change, Consumer, Lane, LaneKind, OpenChannel, State
+from tiled.words import counted
 from tiled.worker.commands import TAP
 
 
@@ -47,7 +48,8 @@ def check_quotas(state: State, change: Change) -> None:
     uid = new.user.uid
     if state.consumer_counts[uid] >= limits.user_consumers and not new.user.is_admin:
         raise InUse(
-            f"user {uid} has {state.consumer_counts[uid]} consumers, which is user_consumers. "
+            f"user {uid} has {counted(state.consumer_counts[uid], 'consumer')}, "
+            "which is user_consumers. "
             "Close one, or raise that limit in [daemon]."
         )
     own = {lane for old in change.dropped_consumers if old.user.uid == uid for lane in old.lanes}
@@ -159,7 +161,8 @@ def _hold(state: State, new: Consumer, request: Attach) -> Change:
     away = sorted((each for each in others if each.state == "away"), key=lambda each: each.made)
     if len(others) - len(away) >= limit:
         raise InUse(
-            f"the channel {request.channel!r} has {limit} consumers, which is its max_consumers. "
+            f"the channel {request.channel!r} has {counted(limit, 'consumer')}, "
+            "which is its max_consumers. "
             "Close one, raise that limit, or attach with observe=True."
         )
     evicted = away[: max(0, len(others) + 1 - limit)]
