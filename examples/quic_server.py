@@ -35,7 +35,8 @@ async def main(channel, certificate, key):
             )
 
         # On a socket this would be loop.create_datagram_endpoint(server, local_addr=...).
-        transport, _ = await tiled.aio.create_datagram_endpoint(server, channel)
+        # From 1.10, aioquic tries to set options on a socket, and does without if that fails.
+        transport, _ = await tiled.aio.create_datagram_endpoint(server, channel, closed_socket=True)
         print("serving on port", transport.get_extra_info("sockname")[1], flush=True)
         try:
             await asyncio.Future()

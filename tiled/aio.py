@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import socket
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, Final, TypeVar
@@ -37,14 +38,15 @@ _ERRNO_OF_DROP: Final = {
 class _Transport(asyncio.DatagramTransport):
     """Nothing here waits. The thread behind `Channel.fileno` deals with outages."""
 
-    def __init__(self, channel: Channel, protocol: Any, remote: Place | None) -> None:
+    def __init__(
+        self, channel: Channel, protocol: Any, remote: Place | None, extra: dict[str, Any]
+    ) -> None:
         self._loop, self._channel, self._protocol = asyncio.get_running_loop(), channel, protocol
         self._port = port = port_of(channel)
         self._connection, self._calls = port.connection, port.calls
         self._remote = remote and port.current_headers().normalise(remote)
-        super().__init__(
-            {"channel": channel, "sockname": channel.getsockname(), "peername": self._remote}
-        )
+        places = {"sockname": channel.getsockname(), "peername": self._remote}
+        super().__init__({"channel": channel, **places, **extra})
         self._files = port.watchable().duplicate()  # someone may close the channel under us
         self._backlog: deque[tuple[bytes, bytes]] = deque()
         self._backlog_bytes, self._low, self._high = 0, _HIGH_WATER // 4, _HIGH_WATER
@@ -245,16 +247,25 @@ def _close_when_attached(attaching: "asyncio.Future[Channel]") -> None:
         port_of(attaching.result()).close(flush=False)
 
 
+def _closed_socket(channel: Channel) -> socket.socket:
+    """It has a family, and every call on it raises OSError."""
+    family = socket.AF_INET6 if ":" in channel.getsockname()[0] else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as made:
+        return made
+
+
 async def create_datagram_endpoint(
     protocol_factory: Callable[[], Protocol],
     channel: str | Channel,
     *,
     remote_addr: Place | None = None,
+    closed_socket: bool = False,
     **options: Any,
 ) -> tuple[asyncio.DatagramTransport, Protocol]:
     """As the loop's method of this name, on a channel. `options` are those of `tiled.attach`.
 
     A `Channel` belongs to the transport from then on, and is closed with it.
+    `closed_socket` is for a protocol that cannot do without `get_extra_info("socket")`.
     """
     if not isinstance(channel, Channel):
         attaching = asyncio.ensure_future(asyncio.to_thread(attach, channel, **options))
@@ -268,7 +279,8 @@ async def create_datagram_endpoint(
     transport = None
     try:
         protocol = protocol_factory()
-        transport = _Transport(channel, protocol, remote_addr)
+        extra = {"socket": _closed_socket(channel)} if closed_socket else {}
+        transport = _Transport(channel, protocol, remote_addr, extra)
         transport.start()
     except BaseException:
         if transport:

@@ -5,15 +5,17 @@ import pytest
 from tests.support.programs import program
 
 EVERYTHING = """
-import sys
+import ctypes, sys
 from pathlib import Path
+of_ctypes = Path("/proc/self/maps").read_text().count(" rwx")  # its import makes one on 3.14
 with tiled.bind() as near, tiled.bind() as far, tiled.segments.Exporter(far) as exporter:
     descriptor = exporter.create(bytearray(b"abc")).publish(1, {"127.0.0.1": "r"})
     with tiled.segments.connect(near, descriptor.descriptor("127.0.0.1")) as remote:
         assert remote.get(0, 3) == b"abc"
 tiled.aio, tiled.attach("test").recv_batch(timeout=0)
 maps = Path("/proc/self/maps").read_text()
-print(sorted({"numba", "llvmlite"} & sys.modules.keys()), "llvm" in maps.lower(), " rwx" in maps)
+has_rwx = maps.count(" rwx") > of_ctypes
+print(sorted({"numba", "llvmlite"} & sys.modules.keys()), "llvm" in maps.lower(), has_rwx)
 """
 
 # PR_SET_MDWE, as systemd's MemoryDenyWriteExecute sets it. Children inherit it.

@@ -6,6 +6,7 @@ from tiled.worker.sandbox import VIOLATION_STATUS
 
 WORKER = """
 import ctypes, mmap, os, queue, select, signal, socket, threading, traceback
+from tiled.libc import memfd_create
 from tiled.logs import configure_logging
 from tiled.worker.sandbox import close_sandbox, drop_thread_capabilities
 configure_logging("info")
@@ -63,7 +64,7 @@ def test_a_worker_can_still_do_its_work_but_opens_no_file_and_starts_no_process(
     said = output_of(
         WORKER,
         """
-        memory = os.memfd_create("ring")
+        memory = memfd_create("ring")
         os.ftruncate(memory, 4096)
         near, far = socket.socketpair()
         close_sandbox([], ["memfd_create"])
@@ -73,7 +74,7 @@ def test_a_worker_can_still_do_its_work_but_opens_no_file_and_starts_no_process(
             poller.poll()
         with mmap.mmap(socket.recv_fds(near, 99, 1)[1][0], 0) as ring:
             print(len(ring))
-        os.close(os.memfd_create("asked for"))
+        os.close(memfd_create("asked for"))
         helper = threading.Thread(target=lambda: print(len(bytearray(1 << 24))))
         helper.start()
         helper.join()

@@ -9,6 +9,8 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
+from tiled.libc import memfd_create
+
 DONE, DONE_WITH_DESCRIPTOR, SHARE, LEND = range(4)  # as in shim.c
 REPLY = struct.Struct("=IIQQ")
 CAP_NET_RAW, CAP_IPC_LOCK = 13, 14
@@ -42,7 +44,7 @@ class Mapping:
 
 
 def shared_pages(count):
-    fd = os.memfd_create("virtual-nic-registers")
+    fd = memfd_create("virtual-nic-registers")
     os.ftruncate(fd, count * mmap.PAGESIZE)
     return fd, Mapping(count * mmap.PAGESIZE, fd)
 
