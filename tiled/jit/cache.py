@@ -79,6 +79,10 @@ def compile_for(
     return [Build.from_bytes(bytes.fromhex(line)) for line in done.stdout.decode().split()]
 
 
+def _compile(module: str, options: dict[str, str], arch: str) -> bytes:
+    return compile_for([_cpu()[0]], module, options, arch)[0].to_bytes()
+
+
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
     """Keeps out other threads and other processes."""
@@ -125,9 +129,9 @@ def _build(module: str, options: dict[str, str], arch: str = "") -> Build:
             log.warning(
                 "compiling %s for this CPU; later starts use the cache in %s", module, path.parent
             )
-            (build,) = compile_for([_cpu()[0]], module, options, arch)
-            _store(cache_folder() / name, build.to_bytes())
-            return build
+            content = _compile(module, options, arch)
+            _store(cache_folder() / name, content)
+            return Build.from_bytes(content)
 
 
 def warm(module: str, **options: str) -> None:
