@@ -127,3 +127,24 @@ def test_the_folders_that_it_makes_are_private_under_any_umask(tmp_path, monkeyp
     finally:
         os.umask(before)
     assert (tmp_path / "new").stat().st_mode & 0o777 == 0o700
+
+
+def installed_in(folder, *, only=False):
+    """LOAD, as if tiled's environment were `folder`."""
+    setting = "os.environ['TILED_INSTALLED_ONLY'] = '1'" if only else "pass"
+    return f"import os, sys; sys.prefix = {str(folder)!r}; {setting}; {LOAD}"
+
+
+def test_installed_code_is_used_unless_others_can_write_it(tmp_path, package, run):
+    (installed := tmp_path / "tiled-compiled").mkdir(0o755)
+    assert run(installed_in(tmp_path, only=True)) == ("1 False", 1)
+    assert run(installed_in(tmp_path)) == ("1 False", 0)
+    assert not (tmp_path / "cache").exists()
+    installed.chmod(0o775)
+    assert run(installed_in(tmp_path)) == ("1 False", 1)
+
+
+def test_the_service_never_runs_code_from_its_users_cache(tmp_path, package, run):
+    assert run() == ("1 False", 1)
+    with pytest.raises(AssertionError, match="sudo tiled compile"):
+        run(installed_in(tmp_path, only=True))

@@ -43,12 +43,15 @@ def test_the_installer_refuses_bad_usage(folder, arguments):
 
 def test_the_installer_leaves_units_that_systemd_likes_and_keeps_the_config(folder):
     def install(*more):
-        run(ROOT / "scripts/install", "--prefix", folder, *more)
+        run(ROOT / "scripts/install", "--prefix", folder, "--no-compile", *more)
 
     config = folder / "etc/tiled/tiled.toml"
     install()
     assert config.read_text() == (ROOT / "config/tiled.toml").read_text()
     run(folder / "bin/tiled", "--version", cwd="/")
+    typed = 'source "$0"; COMP_WORDS=(tiled doc) COMP_CWORD=1; _tiled; echo "${COMPREPLY[@]}"'
+    script = folder / "share/bash-completion/completions/tiled"
+    assert run("bash", "-c", typed, script).stdout == "doctor\n"
     include = "-I", folder / "include", "-include", "tiled.h"
     run(need_tool("cc"), *include, "-fsyntax-only", "-x", "c", "/dev/null")
     for name in "tiled.service", "tiled@second.service":

@@ -26,7 +26,7 @@ def call(*command, **options):
     return done.stdout
 
 
-def _mirror():
+def mirror():
     targets = call("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian").split()
     if not targets:
         raise MachineError("apt knows no Debian mirror. Run `apt-get update` on a Debian host.")
@@ -36,7 +36,7 @@ def _mirror():
 def _apt_options(scratch, suite):
     """For an apt that knows only this suite."""
     (scratch / "lists" / "partial").mkdir(parents=True)
-    (scratch / "sources.list").write_text(f"deb [signed-by={KEYRING}] {_mirror()} {suite} main\n")
+    (scratch / "sources.list").write_text(f"deb [signed-by={KEYRING}] {mirror()} {suite} main\n")
     settings = {
         "Dir::Etc::SourceList": scratch / "sources.list",
         "Dir::Etc::SourceParts": "-",
@@ -73,6 +73,15 @@ def _newest_image(options, version):
     if not plain:
         raise MachineError(f"Debian's {KERNELS[version]} no longer has Linux {version}.")
     return max(plain, key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
+
+
+def fetch_packages(folder, suite, packages):
+    """`folder`, with these packages unpacked in it and none that they depend on."""
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            _unpack(Path(scratch), _apt_options(Path(scratch), suite), packages).rename(folder)
+    return folder
 
 
 def release_of(kernel):

@@ -81,22 +81,16 @@ TTYPath=/dev/console
 FORGET_HOST = "rm -f /new/.dockerenv /new/etc/fstab"
 
 
-def _write_initramfs(kernel, job, systemd):
+def write_initramfs(kernel, job, init, busybox):
     tree = job / "initramfs"
     (tree / "modules").mkdir(parents=True)
-    shutil.copy(shutil.which("busybox"), tree / "busybox")
+    shutil.copy(busybox, tree / "busybox")
     query = ("modprobe", "-d", kernel, "-S", release_of(kernel), "--show-depends", "--all")
     needed = re.findall(r"^insmod (.+?\.ko\S*)", call(*query, *BOOT_MODULES).decode(), re.MULTILINE)
     for order, module in enumerate(dict.fromkeys(needed)):
         with (lzma.open if module.endswith(".xz") else open)(module, "rb") as file:
             (tree / "modules" / f"{order:02}.ko").write_bytes(file.read())
-    (tree / "init").write_text(
-        INIT.format(
-            modules=shlex.quote(str((kernel / "lib" / "modules").resolve())),
-            prepare=FORGET_HOST if systemd else "",
-            init=f"{SYSTEMD} --unit=job.service" if systemd else "/bin/sh /vm/job",
-        )
-    )
+    (tree / "init").write_text(init)
     (tree / "init").chmod(0o755)
     names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
     archive = call("cpio", "--create", "--format=newc", input=names.encode(), cwd=tree)
@@ -138,7 +132,12 @@ def run(command, *, kernel, cards=(), systemd=False, timeout=1100, memory=3072):
                 command=shlex.join(map(str, command)),
             )
         )
-        _write_initramfs(unpacked, job, systemd)
+        init = INIT.format(
+            modules=shlex.quote(str((unpacked / "lib" / "modules").resolve())),
+            prepare=FORGET_HOST if systemd else "",
+            init=f"{SYSTEMD} --unit=job.service" if systemd else "/bin/sh /vm/job",
+        )
+        write_initramfs(unpacked, job, init, shutil.which("busybox"))
         options = "console=ttyS0 quiet loglevel=2 panic=-1 mitigations=off systemd.show_status=no"
         options += "".join(f" systemd.mask={unit}" for unit in SLOW_UNITS)
         share = "local,security_model=none,multidevs=remap,mount_tag="
@@ -151,10 +150,15 @@ def run(command, *, kernel, cards=(), systemd=False, timeout=1100, memory=3072):
             *("-virtfs", f"{share}job,path={scratch.replace(',', ',,')}"),
             *(_cards(stack, job, cards) if cards else ()),
         ]
-        try:
-            subprocess.run(qemu, stdin=subprocess.DEVNULL, timeout=timeout)
-        except subprocess.TimeoutExpired:
-            raise MachineError(f"the guest still ran after {timeout} s. See --timeout.") from None
-        if not (job / "status").exists():
-            raise MachineError("the guest stopped before its command ended.")
-        return int((job / "status").read_text())
+        return boot(qemu, job, timeout)
+
+
+def boot(qemu, job, timeout):
+    """Run the guest, and return the exit status that its job left."""
+    try:
+        subprocess.run(qemu, stdin=subprocess.DEVNULL, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        raise MachineError(f"the guest still ran after {timeout} s. See --timeout.") from None
+    if not (job / "status").exists():
+        raise MachineError("the guest stopped before its command ended.")
+    return int((job / "status").read_text())

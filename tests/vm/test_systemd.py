@@ -18,6 +18,7 @@ from tests.support.netns import Namespace
 from tests.support.waiting import wait_until
 from tiled.abi.protocol import Status
 from tiled.client import control
+from tiled.jit.folder import INSTALLED
 
 pytestmark = [
     pytest.mark.vm,
@@ -77,7 +78,8 @@ def installed():
     put("/usr/local/bin/tiled", f'#!/bin/sh\nexec {sys.executable} -m tiled "$@"\n')
     put("/usr/local/share/tiled/docs/operations.md", "")
     os.chmod("/usr/local/bin/tiled", 0o755)
-    shutil.copytree(os.environ["TILED_CACHE_DIR"], "/var/cache/tiled")
+    shutil.copytree(os.environ["TILED_CACHE_DIR"], INSTALLED, dirs_exist_ok=True)
+    run(f"chmod -R go=rX {INSTALLED}")
     run(f"systemd-sysusers {ROOT}/systemd/tiled.sysusers")
     run("systemctl daemon-reload")
     yield

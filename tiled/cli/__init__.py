@@ -5,7 +5,7 @@ import io
 import os
 import signal
 import sys
-from typing import Final
+from typing import Final, Literal
 
 from cyclopts import App, CycloptsError
 
@@ -30,6 +30,7 @@ COMMANDS: Final = (
     "selftest",
     "reload",
     "clean",
+    "compile",
     "include-dir",
 )
 DONE, FAILED, BAD_USAGE = 0, 1, 2
@@ -44,6 +45,11 @@ def _app(wanted: str) -> App:
         module = importlib.import_module(f"tiled.cli.{name.replace('-', '_')}")
         app.command(module.main, name=name, sort_key=order)
     return app
+
+
+def completion(shell: Literal["bash", "zsh", "fish"]) -> str:
+    """The script with which that shell completes commands and options."""
+    return _app("").generate_completion(shell=shell)
 
 
 def _run(arguments: list[str]) -> int:

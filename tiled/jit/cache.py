@@ -15,7 +15,7 @@ from typing import Final, NamedTuple
 
 from tiled.children import command_for
 from tiled.errors import ResourceError
-from tiled.jit.folder import cache_folder
+from tiled.jit.folder import cache_folder, installed_folder
 from tiled.jit.lazy import once
 from tiled.jit.loader import Library
 from tiled.jit.machine import ARCH, ARCHES
@@ -143,6 +143,8 @@ def _build(module: str, options: dict[str, str], arch: str = "") -> Build:
         raise ResourceError(f"tiled runs on {' and '.join(ARCHES)}, and this machine is {ARCH}.")
     key = json.dumps([__file__, options, arch, ARCH, _cpu()[1], _compilers()], sort_keys=True)
     name = f"{module}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.bin"
+    if (installed := installed_folder()) and (build := Build.read(installed / name)):
+        return build
     while True:
         path = cache_folder() / name
         if build := Build.read(path):

@@ -3,14 +3,21 @@
 import logging
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Final
 
 from tiled.errors import ResourceError
 from tiled.jit.lazy import once
 
 log = logging.getLogger("tiled")
+
+# What `tiled compile` fills. Every user reads it before a cache of their own.
+INSTALLED: Final = Path(sys.prefix, "tiled-compiled")
+# Set to 1, no other folder is used: the service's user then cannot choose what its workers run.
+INSTALLED_ONLY: Final = "TILED_INSTALLED_ONLY"
 
 
 class _NotPrivate(Exception):
@@ -55,8 +62,37 @@ def _warn(folder: Path, cause: str) -> None:
     )
 
 
+@once
+def _warn_of_installed() -> None:
+    log.warning(
+        "%s is not used: someone other than the owner of tiled's files can change it. "
+        "Remove it, and run `sudo tiled compile`.",
+        INSTALLED,
+    )
+
+
+def installed_folder() -> Path | None:
+    """INSTALLED, if it is there and only those can write it who could change tiled itself."""
+    try:
+        facts = INSTALLED.stat()
+    except OSError:
+        return None
+    owners = 0, os.stat(__file__).st_uid
+    if facts.st_uid in owners and not facts.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return INSTALLED
+    _warn_of_installed()
+    return None
+
+
 def cache_folder() -> Path:
     """The first candidate that we can write, and that nobody else can write or replace."""
+    if os.environ.get(INSTALLED_ONLY) == "1":
+        if installed_folder() and os.access(INSTALLED, os.W_OK):
+            return INSTALLED
+        raise ResourceError(
+            f"{INSTALLED} lacks usable code for this CPU and this version, and this process may "
+            "not add it there. Run `sudo tiled compile`, or build the container's image again."
+        )
     for candidate in _candidates():
         try:
             _make_private(candidate)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Final
 
 from tiled.errors import ResourceError
-from tiled.jit.folder import cache_folder
+from tiled.jit.folder import cache_folder, installed_folder
 
 SOURCE: Final = Path(__file__).resolve().parent
 INCLUDE: Final = SOURCE.parent / "include"
@@ -45,9 +45,12 @@ def _compile(compiler: str, target: Path) -> None:
 
 
 def library() -> Path:
-    """From the cache, where it is built if need be."""
+    """The installed one, or one from the cache, where it is built if need be."""
     compiler = os.environ.get("CC") or "cc"
-    path = cache_folder() / _file_name(compiler)
+    name = _file_name(compiler)
+    if (installed := installed_folder()) and (installed / name).exists():
+        return installed / name
+    path = cache_folder() / name
     if not path.exists():
         _compile(compiler, path)
     return path

@@ -1,0 +1,121 @@
+"""scripts/test-arm64"""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.vm import machine
+from tests.vm.arm64_root import CHECKOUT, EMULATORS, HOME, PYTHON, ROOT, prepare
+from tests.vm.debian import MachineError
+
+CPU = "neoverse-n1"  # as both QEMU and LLVM name it
+CACHE = HOME / "cache"
+ENVIRONMENT = {
+    "TILED_CPU": CPU,
+    "TILED_CACHE_DIR": "/cache",
+    "TILED_VM": "1",
+    "CI": "true",
+    "HOME": "/root",
+    "LANG": "C.UTF-8",
+    "PATH": "/usr/bin:/usr/sbin:/bin:/sbin",
+}
+PYTEST = (
+    *(PYTHON, "-m", "pytest", "-p", "no:cacheprovider", "--color=no", "--timeout=900"),
+    *("--disable-plugin-autoload", "-p", "timeout"),
+)
+TESTS = "tests/deploy/check_arm64.py tests/ops/test_sandbox.py tests/client tests/tile tests/daemon"
+
+# An ELF file for machine 0xb7. The rule holds only in the user namespace that makes it.
+BINFMT = r":arm64:M:16:\x02\x00\xb7\x00:\xfe\xff\xff\xff:{}:F"
+CHROOT = """set -e
+mount -t binfmt_misc none /proc/sys/fs/binfmt_misc
+printf %s {rule} >/proc/sys/fs/binfmt_misc/register
+mount --rbind /dev {root}/dev
+mount --rbind /proc {root}/proc
+mount --bind {cache} {root}/cache
+mount --bind {checkout} {root}{checkout}
+exec env -i {environment} /usr/sbin/chroot {root} /usr/bin/env -C {checkout} "$@"
+"""
+# /new is Debian's root here, so the checkout and the compile cache are shares of their own.
+MOUNTS = """mkdir -p /checkout /changes/ours /changes/our-work
+mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 checkout /checkout
+mount -t overlay -o lowerdir=/checkout,upperdir=/changes/ours,workdir=/changes/our-work - /new{}
+mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000 cache /new/cache
+"""
+
+
+def _assignments():
+    return shlex.join(f"{name}={value}" for name, value in ENVIRONMENT.items())
+
+
+def emulate_programs(command):
+    """With QEMU's user-mode emulator, which is quicker but has no seccomp."""
+    places = {"root": ROOT, "cache": CACHE, "checkout": CHECKOUT}
+    places["rule"] = BINFMT.format(EMULATORS / "usr/bin/qemu-aarch64")
+    quoted = {name: shlex.quote(str(value)) for name, value in places.items()}
+    script = CHROOT.format(environment=f"QEMU_CPU={CPU} {_assignments()}", **quoted)
+    apart = "unshare", "--map-root-user", "--mount", "--net"
+    return subprocess.run([*apart, "sh", "-c", script, "sh", *command]).returncode
+
+
+def emulate_machine(command, timeout):
+    """On Debian's arm64 kernel, with no network card."""
+    with tempfile.TemporaryDirectory(prefix="tiled-vm-") as scratch:
+        job, checkout = Path(scratch), shlex.quote(str(CHECKOUT))
+        (job / "job.service").touch()
+        words = {"folder": checkout, "environment": _assignments(), "command": shlex.join(command)}
+        (job / "job").write_text(machine.JOB.format(**words))
+        init = machine.INIT.format(
+            modules="/lib/modules", prepare=MOUNTS.format(checkout), init="/bin/sh /vm/job"
+        )
+        machine.write_initramfs(ROOT, job, init, ROOT / "bin/busybox")
+        qemu = [
+            *(EMULATORS / "usr/bin/qemu-system-aarch64", "-M", "virt", "-cpu", CPU),
+            *("-accel", "tcg,thread=multi", "-smp", "2", "-m", "4096", "-nodefaults"),
+            *("-no-reboot", "-display", "none", "-serial", "stdio", "-initrd", job / "initrd"),
+            *("-append", "console=ttyAMA0 quiet loglevel=2 panic=-1 mitigations=off"),
+            *("-kernel", next((ROOT / "boot").glob("vmlinuz-*"))),
+        ]
+        for tag, path in {"host": ROOT, "checkout": CHECKOUT, "cache": CACHE, "job": job}.items():
+            share = f"local,security_model=none,multidevs=remap,mount_tag={tag}"
+            share += ",readonly=on" * (tag in ("host", "checkout"))
+            qemu += "-virtfs", f"{share},path={str(path).replace(',', ',,')}"
+        return machine.boot(qemu, job, timeout)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        prog="scripts/test-arm64",
+        description="Runs tests on Debian for arm64, under QEMU's software emulation. Other "
+        "arguments go to pytest.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--compile-in-guest",
+        action="store_true",
+        help="as each test needs it, not ahead in QEMU's user mode, which needs Linux 6.7 here",
+    )
+    parser.add_argument("--timeout", type=int, default=4 * 3600, metavar="SECONDS")
+    parser.add_argument("--run", nargs=argparse.REMAINDER, help="run this command instead")
+    options, for_pytest = parser.parse_known_args()
+    try:
+        if os.geteuid():
+            raise MachineError("unpacking Debian needs root.")
+        prepare()
+        for folder in CACHE, ROOT / "cache":
+            folder.mkdir(exist_ok=True)
+        if not options.compile_in_guest and emulate_programs([PYTHON, "-m", "tests.warm"]):
+            raise MachineError("compiling in QEMU's user mode failed. See --compile-in-guest.")
+        command = options.run or [*PYTEST, "-o", f"testpaths={TESTS}", *for_pytest]
+        return emulate_machine(command, options.timeout)
+    except MachineError as error:
+        print(f"test-arm64: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

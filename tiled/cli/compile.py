@@ -1,0 +1,48 @@
+"""tiled compile"""
+
+import logging
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Final
+
+from tiled import jit
+from tiled.cli.options import Flag
+from tiled.client import preload
+from tiled.errors import ResourceError
+from tiled.jit.folder import INSTALLED, INSTALLED_ONLY
+from tiled.routing import tables
+from tiled.worker.runner import warm_loop
+
+PROVIDERS: Final = ("mlx5", "xdp", "socket")
+FOR_COMMANDS: Final = ("tiled.client.native.builtins", "tiled.streams.native.exports")
+
+
+def main(*, service: Flag = False) -> None:
+    """Compile for this CPU into the installation, where every user finds it.
+
+    Parameters
+    ----------
+    service
+        Only what the daemon runs.
+    """
+    logging.basicConfig(format="%(message)s")
+    os.umask(0o022)
+    os.environ[INSTALLED_ONLY] = "1"
+    try:
+        INSTALLED.mkdir(exist_ok=True)
+    except OSError as error:
+        raise ResourceError(
+            f"cannot make {INSTALLED}: {error.strerror}. Run this as the user who installed tiled."
+        ) from error
+    modules = (tables.MODULE,) if service else (tables.MODULE, *FOR_COMMANDS)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        jobs = [pool.submit(warm_loop, provider) for provider in PROVIDERS]
+        jobs += [pool.submit(jit.warm, module) for module in modules]
+        for job in jobs:
+            job.result()
+    if not service:
+        try:
+            preload.library()
+        except ResourceError as error:  # nothing else needs a C compiler
+            print(f"tiled: left out the library of `tiled exec`: {error}", file=sys.stderr)
