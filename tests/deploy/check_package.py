@@ -30,10 +30,13 @@ def test_install_serve_upgrade_under_traffic_and_remove():
     assert unit("ActiveState") == "inactive"
     (old,) = ENVIRONMENTS.iterdir()
     put(CONFIG, SERVED)
+    guest.mount_huge_pages_as_the_manual_says()
 
     with guest.peer_socket() as peer, ThreadPoolExecutor() as pool:
         run("systemctl enable --now tiled")
         guest.check_that_the_service_cannot_choose_its_code(old)
+        pools = {path.stat().st_ino for path in guest.HUGE.iterdir()}
+        assert pools and guest.free_huge_pages() < guest.PAGES
         upgraded, received = threading.Event(), []
 
         def send():
@@ -63,12 +66,13 @@ def test_install_serve_upgrade_under_traffic_and_remove():
         (new,) = ENVIRONMENTS.iterdir()
         assert new != old and CONFIG.read_text() == SERVED
         guest.check_that_the_service_cannot_choose_its_code(new)
+        assert {path.stat().st_ino for path in guest.HUGE.iterdir()} == pools
 
         dpkg("--remove", "tiled-net")
         assert unit("ActiveState") == "inactive"
         assert "xdp" not in run("ip link show eth0")
     assert not any(Path(file).exists() for file in (*FILES, ENVIRONMENTS))
-    assert not list(Path("/dev/shm").glob("tiled-*"))
+    assert not [*guest.HUGE.iterdir(), *Path("/dev/shm").glob("tiled-*")]
     assert CONFIG.exists() and "Traceback" not in journal()
     dpkg("--purge", "tiled-net")
     assert not CONFIG.parent.exists()

@@ -1,10 +1,10 @@
 """scripts/install for the whole system, and pools on hugetlbfs: scripts/test-install system"""
 
-import re
 from pathlib import Path
 
 import tiled
 from tests.deploy import CHECKOUT, WHEELS, guest
+from tests.deploy.guest import HUGE, PAGES, free_huge_pages
 from tests.vm.test_systemd import CONFIG, PATIENCE, SERVED, journal, put, run, unit
 from tiled.abi.protocol import Status
 from tiled.client import control
@@ -12,20 +12,7 @@ from tiled.client import control
 pytestmark = guest.MARKS
 
 INSTALL = CHECKOUT / "scripts/install"
-ENVIRONMENTS, HUGE = Path("/usr/local/lib/tiled"), Path("/dev/hugepages-tiled")
-PAGES = 64
-
-
-def free_huge_pages():
-    return int(Path("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages").read_text())
-
-
-def mount_huge_pages_as_the_manual_says():
-    manual = (CHECKOUT / "docs/operations.md").read_text()
-    put("/etc/fstab", re.search(r"^none \S+ hugetlbfs .*\n", manual, re.MULTILINE)[0])
-    run(f"mount {HUGE}")
-    put("/proc/sys/vm/nr_hugepages", str(PAGES))
-    assert free_huge_pages() == PAGES
+ENVIRONMENTS = Path("/usr/local/lib/tiled")
 
 
 def test_install_serve_from_huge_pages_restart_and_uninstall():
@@ -34,7 +21,7 @@ def test_install_serve_from_huge_pages_restart_and_uninstall():
     (environment,) = ENVIRONMENTS.iterdir()
     assert list(environment.glob("tiled-compiled/libtiled-exec-*.so"))
     put(CONFIG, SERVED)
-    mount_huge_pages_as_the_manual_says()
+    guest.mount_huge_pages_as_the_manual_says()
 
     with guest.peer_socket() as peer:
         run("systemctl enable --now tiled")

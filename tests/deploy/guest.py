@@ -2,12 +2,14 @@
 
 import os
 import pwd
+import re
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from tests.deploy import CHECKOUT
 from tests.support.netns import Namespace
 from tests.vm.test_systemd import PATIENCE, journal, put, run, unit
 
@@ -17,6 +19,7 @@ MARKS = [
     pytest.mark.skipif(not os.environ.get("TILED_VM"), reason="run by scripts/test-install"),
 ]
 ADDRESS = "192.0.2.1", 900  # of test_systemd's config
+HUGE, PAGES = Path("/dev/hugepages-tiled"), 64
 
 
 def administer(*command, **variables):
@@ -30,6 +33,18 @@ def administer(*command, **variables):
     print(said := done.stdout.decode())
     assert done.returncode == 0
     return said
+
+
+def free_huge_pages():
+    return int(Path("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages").read_text())
+
+
+def mount_huge_pages_as_the_manual_says():
+    manual = (CHECKOUT / "docs/operations.md").read_text()
+    put("/etc/fstab", re.search(r"^none \S+ hugetlbfs .*\n", manual, re.MULTILINE)[0])
+    run(f"mount {HUGE}")
+    put("/proc/sys/vm/nr_hugepages", str(PAGES))
+    assert free_huge_pages() == PAGES
 
 
 @contextmanager

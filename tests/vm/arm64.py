@@ -28,6 +28,16 @@ PYTEST = (
     *("--disable-plugin-autoload", "-p", "timeout"),
 )
 TESTS = "tests/deploy/check_arm64.py tests/ops/test_sandbox.py tests/client tests/tile tests/daemon"
+# What those tests run. Anything else is compiled in the guest, when it is first needed.
+WARM = """
+from tiled.jit import warm
+from tiled.worker.runner import warm_loop
+for provider in "socket", "xdp", "mlx5":
+    warm_loop(provider)
+for module in "tiled.client.native.builtins", "tiled.routing.native.editing":
+    warm(module)
+warm("tests.virtual_nic.engine")
+"""
 
 # An ELF file for machine 0xb7. The rule holds only in the user namespace that makes it.
 BINFMT = r":arm64:M:16:\x02\x00\xb7\x00:\xfe\xff\xff\xff:{}:F"
@@ -37,7 +47,7 @@ printf %s {rule} >/proc/sys/fs/binfmt_misc/register
 mount --rbind /dev {root}/dev
 mount --rbind /proc {root}/proc
 mount --bind {cache} {root}/cache
-mount --bind {checkout} {root}{checkout}
+mount --rbind {checkout} {root}{checkout}
 exec env -i {environment} /usr/sbin/chroot {root} /usr/bin/env -C {checkout} "$@"
 """
 # /new is Debian's root here, so the checkout and the compile cache are shares of their own.
@@ -108,7 +118,7 @@ def main():
         prepare()
         for folder in CACHE, ROOT / "cache":
             folder.mkdir(exist_ok=True)
-        if not options.compile_in_guest and emulate_programs([PYTHON, "-m", "tests.warm"]):
+        if not options.compile_in_guest and emulate_programs([PYTHON, "-c", WARM]):
             raise MachineError("compiling in QEMU's user mode failed. See --compile-in-guest.")
         command = options.run or [*PYTEST, "-o", f"testpaths={TESTS}", *for_pytest]
         return emulate_machine(command, options.timeout)

@@ -16,6 +16,7 @@ def make_root(folder, *options):
         shutil.rmtree(unfinished := folder.with_suffix(".new"), ignore_errors=True)
         folder.parent.mkdir(parents=True, exist_ok=True)
         source = f"deb [signed-by={KEYRING}] {mirror()} {SUITE} main"
-        call("mmdebstrap", "--mode=root", *options, SUITE, unfinished, source)
+        # What it mounts in the folder must not outlive it, even if it is killed.
+        call("unshare", "--mount", "mmdebstrap", "--mode=root", *options, SUITE, unfinished, source)
         unfinished.rename(folder)
     return folder

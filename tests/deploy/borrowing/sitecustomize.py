@@ -1,7 +1,7 @@
 """Spares `tiled compile` twenty minutes in the guest. It is on PYTHONPATH while a test installs.
 
 The code comes from scripts/test-vm's cache, which holds what the same sources compiled to outside
-the guest, for the same CPU. One small module is compiled for real.
+the guest, for the same CPU. `tiled compile` does the rest for real.
 """
 
 import os
@@ -14,11 +14,9 @@ CHECKOUT = str(Path(__file__).parents[3])
 def borrow():
     from tiled.jit import cache
 
-    compile_for_real, installed = cache._compile, str(Path(cache.__file__).parents[2])
+    installed = str(Path(cache.__file__).parents[2])
 
-    def compile_or_borrow(module, options, *more):
-        if module == "tiled.routing.native.editing":
-            return compile_for_real(module, options, *more)
+    def find(module, options, *_):
         needed = [f"{installed}/{name.replace('.', '/')}.py" for name in options.values()]
         for path in Path(os.environ["TILED_CACHE_DIR"]).glob(f"{module}-*.bin"):
             build = cache.Build.from_bytes(path.read_bytes())
@@ -28,7 +26,7 @@ def borrow():
                 return build._replace(sources=moved).to_bytes()
         raise AssertionError(f"scripts/test-vm has not compiled {module} with {options}")
 
-    cache._compile = compile_or_borrow
+    cache._compile = find
 
 
 if sys.orig_argv[-1] == "compile":
