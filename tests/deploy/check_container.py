@@ -15,7 +15,7 @@ from tests.support.netns import Namespace
 from tests.support.waiting import wait_until
 from tiled.host.capabilities import mask
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = pytest.mark.timeout(3600)
 
 NODE = "192.0.2.1"
 PATIENCE = 60

@@ -45,6 +45,7 @@ def prepare():
     for folder in "dev", "proc", "sys", "run", "root", "tmp", CHECKOUT.relative_to("/"):
         (ROOT / folder).mkdir(parents=True, exist_ok=True)
     (ROOT / "tmp").chmod(0o1777)
+    call(EMULATORS / "usr/bin/qemu-aarch64", ROOT / "sbin/ldconfig", "-r", ROOT)
     call("depmod", "--basedir", ROOT, release_of(ROOT))
     _add_wheels(ROOT / "usr/local/lib/python3.11/dist-packages")
     if sys.version_info[:2] == (3, 11):  # bytecode is the same on every CPU, and slow to make there
