@@ -16,7 +16,7 @@ from tiled.children import command_for
 from tiled.errors import ResourceError
 from tiled.jit import prebuilt
 from tiled.jit.artifact import Build, digest_of
-from tiled.jit.folder import cache_folder
+from tiled.jit.folder import cache_folder, installed_folder
 from tiled.jit.lazy import once
 from tiled.jit.loader import Library
 from tiled.jit.machine import ARCH, ARCHES, GENERIC_CPU, cpu_features
@@ -115,6 +115,8 @@ def _build(module: str, options: dict[str, str], arch: str = "") -> Build:
         return build
     key = json.dumps([__file__, options, arch, ARCH, _cpu()[1], _compilers()], sort_keys=True)
     name = f"{module}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.bin"
+    if (installed := installed_folder()) and (build := Build.read(installed / name)):
+        return build
     while True:
         path = cache_folder() / name
         if build := Build.read(path):
