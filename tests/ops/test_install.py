@@ -84,7 +84,8 @@ def test_the_demo_runs_from_a_read_only_install_with_no_home(folder, source, hos
     run(PYTHON, "-m", "venv", folder / "env")
     pip = folder / "env/bin/python", "-m", "pip", "--disable-pip-version-check"
     if source == "wheel":
-        run(*pip, "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+        plain = os.environ | {"HATCH_BUILD_NO_HOOKS": "true"}  # scripts/test-pythons has the other
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", folder, ROOT, env=plain)
         run(*pip, "install", *folder.glob("*.whl"))
     else:
         run(*pip, "install", f"git+file://{ROOT}")

@@ -29,6 +29,7 @@ def soft_roce():
             with running(guest) as daemon:
                 yield daemon
         finally:
+            guest.run("rdma", "link", "delete", DEVICE)
             guest.ip("link delete roce")
 
 

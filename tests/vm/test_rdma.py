@@ -1,5 +1,6 @@
 """Segments and large calls on the kernel's Soft-RoCE."""
 
+import gc
 import math
 import os
 import random
@@ -36,6 +37,7 @@ def daemon():
 def near(daemon):
     with daemon.bind() as channel:
         yield channel
+    gc.collect()  # connections that a test dropped
     assert pinned() == 0
 
 
@@ -161,6 +163,7 @@ def test_a_stopped_exporter_serves_on_and_a_dead_one_is_named(daemon, near):
             process.wait()
             with pytest.raises(tiled.rpc.PeerDead):
                 remote.get(0, 1)
+            assert not pinned()
 
 
 def test_a_dead_importer_leaves_nothing_pinned(daemon, far):
@@ -263,10 +266,10 @@ from tiled.rdma import paths, reliable, verbs
 from tiled.worker.sandbox import close_sandbox
 path, memory = paths.path_to("{HERE}", True), bytearray(4096)
 domain = reliable.Domain(path.device)
+pair = reliable.QueuePair(domain, path, 4, 0)
 close_sandbox(("net_raw", "ipc_lock"), {{calls}})
 domain.context.query_port(1), domain.context.query_device_ex()
 domain.register(ctypes.addressof(ctypes.c_char.from_buffer(memory)), 4096, 0).close()
-pair = reliable.QueuePair(domain, path, 4, 0)
 pair.connect(pair.address)
 pair.close()
 print("admitted")

@@ -99,13 +99,11 @@ class RdmaTransport:
         self._waiting, self._posted = deque[Piece](), deque[Piece]()
         self._ring, self._head, self._renewals = np.zeros(RING, np.uint8), 0, 0
         self._pair: reliable.QueuePair | None = None
-        self._keys = Keys(0, b"")
+        self._connected = ExitStack()  # so the ring is pinned only while there is a peer
+        self._keys, self._start = Keys(0, b""), self._ring.ctypes.data
         with ExitStack() as stack:
             self._domain = reliable.Domain(path.device)
             stack.callback(self._domain.close)
-            self._start = self._ring.ctypes.data
-            self._region = self._domain.register(self._start, RING, verbs.ACCESS_LOCAL_WRITE)
-            stack.callback(self._region.close)
             stack.callback(self._disconnect)
             try:
                 self._renew()
@@ -117,24 +115,25 @@ class RdmaTransport:
             self._release = stack.pop_all().close
 
     def _disconnect(self) -> None:
-        if pair := self._pair:
-            self._pair = None
-            pair.close()
+        self._pair = None
+        self._connected.close()
 
     def _renew(self) -> None:
         """A new queue pair, and today's keys. Nothing may be posted."""
         self._disconnect()
-        pair, control = reliable.QueuePair(self._domain, self._path, DEPTH, 0), self.control
-        try:
+        control = self.control
+        with ExitStack() as stack:
+            self._region = self._domain.register(self._start, RING, verbs.ACCESS_LOCAL_WRITE)
+            stack.callback(self._region.close)
+            pair = reliable.QueuePair(self._domain, self._path, DEPTH, 0)
+            stack.callback(pair.close)
             (answer,) = control.run(control.calls(wire.LOCATE, [control.ticket + pair.address]))
             table = answer[wire.PAIRED.size :]
             if len(answer) < wire.PAIRED.size or len(table) % wire.KEYED.size:
                 raise ProtocolError(f"{control.name}: its keys were not understood.")
             rights, peer = wire.PAIRED.unpack_from(answer)
             pair.connect(peer)
-        except BaseException:
-            pair.close()
-            raise
+            self._connected = stack.pop_all()
         self._pair, self._keys = pair, Keys(rights, table)
 
     def _check(self, operation: Operation) -> None:

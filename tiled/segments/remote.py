@@ -4,6 +4,7 @@ import itertools
 import operator
 import os
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -63,6 +64,7 @@ class RemoteSegment:
         try:
             if path:
                 self._transport = RdmaTransport(control, path)
+                weakref.finalize(self, self._transport.close).atexit = False
         except TiledError:
             self.close()
             raise
