@@ -144,8 +144,14 @@ def close_sandbox(keep_capabilities: Iterable[str], system_calls: Iterable[str])
             return f"number {number}"
 
     rules = seccomp.SyscallFilter(seccomp.TRAP)
-    rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
-    rules.set_attr(seccomp.Attr.CTL_TSYNC, 1)
+    try:
+        rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
+        rules.set_attr(seccomp.Attr.CTL_TSYNC, 1)
+    except OSError as error:  # libseccomp has asked the kernel what it supports
+        raise ResourceError(
+            f"the sandbox cannot use seccomp(2) here ({error.strerror}). "
+            f"Allow that call in the profile that tiled runs under, {way_out}"
+        ) from error
 
     def add(action: int, name: str, *arguments: Any) -> None:
         number = seccomp.resolve_syscall(seccomp.Arch.NATIVE, name)
