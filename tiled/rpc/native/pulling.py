@@ -97,6 +97,29 @@ def stop_pull(engine: Engine, link: Link, slot: Slot) -> None:
 
 
 @routine
+def _ask_for_missing(engine: Engine, link: Link, slot: Slot) -> None:
+    # Under loss most messages need several of these. Were they not timed, each would leave the
+    # link's time-out twice as long.
+    link.pull_attempt = (link.pull_attempt + 1) & wire.ATTEMPT_MASK
+    slot.is_timed, slot.sent_at = 1, engine.now
+    for first in range(0, slot.asked, PULL_WIDTH):
+        have = raw.load64(slot.bitmap + first // 8)
+        missing = ~have & _ones(min(PULL_WIDTH, slot.asked - first))
+        if missing:
+            _ask(engine, link, slot, first, missing)
+
+
+@inline
+def _is_last_awaited(slot: Slot, number: int) -> bool:
+    """Whether every piece after this one that was asked for has come."""
+    for first in range(number & -PULL_WIDTH, slot.asked, PULL_WIDTH):
+        missing = ~raw.load64(slot.bitmap + first // 8) & _ones(min(PULL_WIDTH, slot.asked - first))
+        if raw.shift_right(missing, max(0, number - first)):
+            return False
+    return True
+
+
+@routine
 def take_piece(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> bool:
     """True if the message is now whole."""
     number = arrival.value
@@ -123,6 +146,8 @@ def take_piece(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> bool
     note_answer(engine, link, slot)
     if slot.got < slot.asked:
         start_timer(engine, link, slot)
+        if arrival.detail == link.pull_attempt and _is_last_awaited(slot, number):
+            _ask_for_missing(engine, link, slot)  # pieces leave in order, so the rest were lost
     else:
         slot.due = NEVER
     is_whole = slot.got == slot.pieces
@@ -138,15 +163,7 @@ def ask_again(engine: Engine, link: Link, slot: Slot) -> None:
     """No piece has come for a whole time-out."""
     link.allowance //= 2
     back_off(engine, link, slot)
-    # Under loss most messages need several of these. Were they not timed, each would leave the
-    # link's time-out twice as long.
-    link.pull_attempt = (link.pull_attempt + 1) & wire.ATTEMPT_MASK
-    slot.is_timed, slot.sent_at = 1, engine.now
-    for first in range(0, slot.asked, PULL_WIDTH):
-        have = raw.load64(slot.bitmap + first // 8)
-        missing = ~have & _ones(min(PULL_WIDTH, slot.asked - first))
-        if missing:
-            _ask(engine, link, slot, first, missing)
+    _ask_for_missing(engine, link, slot)
 
 
 @routine
