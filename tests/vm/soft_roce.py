@@ -29,8 +29,8 @@ def soft_roce():
             with running(guest) as daemon:
                 yield daemon
         finally:
-            guest.run("rdma", "link", "delete", DEVICE)
-            guest.ip("link delete roce")
+            # Deleting it would wait for this process, which keeps the device open.
+            guest.ip("address flush dev roce", "link set roce down")
 
 
 def pinned(pid="self"):
