@@ -31,10 +31,13 @@ def find_rule(card: Card) -> int:
 
 @routine
 def posted(queue: WorkQueue) -> int:
-    """How many requests wait. A record that names more than the ring holds is not believed."""
+    """How many requests wait. A record that names more than the ring holds is not believed.
+
+    Only its low 16 bits count: DPDK leaves the others set.
+    """
     record = raw.swap32(raw.load32_acquire(queue.record))
     waiting = (record - queue.consumed) & 0xFFFF
-    return waiting if waiting <= queue.count and record <= 0xFFFF else 0
+    return waiting if waiting <= queue.count else 0
 
 
 @routine
