@@ -75,6 +75,8 @@ def test_testpmd_forwards_frames_unchanged(mode, decoder, tmp_path):
         assert ("Vector" in said().partition("Burst mode")[2]) == (decoder == "Vector")
         # The vector decoder reads a session's arrays in a row, so for it none goes round the end.
         bench.nic.behave(late_us=500, ends_sessions=decoder == "Vector")
+        if decoder == "Scalar":  # after a session, it keeps only 16 bits of its index
+            bench.nic.take_short_index()
         start = MARK + bench.datagram()[6:]
         for _ in range(size(8_000, 100_000) // 400):
             sizes = chance.choices([0, 30, 150, 700, 1400], k=400)

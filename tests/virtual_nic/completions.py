@@ -122,7 +122,8 @@ def publish(card: Card, queue: CompletionQueue) -> int:
     while queue.published < queue.produced and not queue.overrun:
         consumer = raw.swap32(raw.load32_acquire(queue.record))
         count = _session_length(card, queue)
-        if consumer >> 24 or (queue.published - consumer) & 0xFFFFFF > queue.count - count:
+        mask = 0xFFFF if card.takes_short_index else 0xFFFFFF
+        if consumer >> 24 or (queue.published - consumer) & mask > queue.count - count:
             queue.overrun = card.alarm = 1
             break
         source, entry = _staged(queue, 0), _slot(queue, 0)

@@ -167,6 +167,7 @@ class Card(Layout):
     random: I64
     late_ns: I64  # the most by which a send or a completion is held back
     merges: I64
+    takes_short_index: I64  # it reads 16 of the 24 bits of a completion queue's record
     ends_sessions: I64  # at the ring's end
     patience_ns: I64  # how long the wire pauses for a receive queue that is empty
     ignores_hash: I64

@@ -217,6 +217,9 @@ class Orders:
         self.card.ends_sessions = ends_sessions
         self.card.patience_ns, self.card.frozen = 1_000_000 * patience_ms, frozen
 
+    def take_short_index(self):
+        self.card.takes_short_index = True
+
     def break_promises(self):
         """Stop hashing and handling checksums, and go on claiming to."""
         self.card.ignores_hash, self.card.checksums = True, False
