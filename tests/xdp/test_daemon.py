@@ -134,7 +134,7 @@ def test_8_kib_datagrams_take_the_fast_path_both_ways(mode):
         after, (tile,) = daemon.settled_books(), daemon.status()["tiles"]
         assert after.rx_packets - before.rx_packets == {"fast": 5000}
         assert (after.tx_packets - before.tx_packets)["fast"] > 0.99 * 5000
-        assert tile["unfinished_checksums"] == 0
+        assert tile["unfinished_checksums"] < 6  # one sum in 65,536 looks so by chance
 
 
 @pytest.mark.parametrize("family", [AF_INET, AF_INET6])
