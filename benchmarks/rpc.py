@@ -1,7 +1,7 @@
 """Calls beside gRPC and pyzmq, and a 16 MB get beside plain datagrams.
 
 Everything crosses one veth between two network namespaces: tiled with a daemon at each end, and
-the peers over TCP. Nothing is pinned. A call echoes 32 bytes, with up to 1024 in flight.
+the peers over TCP. Nothing is pinned. A call echoes 32 bytes, with up to 8192 in flight.
 """
 
 import asyncio
@@ -22,14 +22,13 @@ import tiled
 from benchmarks import rdma
 from benchmarks import rpc_servers as servers
 from benchmarks.harness import Result, compare, interleave
-from benchmarks.rpc_servers import COMPILED, HOST, PORTS, PYTHON
+from benchmarks.rpc_servers import COMPILED, HOST, PORTS, PYTHON, WINDOW
 from tests.rpc.relay import relay
 from tests.support.daemon import running
 from tests.support.netns import Namespace
 from tests.support.rig import Rig, veth_rig
 
 REQUEST: Final = bytes(range(32))
-WINDOW: Final = 1024
 TASKS: Final = 1000
 # Two tiles, a client and a server: with fewer cores than that, a tile that spins is in the way.
 WAIT: Final = "adaptive" if len(os.sched_getaffinity(0)) >= 4 else "sleep"

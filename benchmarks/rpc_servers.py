@@ -11,6 +11,7 @@ import tiled
 HOST: Final = "192.0.2.1"
 PORTS: Final = {"calls": 9000, "plain": 9001, "pyzmq": 9002, "grpc": 9003}
 PYTHON, COMPILED = 1, 2
+WINDOW: Final = 8192
 SEGMENT_BYTES: Final = 16_000_000
 DATAGRAM: Final = 1472
 DATAGRAMS: Final = SEGMENT_BYTES // DATAGRAM
@@ -23,7 +24,7 @@ def memory() -> np.ndarray:
 def calls() -> None:
     import numba
 
-    server = tiled.rpc.Server(tiled.attach("calls"))
+    server = tiled.rpc.Server(tiled.attach("calls"), window=WINDOW)
     server.handler(PYTHON)(lambda request: request)
 
     @server.handler(COMPILED)

@@ -100,7 +100,7 @@ def test_mistakes_are_named(daemon, near, far, client, server):
             (ValueError, "0 to 255", lambda: client.call(256)),
             (ValueError, "timeout", lambda: client.call(1, b"", -1)),
             (tiled.BadAddress, "numeric host", lambda: Client(near, ("example.invalid", 1))),
-            (tiled.ConfigError, "window", lambda: Client(near, address, window=1025)),
+            (tiled.ConfigError, "window", lambda: Client(near, address, window=16385)),
             (tiled.ConfigError, "packet_size", lambda: Client(near, address, packet_size=9000)),
             (tiled.ConfigError, "max_datagram", lambda: Server(tiny)),
             (tiled.AccessDenied, "observe", lambda: Server(observer)),

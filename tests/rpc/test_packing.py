@@ -41,6 +41,59 @@ def test_a_client_packs_what_is_ready_if_the_server_agrees(daemon, near, feature
             assert answers.result() == [b"!"] * 6
 
 
+def test_tasks_share_datagrams_and_the_first_waits_for_none(daemon, near):
+    async def call_six(client, server):
+        async def call(number):
+            if number == 1:  # while this task keeps the loop
+                assert server.expect(0)[16:] == bytes(40)
+            await client.call_async(1, bytes([number]) * 40)
+
+        tasks = [asyncio.create_task(call(number)) for number in range(6)]
+        for _ in range(2):
+            await asyncio.sleep(0)
+        packets = []
+        while not packets or packets[-1][-1] != 5:
+            packets.append(server.expect(0))
+        assert not any(task.done() for task in tasks)
+        return [packet[16::56] for packet in packets]
+
+    with daemon.host.socket() as sock, ThreadPoolExecutor(1) as pool:
+        server = HandServer(sock)
+        with tiled.rpc.Client(near, server.address, peer_timeout=30) as client:
+            connected = pool.submit(client.connect)
+            server.accept(window=8, features=PACKING)
+            connected.result()
+            client._link.timeout = 10**10  # so that nothing comes as a repeat
+            assert asyncio.run(call_six(client, server)) == [b"\1\2\3\4", b"\5"]
+
+
+def test_a_window_above_1024_has_a_wider_stride(daemon, far):
+    with tiled.rpc.Server(far, window=3000) as server, daemon.host.socket() as sock:
+        server.handler(1)(lambda request: request)
+        server.start()
+        hand = HandClient(sock, address_of(far)).connect(window=5000)
+        assert hand.welcome[32:34] == (3000).to_bytes(2, "little") and hand.first % 4096 == 0
+        for index in (hand.first + 4096 * 9 + 1029, hand.first + 4096 + 5):  # two slots
+            hand.send(hand.small(index, b"x"))
+            assert sock.recv(100) == header(1, 1, 77, index, 2) + b"x"
+        hand.send(hand.small(hand.first + 4096 + 3000, b"x"))
+        hand.ping()
+        assert (server.stats()["handled"], server.stats()["malformed"]) == (2, 1)
+
+
+def test_calls_fill_the_widest_window(near, far):
+    seen = []
+    with (
+        tiled.rpc.Server(far, window=16384) as server,
+        tiled.rpc.Client(near, address_of(far), window=16384) as client,
+    ):
+        server.handler(1)(lambda request: seen.append(client._link.in_flight) or request)
+        server.start()
+        numbers = np.arange(50_000)
+        assert (client.call_many(1, numbers, out=np.empty_like(numbers)) == numbers).all()
+    assert (len(seen), max(seen)) == (50_000, 16384)
+
+
 def test_a_packed_datagram_whose_lengths_do_not_add_up_runs_nothing(stranger, server, runs):
     hand = stranger.connect(features=PACKING)
     assert hand.welcome[0] == PACKING

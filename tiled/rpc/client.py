@@ -1,7 +1,10 @@
 """`Client`."""
 
+import functools
+import importlib
 import weakref
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any, Final, Self
 
 import numpy as np
@@ -19,6 +22,11 @@ from tiled.rpc.pairing import ClientPairing
 
 Array = NDArray[Any]
 PROBES_BEFORE_DEATH: Final = 8  # at the least, so the time-out stops growing at this part of it
+
+
+@functools.cache
+def _loops() -> ModuleType:
+    return importlib.import_module("tiled.rpc.loops")  # asyncio is slow to import
 
 
 def _retire(endpoint: Endpoint, session: int, pairing: ClientPairing | None) -> None:
@@ -51,7 +59,7 @@ class Client:
         self._name = ("[{}]:{}" if ":" in address[0] else "{}:{}").format(*address)
         self._spin, self._peer_timeout = nanoseconds("spin", spin, 0, 0.1), peer_timeout
         patience = nanoseconds("peer_timeout", peer_timeout, 0.05, 1e9)
-        window = whole("window", window, 1, wire.MAX_WINDOW)
+        window = whole("window", window, 1, wire.MAX_RDMA_WINDOW if rdma else wire.MAX_WINDOW)
         packet = endpoint.packet_size(route) if packet_size is None else packet_size
         packet = whole("packet_size", packet, wire.SMALLEST_PACKET, channel.max_datagram)
         path = path_to(address[0], rdma) if rdma else None
@@ -74,11 +82,11 @@ class Client:
     def __repr__(self) -> str:
         return f"<tiled.rpc.Client of {self._name}{'' if self._retire.alive else ', closed'}>"
 
-    def _submit(self, calls: Calls) -> None:
+    def _submit(self, calls: Calls, *, more_may_follow: bool = False) -> None:
         """`_withdraw` must follow."""
         self._endpoint.connection.check_open()
         self._endpoint.jobs.add(calls)
-        compiled.submit(self._endpoint.address, self._session, calls.address)
+        compiled.submit(self._endpoint.address, self._session, calls.address, more_may_follow)
         if not calls.job.pending:
             self._endpoint.notify()
 
@@ -104,19 +112,13 @@ class Client:
             self._withdraw(calls)
 
     async def _run_async(self, calls: Calls, timeout: float | None) -> None:
-        import asyncio  # slow to import, and loaded by now
-
-        from tiled.rpc.loops import Driver
-
         deadline_after(timeout)
-        driver = Driver.of(self._endpoint)
+        driver = _loops().Driver.of(self._endpoint)
         future = driver.expect()
         try:
             calls.when_over(lambda: driver.resolve(future))
-            self._submit(calls)
-            driver.set_timer()
-            async with asyncio.timeout(timeout):
-                await future
+            self._submit(calls, more_may_follow=driver.will_flush())
+            await (future if timeout is None else driver.limit(future, timeout))
         except TimeoutError:
             raise self._late(timeout) from None
         finally:

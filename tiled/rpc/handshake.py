@@ -92,7 +92,7 @@ class Handshakes:
             return reply(wire.REFUSED, wire.NO_RDMA)
 
         link.remote, link.lease, link.is_packing = hello.value, self._lease, features & wire.PACKING
-        link.window = min(window, self._window)
+        link.window = min(window, self._window, wire.MAX_RDMA_WINDOW if peer else window)
         link.packet = min(size, self._endpoint.packet_size(route))
         first_index = secrets.randbits(INDEX_BITS) & -wire.MAX_WINDOW
         terms = wire.TERMS.pack(first_index, link.window, link.packet, self._lease // MILLISECOND)

@@ -106,6 +106,7 @@ class Link(Layout):
     remote: I64  # the other end's number for the session
     route: Send
     window: I64
+    stride: I64
     packet: I64  # the largest datagram
     piece: I64
     wanted_window: I64

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Final
 
 from tiled.errors import TiledError
-from tiled.rpc.endpoint import Endpoint
+from tiled.rpc.endpoint import Endpoint, compiled
 
 LONGEST_PAUSE: Final = 0.05  # no event tells the loop that another thread closed the channel
 
@@ -22,6 +22,7 @@ class Driver:
         self._fd = os.dup(endpoint.channel.fileno())
         self._timer = loop.call_soon(self._on_time)
         self._timer_due = 0.0
+        self._will_flush = False
         loop.add_reader(self._fd, self._turn)
 
     @staticmethod
@@ -36,6 +37,28 @@ class Driver:
         future = self._loop.create_future()
         self._waiting.add(future)
         return future
+
+    def will_flush(self) -> bool:
+        """False for the first call in a pass of the loop, which leaves at once.
+
+        Those that other ready tasks make share datagrams, and leave when the pass ends.
+        """
+        if self._will_flush:
+            return True
+        self._will_flush = True
+        self._loop.call_soon(self._flush)
+        return False
+
+    def _flush(self) -> None:
+        self._will_flush = False
+        if self._waiting:
+            compiled.send_held(self._endpoint.address)
+            self._set_timer()
+
+    @staticmethod
+    async def limit(future: "asyncio.Future[None]", timeout: float) -> None:
+        async with asyncio.timeout(timeout):
+            await future
 
     def resolve(self, future: "asyncio.Future[None]") -> None:
         """From any thread."""
@@ -53,7 +76,7 @@ class Driver:
             self._loop.remove_reader(self._fd)
             os.close(self._fd)
 
-    def set_timer(self) -> None:
+    def _set_timer(self) -> None:
         now = time.monotonic()
         due = min(self._endpoint.engine.next_due / 1e9, now + LONGEST_PAUSE)
         if due < self._timer_due:
@@ -72,4 +95,4 @@ class Driver:
             for future in self._waiting:
                 if not future.done():
                     future.set_exception(error)
-        self.set_timer()
+        self._set_timer()

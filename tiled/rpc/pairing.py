@@ -18,7 +18,7 @@ class SessionPair:
         with ExitStack() as stack:
             domain = Domain(path.device)
             stack.callback(domain.close)
-            self.pair = QueuePair(domain, path, wire.MAX_WINDOW, verbs.ACCESS_REMOTE_READ)
+            self.pair = QueuePair(domain, path, wire.MAX_RDMA_WINDOW, verbs.ACCESS_REMOTE_READ)
             stack.callback(self.pair.close)
             context, reader.domain, reader.pair, reader.completions = self.pair.structs()
             self.close = stack.pop_all().close

@@ -71,7 +71,7 @@ class Server:
         channel: Channel,
         *,
         max_sessions: int = 65536,
-        window: int = wire.MAX_WINDOW,
+        window: int = 1024,
         credits: int = CREDITS,
         memory: int = 256 << 20,
         session_timeout: float = 60.0,

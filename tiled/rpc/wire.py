@@ -18,8 +18,12 @@ SMALL_REQUEST, LARGE_REQUEST, SMALL_RESPONSE, LARGE_RESPONSE = range(4)
 TYPE_SHIFT: Final = 62
 INDEX_MASK: Final = (1 << TYPE_SHIFT) - 1
 
-MAX_WINDOW: Final = 1024  # an index is a multiple of this, plus the number of its slot
-INDEX_REACH: Final = 1 << 32  # an index further ahead than this is a guess
+# An index is a multiple of the session's stride, plus the number of its slot. The stride is the
+# smallest power of two that is below neither the window nor LEAST_STRIDE.
+LEAST_STRIDE: Final = 1024
+MAX_WINDOW: Final = 16384
+MAX_RDMA_WINDOW: Final = 1024  # each call may have a read in the session's queue pair
+INDEX_REACH: Final = 1 << 22  # an index that is more strides ahead than this is a guess
 PULL_WIDTH: Final = 64  # pieces that one PULL can name
 ATTEMPT_MASK: Final = (1 << 24) - 1  # PING and PULL carry an attempt, and their answers repeat it
 

@@ -7,12 +7,14 @@ import tiled
 
 channel, runs = tiled.bind(depth=4096), Counter()
 if len(sys.argv) > 1:
-    with tiled.rpc.Client(channel, ("127.0.0.1", int(sys.argv[1])), peer_timeout=60) as client:
+    window = tiled.rpc.wire.MAX_WINDOW  # the widest that this end knows
+    address = "127.0.0.1", int(sys.argv[1])
+    with tiled.rpc.Client(channel, address, window=window, peer_timeout=60) as client:
         requests = [b"%d" % number for number in range(5000)]
         assert client.call_many(1, requests) == requests
         print(client.stats().get("packed", 0), "packed")
 else:
-    with tiled.rpc.Server(channel) as server:
+    with tiled.rpc.Server(channel, window=tiled.rpc.wire.MAX_WINDOW) as server:
         server.handler(1)(lambda request: runs.update([request]) or request)
         server.start()
         print(channel.ports[0])

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from tiled.client.native import port
 from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
@@ -62,7 +63,7 @@ def _launch(engine: Engine, link: Link, job: Job) -> None:
     slot = Slot.at(link.slots, number)
     link.first_free = slot.next
     link.in_flight += 1
-    link.highest = (link.highest | (wire.MAX_WINDOW - 1)) + 1 + number
+    link.highest = (link.highest | (link.stride - 1)) + 1 + number
     slot.index, slot.state, slot.request_type = link.highest, ASKING, job.request_type
     if job.rows:
         slot.data, slot.length = job.rows + job.started * job.row_length, job.row_length
@@ -222,7 +223,7 @@ def take_response(engine: Engine, arrival: Arrival) -> None:
         if take_session_step(engine, link, arrival):
             pump(engine, link)
         return
-    number = links.slot_number(arrival.index)
+    number = links.slot_number(link, arrival.index)
     slot = Slot.at(link.slots, number)
     if number >= link.capacity or slot.index != arrival.index or slot.state == FREE:
         _take_stray(engine, link, arrival)
@@ -252,8 +253,11 @@ def longest_request(engine: Engine, requests: int) -> int:
 
 
 @export
-def submit(engine: Engine, session: int, job: Job) -> None:
-    """A job of no calls ends once there is a session."""
+def submit(engine: Engine, session: int, job: Job, more_may_follow: int) -> None:
+    """A job of no calls ends once there is a session.
+
+    If more may follow, a datagram that has room for them waits for `send_held`.
+    """
     link = links.link_of(engine, session)
     engine.now, engine.is_choked = clock(), 0
     if link.session != session:
@@ -268,6 +272,14 @@ def submit(engine: Engine, session: int, job: Job) -> None:
         pump(engine, link)
     elif link.state == DOWN:
         connect(engine, link)
+    if more_may_follow:
+        port.flush(engine.port)
+    else:
+        flush(engine)
+
+
+@export
+def send_held(engine: Engine) -> None:
     flush(engine)
 
 

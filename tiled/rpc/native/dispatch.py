@@ -46,7 +46,8 @@ TIMED_EVERY: Final = 8
 @inline
 def _find(engine: Engine, session: int, index: int, state: int) -> int:
     """The address of the request's slot, or 0 if the client has given it up."""
-    link, number = links.link_of(engine, session), links.slot_number(index)
+    link = links.link_of(engine, session)
+    number = links.slot_number(link, index)
     if link.session != session or number >= link.capacity:
         return 0
     slot = Slot.at(link.slots, number)

@@ -26,6 +26,7 @@ from tiled.rpc.layout import (
 from tiled.rpc.native.calling import (
     cancel,
     longest_request,
+    send_held,
     submit,
     take_read_responses,
     take_response,
@@ -51,6 +52,7 @@ __all__ = [  # exports of other modules
     "longest_request",
     "recall_loans",
     "run_handlers",
+    "send_held",
     "stop_serving",
     "submit",
 ]

@@ -42,8 +42,8 @@ def is_from_peer(link: Link, arrival: Arrival) -> bool:
 
 
 @inline
-def slot_number(index: int) -> int:
-    return index & (wire.MAX_WINDOW - 1)
+def slot_number(link: Link, index: int) -> int:
+    return index & (link.stride - 1)
 
 
 @inline
@@ -58,7 +58,9 @@ def wake_at(engine: Engine, link: Link, due: int) -> None:
 def begin(engine: Engine, link: Link, first_index: int, window: int, packet: int) -> None:
     """The handshake is over, and these are its terms."""
     link.first_index = link.floor = link.confirmed = link.highest = first_index
-    link.window, link.packet = window, packet
+    link.window, link.packet, link.stride = window, packet, wire.LEAST_STRIDE
+    while link.stride < window:
+        link.stride *= 2
     link.piece = (packet - wire.CONTROL) & -PIECE_ALIGN
     link.allowance = link.credits = min(link.credits, MOST_BYTES_ASKED // link.piece)
     link.first_free = link.first_pull = NONE

@@ -64,10 +64,10 @@ def start_pull(engine: Engine, link: Link, slot: Slot, size: int, target: int) -
     slot.asked = slot.got = 0
     slot.next = NONE
     if link.first_pull == NONE:
-        link.first_pull = slot_number(slot.index)
+        link.first_pull = slot_number(link, slot.index)
     else:
-        Slot.at(link.slots, link.last_pull).next = slot_number(slot.index)
-    link.last_pull = slot_number(slot.index)
+        Slot.at(link.slots, link.last_pull).next = slot_number(link, slot.index)
+    link.last_pull = slot_number(link, slot.index)
     engine.pulling += link.pulls == 0
     link.pulls += 1
     spend_credits(engine, link)
@@ -80,7 +80,7 @@ def stop_pull(engine: Engine, link: Link, slot: Slot) -> None:
     if link.reader:  # it was read, not pulled
         return
     if slot.asked < slot.pieces:
-        number, before, at = slot_number(slot.index), NONE, link.first_pull
+        number, before, at = slot_number(link, slot.index), NONE, link.first_pull
         while at != number:
             before, at = at, Slot.at(link.slots, at).next
         if before == NONE:

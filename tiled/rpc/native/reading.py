@@ -54,7 +54,7 @@ def next_read(engine: Engine, link: Link) -> int:
             break
         reader.reads -= 1
         engine.reads -= 1
-        number = links.slot_number(completion.wr_id)
+        number = links.slot_number(link, completion.wr_id)
         slot = Slot.at(link.slots, number)
         if count != 1 or completion.status:
             reader.is_broken = 1

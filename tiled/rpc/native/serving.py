@@ -180,7 +180,7 @@ def _admit(engine: Engine, link: Link, slot: Slot, arrival: Arrival) -> None:
 
 @inline
 def _take_call(engine: Engine, link: Link, arrival: Arrival) -> None:
-    number = links.slot_number(arrival.index)
+    number = links.slot_number(link, arrival.index)
     if number >= link.window or is_small(link, arrival.length) == (arrival.step == wire.OFFER):
         engine.counters.malformed += 1
         return
@@ -200,7 +200,7 @@ def _take_call(engine: Engine, link: Link, arrival: Arrival) -> None:
 
 @routine
 def _take_step(engine: Engine, link: Link, arrival: Arrival) -> None:
-    step, number = arrival.step, links.slot_number(arrival.index)
+    step, number = arrival.step, links.slot_number(link, arrival.index)
     slot = Slot.at(link.slots, number)
     if step != wire.PIECE and step != wire.PULL and step != wire.DONE:
         engine.counters.malformed += 1
@@ -259,7 +259,7 @@ def take_request(engine: Engine, arrival: Arrival) -> None:
         return
     is_of_session = step == wire.PING or step == wire.CLOSE
     lowest = link.first_index if is_of_session else link.floor + 1
-    if raw.unlikely(not lowest <= index <= link.highest + wire.INDEX_REACH):
+    if raw.unlikely(not lowest <= index <= link.highest + wire.INDEX_REACH * link.stride):
         if step == wire.PING:  # of an earlier session that had the same number
             _take_from_stranger(engine, arrival)
         else:

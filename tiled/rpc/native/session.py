@@ -64,7 +64,7 @@ def release(engine: Engine, link: Link, slot: Slot) -> None:
         py.Py_DecRef(slot.inbox)
         slot.inbox = 0
     slot.state, slot.due = FREE, NEVER
-    slot.next, link.first_free = link.first_free, links.slot_number(slot.index)
+    slot.next, link.first_free = link.first_free, links.slot_number(link, slot.index)
     link.in_flight -= 1
 
 
