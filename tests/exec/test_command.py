@@ -1,10 +1,12 @@
 """What `tiled exec` takes, what it leaves, and what it says."""
 
 import os
+import select
 import shutil
 import signal
 import socket
 import subprocess
+import time
 
 import pytest
 
@@ -117,6 +119,19 @@ def test_status_names_it_and_counts_what_no_socket_wanted(daemon, tmp_path):
             assert client.recv(99) == b"127.0.0.2"
         assert daemon.consumers()[0]["discarded"] == 2
         assert daemon.command("status").stdout.count("feed[b]???") == 2
+
+
+def test_what_reaches_the_ring_during_bind_is_kept(daemon):
+    source = f"for _ in range(10):\n {UDP.strip()}; s.bind(('', 9000)); print(); input(); s.close()"
+    with started(daemon, *python(source)) as program, daemon.host.socket() as client:
+        for _ in range(10):
+            deadline = time.monotonic() + 120
+            while not select.select([program.stdout], [], [], 1e-4)[0]:
+                assert time.monotonic() < deadline
+                client.sendto(b"", ("127.0.0.1", PORT))
+            program.line()
+            assert [each["discarded"] for each in daemon.consumers()] == [0]
+            program.tell()
 
 
 def test_two_programs_share_a_port_only_as_sockets_would():

@@ -44,6 +44,8 @@ def carrying(place, *, received=0, sent=0):
 
 def until_attached(daemon, name):
     wait_until(lambda: programs_of(daemon)["test"] == [name], 120, lambda: programs_of(daemon))
+    # The daemon lists it once it has asked. Its socket is a bell once it has been answered.
+    wait_until(lambda: daemon.host.run("ss", "-Hun", "dst", "127.0.0.1").stdout)
 
 
 def until_listening(host, kind):

@@ -157,7 +157,8 @@ static int attach(Attachment *attachment) {
         tiled_json_text(view_of(attachment)->reply, "channel", attachment->name, NAME_ROOM);
         if (!attachment->place.port) attachment->place.port = attachment->channel.port;
     }
-    if (!result) tend(attachment);
+    /* Before its first socket, all that has come would be discarded as for none. */
+    if (!result && attachment->shared->used_count) tend(attachment);
     unlock(attachment);
     tiled_message_free(&reply);
     return result;
