@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.support.needs import need, need_tool
 from tests.support.netns import Namespace
-from tests.support.rig import Rig
+from tests.support.rig import HOST, Rig
 from tests.virtual_nic.launch import VirtualNic, virtual_nic
 
 PROFILES = ("older", "newer")  # tests/virtual_nic/profiles.py also has "bare", with no offloads
@@ -37,4 +37,9 @@ def mlx5_rig(*, profile="newer", mtu=1500, seed=1, verbs=USUAL_VERBS, **settings
             for name in "__init__.py", "device.so":
                 (package / name).touch()
             environment["PYTHONPATH"] = str(package.parent)
-        yield Mlx5Rig(host, peer, "mlx0", "wire0", settings, environment, nic).bring_up(mtu)
+        rig = Mlx5Rig(host, peer, "mlx0", "wire0", settings, environment, nic).bring_up(mtu)
+        # Unlike a veth's, this card's ARP answer comes late, and the peer's kernel lets new
+        # packets overtake those that waited for it.
+        for address in HOST.values():
+            peer.run("ping", "-c1", address)
+        yield rig
