@@ -3,7 +3,6 @@
 import argparse
 import os
 import shlex
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -28,7 +27,7 @@ PYTEST = (
     *("--disable-plugin-autoload", "-p", "timeout"),
 )
 TESTS = "tests/deploy/check_arm64.py tests/ops/test_sandbox.py tests/client tests/tile tests/daemon"
-# What those tests run. Anything else is compiled in the guest, when it is first needed.
+# What those tests run, ahead of their time limits. The cache outlasts the guest.
 WARM = """
 from tiled.jit import warm
 from tiled.worker.runner import warm_loop
@@ -39,17 +38,6 @@ for module in "tiled.client.native.builtins", "tiled.routing.native.editing":
 warm("tests.virtual_nic.engine")
 """
 
-# An ELF file for machine 0xb7. The rule holds only in the user namespace that makes it.
-BINFMT = r":arm64:M:16:\x02\x00\xb7\x00:\xfe\xff\xff\xff:{}:F"
-CHROOT = """set -e
-mount -t binfmt_misc none /proc/sys/fs/binfmt_misc
-printf %s {rule} >/proc/sys/fs/binfmt_misc/register
-mount --rbind /dev {root}/dev
-mount --rbind /proc {root}/proc
-mount --bind {cache} {root}/cache
-mount --rbind {checkout} {root}{checkout}
-exec env -i {environment} /usr/sbin/chroot {root} /usr/bin/env -C {checkout} "$@"
-"""
 # /new is Debian's root here, so the checkout and the compile cache are shares of their own.
 MOUNTS = """mkdir -p /checkout /changes/ours /changes/our-work
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 checkout /checkout
@@ -60,16 +48,6 @@ mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000 cache /new/cache
 
 def _assignments():
     return shlex.join(f"{name}={value}" for name, value in ENVIRONMENT.items())
-
-
-def emulate_programs(command):
-    """With QEMU's user-mode emulator, which is quicker but has no seccomp."""
-    places = {"root": ROOT, "cache": CACHE, "checkout": CHECKOUT}
-    places["rule"] = BINFMT.format(EMULATORS / "usr/bin/qemu-aarch64")
-    quoted = {name: shlex.quote(str(value)) for name, value in places.items()}
-    script = CHROOT.format(environment=f"QEMU_CPU={CPU} {_assignments()}", **quoted)
-    apart = "unshare", "--map-root-user", "--mount", "--net"
-    return subprocess.run([*apart, "sh", "-c", script, "sh", *command]).returncode
 
 
 def emulate_machine(command, timeout):
@@ -104,11 +82,6 @@ def main():
         "arguments go to pytest.",
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "--compile-in-guest",
-        action="store_true",
-        help="as each test needs it, not ahead in QEMU's user mode, which needs Linux 6.7 here",
-    )
     parser.add_argument("--timeout", type=int, default=4 * 3600, metavar="SECONDS")
     parser.add_argument("--run", nargs=argparse.REMAINDER, help="run this command instead")
     options, for_pytest = parser.parse_known_args()
@@ -118,9 +91,11 @@ def main():
         prepare()
         for folder in CACHE, ROOT / "cache":
             folder.mkdir(exist_ok=True)
-        if not options.compile_in_guest and emulate_programs([PYTHON, "-c", WARM]):
-            raise MachineError("compiling in QEMU's user mode failed. See --compile-in-guest.")
-        command = options.run or [*PYTEST, "-o", f"testpaths={TESTS}", *for_pytest]
+        if options.run:
+            return emulate_machine(options.run, options.timeout)
+        if emulate_machine([PYTHON, "-c", WARM], options.timeout):
+            raise MachineError("compiling in the guest failed.")
+        command = [*PYTEST, "-o", f"testpaths={TESTS}", *for_pytest]
         return emulate_machine(command, options.timeout)
     except MachineError as error:
         print(f"test-arm64: {error}", file=sys.stderr)
