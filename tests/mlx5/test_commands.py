@@ -54,8 +54,14 @@ def test_devices_explains_cards_that_it_cannot_open(tmp_path):
     assert "several cards" in several.stderr and "no mlx5 card" in none.stderr
 
 
+def received_by_kernel(host):
+    names, values = host.run("cat", "/proc/thread-self/net/snmp").stdout.splitlines()[:2]
+    return values.split()[names.split().index("InReceives")]
+
+
 def test_the_selftest_passes_and_nothing_leaves_the_card(each_bench):
     bench = each_bench
+    before = received_by_kernel(bench.rig.host)
     done = on(bench, "selftest", "3b:00.0", "--json")
     assert done.returncode == 0, done.stdout
     lacks = {check for check, result in results(done).items() if result != "ok"}
@@ -66,8 +72,7 @@ def test_the_selftest_passes_and_nothing_leaves_the_card(each_bench):
     with pytest.raises(BlockingIOError):
         while True:
             assert not bench.cable.recv(99).startswith(bench.link.mac)
-    ip_counters = bench.rig.host.run("cat", "/proc/thread-self/net/snmp").stdout.splitlines()[:2]
-    assert dict(zip(*map(str.split, ip_counters), strict=True))["InReceives"] == "0"
+    assert received_by_kernel(bench.rig.host) == before
 
 
 def test_the_selftest_skips_what_a_card_lacks_and_prints_a_report():
