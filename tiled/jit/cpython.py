@@ -46,7 +46,7 @@ Py_DecRef = external("Py_DecRef")
 
 RAISED: Final = 0  # a null object: an exception is set
 PyBUF_SIMPLE, PyBUF_WRITABLE = 0, 1
-OB_TYPE: Final = 8  # where a PyObject has its type
+OB_TYPE, OB_SIZE, OB_SVAL = 8, 16, 32  # where a bytes object has its type, length and content
 
 
 class Buffer(Layout, size=80):  # Py_buffer
@@ -68,6 +68,16 @@ def integer(arguments: int, index: int) -> int:
 @inline
 def type_of(thing: int) -> int:
     return raw.load64(thing + OB_TYPE)
+
+
+@inline
+def PyBytes_AS_STRING(thing: int) -> int:
+    return thing + OB_SVAL
+
+
+@inline
+def PyBytes_GET_SIZE(thing: int) -> int:
+    return raw.load64(thing + OB_SIZE)
 
 
 @inline

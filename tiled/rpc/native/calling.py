@@ -69,7 +69,7 @@ def _launch(engine: Engine, link: Link, job: Job) -> None:
         slot.data, slot.length = job.rows + job.started * job.row_length, job.row_length
     else:
         request = py.PyTuple_GetItem(job.requests, job.started)
-        slot.data, slot.length = py.PyBytes_AsString(request), py.PyBytes_Size(request)
+        slot.data, slot.length = py.PyBytes_AS_STRING(request), py.PyBytes_GET_SIZE(request)
     slot.job, slot.item, slot.is_timed = address_of(job), job.started, 1
     job.started += 1
     engine.counters.calls += 1
@@ -152,7 +152,7 @@ def _take_offer(engine: Engine, link: Link, slot: Slot, offer: Arrival) -> None:
         target = _place(slot, offer.length)
     else:
         slot.inbox = c.new_bytes(offer.length)
-        target = py.PyBytes_AsString(slot.inbox) if slot.inbox else 0
+        target = py.PyBytes_AS_STRING(slot.inbox) if slot.inbox else 0
     status = layout.WRONG_LENGTH if target == NONE else layout.NO_MEMORY
     if target > 0 and link.reader:
         if reading.start_read(engine, link, slot, offer, target):
@@ -248,7 +248,7 @@ def longest_request(engine: Engine, requests: int) -> int:
         request = py.PyTuple_GetItem(requests, item)
         if py.type_of(request) != engine.bytes_type:
             return -1
-        longest = max(longest, py.PyBytes_Size(request))
+        longest = max(longest, py.PyBytes_GET_SIZE(request))
     return longest
 
 

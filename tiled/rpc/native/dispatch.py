@@ -71,7 +71,7 @@ def _answer(engine: Engine, status: int, owner: int, data: int, length: int, spa
     if not owner and (is_small(link, length) or not invocation.is_lent or link.reader):
         owner = c.refill(spare, data, length)
         if owner:
-            data = py.PyBytes_AsString(owner)
+            data = py.PyBytes_AS_STRING(owner)
         else:
             status, length = wire.RAISED, 0
     if (
@@ -96,19 +96,21 @@ def _run_python(engine: Engine, handler: Handler, request: int) -> bool:
     result = py.PyObject_CallOneArg(handler.function, request)
     py.Py_DecRef(request)
     if result and raw.unlikely(
-        py.type_of(result) != engine.bytes_type or py.PyBytes_Size(result) > wire.MAX_MESSAGE
+        py.type_of(result) != engine.bytes_type or py.PyBytes_GET_SIZE(result) > wire.MAX_MESSAGE
     ):
         given, result = result, py.PyObject_CallOneArg(engine.to_response, result)
         py.Py_DecRef(given)
     if result:
-        _answer(engine, wire.OK, result, py.PyBytes_AsString(result), py.PyBytes_Size(result), 0)
+        _answer(
+            engine, wire.OK, result, py.PyBytes_AS_STRING(result), py.PyBytes_GET_SIZE(result), 0
+        )
     return result != 0
 
 
 @inline
 def _run_native(engine: Engine, handler: Handler, request: int, length: int) -> bool:
     invocation = engine.invocation
-    invocation.request, invocation.request_length = py.PyBytes_AsString(request), length
+    invocation.request, invocation.request_length = py.PyBytes_AS_STRING(request), length
     invocation.response, invocation.response_length, invocation.is_lent = engine.scratch, 0, 0
     status = raw.call_pointer(handler.native, handler.context, address_of(invocation))
     if status >= 0:
@@ -160,7 +162,7 @@ def run_handlers(engine: Engine) -> None:
 @export
 def answer_failure(engine: Engine, status: int, text: int) -> None:
     engine.invocation.is_lent = 0
-    _answer(engine, status, 0, py.PyBytes_AsString(text), py.PyBytes_Size(text), 0)
+    _answer(engine, status, 0, py.PyBytes_AS_STRING(text), py.PyBytes_GET_SIZE(text), 0)
     engine.invocation.session = 0
     flush(engine)
 
@@ -176,7 +178,7 @@ def recall_loans(engine: Engine) -> None:
                 continue
             owner = c.bytes_of(slot.data, slot.length)
             if owner:
-                slot.owner, slot.data = owner, py.PyBytes_AsString(owner)
+                slot.owner, slot.data = owner, py.PyBytes_AS_STRING(owner)
                 hold(engine, link, slot.length)
             else:
                 empty(engine, link, slot)

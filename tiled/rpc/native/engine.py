@@ -10,6 +10,7 @@ from tiled.abi.session import Packet
 from tiled.client.native import port
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
+from tiled.jit.layout import CACHE_LINE
 from tiled.rpc import wire
 from tiled.rpc.layout import (
     BATCH,
@@ -60,6 +61,7 @@ __all__ = [  # exports of other modules
 SLICE: Final = MILLISECOND  # then other threads and signal handlers get their turn
 TIMER_GRAIN: Final = MILLISECOND // 2
 PREFETCH: Final = 8
+USUAL_PACK: Final = 1536
 CROWDED: Final = MILLISECOND  # a yield that takes this long went to a thread that never sleeps
 SPIN_BAN: Final = 100 * MILLISECOND
 
@@ -73,6 +75,12 @@ def _may_pack(engine: Engine, session: int) -> bool:
     return link.is_packing != 0 or link.session != session
 
 
+@inline
+def _prefetch_pack(origin: int, packet: Packet) -> None:
+    for place in range(CACHE_LINE, min(packet.length, USUAL_PACK), CACHE_LINE):
+        raw.prefetch(origin + packet.offset + place)
+
+
 @routine
 def _take_batch(engine: Engine, origin: int, count: int) -> None:
     arrival = Arrival.at(_arrival())
@@ -83,6 +91,8 @@ def _take_batch(engine: Engine, origin: int, count: int) -> None:
         packet = Packet.at(engine.packets, number)
         message = origin + packet.offset
         end = message + packet.length
+        if number + 1 < count:  # in a pack, each header is found from the one before
+            _prefetch_pack(origin, Packet.at(engine.packets, number + 1))
         has_many = is_pack(message, packet.length) and _may_pack(engine, raw.load32(message + 4))
         port.write_reply_header(arrival.route, origin, packet)
         while True:

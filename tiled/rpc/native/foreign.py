@@ -28,7 +28,7 @@ def new_bytes(length: int) -> int:
     if raw.unlikely(made == 0):
         py.PyErr_Clear()
     elif raw.unlikely(length >= 2 * HUGE_PAGE):  # small pages cost more to fault in than to fill
-        start = py.PyBytes_AsString(made)
+        start = py.PyBytes_AS_STRING(made)
         madvise(
             (start + HUGE_PAGE - 1) & -HUGE_PAGE, (length - HUGE_PAGE) & -HUGE_PAGE, MADV_HUGEPAGE
         )
@@ -40,7 +40,7 @@ def bytes_of(source: int, length: int) -> int:
     """Never one of CPython's shared one-byte objects: a compiled handler may write to it."""
     made = new_bytes(length)
     if raw.likely(made != 0):
-        raw.copy(py.PyBytes_AsString(made), source, length)
+        raw.copy(py.PyBytes_AS_STRING(made), source, length)
     return made
 
 
@@ -51,8 +51,8 @@ def refill(spare: int, source: int, length: int) -> int:
     The result may be longer than `length`, and is not for Python's eyes.
     """
     if spare:
-        if py.is_sole_reference(spare) and length <= py.PyBytes_Size(spare):
-            raw.copy(py.PyBytes_AsString(spare), source, length)
+        if py.is_sole_reference(spare) and length <= py.PyBytes_GET_SIZE(spare):
+            raw.copy(py.PyBytes_AS_STRING(spare), source, length)
             return spare
         py.Py_DecRef(spare)
     return bytes_of(source, length)

@@ -137,11 +137,11 @@ def _admit_large(engine: Engine, link: Link, slot: Slot, offer: Arrival) -> bool
     if not inbox:
         return False
     if link.reader:
-        if not reading.start_read(engine, link, slot, offer, py.PyBytes_AsString(inbox)):
+        if not reading.start_read(engine, link, slot, offer, py.PyBytes_AS_STRING(inbox)):
             py.Py_DecRef(inbox)
             _refuse(engine, link, slot, wire.NOT_PINNED)
             return True
-    elif not pulling.start_pull(engine, link, slot, size, py.PyBytes_AsString(inbox)):
+    elif not pulling.start_pull(engine, link, slot, size, py.PyBytes_AS_STRING(inbox)):
         py.Py_DecRef(inbox)
         return False
     slot.inbox = inbox
@@ -239,8 +239,8 @@ def _take_from_stranger(engine: Engine, arrival: Arrival) -> None:
         has_room = engine.is_serving and py.PyList_Size(engine.hellos) < MOST_HELLOS
         hello = c.new_bytes(HEADER_BYTES + size) if has_room else 0
         if hello:
-            raw.copy(py.PyBytes_AsString(hello), address_of(arrival.route), HEADER_BYTES)
-            raw.copy(py.PyBytes_AsString(hello) + HEADER_BYTES, arrival.body - wire.CONTROL, size)
+            raw.copy(py.PyBytes_AS_STRING(hello), address_of(arrival.route), HEADER_BYTES)
+            raw.copy(py.PyBytes_AS_STRING(hello) + HEADER_BYTES, arrival.body - wire.CONTROL, size)
             c.hand_over(engine.hellos, hello)
         else:
             engine.counters.handshakes_dropped += 1

@@ -141,9 +141,9 @@ def _ask_for_pairing(engine: Engine, link: Link, arrival: Arrival, size: int) ->
         return
     note = c.new_bytes(16 + size)
     if note:
-        raw.store64(py.PyBytes_AsString(note), link.session)
-        raw.store64(py.PyBytes_AsString(note) + 8, link.nonce)
-        raw.copy(py.PyBytes_AsString(note) + 16, arrival.body + TERMS, size)
+        raw.store64(py.PyBytes_AS_STRING(note), link.session)
+        raw.store64(py.PyBytes_AS_STRING(note) + 8, link.nonce)
+        raw.copy(py.PyBytes_AS_STRING(note) + 16, arrival.body + TERMS, size)
     c.hand_over(engine.pairings, note)
     engine.events += 1
 
