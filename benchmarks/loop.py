@@ -18,7 +18,7 @@ from benchmarks.loop_layout import MemoryQueue
 from tests.support.bare_tile import bare_tile
 from tiled import jit
 from tiled.config.schema import Group
-from tiled.jit.layout import address_of
+from tiled.jit.layout import address_of, offset_of
 from tiled.providers.base import CHECKSUM_GOOD, CHUNK_SLACK
 from tiled.routing import layout as routing
 from tiled.routing.tables import Tables
@@ -79,7 +79,8 @@ def ours(bare, export="receive_batches"):
 def theirs(bare, size):
     library, word = ctypes.CDLL(str(build_c("loop_peer.c", "-shared"))), ctypes.c_int64
     library.peer_open.restype = library.peer_run.restype = word
-    peer = word(library.peer_open(ctypes.byref(bare.queue), PORT, word(max(size, 1472))))
+    queue = ctypes.byref(bare.queue, offset_of(MemoryQueue, "chunks"))
+    peer = word(library.peer_open(queue, PORT, word(max(size, 1472))))
     for producer in bare.wiring.producers():
         ring = producer.slots, producer.mask + 1, producer.base, producer.stride
         library.peer_add_ring(peer, PORT, *map(word, ring))

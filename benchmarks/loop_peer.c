@@ -12,7 +12,8 @@
 enum { BATCH = 64, HEADERS = 42 };
 enum { HARDWARE_TIME = 1, TO_MANY = 8, CHECKSUM_GOOD = 1 << 8, UNUSABLE = 3 << 10 };
 
-struct queue { int64_t state[2]; uint8_t **chunks; uint64_t mask, position, length, flags; };
+/* MemoryQueue, from its `chunks` on. */
+struct queue { uint8_t **chunks; uint64_t mask, position, length, flags; };
 struct frame { uint8_t *chunk, *start; uint32_t length, flags; int64_t timestamp; };
 struct slot { _Atomic int64_t sequence; int64_t timestamp; uint64_t place, shape; };
 struct producer {
