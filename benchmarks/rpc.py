@@ -157,6 +157,22 @@ def _calls(rig: Rig, here: Any, quick: bool) -> Iterator[Result]:
 
             return many
 
+        # First, since a channel that asyncio has used keeps its descriptor up to date.
+        ones = {name: one for name, (_, one) in peers.items()}
+        ones["tiled"] = lambda: client.call(PYTHON, REQUEST)
+        times = interleave({name: _round_trip(one, 500) for name, one in ones.items()}, rounds)
+        medians = {name: statistics.median(times[name]) for name in peers}
+        best = min(medians, key=medians.__getitem__)
+        yield compare(
+            "rpc: median round trip, Python handler",
+            best,
+            times["tiled"],
+            times[best],
+            unit="µs",
+            at_most=1,
+            notes={"path": path, **medians},
+        )
+
         counts = {"pyzmq": 50_000, "gRPC stream": 2000, "gRPC unary": 1000}
         contenders = {name: _rate(many, counts[name]) for name, (many, _) in peers.items()}
         contenders["compiled"] = _rate(ours(COMPILED), 2_000_000)
@@ -179,21 +195,6 @@ def _calls(rig: Rig, here: Any, quick: bool) -> Iterator[Result]:
                 at_least=target,
                 notes={"path": path, **medians},
             )
-
-        ones = {name: one for name, (_, one) in peers.items()}
-        ones["tiled"] = lambda: client.call(PYTHON, REQUEST)
-        times = interleave({name: _round_trip(one, 500) for name, one in ones.items()}, rounds)
-        medians = {name: statistics.median(times[name]) for name in peers}
-        best = min(medians, key=medians.__getitem__)
-        yield compare(
-            "rpc: median round trip, Python handler",
-            best,
-            times["tiled"],
-            times[best],
-            unit="µs",
-            at_most=1,
-            notes={"path": path, **medians},
-        )
 
 
 def _get(rig: Rig, here: Any, quick: bool) -> Result:
