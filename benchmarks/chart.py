@@ -27,17 +27,18 @@ def draw(results, machine, path):
     plot.switch_backend("svg")
     plot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "tiled", "font.size": 9}
     figure, axes = plot.subplots(figsize=(9, 0.9 + 0.42 * len(shown)), layout="constrained")
-    labels = [f"{each.name}\nbeside {each.peer}" for each in shown]
+    labels = [f"{each.name.partition(', beside')[0]}\nbeside {each.peer}" for each in shown]
     speeds = [speed(each, each.ratio) for each in shown]
     bars = axes.barh(
         labels, speeds, 0.6, color=["#2b7bba" if each.met else "#d08a2e" for each in shown]
     )
-    axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
+    for bar, value in zip(bars, speeds, strict=True):
+        axes.text(0.04, bar.get_center()[1], f"{value:.2f}", color="white", va="center")
     targets = [speed(each, each.target) for each in shown]
     axes.scatter(targets, labels, marker="|", s=330, color="black", label="target")
     axes.axvline(1, color="grey", linewidth=0.7, linestyle=":")
     legend = "times as fast as the peer; orange misses its target; mlx5 is on the virtual NIC"
-    axes.set_xlabel(f"{legend}\n{machine}")
+    figure.supxlabel(f"{legend}\n{machine}", fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
     figure.savefig(path, metadata={"Date": None})
