@@ -14,6 +14,7 @@ from tiled.rdma.reliable import PIN_CURE
 from tiled.rpc import layout, wire
 from tiled.rpc.endpoint import Endpoint, compiled
 from tiled.rpc.errors import NoHandler, PeerDead, PeerRestarted, ReadFailed, RemoteError, RpcError
+from tiled.words import counted
 
 
 def _as_bytes(request: Any) -> bytes:
@@ -75,7 +76,10 @@ class Calls:
     def respond_into(self, out: NDArray[Any], lengths: NDArray[np.int64] | None) -> None:
         rows, count = Rows(out, "out", is_written=True), self.job.count
         if rows.count != count:
-            raise ValueError(f"out has {rows.count} rows for {count} requests. Give one for each.")
+            raise ValueError(
+                f"out has {counted(rows.count, 'row')} for {counted(count, 'request')}. "
+                "Give one for each."
+            )
         self.job.out, self.job.out_length = rows.address, rows.length
         if lengths is not None:
             if Rows(lengths, "lengths", is_written=True).count != count or (

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tiled.rpc.wire import MAX_MESSAGE
 from tiled.segments import wire
 from tiled.segments.errors import OutOfRange
+from tiled.words import counted
 
 Ranges = NDArray[np.int64]  # a row of offset and length for each
 
@@ -69,7 +70,7 @@ def _spelled_out(index: Any, dimensions: int) -> list[Any]:
     dots = [place for place, part in enumerate(parts) if part is Ellipsis]
     missing = dimensions - sum(part is not None and part is not Ellipsis for part in parts)
     if missing < 0 or len(dots) > 1:
-        raise IndexError(f"too many indices for an array of {dimensions} dimensions")
+        raise IndexError(f"too many indices for an array of {counted(dimensions, 'dimension')}")
     place = dots[0] if dots else len(parts)
     parts[place : place + 1] = [slice(None)] * missing
     return parts
