@@ -37,7 +37,7 @@ provider = "xdp"
 [[channel]]
 name = "quotes"
 ports = [900]
-depth = 256
+depth = 4096
 """
 NEWS = '[[channel]]\nname = "news"\nports = [9001]\ndepth = 64\n'
 
