@@ -23,6 +23,7 @@ from tiled.client import control
 INJECTOR = """
 if "run" in sys.orig_argv:
     import errno, socket, threading
+    from tiled import libc
     from tiled.shm.descriptor import Descriptor
     from tiled.supervisor.state import consumers
 
@@ -42,7 +43,7 @@ if "run" in sys.orig_argv:
         setattr(owner, name, failing)
 
     fail(os, "posix_fallocate", "memory", errno.ENOSPC)
-    fail(os, "memfd_create", "memory", errno.ENOMEM)
+    fail(libc, "memfd_create", "memory", errno.ENOMEM)
     fail(socket.socket, "bind", "sockets", errno.EADDRINUSE)
 
     def counted(self, file, real=Descriptor.__init__, **beyond):

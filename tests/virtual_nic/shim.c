@@ -43,7 +43,7 @@ enum { DONE, DONE_WITH_DESCRIPTOR, SHARE, LEND }; /* as in connection.py */
 struct reply { uint32_t kind, error; uint64_t address, length; char data[1024]; };
 struct piece { uint64_t address, length, offset; };
 
-static struct context { int in_use, fd, model, doorbells, clock; } contexts[MAX_CONTEXTS];
+static struct context { int in_use, fd, model, doorbells, clock, process; } contexts[MAX_CONTEXTS];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static struct context *context_of(int fd)
@@ -273,6 +273,7 @@ static int open_node(void)
         close(made.model);
         return errno = ENXIO, -1;
     }
+    made.process = getpid();
     made.clock = receive_descriptor(made.model);
     made.fd = open("/dev/null", O_RDWR | O_CLOEXEC);
     pthread_mutex_lock(&lock);
@@ -289,7 +290,7 @@ static int open_node(void)
 int close(int fd)
 {
     struct context *context = context_of(fd);
-    if (context) {
+    if (context && context->process == getpid()) { /* a child of vfork shares our memory */
         struct context closed = *context;
         context->in_use = 0;
         NEXT(close)(closed.model);
