@@ -40,6 +40,7 @@ def test_devices_shows_the_card_and_what_auto_would_pick(bench):
     assert picks == {"lo": "socket", "mlx0": "mlx5", "eth7": "xdp", "eth8": "xdp"}
     text = on(bench, "devices").stdout
     assert card["guid"] in text and "22.39.1002" in text and re.search(r"mlx0 +1500  mlx5", text)
+    assert "compressed completions, striding queues, multi-packet sends" in text
 
 
 def test_devices_explains_cards_that_it_cannot_open(tmp_path):

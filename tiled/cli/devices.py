@@ -65,6 +65,9 @@ def _abilities(device: Row) -> str:
         "checksums": has["checksums"],
         f"timestamps at {has['clock_khz'] / 1000:g} MHz": has["clock_khz"],
         "steering and spreading inside GRE": has["gre"],
+        "compressed completions": has["compression"] or has["wide_compression"],
+        "striding queues": has["strides"],
+        "multi-packet sends": has["multi_packet"],
         f"spreading over {has['max_table']} queues": has["max_table"],
         f"{has['max_depth']} requests a queue": True,
     }
