@@ -19,13 +19,15 @@ MARKS = [
     pytest.mark.skipif(not os.environ.get("TILED_VM"), reason="run by scripts/test-install"),
 ]
 ADDRESS = "192.0.2.1", 900  # of test_systemd's config
+EMULATED = Path("/etc/systemd/system/tiled.service.d/emulated.conf")
 HUGE, PAGES = Path("/dev/hugepages-tiled"), 64
 
 
 def administer(*command, **variables):
     """Run an installer, and return what it printed."""
-    cpu = f"[Service]\nEnvironment=TILED_CPU={os.environ['TILED_CPU']}\n"
-    put("/etc/systemd/system/tiled.service.d/cpu.conf", cpu)
+    if not EMULATED.exists():
+        cpu = f"Environment=TILED_CPU={os.environ['TILED_CPU']}"
+        put(EMULATED, f"[Service]\n{cpu}\nTimeoutStartSec=30min\n")  # compiling is slow here
     variables["PYTHONPATH"] = str(Path(__file__).with_name("borrowing"))
     done = subprocess.run(
         command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT

@@ -20,7 +20,7 @@ CONFIG = "[metrics]\nlisten = false\n"
 
 
 def make_repository(folder):
-    """Of the working tree, by way of an sdist. Returns the sdist and the repository's URL."""
+    """Of the working tree, by way of an sdist. Returns the sdist and the repository."""
     run("uv", "build", "--sdist", "--python", sys.executable, "--out-dir", folder, ROOT)
     (sdist,) = folder.glob("*.tar.gz")
     (tree := folder / "repository").mkdir()
@@ -28,7 +28,7 @@ def make_repository(folder):
     git = "git", "-C", tree, "-c", "user.name=test", "-c", "user.email=test@example.test"
     for step in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "tiled"]:
         run(*git, *step)
-    return sdist, f"git+file://{tree}"
+    return sdist, tree
 
 
 def make_wheel(sdist):
@@ -46,7 +46,7 @@ class Trial:
             run("uv", "venv", "--python", python, environment)
 
     def install(self, environment, *what):
-        anew = "--reinstall-package", "tiled-net"  # and not as another interpreter built it
+        anew = "--reinstall-package", "tiled-net"
         return run("uv", "pip", "install", "--python", environment, *anew, *what, cwd=self.folder)
 
     def options(self, cache):
@@ -102,7 +102,7 @@ class Trial:
 def try_all(plan, folder):
     """Returns whether all went well."""
     pythons = {name: find(name) for name in plan}
-    sdist, url = make_repository(folder)
+    sdist, repository = make_repository(folder)
 
     def attempt(name):
         try:
@@ -112,6 +112,8 @@ def try_all(plan, folder):
                 trial.expect_refusal(wheel.result())
                 print(f"ok     {name}: refused at import", flush=True)
                 return True
+            # A URL of its own, or uv would take the wheel that another interpreter built.
+            url = f"git+file://{shutil.copytree(repository, folder / name / 'repository')}"
             for source in plan[name]:
                 trial.use(wheel.result() if source == "wheel" else url, source == "wheel")
                 print(f"ok     {name} ({version.strip()}) from {source}", flush=True)
