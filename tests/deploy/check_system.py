@@ -48,6 +48,7 @@ def test_install_serve_from_huge_pages_restart_and_uninstall():
             assert peer.recv(9) == b"after"
             assert {path.stat().st_ino for path in HUGE.iterdir()} == pools
             assert (channel.lost, channel.outages) == (0, 1)
+        del channel  # it keeps the pool mapped
 
         guest.administer(INSTALL, "--uninstall")
     assert unit("ActiveState") == "inactive"

@@ -59,9 +59,9 @@ def test_a_reader_that_falls_behind_never_overruns_its_completion_queue(bench, s
     frames = bench.numbered(3000)
     with bench.ours(depth=64, tune="rate", striding=striding) as ours:
         bench.put_on_wire(frames)
-        got = [each.data for _ in range(600) for each in ours.receive(5, PATIENCE)]
+        for first in range(0, len(frames), 5):
+            assert [each.data for each in ours.receive(5, PATIENCE)] == frames[first : first + 5]
         ours.check()
-    assert got == frames
 
 
 @WAYS
