@@ -133,7 +133,6 @@ def test_a_million_echoes_cross_every_wrap(striding):
     chance = random.Random(1)
     with mlx5_rig(tune="rate", striding=striding) as rig, running(rig) as daemon:
         rig.nic.behave(late_us=300)
-        rig.peer.run("ping", "-c1", HOST[V4])
         with echoing(daemon), rig.peer.socket() as client:
             client.connect((HOST[V4], PORT))
             for _ in range(size(70_000, 1_000_000) // 500):

@@ -46,16 +46,13 @@ mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000 cache /new/cache
 """
 
 
-def _assignments():
-    return shlex.join(f"{name}={value}" for name, value in ENVIRONMENT.items())
-
-
 def emulate_machine(command, timeout):
     """On Debian's arm64 kernel, with no network card."""
     with tempfile.TemporaryDirectory(prefix="tiled-vm-") as scratch:
         job, checkout = Path(scratch), shlex.quote(str(CHECKOUT))
         (job / "job.service").touch()
-        words = {"folder": checkout, "environment": _assignments(), "command": shlex.join(command)}
+        environment = shlex.join(f"{name}={value}" for name, value in ENVIRONMENT.items())
+        words = {"folder": checkout, "environment": environment, "command": shlex.join(command)}
         (job / "job").write_text(machine.JOB.format(**words))
         init = machine.INIT.format(
             modules="/lib/modules", prepare=MOUNTS.format(checkout), init="/bin/sh /vm/job"
