@@ -150,15 +150,20 @@ def test_an_interface_with_no_worker_holds_up_no_request_and_catches_up(host):
             assert (read_numbers(consumer, 64), consumer.lost) == (list(range(64)), 36)
 
 
-def test_an_attach_outlasts_the_death_of_the_worker_that_it_waits_for(host):
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGCONT], ids=["dies", "goes on"])
+def test_an_attach_that_waits_for_a_worker_is_listed_once_packets_reach_it(host, how):
     with running(host, depth=64) as daemon, ThreadPoolExecutor() as pool:
         send_numbers(daemon, host, range(10))
+        segments = len(daemon.segments())
         os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)
         attaching = pool.submit(daemon.attach)
+        wait_until(lambda: len(daemon.segments()) > segments)
+        listed = daemon.consumers()
+        os.kill(worker, how)
+        assert not listed
         wait_until(daemon.consumers)
-        os.kill(worker, signal.SIGKILL)
+        send_numbers(daemon, host, [10])
         with attaching.result() as consumer:
-            send_numbers(daemon, host, [10])
             assert (read_all(consumer), consumer.lost) == ([10], 0)
 
 

@@ -108,6 +108,15 @@ def _consumer(consumer: Consumer, attachment: Attachment) -> dict[str, Any]:
     }
 
 
+def _consumers(service: Service, channel: OpenChannel) -> Iterator[dict[str, Any]]:
+    """A newcomer is left out until every tile has placed it, since packets pass it by till then."""
+    consumers = service.state.consumers_of_channel.of(channel.id)
+    for consumer in sorted(consumers, key=lambda each: each.made):
+        attachment = service.holdings.attachments[consumer.id]
+        if consumer.state != "attached" or min(attachment.cursors(), default=0) >= 0:
+            yield _consumer(consumer, attachment)
+
+
 def _subscriptions(service: Service, channel: OpenChannel) -> Iterator[dict[str, Any]]:
     made, holdings = channel.arrangement, service.holdings
     names = {index: name for name, index in made.indexes.items()}
@@ -128,7 +137,6 @@ def _channel(service: Service, channel: OpenChannel) -> dict[str, Any]:
     config, state, holdings = channel.config, service.state, service.holdings
     lanes = (lane for lane in state.lanes_of_channel.of(channel.id) if lane.kind == "first")
     firsts = [ring for lane in lanes for ring in holdings.headers(lane)]
-    consumers = sorted(state.consumers_of_channel.of(channel.id), key=lambda each: each.made)
     return {
         "name": config.name,
         "ports": config.every_port,
@@ -143,7 +151,7 @@ def _channel(service: Service, channel: OpenChannel) -> dict[str, Any]:
         "sources": None if config.sources is None else len(config.sources),
         "owner": channel.owner,
         "packets": sum(ring.head.load() + ring.dropped.load() for ring in firsts),
-        "consumers": [_consumer(each, holdings.attachments[each.id]) for each in consumers],
+        "consumers": list(_consumers(service, channel)),
         "lost_before": [
             {
                 "shard": shard,
