@@ -12,7 +12,10 @@ from tests.vm.arm64_root import CHECKOUT, EMULATORS, HOME, PYTHON, ROOT, prepare
 from tests.vm.debian import MachineError
 
 CPU = "neoverse-n1"  # as both QEMU and LLVM name it
-CACHE = HOME / "cache"
+# A nanosecond for each instruction. By the wall's clock, a daemon's start can outlast its consumers'
+# patience. The price is that the two CPUs take turns.
+CLOCK = "shift=0"
+CACHE = HOME / "cache"  # compiled code outlasts the guest
 ENVIRONMENT = {
     "TILED_CPU": CPU,
     "TILED_CACHE_DIR": "/cache",
@@ -26,17 +29,14 @@ PYTEST = (
     *(PYTHON, "-m", "pytest", "-p", "no:cacheprovider", "--color=no", "--timeout=900"),
     *("--disable-plugin-autoload", "-p", "timeout"),
 )
-TESTS = "tests/deploy/check_arm64.py tests/ops/test_sandbox.py tests/client tests/tile tests/daemon"
-# What those tests run, ahead of their time limits. The cache outlasts the guest.
-WARM = """
-from tiled.jit import warm
-from tiled.worker.runner import warm_loop
-for provider in "socket", "xdp", "mlx5":
-    warm_loop(provider)
-for module in "tiled.client.native.builtins", "tiled.routing.native.editing":
-    warm(module)
-warm("tests.virtual_nic.engine")
-"""
+TESTS = (
+    *("tests/deploy/check_arm64.py", "tests/ops/test_sandbox.py", "tests/client", "tests/tile"),
+    *(f"tests/daemon/test_{name}.py" for name in ("echo", "frames", "sending", "waiting")),
+)
+LEFT_OUT = (
+    "tests/client/test_promises.py::test_the_wheel_ships_the_header",  # it needs PyPI
+    "tests/client/test_loading.py::test_a_consumer_works_where_executable_memory",  # and Linux 6.3
+)
 
 # /new is Debian's root here, so the checkout and the compile cache are shares of their own.
 MOUNTS = """mkdir -p /checkout /changes/ours /changes/our-work
@@ -60,7 +60,7 @@ def emulate_machine(command, timeout):
         machine.write_initramfs(ROOT, job, init, ROOT / "bin/busybox")
         qemu = [
             *(EMULATORS / "usr/bin/qemu-system-aarch64", "-M", "virt", "-cpu", CPU),
-            *("-accel", "tcg,thread=multi", "-smp", "2", "-m", "4096", "-nodefaults"),
+            *("-accel", "tcg", "-icount", CLOCK, "-smp", "2", "-m", "4096", "-nodefaults"),
             *("-no-reboot", "-display", "none", "-serial", "stdio", "-initrd", job / "initrd"),
             *("-append", "console=ttyAMA0 quiet loglevel=2 panic=-1 mitigations=off"),
             *("-kernel", next((ROOT / "boot").glob("vmlinuz-*"))),
@@ -90,10 +90,10 @@ def main():
             folder.mkdir(exist_ok=True)
         if options.run:
             return emulate_machine(options.run, options.timeout)
-        if emulate_machine([PYTHON, "-c", WARM], options.timeout):
+        if emulate_machine([PYTHON, "-m", "tests.warm"], options.timeout):
             raise MachineError("compiling in the guest failed.")
-        command = [*PYTEST, "-o", f"testpaths={TESTS}", *for_pytest]
-        return emulate_machine(command, options.timeout)
+        chosen = "-o", f"testpaths={' '.join(TESTS)}", *(f"--deselect={each}" for each in LEFT_OUT)
+        return emulate_machine([*PYTEST, *chosen, *for_pytest], options.timeout)
     except MachineError as error:
         print(f"test-arm64: {error}", file=sys.stderr)
         return 1

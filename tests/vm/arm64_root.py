@@ -15,6 +15,7 @@ PACKAGES = (
     *("linux-image-arm64", "busybox-static", "python3", "libseccomp2", "iproute2", "mount"),
     *("base-passwd", "bash", "coreutils", "dash", "grep", "libc-bin", "sed", "util-linux"),
     *("gcc", "g++", "libc6-dev", "libibverbs-dev", "ibverbs-providers", "python3-pyverbs"),
+    *("ethtool", "ibverbs-utils", "iputils-ping", "openssl", "tshark"),
 )
 # What the packages' own scripts would have made. None of them is run.
 LINKS = {"usr/bin/cc": "gcc", "usr/bin/c++": "g++"}
