@@ -17,6 +17,7 @@ from tests.support.rig import HOST
 from tests.support.traffic import LOOPBACK
 from tests.support.waiting import wait_until
 from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
+from tiled.providers.xdp.device import KERNEL
 
 NOISE = random.Random(1).randbytes(1 << 17)
 # In generic mode veth puts every frame on its first queue, and keeps merged datagrams merged.
@@ -140,6 +141,8 @@ def test_a_datagram_above_max_datagram_is_counted_and_never_cut_short(provider):
 
 @pytest.mark.parametrize("provider", NATIVE)
 def test_datagrams_that_the_sender_merged_arrive_one_by_one(provider):
+    if provider.startswith("mlx5") and KERNEL < (6, 11):
+        pytest.skip("this kernel refuses UDP_SEGMENT on the peer's TAP, which has no offloads")
     with rig_for(provider) as rig, running(rig) as daemon, daemon.attach() as channel:
         with rig.peer.socket() as client:
             for segment, total in (100, 350), (1400, 60_000), (10, 20):

@@ -97,6 +97,11 @@ def odd_frame(seed, macs, port):
     return sometimes(frame, frame[:-1], frame[:40], frame + bytes(18), frame + b"\xff" * 3)
 
 
+def is_like_a_jumbogram(frame):
+    """IPv6 with a UDP length of 0. Linux 6.1 takes the rest of the packet, and 7.3 refuses it."""
+    return frame[12:14] == b"\x86\xdd" and struct.pack(">3H", 4000, PORT, 0) in frame
+
+
 def until_marker(receive):
     found = set()
     while (payload := receive()) != b"end":
@@ -127,7 +132,9 @@ def test_odd_frames_are_delivered_exactly_when_the_kernel_delivers_them(provider
             while len(ours) < len(theirs) and (late := channel.recv_batch(timeout=2).payloads()):
                 ours.update(late)  # by the kernel path
         books = daemon.settled_books()
-    assert sorted(int.from_bytes(payload[:4]) for payload in ours ^ theirs) == []
+    assert sorted(int.from_bytes(payload[:4]) for payload in ours - theirs) == []
+    refused = sorted(int.from_bytes(payload[:4]) for payload in theirs - ours)
+    assert [seed for seed in refused if not is_like_a_jumbogram(odd_frame(seed, macs, PORT))] == []
     assert count // 4 < len(ours) < 3 * count // 4
     assert {"malformed", "checksum", "bad_source"} <= books.rx_dropped.keys()
 
