@@ -1,6 +1,4 @@
 import json
-import os
-import re
 import socket
 import subprocess
 import sys
@@ -15,7 +13,7 @@ from tiled.cli.checks import interfaces
 from tiled.cli.checks.finding import cpus_in, listed
 from tiled.config import Config, DaemonConfig, InterfaceConfig
 from tiled.providers.base import Needs
-from tiled.providers.xdp.device import Device, Queues
+from tiled.providers.xdp.device import KERNEL, Device, Queues
 from tiled.providers.xdp.probe import needs_of
 from tiled.supervisor.plan import Plan
 from tiled.supervisor.state.interfaces import InterfacePlan
@@ -158,7 +156,7 @@ def test_transparent_huge_pages_will_do(write, monkeypatch, setting, collapses, 
     write({"sys/kernel/mm/transparent_hugepage/shmem_enabled": setting})
     if not collapses:
         monkeypatch.setattr(host_checks.segment, "MADV_COLLAPSE", 9999)  # as an old kernel sees it
-    elif tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 1):
+    elif KERNEL < (6, 1):
         pytest.skip("MADV_COLLAPSE came with Linux 6.1")
     interface = InterfacePlan(InterfaceConfig("eth0"), None, "xdp", Needs(2048, 1792, 0, 0))
     (finding,) = host_checks.huge_pages(Config(), Plan([interface], [], 0, 0), [])
