@@ -20,6 +20,7 @@
 #define PLACES 4
 #define CONFIGURED 9000
 #define FIRST_EPHEMERAL 32768
+#define SHORTEST_SEGMENT 72 /* of those that it asks for */
 
 typedef struct {
     union {
@@ -91,10 +92,12 @@ static void show_controls(struct msghdr *message) {
     }
 }
 
-/* A channel delivers a moment after the call. Once these have gone round, so has all before. */
-static void let_it_arrive(void) {
+/* A channel delivers a moment after the call. While the fence goes round once, every other channel
+ * has a turn, but on a slow host a turn is one datagram. One more round passes before the tile has
+ * noticed them, and two before the library's thread has made the socket readable. */
+static void let_it_arrive(int datagrams) {
     Name to = named(AF_INET, "127.0.0.1", 7100);
-    for (int round = 0; round < 3; round++) {
+    for (int round = 0; round < datagrams + 3; round++) {
         struct pollfd ready = {fence, POLLIN, 0};
         if (sendto(fence_peer, "", 0, 0, &to.any, to.length) || poll(&ready, 1, 20000) != 1 ||
             recv(fence, NULL, 0, 0) || send(fence, "", 0, 0) || recv(fence_peer, NULL, 0, 0))
@@ -103,7 +106,6 @@ static void let_it_arrive(void) {
 }
 
 static void read_peers(void) {
-    let_it_arrive();
     for (size_t peer = 0; peer < COUNT(peers); peer++) {
         for (;;) {
             _Alignas(struct cmsghdr) char controls[64];
@@ -138,8 +140,9 @@ static void from_a_peer(int place) {
                &tos, sizeof tos);
     printf("\npeer %d sends %d of %d", peer, count, size);
     show_name(at);
-    while (count--) sendto(peers[peer], payload + offset + count, size, 0, &at.any, at.length);
-    let_it_arrive();
+    for (int left = count; left--;)
+        sendto(peers[peer], payload + offset + left, size, 0, &at.any, at.length);
+    let_it_arrive(count);
 }
 
 static Name a_destination(int family) {
@@ -178,7 +181,7 @@ static void send_something(int fd, int family) {
     if (kind == 1) *control = (struct cmsghdr){CMSG_LEN(4), IPPROTO_IPV6, IPV6_TCLASS};
     if (kind == 2) *control = (struct cmsghdr){CMSG_LEN(2), IPPROTO_UDP, UDP_SEGMENT};
     if (kind == 3) *control = (struct cmsghdr){ONE_OF(3, 4000), IPPROTO_IP, IP_TOS};
-    if (kind < 4) memcpy(CMSG_DATA(control), &(int){ONE_OF(0x48, 0x49, 0x48, 300)}, 4);
+    if (kind < 4) memcpy(CMSG_DATA(control), &(int){ONE_OF(72, 73, 72, 300)}, 4);
     if (kind < 4) message->msg_controllen = CMSG_SPACE(4);
     if (kind == 4 && family == AF_INET) {
         Name at = {.length = sizeof at.room};
@@ -213,6 +216,7 @@ static void send_something(int fd, int family) {
     case 7:
         if (show("sendmmsg", sendmmsg(fd, many, 2, flags)) > 0) printf(" %u", many[0].msg_len);
     }
+    let_it_arrive(size > UINT16_MAX ? 0 : COUNT(many) * (1 + size / SHORTEST_SEGMENT));
     read_peers();
 }
 
