@@ -3,6 +3,7 @@
 import ctypes
 import os
 import socket
+import threading
 from collections import Counter
 
 import pytest
@@ -16,6 +17,7 @@ from tests.support.waiting import wait_until
 from tiled.errors import BadAddress
 from tiled.host import netlink
 from tiled.routing import unannounced
+from tiled.routing.follower import Follower
 from tiled.routing.host import number, packed
 
 FAR = {4: "198.51.100.7", 6: "2001:db8:f::7"}
@@ -86,13 +88,18 @@ def test_a_link_that_no_route_uses_causes_no_rebuild(view):
 
 def test_an_overflow_rebuilds_the_tables(rig, monkeypatch):
     monkeypatch.setattr(netlink, "EVENT_BUFFER_BYTES", 4096)
+    held, turn = threading.Lock(), Follower.turn
+
+    def turn_unless_held(follower):
+        with held:
+            return turn(follower)
+
+    monkeypatch.setattr(Follower, "turn", turn_unless_held)
     with mirrored(rig.host) as view:
         count = view.mirror.statistics()["entries"]["ipv4_routes"]
-        for _ in range(50):  # until the kernel has outrun the mirror
+        with held:
             rig.host.ip(*many_routes("replace", 5000), *many_routes("del", 2000))
-            view.catch_up()
-            if "overflow" in view.rebuilds():
-                break
+        view.catch_up()
         assert "overflow" in view.rebuilds()
         assert view.mirror.statistics()["entries"]["ipv4_routes"] == count + 3000
         assert view.ask("10.0.0.1").gateway == "192.0.2.10"
