@@ -20,7 +20,7 @@
 #define PLACES 4
 #define CONFIGURED 9000
 #define FIRST_EPHEMERAL 32768
-#define SHORTEST_SEGMENT 72 /* of those that it asks for */
+#define SHORTEST_SEGMENT 72 /* also sent as a TOS */
 
 typedef struct {
     union {
@@ -181,7 +181,9 @@ static void send_something(int fd, int family) {
     if (kind == 1) *control = (struct cmsghdr){CMSG_LEN(4), IPPROTO_IPV6, IPV6_TCLASS};
     if (kind == 2) *control = (struct cmsghdr){CMSG_LEN(2), IPPROTO_UDP, UDP_SEGMENT};
     if (kind == 3) *control = (struct cmsghdr){ONE_OF(3, 4000), IPPROTO_IP, IP_TOS};
-    if (kind < 4) memcpy(CMSG_DATA(control), &(int){ONE_OF(72, 73, 72, 300)}, 4);
+    if (kind < 4)
+        memcpy(CMSG_DATA(control),
+               &(int){ONE_OF(SHORTEST_SEGMENT, SHORTEST_SEGMENT + 1, SHORTEST_SEGMENT, 300)}, 4);
     if (kind < 4) message->msg_controllen = CMSG_SPACE(4);
     if (kind == 4 && family == AF_INET) {
         Name at = {.length = sizeof at.room};
