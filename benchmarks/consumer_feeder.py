@@ -10,7 +10,7 @@ import iceoryx2
 import numpy as np
 import zmq
 
-from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
+from tiled.abi.mmsg import SOL_UDP, UDP_SEGMENT
 
 SIZE = 64
 BURST = 8192

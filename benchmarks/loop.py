@@ -17,9 +17,9 @@ from benchmarks.harness import build_c, compare, interleave, two_cpus
 from benchmarks.loop_layout import MemoryQueue
 from tests.support.bare_tile import bare_tile
 from tiled import jit
+from tiled.abi.frames import CHECKSUM_GOOD, CHUNK_SLACK
 from tiled.config.schema import Group
 from tiled.jit.layout import address_of, offset_of
-from tiled.providers.base import CHECKSUM_GOOD, CHUNK_SLACK
 from tiled.routing import layout as routing
 from tiled.routing.tables import Tables
 from tiled.shm.rings import odd_stride

@@ -1,5 +1,5 @@
+from tiled.abi.frames import QueueState
 from tiled.jit.layout import I64, Layout
-from tiled.providers.base import QueueState
 
 
 class MemoryQueue(Layout):

@@ -1,9 +1,9 @@
 """A provider with no card behind it. loop_peer.c has the same one."""
 
 from benchmarks.loop_layout import MemoryQueue
+from tiled.abi.frames import Frame
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline
-from tiled.providers.base import Frame
 from tiled.providers.socket.native.queues import arm, complete, disarm, flush, reserve, submit
 
 __all__ = ["arm", "complete", "disarm", "flush", "receive", "refill", "reserve", "submit"]

@@ -10,18 +10,19 @@ from functools import partial
 
 from tiled import jit
 from tiled.abi.counters import Counters
+from tiled.abi.frames import SEND_CHECKSUM
 from tiled.abi.layout import CHUNK_SHIFT, PAGE, SEND_ALIGN, Ring, Send, Slot, TileStatus
+from tiled.abi.routes import FAST
+from tiled.abi.tile import NEVER, Binding, RingProducer, Sender, Tile, TileChannel
 from tiled.config import InterfaceConfig
 from tiled.jit.layout import address_of, round_up
-from tiled.providers.base import SEND_CHECKSUM, Rule, Steering, TileMemory
+from tiled.providers.base import Rule, Steering, TileMemory
 from tiled.providers.mlx5.card import open_card
 from tiled.providers.mlx5.layout import Queues
 from tiled.providers.mlx5.probe import probe
 from tiled.providers.mlx5.selftest.frames import Datagram, packed
 from tiled.providers.mlx5.selftest.ours import open_ours
-from tiled.routing.answer import FAST
 from tiled.shm.mapping import Mapping
-from tiled.worker.layout import NEVER, Binding, RingProducer, Sender, Tile, TileChannel
 
 DEPTH, BATCH, HEADERS, LAPS = 1024, 64, 42, 31
 SENDS = DEPTH // 2  # in one round: frames sent inline take more than one place in the queue

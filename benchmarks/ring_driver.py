@@ -1,6 +1,7 @@
 """The two ends of the ring benchmark: the loop's own receive, and the client's own take."""
 
 from tiled.abi.session import Packet, Session
+from tiled.abi.tile import RingProducer, Tile
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export
 from tiled.ring.publishing import read_cursor
@@ -8,7 +9,6 @@ from tiled.ring.reading import take
 from tiled.tile.delivery import bucket_of
 from tiled.tile.mailbox import apply_edits, edits_are_applied, mark_chunks, post_edits
 from tiled.tile.receive import receive_fast
-from tiled.worker.layout import RingProducer, Tile
 
 __all__ = ["apply_edits", "bucket_of", "edits_are_applied", "mark_chunks", "post_edits"]
 

@@ -2,9 +2,9 @@
 
 from benchmarks.loop_layout import MemoryQueue
 from benchmarks.loop_queues import arm, complete, disarm, flush, refill, reserve, submit
+from tiled.abi.frames import Frame
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline
-from tiled.providers.base import Frame
 
 __all__ = ["arm", "complete", "disarm", "flush", "receive", "refill", "reserve", "submit"]
 

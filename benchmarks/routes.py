@@ -15,9 +15,9 @@ from tests.routing.mirrored import GATEWAY_MACS, Mirrored, mirrored, words
 from tests.routing.traffic import change_ways_under_traffic
 from tests.support.daemon import prepared, running
 from tests.support.rig import Rig, veth_rig
+from tiled.abi.routes import Query, Route
 from tiled.jit import load
 from tiled.jit.layout import address_of
-from tiled.routing.answer import Query, Route
 
 ROUTES, FEW_ROUTES, CHURN = 1_000_000, 10, 100_000
 # Roughly the Internet's mix of prefix lengths, with some host routes.

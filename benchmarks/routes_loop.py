@@ -1,7 +1,7 @@
 """Compiled: look-ups in a row, so that no call from Python is timed."""
 
+from tiled.abi.routes import FAST, Query, Route
 from tiled.jit.compiled import export
-from tiled.routing.answer import FAST, Query, Route
 from tiled.routing.native.lookup import resolve
 
 

@@ -19,7 +19,7 @@ from tests.support.daemon import PORT, running
 from tests.support.netns import Namespace
 from tests.support.programs import program
 from tests.support.waiting import wait_until
-from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
+from tiled.abi.mmsg import SOL_UDP, UDP_SEGMENT
 
 MEASURED_CPU, FEEDING_CPU = two_cpus()
 HEAP = 64  # packets

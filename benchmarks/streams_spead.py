@@ -18,7 +18,7 @@ from tests.streams.test_instruments import ANTENNA, SOURCES, STEP, TIME, packets
 from tests.support.daemon import PORT, running
 from tests.support.programs import program
 from tests.support.rig import HOST, veth_rig
-from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
+from tiled.abi.mmsg import SOL_UDP, UDP_SEGMENT
 
 MEASURED_CPU, _ = two_cpus()
 ROWS, WINDOW, BLOCKS, RATE = 256, 4, 200, 100_000

@@ -31,7 +31,7 @@ from tests.support.daemon import PORT, running
 from tests.support.rig import HOST, PEER, Rig, veth_rig
 from tests.support.waiting import wait_until
 from tests.xdp.opened import details, fixed_verdict, link_of
-from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
+from tiled.abi.mmsg import SOL_UDP, UDP_SEGMENT
 
 TARGET: Final = 0.9
 PAYLOAD: Final = 64 - 42

@@ -28,7 +28,7 @@ from tests.support.programs import program
 from tests.support.rig import HOST, veth_rig
 from tests.support.waiting import wait_until
 from tests.xdp.opened import fixed_verdict
-from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
+from tiled.abi.mmsg import SOL_UDP, UDP_SEGMENT
 from tiled.providers.xdp.program import XDP_PASS
 
 SIZE, TRAIN, BURST, BURSTS = 8192, 7, 64, 25  # a train is one call; a burst, so many of those

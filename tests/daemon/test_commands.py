@@ -20,8 +20,8 @@ from tests.support.needs import need_tool
 from tests.support.providers import rig_for
 from tests.support.traffic import send_numbers
 from tests.support.waiting import wait_until
+from tiled.abi.mmsg import SOL_UDP, UDP_SEGMENT
 from tiled.config import from_dict
-from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
 
 SMALL_SHM = 'mount -t tmpfs -o size="$0" tmpfs /dev/shm && exec "$@"'
 

@@ -16,7 +16,7 @@ from tests.support.providers import PROVIDERS, VARIANTS, rig_for
 from tests.support.rig import HOST
 from tests.support.traffic import LOOPBACK
 from tests.support.waiting import wait_until
-from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
+from tiled.abi.mmsg import SOL_UDP, UDP_SEGMENT
 from tiled.providers.xdp.device import KERNEL
 
 NOISE = random.Random(1).randbytes(1 << 17)

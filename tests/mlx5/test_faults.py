@@ -5,7 +5,8 @@ import pytest
 from tests.mlx5 import inside
 from tests.mlx5.bench import PATIENCE
 from tests.support.waiting import wait_until
-from tiled.providers.base import FRAME_TOO_LONG, HARDWARE_TIME, CardFault
+from tiled.abi.frames import FRAME_TOO_LONG, HARDWARE_TIME
+from tiled.providers.base import CardFault
 from tiled.providers.mlx5.layout import SYNDROMES
 
 EVENTS = {

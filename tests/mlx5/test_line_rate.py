@@ -16,8 +16,8 @@ from tests.support.programs import echoing, program
 from tests.support.rig import HOST, PEER
 from tests.support.rig_mlx5 import mlx5_rig
 from tests.support.waiting import wait_until
+from tiled.abi.frames import CHECKSUM_GOOD, FRAME_ERROR, HARDWARE_TIME, SEND_CHECKSUM
 from tiled.abi.layout import SEND_RING_SIZE
-from tiled.providers.base import CHECKSUM_GOOD, FRAME_ERROR, HARDWARE_TIME, SEND_CHECKSUM
 
 WAYS = pytest.mark.parametrize("striding", [False, True], ids=["chunks", "strides"])
 FOR_RATE = {"compressed completions", "striding queues", "multi-packet sends", "relaxed ordering"}

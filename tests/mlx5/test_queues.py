@@ -10,8 +10,8 @@ from scapy.layers.l2 import Dot1Q, Ether
 from tests.mlx5 import inside
 from tests.mlx5.bench import MARK, PATIENCE, PORT, V6, open_bench
 from tests.support.waiting import wait_until
+from tiled.abi.frames import CHECKSUM_GOOD, CHUNK_SLACK, HARDWARE_TIME, SEND_CHECKSUM
 from tiled.config.schema import InterfaceConfig
-from tiled.providers.base import CHECKSUM_GOOD, CHUNK_SLACK, HARDWARE_TIME, SEND_CHECKSUM
 from tiled.providers.mlx5 import probe
 from tiled.providers.mlx5.layout import MAX_INLINE_FRAME
 

@@ -18,7 +18,7 @@ from tests.support.providers import PROVIDERS, rig_for
 from tests.support.rig import HOST, veth_rig
 from tests.support.traffic import LOOPBACK, numbered, send_numbers
 from tests.support.waiting import wait_until
-from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
+from tiled.abi.mmsg import SOL_UDP, UDP_SEGMENT
 
 TO = HOST[AF_INET], PORT
 

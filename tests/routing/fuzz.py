@@ -15,11 +15,11 @@ from pyroute2.netlink.rtnl import RTM_GETROUTE
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
 from tests.routing.mirrored import words
+from tiled.abi.routes import PATHS, REASONS, Query, Route
 from tiled.host.netlink import Netlink
 from tiled.jit import load
 from tiled.jit.layout import address_of
 from tiled.routing import layout
-from tiled.routing.answer import PATHS, REASONS, Query, Route
 from tiled.routing.messages import encode
 from tiled.routing.policy import STOCK_RULES
 from tiled.routing.tables import Tables

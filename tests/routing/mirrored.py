@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tests.support.waiting import wait_until
+from tiled.abi.routes import PATHS, REASONS, Query, Route
 from tiled.jit import load
 from tiled.jit.layout import address_of
-from tiled.routing.answer import PATHS, REASONS, Query, Route
 from tiled.routing.mirror import Mirror
 
 GATEWAY_MACS = {

@@ -20,15 +20,15 @@ from tests.tile.fuzz_layout import SEED_SIZE, Fuzzer
 from tiled import jit
 from tiled.abi import layout
 from tiled.abi.formats import pack_address
+from tiled.abi.frames import CHUNK_SLACK, SEND_CHECKSUM
 from tiled.abi.layout import PAGE, Slot, TileStatus
+from tiled.abi.routes import FAST
+from tiled.abi.tile import NEVER, Sender, TileChannel, TxSockets
 from tiled.client.address import HEADER
 from tiled.config import PayloadField
 from tiled.jit.layout import address_of
-from tiled.providers.base import CHUNK_SLACK, SEND_CHECKSUM
-from tiled.routing.answer import FAST
 from tiled.shm import rings
 from tiled.shm.mapping import Mapping
-from tiled.worker.layout import NEVER, Sender, TileChannel, TxSockets
 
 PORT, DEPTH, LONGEST = 9000, 64, 1472
 libc = ctypes.CDLL(None)

@@ -1,5 +1,5 @@
+from tiled.abi.frames import MAX_BATCH, QueueState
 from tiled.jit.layout import I64, Array, Layout, array
-from tiled.providers.base import MAX_BATCH, QueueState
 
 SEED_SIZE = 256
 

@@ -1,10 +1,10 @@
 """A provider whose frames are mutants, each placed right against a page that cannot be read."""
 
 from tests.tile.fuzz_layout import SEED_SIZE, Fuzzer
+from tiled.abi.frames import CHECKSUM_GOOD, CHECKSUM_MAY_BE_UNFINISHED, Frame
 from tiled.abi.layout import PAGE
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
-from tiled.providers.base import CHECKSUM_GOOD, CHECKSUM_MAY_BE_UNFINISHED, Frame
 from tiled.providers.socket.native.queues import arm, complete, disarm, flush, submit
 from tiled.wire.checksum import fold, sum_bytes
 

@@ -10,17 +10,10 @@ from contextlib import contextmanager
 from tests.support.rig import HOST
 from tests.support.waiting import wait_until
 from tiled import jit
+from tiled.abi.frames import HARDWARE_TIME, MAX_BATCH, SEND_HASH_SHIFT, Frame
 from tiled.config.schema import InterfaceConfig
 from tiled.jit.layout import address_of, round_up
-from tiled.providers.base import (
-    HARDWARE_TIME,
-    MAX_BATCH,
-    SEND_HASH_SHIFT,
-    Frame,
-    Link,
-    Rule,
-    TileMemory,
-)
+from tiled.providers.base import Link, Rule, TileMemory
 from tiled.providers.xdp import bpf
 from tiled.providers.xdp.assembler import Assembler, Register
 from tiled.providers.xdp.card import open_card

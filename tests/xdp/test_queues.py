@@ -13,8 +13,9 @@ from tests.support.rig import HOST, PEER, veth_rig
 from tests.support.waiting import wait_until
 from tests.xdp.opened import PORT, details, link_of, opened, tap, unicast_rules
 from tiled import jit
+from tiled.abi.frames import CHECKSUM_MAY_BE_UNFINISHED
 from tiled.jit.layout import address_of
-from tiled.providers.base import CHECKSUM_MAY_BE_UNFINISHED, CardFault, Link, Steering
+from tiled.providers.base import CardFault, Link, Steering
 from tiled.providers.xdp.probe import upstream
 
 V4, V6 = socket.AF_INET, socket.AF_INET6

@@ -69,7 +69,7 @@ class Counters(Layout):
     tx_tunnelled: I64
     rx_dropped: Array[int] = array(I64, MAX_DROPS)
     tx_dropped: Array[int] = array(I64, MAX_DROPS)
-    kernel_reasons: Array[int] = array(I64, 32)  # by tiled.routing.answer.REASONS
+    kernel_reasons: Array[int] = array(I64, 32)  # by tiled.abi.routes.REASONS
     events: Array[int] = array(I64, 64)  # the provider's own
     # An older daemon's segment ends here.
     icmp_errors: Array[int] = array(I64, 8)

@@ -12,7 +12,7 @@ import numpy as np
 from cyclopts import Parameter, validators
 
 import tiled
-from tiled.providers.socket.messages import SOL_UDP, UDP_SEGMENT
+from tiled.abi.mmsg import SOL_UDP, UDP_SEGMENT
 from tiled.providers.socket.ports import free_port
 
 BURST: Final = 64  # datagrams in one system call

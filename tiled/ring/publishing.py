@@ -3,6 +3,7 @@
 from typing import Final, NamedTuple
 
 from tiled.abi.counters import RX_RING_FULL, Counters
+from tiled.abi.frames import Frame
 from tiled.abi.layout import (
     AFTER_LOSS,
     CHUNK_SHIFT,
@@ -13,12 +14,11 @@ from tiled.abi.layout import (
     TileControl,
     TileStatus,
 )
+from tiled.abi.tile import NEVER, RingProducer, Tile
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
-from tiled.providers.base import Frame
 from tiled.ring.doorbell import ring_doorbell
-from tiled.worker.layout import NEVER, RingProducer, Tile
 
 LONG_FRAME: Final = 2048  # above this, the C library's copy is quicker than ours
 SWAP, COPY, COPY_LONG = range(3)  # each has a routine, so that its loop has the registers

@@ -13,9 +13,9 @@ from typing import Final
 from pyroute2.netlink import rtnl
 from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
+from tiled.abi.routes import MIRROR_BEHIND, MIRROR_FULL, NONE
 from tiled.host.links import parse_link
 from tiled.host.netlink import HEADER, NLM_F_DUMP, Interrupted, Netlink, kind_of, raise_if_failed
-from tiled.routing.answer import MIRROR_BEHIND, MIRROR_FULL, NONE
 from tiled.routing.host import parse_address
 from tiled.routing.ipsec import read_policies
 from tiled.routing.layout import (

@@ -13,13 +13,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Final
 
+from tiled.abi.routes import FAST, MIRROR_BEHIND, PATHS, REASONS, Query, Route
 from tiled.errors import BadAddress, ResourceError
 from tiled.host.firewall import Chain
 from tiled.host.links import LinkInfo
 from tiled.host.netlink import Netlink
 from tiled.jit.layout import address_of
 from tiled.routing import layout
-from tiled.routing.answer import FAST, MIRROR_BEHIND, PATHS, REASONS, Query, Route
 from tiled.routing.follower import BOTH, CAUSES, GROUPS, NEWER_GROUPS, Follower
 from tiled.routing.host import Host, number
 from tiled.routing.ipsec import Policy, watch_policies

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Final
 
 from tiled import libc
+from tiled.abi.routes import MIRROR_BEHIND
 from tiled.host.netlink import HEADER
 from tiled.jit import load
 from tiled.jit.layout import address_of
-from tiled.routing.answer import MIRROR_BEHIND
 from tiled.routing.host import WORD
 from tiled.routing.layout import (
     ARENAS,

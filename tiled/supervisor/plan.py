@@ -10,6 +10,7 @@ from typing import Any, Final, Protocol
 from msgspec.structs import replace
 
 from tiled.abi.counters import Counters
+from tiled.abi.frames import CHUNK_SLACK
 from tiled.abi.layout import PAGE, Slot
 from tiled.config import ChannelConfig, Config, InterfaceConfig
 from tiled.config.consistency import check_channels
@@ -18,7 +19,7 @@ from tiled.config.values import Invalid
 from tiled.errors import ConfigError, ResourceError
 from tiled.host import capabilities, numa_node, resolve_interface
 from tiled.host.links import LinkInfo
-from tiled.providers.base import CHUNK_SLACK, Link, Needs
+from tiled.providers.base import Link, Needs
 from tiled.shm import rings, segment
 from tiled.shm.mapping import mib
 from tiled.supervisor.state.interfaces import InterfacePlan, copy_lane_size, ring_size, serving

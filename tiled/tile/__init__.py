@@ -1,1 +1,1 @@
-"""Compiled: a tile's loop. Start at `loop`; its records are in `tiled.worker.layout`."""
+"""Compiled: a tile's loop. Start at `loop`; its records are in `tiled.abi.tile`."""

@@ -8,14 +8,14 @@ from tiled.abi.layout import (
     HEADER_ROOM,
     IPV6,
 )
+from tiled.abi.mmsg import HEADROOM
+from tiled.abi.tile import BUCKET_BITS, BY_FIELD, BY_PORT, Binding, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
-from tiled.providers.socket.messages import HEADROOM
 from tiled.ring.publishing import Run, offer, publish, shape_of
 from tiled.wire.addresses import destination_of, flow_hash, is_multicast, pick, source_of
 from tiled.wire.networks import contains
-from tiled.worker.layout import BUCKET_BITS, BY_FIELD, BY_PORT, Binding, Tile, TileChannel
 
 _SPREAD: Final = 0x2545F4914F6CDD1D
 

@@ -2,9 +2,9 @@
 
 from typing import Final
 
+from tiled.abi.tile import Sender, Tile, TileChannel
 from tiled.jit.compiled import inline, routine
 from tiled.providers.socket.native.calls import send_buffer_of
-from tiled.worker.layout import Sender, Tile, TileChannel
 
 # How long a turn on the kernel path may take: with one channel at work, and with several.
 LONG_TURN_NS, SHORT_TURN_NS = 250_000, 15_000

@@ -4,13 +4,9 @@ from typing import Final
 
 from tiled.abi import formats as f
 from tiled.abi.counters import TX_BAD_SOURCE, TX_MALFORMED, TX_NO_ROUTE
+from tiled.abi.frames import SEND_CHECKSUM, SEND_HASH_SHIFT, QueueState
 from tiled.abi.layout import Send
-from tiled.jit import intrinsics as raw
-from tiled.jit.compiled import inline, routine
-from tiled.jit.layout import address_of
-from tiled.providers.base import SEND_CHECKSUM, SEND_HASH_SHIFT, QueueState
-from tiled.ring.sends import own_tos, scope_of
-from tiled.routing.answer import (
+from tiled.abi.routes import (
     ABOVE_MTU,
     DROP,
     FAST,
@@ -24,6 +20,11 @@ from tiled.routing.answer import (
     UNKNOWN_SOURCE,
     Route,
 )
+from tiled.abi.tile import FLOWS, IDENTS, Binding, Flow, Tile, TileChannel, TxSockets
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import inline, routine
+from tiled.jit.layout import address_of
+from tiled.ring.sends import own_tos, scope_of
 from tiled.routing.layout import LOOPBACK_INDEX
 from tiled.routing.native.hints import hints_of, is_translated, narrowed
 from tiled.routing.native.lookup import generation, is_local, resolve
@@ -32,7 +33,6 @@ from tiled.wire.addresses import flow_hash, is_ipv4, is_loopback, is_multicast, 
 from tiled.wire.build import write_ip, write_ipv4, write_udp
 from tiled.wire.checksum import sum_addresses, sum_plain_ipv4
 from tiled.wire.ecn import encapsulate
-from tiled.worker.layout import FLOWS, IDENTS, Binding, Flow, Tile, TileChannel, TxSockets
 
 EPOCH_NS: Final = 1_000_000_000  # asking again tells the mirror that a neighbour is in use
 LOOPBACK_IPV4: Final = 0x0100007F

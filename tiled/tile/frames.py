@@ -3,15 +3,15 @@
 from typing import Final
 
 from tiled.abi import formats as f
+from tiled.abi.frames import SEND_CHECKSUM, SEND_HEADERS_SHIFT, SEND_LENT, Frame
 from tiled.abi.layout import Send
+from tiled.abi.tile import Flow
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
-from tiled.providers.base import SEND_CHECKSUM, SEND_HEADERS_SHIFT, SEND_LENT, Frame
 from tiled.ring.sends import record_size
 from tiled.wire.build import finish_ipv4
 from tiled.wire.checksum import fold, sum_bytes, udp_checksum
-from tiled.worker.layout import Flow
 
 SEND_LENGTH: Final = offset_of(Send, "length")  # what comes before it names the record's flow
 SHORT: Final = 64  # a payload of at most this is copied with no call

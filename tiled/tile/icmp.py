@@ -7,14 +7,14 @@ from tiled.abi import counters as c
 from tiled.abi.counters import Counters
 from tiled.abi.formats import Words
 from tiled.abi.layout import TX_DROPS, TileStatus
+from tiled.abi.mmsg import ErrorMessage, ExtendedError
+from tiled.abi.tile import LAST_SENDERS, RxSocket, Sender, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
-from tiled.providers.socket.messages import ErrorMessage, ExtendedError
 from tiled.providers.socket.native.calls import receive_error, sender_of
 from tiled.ring.doorbell import ring_doorbell
 from tiled.routing.native.hints import note_narrow_path
 from tiled.wire.addresses import flow_hash
-from tiled.worker.layout import LAST_SENDERS, RxSocket, Sender, Tile, TileChannel
 
 MOST_AT_ONCE: Final = 1024  # more than a turn can cause: they take the socket's receive buffer
 FIRST_ICMP_DROP: Final = len(TX_DROPS)

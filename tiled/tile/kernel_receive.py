@@ -8,9 +8,10 @@ from tiled.abi import formats as f
 from tiled.abi.counters import Counters
 from tiled.abi.formats import Words
 from tiled.abi.layout import IPV6, KERNEL_PATH, TO_MANY
+from tiled.abi.mmsg import HEADROOM, LARGEST, UNUSED, Landing, Message
+from tiled.abi.tile import Binding, RingProducer, RxSocket, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
-from tiled.providers.socket.messages import HEADROOM, LARGEST, UNUSED, Landing, Message
 from tiled.providers.socket.native.calls import (
     join_pieces,
     overflow_of,
@@ -25,7 +26,6 @@ from tiled.tile.delivery import Datagram, deliver
 from tiled.tile.fairness import note_turn, turn_size
 from tiled.tile.receive import count_batch
 from tiled.wire.build import write_headers_before
-from tiled.worker.layout import Binding, RingProducer, RxSocket, Tile, TileChannel
 
 SHORTEST_PIECE: Final = 1024  # below this, our copy costs less than the kernel's further vector
 

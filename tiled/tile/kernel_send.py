@@ -8,10 +8,11 @@ from tiled.abi import counters as c
 from tiled.abi import formats as f
 from tiled.abi.counters import Counters
 from tiled.abi.layout import IPV6, KERNEL_PATH, SENT, Send, TileStatus
+from tiled.abi.mmsg import HEADROOM, LARGEST, Vector
+from tiled.abi.tile import Flow, Sender, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
-from tiled.providers.socket.messages import HEADROOM, LARGEST, Vector
 from tiled.providers.socket.native.calls import (
     add_message,
     merge_into_last,
@@ -24,7 +25,6 @@ from tiled.tile.fairness import congestion_before, hold_if_it_added, must_wait, 
 from tiled.tile.flows import header_of
 from tiled.wire.addresses import is_ipv4
 from tiled.wire.build import write_headers_before
-from tiled.worker.layout import Flow, Sender, Tile, TileChannel
 
 RETRY_NS: Final = 200_000  # after the socket's buffer was full
 TRIES: Final = 4

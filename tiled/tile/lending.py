@@ -1,10 +1,10 @@
 """Gives a consumer its send ring back. The card may still be reading payloads that were lent."""
 
+from tiled.abi.frames import QueueState
 from tiled.abi.layout import TileStatus
+from tiled.abi.tile import Sender, Tile
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
-from tiled.providers.base import QueueState
-from tiled.worker.layout import Sender, Tile
 
 
 @routine

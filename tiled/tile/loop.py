@@ -4,12 +4,14 @@ import select
 import time
 from typing import Final
 
+from tiled.abi import tile as layout
 from tiled.abi.counters import Counters
+from tiled.abi.frames import QueueState
+from tiled.abi.tile import MAX_READY, NEVER, RxSocket, Sender, Tile
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
 from tiled.jit.machine import ARCH, syscall_number
-from tiled.providers.base import QueueState
 from tiled.providers.socket.native.calls import DONTWAIT
 from tiled.tile import provider
 from tiled.tile.delivery import bucket_of
@@ -19,8 +21,6 @@ from tiled.tile.kernel_receive import receive_kernel
 from tiled.tile.mailbox import apply_edits, edits_are_applied, mark_chunks, post_edits
 from tiled.tile.receive import receive_fast
 from tiled.tile.send import make_hot, send
-from tiled.worker import layout
-from tiled.worker.layout import MAX_READY, NEVER, RxSocket, Sender, Tile
 
 __all__ = ["apply_edits", "bucket_of", "edits_are_applied", "mark_chunks", "post_edits", "run"]
 

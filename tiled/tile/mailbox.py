@@ -1,14 +1,14 @@
 """The tile's side of the mailbox through which its control thread changes it."""
 
+from tiled.abi import tile as layout
 from tiled.abi.layout import CHUNK_SHIFT, Ring, Slot, TileStatus
+from tiled.abi.tile import NEVER, Edit, RingProducer, Sender, Tile
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of
 from tiled.jit.machine import syscall_number
 from tiled.ring.publishing import note_loss, read_cursor
 from tiled.tile.send import add_sender, remove_sender
-from tiled.worker import layout
-from tiled.worker.layout import NEVER, Edit, RingProducer, Sender, Tile
 
 SYS_SCHED_YIELD = syscall_number("sched_yield")
 

@@ -8,13 +8,20 @@ from typing import Final
 from tiled.abi import counters as c
 from tiled.abi import formats as f
 from tiled.abi.counters import Counters, GroupCount
+from tiled.abi.frames import (
+    BORROWED,
+    CHECKSUM_GOOD,
+    CHECKSUM_MAY_BE_UNFINISHED,
+    FRAME_ERROR,
+    FRAME_TOO_LONG,
+    Frame,
+)
 from tiled.abi.layout import HARDWARE_TIME, IPV6, TO_MANY, Slot
 from tiled.abi.parsed import UNFINISHED
+from tiled.abi.tile import TARGET_BITS, Binding, RingProducer, Target, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
-from tiled.providers import base
-from tiled.providers.base import Frame
 from tiled.ring.publishing import (
     COPY,
     COPY_LONG,
@@ -34,9 +41,8 @@ from tiled.wire.parse import (
     length_if_usual,
     plain_ipv4_header_is_intact,
 )
-from tiled.worker.layout import TARGET_BITS, Binding, RingProducer, Target, Tile, TileChannel
 
-UNUSABLE: Final = base.FRAME_TOO_LONG | base.FRAME_ERROR
+UNUSABLE: Final = FRAME_TOO_LONG | FRAME_ERROR
 TAGGED: Final = int.from_bytes(f.TYPE_VLAN.to_bytes(2), "little")
 VLAN_ID: Final = 0xFF0F  # as `load16` reads a tag
 IS_TAGGED: Final = 0x10
@@ -75,7 +81,7 @@ def _learn(tile: Tile, target: Target, start: int, ip: int, key: int, high: int,
 def _is_intact(tile: Tile, ip: int, six: bool, length: int, flags: int) -> bool:
     if not (six or plain_ipv4_header_is_intact(ip)):
         return False
-    lenient = flags & base.CHECKSUM_MAY_BE_UNFINISHED != 0
+    lenient = flags & CHECKSUM_MAY_BE_UNFINISHED != 0
     verdict = check_udp(ip, six, ip + (f.IPV6 if six else f.IPV4), length, lenient)
     Counters.at(tile.counters).unfinished_checksums += verdict == UNFINISHED
     return verdict <= UNFINISHED
@@ -214,7 +220,7 @@ def _classify_verified_ipv4(tile: Tile, frames: int, limit: int, now: int, tag: 
 
 @routine
 def _classify_any(tile: Tile, frames: int, limit: int, now: int, six: bool, tag: int) -> int:
-    verify = Frame.at(frames).flags & base.CHECKSUM_GOOD == 0
+    verify = Frame.at(frames).flags & CHECKSUM_GOOD == 0
     if six:
         return _classify(tile, frames, limit, now, True, tag, verify)
     return _classify(tile, frames, limit, now, False, tag, True)
@@ -228,12 +234,12 @@ def take_mixed(tile: Tile, frames: int, limit: int, now: int) -> int:
     six = raw.load_be16(first.start + f.ETHERNET_TYPE + tag) == f.TYPE_IPV6
     if tag:  # which VLANs there are is in the routes
         expire_flows(tile)
-    if first.flags & base.CHECKSUM_GOOD and not six:
+    if first.flags & CHECKSUM_GOOD and not six:
         count = _classify_verified_ipv4(tile, frames, limit, now, tag)
     else:
         count = _classify_any(tile, frames, limit, now, six, tag)
     (refused, copies), stamp = _claim(tile, count), (first.flags & HARDWARE_TIME) << 56
-    if count and not (refused or copies or first.flags & base.BORROWED):
+    if count and not (refused or copies or first.flags & BORROWED):
         _swap_all(tile, frames, count, now, stamp)
     else:
         _fill(tile, frames, count, now, stamp)

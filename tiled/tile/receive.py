@@ -7,12 +7,12 @@ from tiled.abi import counters as c
 from tiled.abi import formats as f
 from tiled.abi import parsed as verdicts
 from tiled.abi.counters import Counters
+from tiled.abi.frames import CHECKSUM_GOOD, CHECKSUM_MAY_BE_UNFINISHED, FRAME_ERROR, Frame
 from tiled.abi.layout import HARDWARE_TIME, IPV6, TO_MANY
+from tiled.abi.tile import Binding, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
-from tiled.providers import base
-from tiled.providers.base import Frame
 from tiled.ring.publishing import Run, announce, publish, shape_of
 from tiled.routing.native.lookup import tunnel_interface, vlan_interface
 from tiled.tile import provider
@@ -28,7 +28,6 @@ from tiled.wire.parse import (
     plain_ipv4_header_is_intact,
     starts_a_run,
 )
-from tiled.worker.layout import Binding, Tile, TileChannel
 
 SHORTEST_RUN: Final = 8  # after a shorter one, the rest of the batch is taken as mixed
 
@@ -54,11 +53,9 @@ def _take_any(tile: Tile, frame: Frame, now: int) -> None:
     """Deliver or count any frame at all."""
     counters, found = Counters.at(tile.counters), tile.parsed
     if frame.flags & UNUSABLE:
-        counters.rx_dropped[
-            c.RX_CARD_ERROR if frame.flags & base.FRAME_ERROR else c.RX_TOO_LARGE
-        ] += 1
+        counters.rx_dropped[c.RX_CARD_ERROR if frame.flags & FRAME_ERROR else c.RX_TOO_LARGE] += 1
         return
-    lenient = frame.flags & base.CHECKSUM_MAY_BE_UNFINISHED != 0
+    lenient = frame.flags & CHECKSUM_MAY_BE_UNFINISHED != 0
     verdict = parse(frame.start, frame.length, found, lenient)
     if verdict > verdicts.UNFINISHED:
         counters.rx_dropped[_drop_reason(verdict)] += 1
@@ -102,7 +99,7 @@ def _measure_run(
     frame, end = Frame.at(frames), frames + limit * Frame.SIZE
     flags, pattern = frame.flags, pattern_of(frame.start, six)
     too_long = TileChannel.at(binding.channel).max_datagram + 1
-    lenient = flags & base.CHECKSUM_MAY_BE_UNFINISHED != 0
+    lenient = flags & CHECKSUM_MAY_BE_UNFINISHED != 0
     any_source = binding.source_high | binding.source_low == 0
     payload_bytes = unfinished = 0
     while address_of(frame) != end:
@@ -166,7 +163,7 @@ def _take_run(tile: Tile, frames: int, limit: int, six: bool, now: int) -> int:
     binding = Binding.at(address)
     if TileChannel.at(binding.channel).shards != 1:
         return 0
-    if first.flags & base.CHECKSUM_GOOD:
+    if first.flags & CHECKSUM_GOOD:
         count = _measure_run(tile, frames, limit, binding, six, False)
     else:
         count = _measure_run(tile, frames, limit, binding, six, True)

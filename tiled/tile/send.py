@@ -6,15 +6,16 @@ from typing import Final
 from tiled.abi import counters as c
 from tiled.abi import formats as f
 from tiled.abi.counters import Counters
+from tiled.abi.frames import SEND_CHECKSUM, QueueState
 from tiled.abi.layout import IPV6, SEND_ALIGN, SENT, Send, TileStatus
+from tiled.abi.mmsg import HEADROOM
+from tiled.abi.routes import DROP, FAST, LOCAL
+from tiled.abi.tile import NEVER, Binding, Flow, Sender, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
-from tiled.providers.base import SEND_CHECKSUM, QueueState
-from tiled.providers.socket.messages import HEADROOM
 from tiled.ring.publishing import announce
 from tiled.ring.sends import own_tos, record_size
-from tiled.routing.answer import DROP, FAST, LOCAL
 from tiled.routing.layout import LOOPBACK_INDEX
 from tiled.tile import provider
 from tiled.tile.delivery import Datagram, tap
@@ -35,7 +36,6 @@ from tiled.tile.kernel_receive import Envelope, deliver_bare
 from tiled.tile.kernel_send import drop, gather, send_gathered
 from tiled.tile.lending import release
 from tiled.wire.build import write_headers_before
-from tiled.worker.layout import NEVER, Binding, Flow, Sender, Tile, TileChannel
 
 PACED_HEADERS: Final = f.ETHERNET + f.IPV4 + f.UDP
 PARK_AFTER_NS: Final = 1_000_000

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Final
 
 from tiled.abi import protocol
+from tiled.abi import tile as layout
 from tiled.abi.layout import ACCOUNT, PAGE
 from tiled.abi.protocol import Message, Refused
 from tiled.errors import ResourceError, TiledError
@@ -21,7 +22,7 @@ from tiled.host.capabilities import prctl
 from tiled.logs import configure_logging
 from tiled.providers.base import Advice, Card, CardFault, Steering
 from tiled.shm.mapping import Mapping, map_segment
-from tiled.worker import commands, layout, sandbox
+from tiled.worker import commands, sandbox
 from tiled.worker.runner import Runner, load_loop
 from tiled.worker.wiring import Wiring
 

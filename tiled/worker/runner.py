@@ -11,17 +11,18 @@ from collections.abc import Callable, Iterable
 from typing import Any, Final
 
 from tiled import jit
+from tiled.abi import tile as layout
 from tiled.abi.counters import Counters, settle
 from tiled.abi.layout import COUNTERS, POOL
+from tiled.abi.mmsg import HEADROOM
+from tiled.abi.tile import NEVER, Tile
 from tiled.config import InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.host.capabilities import prctl
 from tiled.jit.layout import Layout, address_of, offset_of
 from tiled.providers.base import TileMemory, TileQueues
-from tiled.providers.socket.messages import HEADROOM, count_filled, prepare_inbox
+from tiled.providers.socket.inbox import count_filled, prepare_inbox
 from tiled.shm.mapping import Mapping, map_segment
-from tiled.worker import layout
-from tiled.worker.layout import NEVER, Tile
 from tiled.worker.pool import Pool
 
 DRAIN_NS: Final = 1_000_000_000

@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from tiled.abi import tile as layout
 from tiled.abi.formats import address_words
 from tiled.abi.layout import (
     RING,
@@ -27,13 +28,7 @@ from tiled.abi.layout import (
     TileStatus,
 )
 from tiled.abi.networks import table_of
-from tiled.config import ChannelConfig, PayloadField
-from tiled.config.consistency import EVERY_ADDRESS, unicast_addresses
-from tiled.jit.layout import address_of
-from tiled.providers.socket.ports import Place
-from tiled.shm.mapping import Mapping, map_segment
-from tiled.worker import commands, layout
-from tiled.worker.layout import (
+from tiled.abi.tile import (
     NEVER,
     Binding,
     RingProducer,
@@ -42,6 +37,12 @@ from tiled.worker.layout import (
     TileChannel,
     TxSockets,
 )
+from tiled.config import ChannelConfig, PayloadField
+from tiled.config.consistency import EVERY_ADDRESS, unicast_addresses
+from tiled.jit.layout import address_of
+from tiled.providers.socket.ports import Place
+from tiled.shm.mapping import Mapping, map_segment
+from tiled.worker import commands
 from tiled.worker.runner import Runner
 
 Chain = tuple[str, int]  # a table of `Tile`, and an index into it

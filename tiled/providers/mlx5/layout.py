@@ -2,8 +2,8 @@
 
 from typing import Final
 
+from tiled.abi.frames import QueueState
 from tiled.jit.layout import BE16, BE32, BE64, I64, U8, Array, Atomic, Layout, array, new_line
-from tiled.providers.base import QueueState
 
 # The high four bits of Cqe.op_own.
 CQE_REQ: Final = 0

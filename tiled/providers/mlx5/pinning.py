@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from tiled.providers.base import HAS_KEY, QueueState
+from tiled.abi.frames import HAS_KEY, QueueState
 from tiled.providers.mlx5.opening import Device, Region
 from tiled.providers.mlx5.tile import memory_cures
 from tiled.rdma.verbs import VerbsError

@@ -4,11 +4,12 @@ import socket
 from typing import Final
 
 from tiled.abi.formats import ETHERNET, VLAN_TAG
+from tiled.abi.frames import CHUNK_SLACK
 from tiled.config.schema import InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.host import Device, Port, port_of, sysfs
 from tiled.host.links import describe_interface
-from tiled.providers.base import CHUNK_SLACK, Link, Needs
+from tiled.providers.base import Link, Needs
 from tiled.providers.mlx5 import layout as mlx5
 from tiled.rdma import verbs
 from tiled.shm.rings import odd_stride

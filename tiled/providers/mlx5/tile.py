@@ -7,12 +7,12 @@ import resource
 from contextlib import ExitStack
 from typing import Final
 
+from tiled.abi.frames import BORROWED, CHECKSUM_GOOD, HARDWARE_TIME, SEND_CHECKSUM
 from tiled.abi.layout import PAGE
 from tiled.errors import ResourceError
 from tiled.jit import once
 from tiled.jit.layout import address_of
-from tiled.providers import base
-from tiled.providers.base import SEND_CHECKSUM, Needs, TileMemory
+from tiled.providers.base import Needs, TileMemory
 from tiled.providers.mlx5 import layout as mlx5
 from tiled.providers.mlx5.device import OpenPort
 from tiled.providers.mlx5.layout import CompletionQueue, Cqe, DataSegment, Queues, WqeHeader
@@ -71,8 +71,8 @@ class TileVerbs:
         self.queues = queues = Queues(events=memory.events)
         can = port.capabilities
         queues.state.offloads_checksum = can.checksums
-        queues.receive_flags = base.CHECKSUM_GOOD * can.checksums | base.BORROWED * tuning.strides
-        queues.receive_flags |= base.HARDWARE_TIME * bool(can.clock_khz and tuning.timestamps)
+        queues.receive_flags = CHECKSUM_GOOD * can.checksums | BORROWED * tuning.strides
+        queues.receive_flags |= HARDWARE_TIME * bool(can.clock_khz and tuning.timestamps)
         queues.has_sessions, queues.has_strides = not tuning.timestamps, tuning.strides
         queues.lkey = self._pin("pool", memory.pool, memory.size)
         self.work_queue = self._make_receive_queue(needs, number)

@@ -10,9 +10,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from tiled.config import ChannelConfig
-from tiled.errors import InUse, ResourceError
-from tiled.providers.socket.messages import (
+from tiled.abi.mmsg import (
     IP_PKTINFO,
     IP_RECVERR,
     IPV6_RECVERR,
@@ -22,6 +20,8 @@ from tiled.providers.socket.messages import (
     UDP_GRO,
     MemoryInfo,
 )
+from tiled.config import ChannelConfig
+from tiled.errors import InUse, ResourceError
 
 IP_MULTICAST_ALL, IPV6_MULTICAST_ALL = 49, 29
 IP_MTU_DISCOVER, IP_PMTUDISC_DONT, IP_PMTUDISC_WANT = 10, 0, 1

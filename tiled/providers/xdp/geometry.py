@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Final, NamedTuple
 
 from tiled.abi.formats import ETHERNET, VLAN_TAG
+from tiled.abi.frames import CHUNK_SLACK, MAX_BATCH
 from tiled.config.schema import InterfaceConfig
-from tiled.providers.base import CHUNK_SLACK, MAX_BATCH
 from tiled.providers.xdp.device import Device
 from tiled.providers.xdp.drivers import UNKNOWN
 from tiled.providers.xdp.layout import (

@@ -2,8 +2,8 @@
 
 from typing import Final
 
+from tiled.abi.frames import QueueState
 from tiled.jit.layout import I64, U16, U32, Array, Atomic, Layout, array
-from tiled.providers.base import QueueState
 
 AF_XDP: Final = 44
 HEADROOM: Final = 256  # XDP_PACKET_HEADROOM: a received frame starts this far into its chunk

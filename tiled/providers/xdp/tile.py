@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Final, NamedTuple, TypeVar
 
+from tiled.abi.frames import BORROWED, CHECKSUM_MAY_BE_UNFINISHED
 from tiled.config.schema import InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.jit.layout import address_of, round_up
-from tiled.providers.base import BORROWED, CHECKSUM_MAY_BE_UNFINISHED, Needs, TileMemory, TileQueues
+from tiled.providers.base import Needs, TileMemory, TileQueues
 from tiled.providers.xdp.device import Device
 from tiled.providers.xdp.geometry import Framing, mode_of_queue, shares_the_pool
 from tiled.providers.xdp.layout import (

@@ -8,11 +8,11 @@ from errno import EBADMSG, EINTR
 from socket import MSG_DONTWAIT, MSG_TRUNC
 from typing import Final
 
+from tiled.abi.routes import MIRROR_BEHIND, MIRROR_FULL
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import U16, U32, Layout, address_of, offset_of
 from tiled.jit.machine import syscall_number
-from tiled.routing.answer import MIRROR_BEHIND, MIRROR_FULL
 from tiled.routing.layout import (
     BUFFER_BYTES,
     FIB_INFO_BUCKETS,

@@ -4,10 +4,7 @@ from socket import IPPROTO_GRE, IPPROTO_UDP
 from typing import Final
 
 from tiled.abi.formats import FLOW_LABEL, STATELESS_LABEL
-from tiled.jit import intrinsics as raw
-from tiled.jit.compiled import export, inline, routine
-from tiled.jit.layout import address_of
-from tiled.routing.answer import (
+from tiled.abi.routes import (
     DROP,
     FAST,
     IPSEC,
@@ -26,6 +23,9 @@ from tiled.routing.answer import (
     Query,
     Route,
 )
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import export, inline, routine
+from tiled.jit.layout import address_of
 from tiled.routing.layout import (
     ETHERNET,
     EXCEPTION,

@@ -3,10 +3,7 @@ and fib6_table_lookup in the kernel."""
 
 from typing import Final
 
-from tiled.jit import intrinsics as raw
-from tiled.jit.compiled import inline, routine
-from tiled.jit.layout import I64, Layout, address_of
-from tiled.routing.answer import (
+from tiled.abi.routes import (
     BLACKHOLE,
     NO_ROUTE,
     NONE,
@@ -15,6 +12,9 @@ from tiled.routing.answer import (
     UNMODELLED_RULE,
     UNREACHABLE,
 )
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import inline, routine
+from tiled.jit.layout import I64, Layout, address_of
 from tiled.routing.layout import (
     FR_ACT_GOTO,
     FR_ACT_NOP,

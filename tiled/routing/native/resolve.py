@@ -6,10 +6,7 @@ NONE, IS_LOCAL or a reason.
 
 from typing import Final
 
-from tiled.jit import intrinsics as raw
-from tiled.jit.compiled import inline, routine
-from tiled.jit.layout import address_of
-from tiled.routing.answer import (
+from tiled.abi.routes import (
     LOCAL_LISTENER,
     NO_ROUTE,
     NONE,
@@ -17,6 +14,9 @@ from tiled.routing.answer import (
     UNMODELLED_ROUTE,
     UNMODELLED_RULE,
 )
+from tiled.jit import intrinsics as raw
+from tiled.jit.compiled import inline, routine
+from tiled.jit.layout import address_of
 from tiled.routing.layout import (
     IPV4,
     MAPPED,

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Final
 
+from tiled.abi.tile import MAX_FDS
 from tiled.errors import ResourceError
 from tiled.host import capabilities
 from tiled.shm.descriptor import Descriptor
 from tiled.supervisor.state.interfaces import InterfacePlan
-from tiled.worker.layout import MAX_FDS
 
 SPARE_FOR_REQUESTS: Final = 16  # connections that can still ask for status, or be told why not
 SPARE_FOR_THE_HOST: Final = 32  # the routing mirror, netlink, files that are open for a moment

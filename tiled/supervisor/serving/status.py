@@ -8,8 +8,8 @@ import msgspec
 
 from tiled.abi.counters import PATHS
 from tiled.abi.layout import ICMP_ERRORS, RX_DROPS, TX_DROPS, Ring
+from tiled.abi.routes import NO_ROUTE, REASONS
 from tiled.config import DaemonConfig
-from tiled.routing.answer import NO_ROUTE, REASONS
 from tiled.supervisor.resources.attachments import Attachment
 from tiled.supervisor.resources.memory import TileSegments
 from tiled.supervisor.service import Service

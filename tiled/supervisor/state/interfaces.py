@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tiled.abi.layout import PAGE
+from tiled.abi.mmsg import HEADROOM
 from tiled.config import ChannelConfig, DaemonConfig, InterfaceConfig
 from tiled.host.firewall import Chain
 from tiled.jit.layout import round_up
 from tiled.providers.base import Advice, Link, Needs
-from tiled.providers.socket.messages import HEADROOM
 from tiled.shm import rings
 from tiled.worker.pool import Pool
 

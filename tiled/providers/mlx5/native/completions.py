@@ -2,11 +2,10 @@
 
 from typing import Final
 
+from tiled.abi.frames import FRAME_ERROR, FRAME_TOO_LONG, Frame
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import offset_of
-from tiled.providers import base
-from tiled.providers.base import Frame
 from tiled.providers.mlx5 import layout as mlx5
 from tiled.providers.mlx5.layout import (
     CompletionQueue,
@@ -81,7 +80,7 @@ def note_receive_error(queues: Queues, cqe: Cqe, frame: Frame) -> bool:
         return False
     codes = count_syndrome(queues, cqe)
     is_too_long = codes & 0xFF == mlx5.LOCAL_LENGTH_ERROR
-    frame.flags = base.FRAME_TOO_LONG if is_too_long else base.FRAME_ERROR
+    frame.flags = FRAME_TOO_LONG if is_too_long else FRAME_ERROR
     # If another error also broke the queue, the next CQE says that its WQE was flushed.
     if codes & 0xFF in mlx5.BREAKS_THE_QUEUE:
         fail(queues, mlx5.RECEIVE_FAILED, codes)

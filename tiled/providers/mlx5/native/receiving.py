@@ -3,11 +3,10 @@
 from errno import EAGAIN
 from typing import Final
 
+from tiled.abi.frames import CHECKSUM_GOOD, HARDWARE_TIME, Frame
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.machine import syscall_number
-from tiled.providers import base
-from tiled.providers.base import Frame
 from tiled.providers.clock import CLOCK_SHIFT, Clock
 from tiled.providers.mlx5 import layout as mlx5
 from tiled.providers.mlx5.layout import (
@@ -50,7 +49,7 @@ def receive_error(queues: Queues, frame: Frame) -> int:
 def forget_times(queues: Queues, frames: int, count: int) -> None:
     count_event(queues, IMPLAUSIBLE_TIMESTAMP)
     for index in range(count):
-        Frame.at(frames, index).flags &= ~base.HARDWARE_TIME
+        Frame.at(frames, index).flags &= ~HARDWARE_TIME
 
 
 @routine
@@ -58,7 +57,7 @@ def mark_unverified(queue: CompletionQueue, frames: int, count: int) -> None:
     for index in range(count):
         cqe = Cqe.at(next_cqe(queue) + index * queue.entry_size)
         if cqe.hds_ip_ext & CHECKSUMS_OK != CHECKSUMS_OK:
-            Frame.at(frames, index).flags &= ~base.CHECKSUM_GOOD
+            Frame.at(frames, index).flags &= ~CHECKSUM_GOOD
 
 
 @inline
@@ -115,7 +114,7 @@ def receive(address: int, frames: int, limit: int) -> int:
     if raw.unlikely(checked != CHECKSUMS_OK):
         mark_unverified(queue, frames, count)
     is_plausible = raw.below(last.timestamp - cycles + clock.reach, 2 * clock.reach)
-    if raw.unlikely(not is_plausible) and flags & base.HARDWARE_TIME:
+    if raw.unlikely(not is_plausible) and flags & HARDWARE_TIME:
         forget_times(queues, frames, count)
     return count
 

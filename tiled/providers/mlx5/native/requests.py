@@ -2,11 +2,10 @@
 
 from typing import Final
 
+from tiled.abi.frames import SEND_CHECKSUM, SEND_HEADERS_SHIFT, SEND_LENT, Frame
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
-from tiled.providers import base
-from tiled.providers.base import Frame
 from tiled.providers.mlx5 import layout as mlx5
 from tiled.providers.mlx5.layout import (
     BLOCK,
@@ -24,7 +23,7 @@ SPARE_BLOCKS: Final = 8
 LONGEST_HEADERS: Final = 80  # of a lent payload, rounded up
 SHORT_ITEM, LONG_ITEM = 128, 256  # of a multi-packet WQE, with the byte count
 MULTI_PACKET_BLOCKS: Final = (mlx5.MAX_SEGMENTS * SEGMENT + SHORT_ITEM) // BLOCK
-SAME_REQUEST: Final = base.SEND_CHECKSUM | base.SEND_LENT
+SAME_REQUEST: Final = SEND_CHECKSUM | SEND_LENT
 
 
 @inline
@@ -44,7 +43,7 @@ def free_blocks(queues: Queues) -> int:
 
 @inline
 def _write_head(queues: Queues, wqe: int, index: int, flags: int) -> None:
-    raw.copy(wqe, address_of(queues.heads[flags & base.SEND_CHECKSUM]), WqeHeader.SIZE)
+    raw.copy(wqe, address_of(queues.heads[flags & SEND_CHECKSUM]), WqeHeader.SIZE)
     raw.store_be16(wqe + WQE_INDEX, index)
 
 
@@ -97,9 +96,9 @@ def post_lent(queues: Queues, frames: int, count: int) -> int:
     """The headers in the WQE, where no consumer can touch them. Returns how many were lent."""
     for number in range(count):
         frame = Frame.at(frames, number)
-        if not frame.flags & base.SEND_LENT:
+        if not frame.flags & SEND_LENT:
             return number
-        wqe, headers = _open(queues, 2, frame.flags), frame.flags >> base.SEND_HEADERS_SHIFT & 0xFF
+        wqe, headers = _open(queues, 2, frame.flags), frame.flags >> SEND_HEADERS_SHIFT & 0xFF
         WqeHeader.at(wqe).inline_length = headers
         raw.copy(wqe + INLINE_START, frame.start, LONGEST_HEADERS)
         data = wqe + (INLINE_START + headers + SEGMENT - 1 & -SEGMENT)
@@ -112,7 +111,7 @@ def post_lent(queues: Queues, frames: int, count: int) -> int:
 def _post_plain(queues: Queues, frames: int, count: int, header: int) -> int:
     ring, mask, lkey, first = queues.send_ring, queues.send_mask, queues.lkey, queues.posted
     number = 0
-    while number < count and not Frame.at(frames, number).flags & base.SEND_LENT:
+    while number < count and not Frame.at(frames, number).flags & SEND_LENT:
         frame, index = Frame.at(frames, number), first + number
         wqe, start, length = ring + BLOCK * (index & mask), frame.start, frame.length
         _write_head(queues, wqe, index, frame.flags)

@@ -2,10 +2,10 @@
 
 import time
 
+from tiled.abi.frames import MAX_BATCH, SEND_HEADERS_SHIFT, SEND_LENT, Frame
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export
 from tiled.jit.layout import address_of
-from tiled.providers.base import MAX_BATCH, SEND_HEADERS_SHIFT, SEND_LENT, Frame
 from tiled.providers.mlx5.native import queues as card
 
 frame_space = raw.stack(Frame.SIZE)

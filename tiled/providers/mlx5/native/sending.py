@@ -1,9 +1,8 @@
 """The send queue: buffers, doorbells and completions."""
 
+from tiled.abi.frames import SEND_LENT, Frame
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
-from tiled.providers import base
-from tiled.providers.base import Frame
 from tiled.providers.mlx5 import layout as mlx5
 from tiled.providers.mlx5.layout import (
     BLOCK,
@@ -54,7 +53,7 @@ def submit(address: int, frames: int, count: int) -> None:
         requests.post_inline(queues, Frame.at(frames))
         frames, count = frames + Frame.SIZE, count - 1
     while count:
-        if Frame.at(frames).flags & base.SEND_LENT:
+        if Frame.at(frames).flags & SEND_LENT:
             done = requests.post_lent(queues, frames, count)
         elif queues.multi_packet:
             done = requests.post_multi_packet(queues, frames, count)

@@ -7,11 +7,10 @@ have read it, and then none can look like an entry on a later lap.
 
 from typing import Final
 
+from tiled.abi.frames import CHECKSUM_GOOD, Frame
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
-from tiled.providers import base
-from tiled.providers.base import Frame
 from tiled.providers.mlx5 import layout as mlx5
 from tiled.providers.mlx5.layout import (
     CompletionQueue,
@@ -125,7 +124,7 @@ def _receive(queues: Queues, frames: int, limit: int, strided: bool) -> int:
             break
         flags = queues.receive_flags
         if raw.unlikely(cqe.hds_ip_ext & CHECKSUMS_OK != CHECKSUMS_OK):
-            flags &= ~base.CHECKSUM_GOOD
+            flags &= ~CHECKSUM_GOOD
         if is_session:
             into = _take_session(queues, cqe, into, (end - into) // Frame.SIZE, flags, strided)
         else:

@@ -10,8 +10,9 @@ from typing import Final
 
 from msgspec.structs import replace as replace_rule
 
+from tiled.abi.frames import CHECKSUM_GOOD, HARDWARE_TIME, SEND_CHECKSUM
 from tiled.errors import TiledError
-from tiled.providers.base import CHECKSUM_GOOD, HARDWARE_TIME, SEND_CHECKSUM, Link, Outcome, Rule
+from tiled.providers.base import Link, Outcome, Rule
 from tiled.providers.mlx5.layout import INLINE_SEG, MAX_INLINE_FRAME
 from tiled.providers.mlx5.selftest.frames import MORE_FRAGMENTS, Datagram, packed
 from tiled.providers.mlx5.selftest.ours import OurQueues, open_ours

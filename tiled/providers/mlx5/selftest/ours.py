@@ -12,11 +12,11 @@ from contextlib import contextmanager
 from typing import Any, Final, NamedTuple
 
 from tiled import jit
+from tiled.abi.frames import FRAME_ERROR, FRAME_TOO_LONG, MAX_BATCH, Frame
 from tiled.abi.layout import PAGE
 from tiled.config.schema import InterfaceConfig
 from tiled.jit.layout import address_of
-from tiled.providers import base
-from tiled.providers.base import CardFault, Frame, Link, Needs, Rule, Steering, TileMemory
+from tiled.providers.base import CardFault, Link, Needs, Rule, Steering, TileMemory
 from tiled.providers.mlx5.card import Mlx5Card, open_card
 from tiled.providers.mlx5.layout import BLOCK, EVENTS, MAX_INLINE_BLOCKS, SEGMENT, Queues
 from tiled.providers.mlx5.probe import probe
@@ -58,7 +58,7 @@ class OurQueues:
         self.card, self.pools = card, pools
         self.queues = [Queues.at(tile.address) for tile in card.tiles]
         self._code = jit.load("tiled.providers.mlx5.native.selftest")
-        self._frames = ctypes.create_string_buffer(Frame.SIZE * base.MAX_BATCH)
+        self._frames = ctypes.create_string_buffer(Frame.SIZE * MAX_BATCH)
         self._ring_file = tempfile.TemporaryFile(dir="/dev/shm")  # noqa: SIM115
         self._ring_file.truncate(1 << 16)
         self._ring = Mapping(1 << 16, self._ring_file.fileno(), writable=False)
@@ -82,7 +82,7 @@ class OurQueues:
 
     def post(self, frames: Sequence[bytes], flags: int | Sequence[int] = 0, tile: int = 0) -> int:
         """Send one batch. Return how many of the frames the queue took."""
-        frames, step = frames[: base.MAX_BATCH], 8 + max(map(len, frames), default=0)
+        frames, step = frames[:MAX_BATCH], 8 + max(map(len, frames), default=0)
         pairs = zip(
             frames, len(frames) * [flags] if isinstance(flags, int) else flags, strict=False
         )
@@ -134,7 +134,7 @@ class OurQueues:
         found = []
         for index in range(self._code.receive(address, frames, limit)):
             frame = Frame.at(frames, index)
-            whole = not frame.flags & (base.FRAME_TOO_LONG | base.FRAME_ERROR)
+            whole = not frame.flags & (FRAME_TOO_LONG | FRAME_ERROR)
             data = ctypes.string_at(frame.start, frame.length) if whole else b""
             found.append(Received(data, frame.flags, frame.timestamp, tile))
             if frame.chunk:
@@ -150,7 +150,7 @@ class OurQueues:
         while True:
             before = len(found)
             for tile in range(len(self.queues)):
-                found += self._take(tile, min(count - len(found), base.MAX_BATCH))
+                found += self._take(tile, min(count - len(found), MAX_BATCH))
             self._raise_fault()
             if len(found) == count or (len(found) == before and time.monotonic() > deadline):
                 return found

@@ -3,13 +3,13 @@
 import socket
 from typing import Final, NamedTuple
 
+from tiled.abi import mmsg as m
 from tiled.abi.formats import Words
+from tiled.abi.mmsg import Control, Inbox, Landing, Message, Name, Outbox, Vector
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
 from tiled.jit.machine import syscall_number
-from tiled.providers.socket import messages as m
-from tiled.providers.socket.messages import Control, Inbox, Landing, Message, Name, Outbox, Vector
 from tiled.wire.addresses import is_ipv4, is_multicast, mapped, unmapped
 
 SYS_RECVMMSG: Final = syscall_number("recvmmsg")

@@ -2,10 +2,10 @@
 
 from typing import Final
 
+from tiled.abi.frames import BORROWED, HARDWARE_TIME, Frame
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.machine import syscall_number
-from tiled.providers.base import BORROWED, HARDWARE_TIME, Frame
 from tiled.providers.clock import CLOCK_SHIFT, Clock
 from tiled.providers.xdp.layout import (
     CONTINUED,

@@ -4,11 +4,11 @@ import errno
 from typing import Final
 
 from tiled.abi import formats as f
+from tiled.abi.frames import SEND_CHECKSUM, SEND_HASH_SHIFT, Frame
 from tiled.abi.layout import HEADER_ROOM
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.machine import syscall_number
-from tiled.providers.base import SEND_CHECKSUM, SEND_HASH_SHIFT, Frame
 from tiled.providers.xdp.layout import (
     ASK_FOR_CHECKSUM,
     CONTINUED,

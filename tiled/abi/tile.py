@@ -6,12 +6,12 @@ tile applies between batches.
 
 from typing import Final
 
+from tiled.abi.frames import MAX_BATCH, Frame
+from tiled.abi.mmsg import Inbox, Outbox
 from tiled.abi.parsed import Parsed
+from tiled.abi.routes import Query, Route
 from tiled.config.schema import MAX_SHARDS
 from tiled.jit.layout import I64, U8, Array, Atomic, Layout, array, new_line
-from tiled.providers.base import MAX_BATCH, Frame
-from tiled.providers.socket.messages import Inbox, Outbox
-from tiled.routing.answer import Query, Route
 
 NEVER: Final = (1 << 63) - 1
 MAX_READY: Final = 64

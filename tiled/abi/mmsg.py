@@ -1,12 +1,10 @@
 """The arguments of recvmmsg and sendmmsg, as a 64-bit Linux lays them out."""
 
-from collections.abc import Sequence
 from typing import Final
 
+from tiled.abi.frames import MAX_BATCH
 from tiled.abi.layout import PAGE
-from tiled.jit.layout import BE16, I32, I64, U8, U16, U32, Array, Layout, address_of, array
-from tiled.providers.base import MAX_BATCH
-from tiled.shm.mapping import Mapping
+from tiled.jit.layout import BE16, I32, I64, U8, U16, U32, Array, Layout, array
 
 HEADROOM: Final = 64  # in front of a payload, for the headers that the tile writes
 LARGEST: Final = 1 << 16  # what one call can return, merged datagrams included
@@ -137,23 +135,3 @@ class Outbox(Layout):
     messages: Array[Message] = array(Message, MAX_BATCH)
     outgoing: Array[Outgoing] = array(Outgoing, MAX_BATCH)
     vectors: Array[Vector] = array(Vector, MAX_BATCH)
-
-
-def count_filled(messages: int) -> int:
-    return sum(Message.at(messages, index).length != UNUSED for index in range(MAX_BATCH))
-
-
-def prepare_inbox(inbox: Inbox, chunks: Sequence[int], stride: int, tiles: int) -> Mapping:
-    """Returns the overflow areas, for the caller to keep."""
-    for index in range(MAX_BATCH):
-        Message.at(inbox.messages, index).length = UNUSED
-    inbox.capacity, inbox.chunks = stride - HEADROOM, len(chunks)
-    inbox.overflow_count = min(len(chunks), OVERFLOWS_IN_A_WORKER // tiles)
-    overflow = Mapping(inbox.overflow_count * OVERFLOW_STRIDE)
-    inbox.overflows = overflow.address
-    for index, chunk in enumerate(chunks):
-        message, incoming = Message.at(inbox.messages, index), inbox.incoming[index]
-        inbox.landings[index] = Landing(chunk + HEADROOM, address_of(inbox.vectors[index]))
-        message.name, message.name_length = address_of(incoming.name), Name.SIZE
-        message.control, message.control_length = address_of(incoming.control), CONTROL_SIZE
-    return overflow
