@@ -31,7 +31,7 @@ from benchmarks.consumer_feeder import AT_ONCE, BURST, LEAD, SIZE, feed, iceoryx
 from benchmarks.harness import Result, build_c, compare, interleave, two_cpus
 from tiled.providers.socket.ports import free_port
 
-INCLUDE = Path(tiled.__file__).parent / "client" / "include"
+INCLUDE = Path(tiled.__file__).parent / "include"
 NUMBER = np.dtype("<i8")
 UNIT = "ns of CPU a packet"
 SO_RCVBUFFORCE = 33

@@ -20,7 +20,7 @@ TRIPS, PAUSE_US = 300, 500  # the pause gives the flood its core
 
 
 def run(rounds):
-    echo = build_c("../examples/consumer.c", f"-I{ROOT}/tiled/client/include")
+    echo = build_c("../examples/consumer.c", f"-I{ROOT}/tiled/include")
     channels = [{"name": "test", "ports": PORT}, {"name": "flooded", "ports": FLOODED}]
     with veth_rig("socket", cpus=TILE_CPU) as rig, running(rig, channels) as daemon:
         place = "env", f"TILED_RUN_DIR={daemon.run_dir}"

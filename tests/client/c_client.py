@@ -8,7 +8,7 @@ from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint8, c_uint16, c_uint
 from tests.support.needs import need_tool
 from tests.support.programs import ROOT
 
-INCLUDE = ROOT / "tiled/client/include"
+INCLUDE = ROOT / "tiled/include"
 STRICT = "-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Werror", f"-I{INCLUDE}"
 CONSUMER, OBSERVER, SENDER = range(3)
 MORE = 1

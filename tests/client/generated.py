@@ -9,7 +9,7 @@ from tiled.abi import layout, protocol
 from tiled.config.schema import MAX_TILES
 from tiled.jit.layout import Atomic, Layout
 
-HEADER = ROOT / "tiled/client/include/tiled/layout.h"
+HEADER = ROOT / "tiled/include/tiled/layout.h"
 MANUAL = ROOT / "docs/protocol.md"
 BEGIN, END = "<!-- from tiled/abi/layout.py -->\n", "<!-- end -->\n"
 

@@ -113,7 +113,7 @@ def test_the_wheel_ships_the_header(tmp_path):
     subprocess.run(command, check=True)
     shipped = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     headers = {str(path.relative_to(ROOT)) for path in INCLUDE.rglob("*.h")}
-    assert "tiled/client/include/tiled.h" in headers <= set(shipped)
+    assert "tiled/include/tiled.h" in headers <= set(shipped)
 
 
 def test_the_manual_names_all_that_is_public():

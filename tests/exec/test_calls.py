@@ -11,7 +11,7 @@ import pytest
 from tests.support.daemon import running
 from tests.support.needs import need_tool, size
 from tests.support.netns import Namespace
-from tiled.client import preload
+from tiled.exec import preload
 
 SANITIZERS = {
     "plain": "-Wall -Wextra -Werror",

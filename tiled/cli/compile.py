@@ -8,8 +8,8 @@ from typing import Final
 
 from tiled import jit
 from tiled.cli.options import Flag
-from tiled.client import preload
 from tiled.errors import ResourceError
+from tiled.exec import preload
 from tiled.jit.folder import INSTALLED, INSTALLED_ONLY
 from tiled.routing import tables
 from tiled.worker.runner import warm_loop

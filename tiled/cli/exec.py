@@ -1,75 +1,13 @@
 """tiled exec"""
 
-import os
-import re
-import shutil
-import signal
-import sys
-from contextlib import suppress
-from pathlib import Path
-from typing import Annotated, Final
+from typing import Annotated
 
 from cyclopts import Parameter, validators
-from elftools.common.exceptions import ELFError
-from elftools.elf.elffile import ELFFile
 
-from tiled.abi.protocol import Find
 from tiled.cli.options import Flag, RunDir
-from tiled.client import control, preload
 from tiled.config.schema import MAX_DATAGRAM, MAX_DEPTH
-from tiled.errors import ConfigError, ProtocolError, ResourceError, VersionMismatch
-
-CANNOT_RUN, NOT_FOUND = 126, 127  # as a shell's
-GO_SECTIONS: Final = (".go.buildinfo", ".note.go.buildid")
-
-
-def _why_unreached(path: str) -> str | None:
-    """Why the library will not see this program's calls, if that can be told from its file."""
-    facts = os.stat(path)
-    if (facts.st_mode & 0o4000 and facts.st_uid != os.getuid()) or (
-        facts.st_mode & 0o2000 and facts.st_gid != os.getgid()
-    ):
-        return "is set-user-ID or set-group-ID, and so loads no library of ours"
-    with suppress(OSError):
-        if os.getuid() and os.getxattr(path, "security.capability"):
-            return "has file capabilities, and so loads no library of ours"
-    with suppress(OSError, ELFError), open(path, "rb") as file:
-        program = ELFFile(file)
-        if any(program.get_section_by_name(name) for name in GO_SECTIONS):
-            return "is a Go program, and makes its own system calls"
-        if not any(each["p_type"] == "PT_INTERP" for each in program.iter_segments()):
-            return "is linked statically, and makes its own system calls"
-        if program.elfclass != 64:
-            return "is a 32-bit program, and cannot load the library"
-    return None
-
-
-def _daemons_folder(run_dir: Path | None) -> Path:
-    link, folder = control.connect(run_dir)
-    with link:
-        try:
-            control.ask(link, Find(0))
-        except ProtocolError:
-            raise VersionMismatch(
-                f"the daemon in {folder} is too old for `tiled exec`. Upgrade and restart it."
-            ) from None
-    return folder
-
-
-def _loadable_library() -> bytes:
-    path = preload.library()
-    if re.search(r"[\s:]", str(path)) or os.statvfs(path).f_flag & os.ST_NOEXEC:
-        raise ResourceError(
-            f"a library cannot be preloaded from {path.parent}. Set TILED_CACHE_DIR to a folder "
-            "with no space or colon in its path, on a file system that is not mounted noexec."
-        )
-    return bytes(path)
-
-
-def _given_environment() -> dict[bytes, bytes]:
-    """Python changes its own, for the locale's sake."""
-    entries = Path("/proc/self/environ").read_bytes().split(b"\0")
-    return {name: value for name, _, value in (each.partition(b"=") for each in entries) if name}
+from tiled.errors import ConfigError
+from tiled.exec.launch import launch
 
 
 def main(
@@ -102,25 +40,5 @@ def main(
     """
     if not command:
         raise ConfigError("give a program to run, as in `tiled exec -- iperf3 -s`.")
-    folder = _daemons_folder(run_dir)
-    if not (path := shutil.which(command[0])):
-        print(f"tiled: {command[0]!r} was not found, or this user cannot run it.", file=sys.stderr)
-        return CANNOT_RUN if "/" in command[0] and os.path.exists(command[0]) else NOT_FOUND
-    if cause := _why_unreached(path):
-        print(
-            f"tiled exec: {command[0]} {cause}. Its sockets stay with the kernel.", file=sys.stderr
-        )
-    environment = _given_environment()
-    libraries = environment.get(b"LD_PRELOAD", b"").replace(b":", b" ").split()
-    environment[b"LD_PRELOAD"] = b":".join(dict.fromkeys([*libraries, _loadable_library()]))
-    environment[b"TILED_RUN_DIR"] = bytes(folder)
     settings = {"VERBOSE": verbose, "CONFIGURED_ONLY": configured_only, "SPIN_US": spin_us}
-    for name, value in (settings | {"DEPTH": depth, "MAX_DATAGRAM": max_datagram}).items():
-        environment[f"TILED_EXEC_{name}".encode()] = b"%d" % value
-    for ignored in signal.SIGPIPE, signal.SIGXFSZ:  # by Python, and an exec would keep that
-        signal.signal(ignored, signal.SIG_DFL)
-    try:
-        os.execve(path, command, environment)
-    except OSError as error:
-        print(f"tiled: cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr)
-        return CANNOT_RUN
+    return launch(command, run_dir, settings | {"DEPTH": depth, "MAX_DATAGRAM": max_datagram})

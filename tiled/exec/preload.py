@@ -1,4 +1,4 @@
-"""Builds the library that `tiled exec` preloads. Its source is here, from `library.c` on."""
+"""Builds the library that `tiled exec` preloads. Its source is in `library/`, from `library.c` on."""
 
 import hashlib
 import os
@@ -12,8 +12,8 @@ from typing import Final
 from tiled.errors import ResourceError
 from tiled.jit.folder import cache_folder, installed_folder
 
-SOURCE: Final = Path(__file__).resolve().parent
-INCLUDE: Final = SOURCE.parent / "include"
+SOURCE: Final = Path(__file__).resolve().with_name("library")
+INCLUDE: Final = SOURCE.parents[1] / "include"
 PREBUILT: Final = "libtiled-exec-{}.so"
 OPTIONS: Final = ("-std=gnu11", "-O2", "-g", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread")
 

@@ -1,0 +1,1 @@
+"""`tiled exec`: the C library in `library/`, how it is built, and how a program is launched."""
