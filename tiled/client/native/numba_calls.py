@@ -1,7 +1,7 @@
 """What a user's compiled function calls, with or without the interpreter lock.
 
 While packets flow these stay in compiled code. Sleeping, reconnecting and raising are left to
-`tiled.client.numba_context`, in Python.
+`tiled.compiled.callbacks`, in Python.
 """
 
 import time

@@ -7,7 +7,7 @@ from numba import types
 from numba.core.errors import NumbaError
 
 from tiled.abi.session import Packet
-from tiled.client.native.numba_intrinsics import bytes_at
+from tiled.compiled.native.intrinsics import bytes_at
 from tiled.jit.compiled import inline
 from tiled.streams.layout.blocks import MISPLACE, SKIP, Placement
 

@@ -8,9 +8,9 @@ def echo(channel):
 
 from typing import Final
 
-import tiled.client.native.numba_methods  # noqa: F401  (registers them with numba)
+import tiled.compiled.native.methods  # noqa: F401  (registers them with numba)
 from tiled.client.numba_types import CHANNEL
-from tiled.client.peer import Peer, peer
+from tiled.compiled.peers import Peer, peer
 
 __all__ = ["Peer", "channel_type", "peer"]
 

@@ -9,7 +9,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.arrayobj import make_array, populate_array
 
-from tiled.client.numba_types import BATCH, BATCH_FIELDS
+from tiled.client.numba_types import BATCH
+from tiled.compiled.models import BATCH_FIELDS
 from tiled.jit.lowering import POINTER, WORD
 
 BYTES: Final = types.Array(types.uint8, 1, "C", readonly=True)

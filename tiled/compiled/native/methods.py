@@ -14,12 +14,12 @@ from tiled.abi import session as state
 from tiled.abi.layout import IPV6, SEND_HAS_TOS, SEND_TOS_SHIFT, TO_MANY, Send
 from tiled.abi.session import FAILED, Packet, Session, ThreadContext, TxRequest
 from tiled.client.batch import PUBLIC_FLAGS
-from tiled.client.native import numba_intrinsics as kinds
-from tiled.client.native.numba_intrinsics import bytes_at, memory_of
-from tiled.client.numba_context import SetAside
 from tiled.client.numba_types import BatchType, ChannelType
-from tiled.client.peer import Peer
 from tiled.client.waiting import wait
+from tiled.compiled.callbacks import SetAside
+from tiled.compiled.native import intrinsics as kinds
+from tiled.compiled.native.intrinsics import bytes_at, memory_of
+from tiled.compiled.peers import Peer
 from tiled.errors import ShortPacket
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import Function

@@ -1,0 +1,1 @@
+"""What numba inlines into a user's compiled function."""
