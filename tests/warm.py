@@ -13,7 +13,9 @@ MODULES = (
     "tiled.routing.native.lookup",
     "tiled.client.native.builtins",
     "tiled.segments.native.access",
-    "tiled.streams.native.exports",
+    "tiled.blocks.native.exports",
+    "tiled.captures.native.exports",
+    "tiled.feeds.native.exports",
     "tests.virtual_nic.engine",
 )
 

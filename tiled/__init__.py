@@ -30,18 +30,19 @@ from tiled.errors import (
     VersionMismatch,
     WouldBlock,
 )
+from tiled.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from tiled.blocks.assembly import assemble
+    from tiled.blocks.block import Block
+    from tiled.captures.offline import open_pcap
     from tiled.client.address import Address
     from tiled.client.batch import AFTER_LOSS, HARDWARE_TIME, KERNEL_PATH, Batch
     from tiled.client.channel import Channel, attach, bind
     from tiled.client.embedded import Embedded, embedded
     from tiled.client.waiting import wait
-    from tiled.streams.assembly import assemble
-    from tiled.streams.block import Block
-    from tiled.streams.feeds import Feed, feed
-    from tiled.streams.messages import Messages
-    from tiled.streams.offline import open_pcap
+    from tiled.feeds.feed import Feed, feed
+    from tiled.feeds.messages import Messages
 
 if "t" in getattr(sys, "abiflags", ""):
     raise ImportError(
@@ -50,7 +51,6 @@ if "t" in getattr(sys, "abiflags", ""):
         "PYTHON_GIL=1. Use a standard build of CPython (python3.14, not python3.14t)."
     )
 
-__version__ = "0.1.0"
 __all__ = [
     "AFTER_LOSS",
     "HARDWARE_TIME",
@@ -97,11 +97,11 @@ _HOMES = {
     **dict.fromkeys(("Channel", "attach", "bind"), "client.channel"),
     **dict.fromkeys(("Embedded", "embedded"), "client.embedded"),
     "wait": "client.waiting",
-    "assemble": "streams.assembly",
-    "Block": "streams.block",
-    **dict.fromkeys(("Feed", "feed"), "streams.feeds"),
-    "Messages": "streams.messages",
-    "open_pcap": "streams.offline",
+    "assemble": "blocks.assembly",
+    "Block": "blocks.block",
+    **dict.fromkeys(("Feed", "feed"), "feeds.feed"),
+    "Messages": "feeds.messages",
+    "open_pcap": "captures.offline",
 }
 _MODULES = ("aio", "compiled", "formats", "rpc", "segments")
 

@@ -7,8 +7,8 @@ import signal
 import sys
 from typing import TYPE_CHECKING, Final, Literal
 
-from tiled import __version__
 from tiled.errors import BadAddress, ConfigError, TiledError
+from tiled.version import __version__
 
 if TYPE_CHECKING:
     from cyclopts import App

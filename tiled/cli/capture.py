@@ -1,12 +1,13 @@
 """tiled capture"""
 
 from tiled.abi.protocol import Attach
+from tiled.captures.files import CaptureFiles
+from tiled.captures.library import library
 from tiled.cli.options import Count, RunDir, Seconds
 from tiled.cli.recording import RECONNECT_SECONDS, Write, record, refuse_a_terminal
 from tiled.client.channel import Channel
 from tiled.client.connection import Connection
-from tiled.streams.capture_files import CaptureFiles
-from tiled.streams.library import library
+from tiled.client.port import Port
 
 
 def main(
@@ -31,5 +32,6 @@ def main(
     """
     refuse_a_terminal(write)
     library()  # now, and not while packets wait
-    with Channel(Connection(run_dir, Attach(channel, "capture"), 0, RECONNECT_SECONDS)) as source:
+    connection = Connection(run_dir, Attach(channel, "capture"), 0, RECONNECT_SECONDS)
+    with Channel(Port(connection)) as source:
         record("captur", [source], CaptureFiles(write), count, seconds)

@@ -15,7 +15,7 @@ from tiled.routing import tables
 from tiled.worker.runner import warm_loop
 
 PROVIDERS: Final = ("mlx5", "xdp", "socket")
-FOR_COMMANDS: Final = ("tiled.client.native.builtins", "tiled.streams.native.exports")
+FOR_COMMANDS: Final = ("tiled.client.native.builtins", "tiled.captures.native.exports")
 
 
 def main(*, service: Flag = False) -> None:

@@ -8,11 +8,11 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 import tiled
+from tiled.captures.files import CaptureFiles
+from tiled.captures.library import library
 from tiled.cli.options import Count, RunDir, Seconds
 from tiled.cli.recording import Write, record, refuse_a_terminal
 from tiled.config import values
-from tiled.streams.capture_files import CaptureFiles
-from tiled.streams.library import library
 
 
 def _shards(name: str, run_dir: RunDir) -> Iterator[tiled.Channel]:

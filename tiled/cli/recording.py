@@ -10,10 +10,10 @@ from typing import Annotated, Final
 
 from cyclopts import Parameter
 
+from tiled.captures.files import CaptureFiles
+from tiled.captures.recorder import Recorder
 from tiled.client.channel import Channel
 from tiled.errors import ConfigError
-from tiled.streams.capture_files import CaptureFiles
-from tiled.streams.recorder import Recorder
 from tiled.words import counted
 
 RECONNECT_SECONDS: Final = 30.0

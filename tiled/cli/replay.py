@@ -9,9 +9,9 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 import tiled
+from tiled.captures.replay import Replayer
 from tiled.cli.options import RunDir
 from tiled.cli.send import finish, split_address
-from tiled.streams.replay import Replayer
 from tiled.words import counted
 
 

@@ -9,7 +9,6 @@ from typing import Final
 
 import msgspec
 
-from tiled import __version__
 from tiled.cli.options import Json, print_json
 from tiled.cli.selftest_sandbox import check_in_sandbox
 from tiled.cli.selftest_xdp import XdpSelfTest
@@ -20,6 +19,7 @@ from tiled.host.links import describe_interface
 from tiled.providers.base import Link, Outcome
 from tiled.providers.mlx5.probe import find_port, is_mlx5, link_named
 from tiled.providers.mlx5.selftest.checks import SelfTest
+from tiled.version import __version__
 
 TRY_XDP: Final = "To test AF_XDP, run `tiled selftest INTERFACE --peer ADDRESS`."
 

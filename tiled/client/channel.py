@@ -34,8 +34,8 @@ STRANGERS_AT_ONCE = 1024  # that a connected channel skips before it looks at th
 class Channel(SocketMethods):
     """An attachment to a channel. Any thread may use it, but not the child of a fork."""
 
-    def __init__(self, connection: Connection, port: Port | None = None) -> None:
-        self._port = port or Port(connection)
+    def __init__(self, port: Port) -> None:
+        self._port, connection = port, port.connection
         self._connection, self._calls = connection, connection.calls
         self._session = connection.session
         self._next_datagram: Callable[[], Any] = self._calls.next_datagram
@@ -334,7 +334,7 @@ def attach(
         raise TypeError("the channel and the name must be strings")
     role: Role = "observer" if observe else "sender" if send_only else "consumer"
     request = Attach(channel, role, name, None if shard is None else operator.index(shard))
-    return Channel(Connection(run_dir, request, timeout, reconnect))
+    return Channel(Port(Connection(run_dir, request, timeout, reconnect)))
 
 
 def bind(
@@ -349,4 +349,4 @@ def bind(
 
     `keys` are those of a `[[channel]]`.
     """
-    return Channel(Connection(run_dir, Bind(plain_keys(port, keys)), timeout, reconnect))
+    return Channel(Port(Connection(run_dir, Bind(plain_keys(port, keys)), timeout, reconnect)))

@@ -59,6 +59,19 @@ class Port:
     def is_duplex(self) -> bool:
         return bool(self.connection.view.sources and self.connection.view.sinks)
 
+    @property
+    def lost(self) -> int:
+        return self.connection.lost
+
+    @property
+    def overwritten(self) -> int:
+        """Those of the channel's lost packets that an observer was too slow to copy."""
+        return self.session.overwritten
+
+    def unread(self) -> int:
+        """How many packets wait in the rings."""
+        return self.connection.view.unread()
+
     def watchable(self) -> Readiness:
         with self.connection.lock:
             self.connection.check_open()

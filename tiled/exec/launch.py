@@ -90,7 +90,7 @@ def launch(command: Sequence[str], run_dir: Path | None, settings: Mapping[str, 
     for ignored in signal.SIGPIPE, signal.SIGXFSZ:  # by Python, and an exec would keep that
         signal.signal(ignored, signal.SIG_DFL)
     try:
-        os.execve(path, command, environment)
+        os.execve(path, [*command], environment)
     except OSError as error:
         print(f"tiled: cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr)
         return CANNOT_RUN

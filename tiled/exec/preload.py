@@ -1,4 +1,4 @@
-"""Builds the library that `tiled exec` preloads. Its source is in `library/`, from `library.c` on."""
+"""Builds the library that `tiled exec` preloads. Its source starts at `library/library.c`."""
 
 import hashlib
 import os

@@ -16,7 +16,9 @@ log = logging.getLogger("tiled")
 FOLDER: Final = Path(__file__).with_name("code")  # a checkout has none
 MODULES: Final = (
     "tiled.rpc.native.engine",
-    "tiled.streams.native.exports",
+    "tiled.blocks.native.exports",
+    "tiled.captures.native.exports",
+    "tiled.feeds.native.exports",
     "tiled.client.native.builtins",
     "tiled.segments.native.access",
 )

@@ -10,10 +10,8 @@ from typing import Any, Final, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tiled.client.channel import Channel, port_of
-from tiled.client.connection import deadline_after
-from tiled.client.socket_methods import Buffer, Place
 from tiled.errors import Timeout
+from tiled.port import Buffer, Channel, Place, deadline_after, port_of
 from tiled.rdma.paths import path_to
 from tiled.rpc import layout, wire
 from tiled.rpc.endpoint import CREDITS, SPIN_SECONDS, Endpoint, compiled, nanoseconds, whole

@@ -20,10 +20,9 @@ from typing import IO, Any, Final, Protocol
 
 from tiled import jit
 from tiled.abi.session import HEADER_BYTES, Packet
-from tiled.client.channel import Channel, port_of
-from tiled.client.port import Port
 from tiled.errors import AccessDenied, ConfigError, InUse, TiledError
 from tiled.jit.layout import address_of
+from tiled.port import Channel, Port, port_of
 from tiled.rpc import layout, wire
 from tiled.rpc.layout import LONGEST_DATAGRAM, MAX_LINKS, Counters, Engine, Link
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Final
 
-from tiled.client.address import received_address
 from tiled.errors import InUse, TiledError
 from tiled.jit.layout import address_of
+from tiled.port import received_address
 from tiled.rdma.paths import Choice, check_usable, path_to
 from tiled.rpc import wire
 from tiled.rpc.endpoint import Endpoint, compiled

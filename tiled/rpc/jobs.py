@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tiled.client.sending import too_large
 from tiled.errors import ChannelClosed, InUse, ProtocolError, ResourceError, VersionMismatch
+from tiled.port import too_large
 from tiled.rdma.reliable import PIN_CURE
 from tiled.rpc import layout, wire
 from tiled.rpc.endpoint import Endpoint, compiled

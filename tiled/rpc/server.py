@@ -11,11 +11,8 @@ from contextlib import suppress
 from typing import Any, Final, Self, TypeVar
 
 from tiled.abi.session import HEADER_BYTES
-from tiled.client.address import Address, received_address
-from tiled.client.channel import Channel
-from tiled.client.connection import deadline_after
-from tiled.client.sending import too_large
 from tiled.errors import ChannelClosed, InUse
+from tiled.port import Address, Channel, deadline_after, received_address, too_large
 from tiled.rpc import wire
 from tiled.rpc.endpoint import CREDITS, SPIN_SECONDS, Endpoint, Memory, compiled, nanoseconds, whole
 from tiled.rpc.errors import Refusal

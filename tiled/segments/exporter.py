@@ -10,10 +10,9 @@ from typing import Any, Final, Self
 import numpy as np
 
 from tiled import jit
-from tiled.client.address import Address
-from tiled.client.channel import Channel
 from tiled.errors import ChannelClosed, TiledError
 from tiled.jit.layout import address_of
+from tiled.port import Address, Channel
 from tiled.rdma.paths import check_usable, path_to
 from tiled.rpc.endpoint import Memory, compiled
 from tiled.rpc.errors import Refusal

@@ -3,10 +3,8 @@
 import weakref
 from typing import Any, NamedTuple, Self
 
-from tiled.client.channel import Channel
-from tiled.client.connection import deadline_after
-from tiled.client.socket_methods import Place
 from tiled.errors import ConfigError, ProtocolError
+from tiled.port import Channel, Place, deadline_after
 from tiled.rdma.paths import path_to
 from tiled.rpc.client import Client
 from tiled.rpc.jobs import Calls

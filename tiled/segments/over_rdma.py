@@ -12,8 +12,8 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from tiled.client.connection import deadline_after
 from tiled.errors import ProtocolError, ResourceError, TiledError
+from tiled.port import deadline_after
 from tiled.rdma import reliable, verbs
 from tiled.rdma.paths import Path
 from tiled.rpc.errors import PeerDead

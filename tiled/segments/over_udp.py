@@ -6,8 +6,8 @@ from typing import Final
 
 import numpy as np
 
-from tiled.client.connection import deadline_after
 from tiled.errors import ProtocolError, VersionMismatch
+from tiled.port import deadline_after
 from tiled.rpc.jobs import Calls
 from tiled.rpc.layout import SKIPPED
 from tiled.segments import ranges, wire

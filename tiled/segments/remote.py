@@ -13,9 +13,8 @@ from typing import Any, Final, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tiled.client.sending import too_large
-from tiled.client.socket_methods import Buffer
 from tiled.errors import AccessDenied, ProtocolError, TiledError
+from tiled.port import Buffer, too_large
 from tiled.rdma.paths import Path
 from tiled.rpc.client import Client
 from tiled.segments import memory, ranges, wire

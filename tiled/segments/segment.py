@@ -5,9 +5,8 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from tiled.client.address import Address
-from tiled.client.channel import port_of
 from tiled.errors import ConfigError, InUse
+from tiled.port import Address, port_of
 from tiled.segments import ranges, wire
 from tiled.segments.errors import SegmentError
 from tiled.segments.layout import Record, Traffic

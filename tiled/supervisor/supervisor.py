@@ -13,7 +13,6 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tiled import __version__
 from tiled import config as configs
 from tiled.config import Config
 from tiled.errors import ConfigError, ResourceError, TiledError
@@ -35,6 +34,7 @@ from tiled.supervisor.state.channels import names_an_interface
 from tiled.supervisor.state.model import State
 from tiled.supervisor.users import access_of, allowed_on
 from tiled.supervisor.workers.interface import KERNEL_ONLY, TICK_SECONDS, Interface
+from tiled.version import __version__
 from tiled.words import counted
 from tiled.worker.runner import warm_loop
 

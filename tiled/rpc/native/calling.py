@@ -2,11 +2,11 @@
 
 from typing import Final
 
-from tiled.client.native import port
 from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
+from tiled.port.native import port
 from tiled.rdma.verbs import ACCESS_REMOTE_READ
 from tiled.rpc import layout, wire
 from tiled.rpc.layout import (

@@ -7,10 +7,10 @@ from typing import Final
 
 from tiled.abi.layout import TO_MANY
 from tiled.abi.session import Packet
-from tiled.client.native import port
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import CACHE_LINE
+from tiled.port.native import port
 from tiled.rpc import wire
 from tiled.rpc.layout import (
     BATCH,

@@ -5,10 +5,10 @@ from typing import Final
 
 from tiled.abi.layout import Send
 from tiled.abi.session import FULL
-from tiled.client.native import port
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import I64, Layout, address_of
+from tiled.port.native import port
 from tiled.rdma.verbs import IbvMr
 from tiled.rpc import wire
 from tiled.rpc.layout import MILLISECOND, SERVING, Engine, Link, Slot

@@ -1,0 +1,1 @@
+"""`tiled.assemble`: an instrument's packets as arrays."""

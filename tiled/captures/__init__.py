@@ -1,0 +1,1 @@
+"""Capture files: `tiled.open_pcap`, recording and replaying."""

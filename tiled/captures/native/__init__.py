@@ -1,0 +1,1 @@
+"""The compiled half of `tiled.captures`. Python loads `exports`."""

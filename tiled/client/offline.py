@@ -1,0 +1,137 @@
+"""A port with no daemon: this process stands in for the tile, and fills the ring itself."""
+
+import math
+import os
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Final, Protocol
+
+from tiled import libc
+from tiled.abi import layout
+from tiled.abi.layout import ConsumerControl, ConsumerStatus, Ring, TileControl, TileStatus
+from tiled.abi.protocol import Attach, Attached
+from tiled.client.address import Address, received_address
+from tiled.client.connection import Connection
+from tiled.client.port import Port
+from tiled.client.readiness import Readiness
+from tiled.client.view import View
+from tiled.shm.mapping import Mapping, write_header
+
+MAX_DATAGRAM: Final = 65507
+_CONTROL_STRIDE: Final = TileControl.SIZE + layout.SEND_RING_SIZE + layout.SEND_OVERRUN
+
+Sent = list[tuple[bytes, Address]]
+
+
+class Reader(Protocol):
+    """What fills the ring, in place of a tile."""
+
+    def refill(self) -> None:
+        """Add at least one packet, or raise. Nobody needs the ring's earlier packets any more."""
+
+    def close(self) -> None: ...
+
+
+class _AlwaysReady(Readiness):
+    def settle(self) -> None:
+        with self._connection.lock:
+            if not self._epoll.closed:
+                self._set(True)
+
+
+class OfflinePort(Port):
+    is_offline, readiness_kind = True, _AlwaysReady
+    reader: Reader
+
+    def __init__(
+        self, connection: Connection, status: Mapping, ends: list[socket.socket], sent: Sent | None
+    ) -> None:
+        super().__init__(connection)
+        self._status, self._ends, self._sent = status, ends, sent
+
+    def is_ready(self, minimum: int = 1) -> bool:
+        return True
+
+    def arm(self, waiter: Any, since: float, minimum: int) -> float:
+        return 0.0
+
+    def wait_for_packets(self, deadline: float, since: float, minimum: int = 1) -> bool:
+        with self.connection.lock:
+            self.connection.check_open()
+            self.unsent_bytes()
+            if not self.calls.has_unread():
+                self.calls.next_batch(0)  # another thread's batch ends too
+                self.reader.refill()
+        return True
+
+    def unsent_bytes(self) -> int:
+        """None, since this takes them."""
+        with self.connection.lock:
+            view, tile = (
+                self.connection.view,
+                TileStatus.at(self._status.address + ConsumerStatus.SIZE),
+            )
+            head = view.sinks[0].head
+            if self._sent is not None:
+                self._sent += ((data, received_address(to)) for data, to in view.unsent(head))
+            tile.send_taken = head
+            tile.send_tail.release(head)
+        return 0
+
+    def wait_for_room(self, deadline: float, since: float) -> bool:
+        self.connection.check_open()
+        return not self.unsent_bytes()
+
+    def close(self, *, flush: bool) -> None:
+        self.unsent_bytes()
+        super().close(flush=False)
+        with self.connection.lock:
+            self.reader.close()
+            for each in self._ends:
+                each.close()
+
+
+def _segment(stack: ExitStack, kind: int, size: int) -> tuple[int, Mapping]:
+    fd = libc.memfd_create("tiled-capture")
+    stack.callback(os.close, fd)
+    os.ftruncate(fd, size)
+    memory = Mapping(size, fd)
+    write_header(memory.address, kind, size)
+    return fd, memory
+
+
+def _status_block(stack: ExitStack) -> tuple[int, Mapping]:
+    fd, memory = _segment(stack, layout.ACCOUNT, ConsumerStatus.SIZE + TileStatus.SIZE)
+    status = ConsumerStatus.at(memory.address)
+    status.tiles = status.rings = status.has_cursor = 1
+    status.max_datagram, status.features = MAX_DATAGRAM, layout.TAKES_TOS
+    status.send_ring_size, status.control_stride = layout.SEND_RING_SIZE, _CONTROL_STRIDE
+    TileStatus.at(memory.address + ConsumerStatus.SIZE).siblings = 1
+    return fd, memory
+
+
+def open_offline(
+    name: str,
+    ports: list[int],
+    slots: int,
+    ring_size: int,
+    open_reader: Callable[[Mapping], Reader],
+    sent: Sent | None,
+) -> OfflinePort:
+    """`open_reader` gets the ring's memory. What is sent is added to `sent`, or dropped."""
+    with ExitStack() as stack:
+        status_fd, status = _status_block(stack)
+        control_fd, _ = _segment(stack, layout.DESK, ConsumerControl.SIZE + _CONTROL_STRIDE)
+        ring_fd, ring = _segment(stack, layout.RING, ring_size)
+        Ring.at(ring.address).depth, Ring.at(ring.address).stride = slots, 1
+        reader = open_reader(ring)
+        (link, link_end), (doorbell, doorbell_end) = socket.socketpair(), socket.socketpair()
+        link.setblocking(False)
+        stack.enter_context(doorbell)
+        reply = Attached("", name, ports, None, False)
+        view = View(link, reply, [status_fd, control_fd, doorbell.fileno(), ring_fd])
+    connection = Connection(None, Attach(name), 0, math.inf, view)
+    port = OfflinePort(connection, status, [link_end, doorbell_end], sent)
+    port.reader = reader
+    return port

@@ -1,0 +1,1 @@
+"""`tiled.feed`: the ordered messages of an exchange's redundant lines."""

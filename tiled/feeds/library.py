@@ -1,0 +1,7 @@
+"""Loads the compiled half of `tiled.feeds`."""
+
+from tiled import jit
+
+
+def library() -> jit.Library:
+    return jit.load("tiled.feeds.native.exports")

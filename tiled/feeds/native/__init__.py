@@ -1,0 +1,1 @@
+"""The compiled half of `tiled.feeds`. Python loads `exports`."""

@@ -1,0 +1,6 @@
+"""What `tiled.assemble` and `tiled.feed` know of a stream's packets. A format is only data."""
+
+from tiled.formats.rows import counter, spead, vdif
+from tiled.formats.sequenced import IEX_TP, MDP3, MOLDUDP64, RTP, Sequenced
+
+__all__ = ["IEX_TP", "MDP3", "MOLDUDP64", "RTP", "Sequenced", "counter", "spead", "vdif"]

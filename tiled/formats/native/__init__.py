@@ -1,0 +1,1 @@
+"""Reading a format's fields in compiled code."""

@@ -1,0 +1,1 @@
+"""What a library's compiled code needs of a channel."""

@@ -1,1 +1,0 @@
-"""The records that the Python and the compiled code of the streams share."""

@@ -1,1 +1,0 @@
-"""The compiled half of the streams. `tiled.streams.library` loads it."""
