@@ -25,6 +25,7 @@ NAMES = (
     "routes",
     "daemon",
     "rpc",
+    "feeds",
     "streams",
     "exec",
 )

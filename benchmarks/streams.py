@@ -1,4 +1,4 @@
-"""From packets to data: blocks, gathered batches, feeds, recordings and capture files."""
+"""From packets to data: blocks, gathered batches, recordings and capture files."""
 
 import os
 import random
@@ -18,12 +18,12 @@ import dpkt
 import numpy as np
 
 import tiled
-from benchmarks import streams_feed, streams_spead
+from benchmarks import streams_spead
 from benchmarks.harness import compare, cpu_seconds, interleave, two_cpus
 from benchmarks.peers import numbers_from, pin
 from benchmarks.streams_spead import live_rig
+from tests.feeds.exchanges import mold
 from tests.streams.captures import udp_frame, write_frames
-from tests.streams.exchanges import mold
 from tests.support.daemon import PORT, TILED, running
 from tests.support.programs import program
 from tests.support.rig import HOST
@@ -187,7 +187,6 @@ def run(quick):
     os.sched_setaffinity(0, {FEEDING_CPU})
     yield reading(min(rounds, 5))
     yield growth()
-    yield streams_feed.contest(3 * rounds)
     yield gathering(rounds)
     for size in 2048, 8192:
         yield streams_spead.contest(size, rounds)

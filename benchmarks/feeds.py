@@ -15,7 +15,7 @@ from functools import partial
 import tiled
 from benchmarks.harness import build_c, compare, interleave, two_cpus
 from tests.client.c_client import INCLUDE
-from tests.streams.exchanges import mold
+from tests.feeds.exchanges import mold
 from tests.support.daemon import PORT, running
 from tests.support.netns import Namespace
 from tests.support.waiting import wait_until
@@ -65,7 +65,7 @@ def measure(exchange, drain):
 
 
 def contest(rounds):
-    peer = ctypes.CDLL(build_c("streams_feed.c", "-shared", f"-I{INCLUDE}"))
+    peer = ctypes.CDLL(build_c("feeds_peer.c", "-shared", f"-I{INCLUDE}"))
     channels = [{"name": name, "ports": PORT + n} for n, name in enumerate("abcd")]
     with ExitStack() as stack:
         host = stack.enter_context(Namespace())
@@ -82,3 +82,7 @@ def contest(rounds):
         samples = interleave(sides, rounds).values()
     name, unit = "arbitrating two lines and splitting messages", "ns of CPU a packet"
     return compare(name, "the same in C", *samples, unit=unit, at_most=1.1)
+
+
+def run(quick):
+    yield contest(9 if quick else 21)
