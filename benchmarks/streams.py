@@ -22,8 +22,8 @@ from benchmarks import streams_spead
 from benchmarks.harness import compare, cpu_seconds, interleave, two_cpus
 from benchmarks.peers import numbers_from, pin
 from benchmarks.streams_spead import live_rig
+from tests.captures.files import udp_frame, write_frames
 from tests.feeds.exchanges import mold
-from tests.streams.captures import udp_frame, write_frames
 from tests.support.daemon import PORT, TILED, running
 from tests.support.programs import program
 from tests.support.rig import HOST

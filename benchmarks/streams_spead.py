@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.harness import compare, cpu_seconds, interleave, two_cpus
 from benchmarks.peers import pin
-from tests.streams.test_instruments import ANTENNA, SOURCES, STEP, TIME, packets_of
+from tests.blocks.test_instruments import ANTENNA, SOURCES, STEP, TIME, packets_of
 from tests.support.daemon import PORT, running
 from tests.support.programs import program
 from tests.support.rig import HOST, veth_rig
@@ -24,7 +24,7 @@ MEASURED_CPU, _ = two_cpus()
 ROWS, WINDOW, BLOCKS, RATE = 256, 4, 200, 100_000
 IMPORTS = """
 import socket, sys, threading, numpy as np
-from tests.streams import test_instruments as spead
+from tests.blocks import test_instruments as spead
 """
 COUNTING = """
 rows = 0

@@ -11,9 +11,9 @@ import pytest
 from aioquic.asyncio import connect
 from aioquic.quic.configuration import QuicConfiguration
 
+from tests.captures.files import channel_of
 from tests.client.talk import example, numbered
 from tests.feeds.exchanges import mold
-from tests.streams.captures import channel_of
 from tests.support.daemon import PORT, running
 from tests.support.needs import need_tool
 from tests.support.providers import PROVIDERS, rig_for

@@ -10,9 +10,9 @@ import pytest
 from scapy.layers.rtp import RTP, RTPExtension
 
 import tiled
+from tests.captures.files import START, channel_of, tshark
 from tests.client.talk import Talk, example
 from tests.feeds.exchanges import drain, iex, mdp3, mold, rtp
-from tests.streams.captures import START, channel_of, tshark
 from tests.support.daemon import running
 from tests.support.needs import size
 from tests.support.netns import Namespace

@@ -9,7 +9,7 @@ from tiled.jit.compiled import inline
 def read(field: Field, start: int) -> int:
     """Reads up to seven bytes past it."""
     word = raw.load64(start + field.offset)
-    word = raw.swap64(word) if field.is_big else word << ((64 - field.bits) & 63)
+    word = (raw.swap64(word) if field.is_big else word) << (field.above & 63)
     return raw.shift_right(word, (64 - field.bits) & 63) if field.bits else 0
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tiled
-from tests.streams.captures import channel_of
+from tests.captures.files import channel_of
 from tests.support.needs import size
 from tiled import formats
 

@@ -1,6 +1,6 @@
 """Checks tiled against tshark on other people's captures: see docs/testing.md.
 
-python -m tests.streams.real_captures FILE...
+python -m tests.captures.real_captures FILE...
 """
 
 import logging
@@ -10,7 +10,7 @@ from collections import Counter
 from contextlib import suppress
 
 import tiled
-from tests.streams.captures import tshark
+from tests.captures.files import tshark
 
 PLAIN = {"frame", "eth", "ethertype", "vlan", "ieee8021ad", "sll", "null", "raw", "ip", "ipv6"}
 QUOTING = {"icmp", "icmpv6", "tcp", "pim"}  # their messages may have a copy of a datagram

@@ -24,8 +24,7 @@ from scapy.layers.l2 import GRE, LLC, SNAP, CookedLinux, CookedLinuxV2, Dot1AD, 
 from scapy.packet import Raw
 
 import tiled
-from tests.client.talk import is_readable, numbered
-from tests.streams.captures import (
+from tests.captures.files import (
     START,
     by_tiled,
     by_tshark,
@@ -34,6 +33,7 @@ from tests.streams.captures import (
     udp_frame,
     write_frames,
 )
+from tests.client.talk import is_readable, numbered
 from tests.support.needs import need_tool, size
 
 MACS = {"src": "02:00:00:00:00:02", "dst": "02:00:00:00:00:01"}

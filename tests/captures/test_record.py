@@ -11,8 +11,8 @@ from socket import AF_INET, AF_INET6
 
 import pytest
 
+from tests.captures.files import by_tiled, by_tshark, channel_of, tshark
 from tests.client.talk import Talk, numbered, started
-from tests.streams.captures import by_tiled, by_tshark, channel_of, tshark
 from tests.support.daemon import PORT, TILED, running
 from tests.support.needs import need_tool
 from tests.support.netns import Namespace

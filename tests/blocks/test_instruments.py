@@ -15,8 +15,8 @@ from spead2.numba import intp_to_voidptr
 from spead2.recv.numba import chunk_place_data
 
 import tiled
+from tests.captures.files import channel_of, udp_frame, write_frames
 from tests.client.talk import example
-from tests.streams.captures import channel_of, udp_frame, write_frames
 from tests.support.daemon import PORT, running
 from tests.support.needs import size
 from tests.support.netns import Namespace
