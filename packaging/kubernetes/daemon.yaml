@@ -74,6 +74,7 @@ spec:
                 - BPF
                 - PERFMON  # given up at the start, unless the kernel's BPF verifier needs it
                 - IPC_LOCK  # a pod cannot raise its limit on locked memory
+                - SYS_NICE  # given up at the start. Without it the runtime's profile forbids mbind
           resources:  # equal and whole, so that the static CPU manager gives it cores of its own
             requests: {cpu: "2", memory: 1Gi}
             limits: {cpu: "2", memory: 1Gi}

@@ -12,12 +12,15 @@ from scapy.layers.inet import IP, TCP, UDP, IPOption_NOP
 from scapy.layers.inet6 import IPv6, IPv6ExtHdrDestOpt, IPv6ExtHdrFragment
 from scapy.layers.l2 import GRE, Dot1Q, Ether
 
-from tests.support.needs import need_root, size
+from tests.support.needs import need, need_root, size
 from tests.support.rig import HOST, veth_rig
 from tests.support.waiting import wait_until
 from tests.xdp.opened import PORT, link_of, opened, tap, unicast_rules
 from tiled.providers.base import Rule, Steering
+from tiled.providers.xdp import program
 from tiled.providers.xdp import rules as rule_maps
+from tiled.providers.xdp.device import KERNEL
+from tiled.providers.xdp.geometry import MULTI_BUFFER
 from tiled.routing.host import packed
 
 MAC, GROUP_MAC, OTHER_MAC = "02:00:00:00:00:01", "01:00:5e:01:01:01", "02:00:00:00:01:01"
@@ -126,8 +129,15 @@ def near(chance, datagram):
     return replace(datagram, **{field: getattr(other, field)})
 
 
-@pytest.mark.parametrize("mode", ["copy", "generic"])
-def test_exactly_the_rules_are_redirected_and_the_kernel_gets_the_rest(mode):
+@pytest.mark.parametrize(
+    ("mode", "in_pieces"), [("copy", False), ("copy", True), ("generic", False)]
+)
+def test_exactly_the_rules_are_redirected_and_the_kernel_gets_the_rest(
+    mode, in_pieces, monkeypatch
+):
+    if in_pieces:  # every frame is then read as one whose first buffer is empty
+        need(KERNEL >= MULTI_BUFFER, "Linux 6.6")
+        monkeypatch.setattr(program, "SHORTEST_BUFFER", 1000)
     chance = random.Random(mode)
     with veth_rig("xdp") as rig, tap(rig.peer, "wire0") as wire, tap(rig.host, "eth0") as kernel:
         rig.host.run("ethtool", "-K", "eth0", "rxvlan", "off")

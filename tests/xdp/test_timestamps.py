@@ -1,5 +1,7 @@
 """When the card's timestamps cannot be had. tests/vm/test_xdp.py has the cases where they can."""
 
+import errno
+import fcntl
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,8 +11,10 @@ import pytest
 from tests.support.rig import veth_rig
 from tests.xdp.opened import link_of, opened
 from tiled.providers.clock import CardClock
-from tiled.providers.xdp import timestamps
+from tiled.providers.xdp import device, timestamps
 from tiled.providers.xdp.device import Device
+from tiled.providers.xdp.drivers import DRIVERS
+from tiled.providers.xdp.features import Features
 
 
 @pytest.fixture
@@ -35,3 +39,26 @@ def test_a_card_whose_stamps_cannot_be_used_gets_the_cure():
     assert [each.cure for each in timestamps.obstacles(told)] == ["chmod a+r /dev/ptp4000"]
     assert timestamps.open_clock(ExitStack(), told) is None
     assert not list(timestamps.obstacles(Device("eth0", 2, "igb")))
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.EPERM])
+def test_a_driver_that_will_not_say_whether_it_stamps_is_still_served(monkeypatch, code):
+    def ioctl(control, request, argument, real=fcntl.ioctl):
+        if request == device.SIOCGHWTSTAMP:
+            raise OSError(code, "PTP is not ready")
+        return real(control, request, argument)
+
+    monkeypatch.setattr(fcntl, "ioctl", ioctl)
+    monkeypatch.setattr(
+        device, "read_features", lambda index: Features(True, True, False, timestamps=True)
+    )
+    monkeypatch.setitem(DRIVERS, "veth", DRIVERS["veth"]._replace(has_clock=True))
+    with veth_rig("xdp") as rig, opened(rig.host, link_of(rig.host, "eth0")) as (card, _):
+        assert card.mode == "copy"
+
+
+def test_a_clock_that_cannot_be_read_is_found_out_before_it_is_relied_on(monkeypatch):
+    monkeypatch.setattr(timestamps, "obstacles", lambda device: ())
+    monkeypatch.setattr(timestamps, "_clock_file", lambda device: "/dev/null")
+    with ExitStack() as stack, pytest.raises(OSError):  # which costs only the stamps
+        timestamps.open_clock(stack, Device("eth0", 2, "gve", clock=0))

@@ -29,7 +29,7 @@ _PSEUDO_MAP_FD, _PSEUDO_MAP_VALUE = 1, 2
 _PSEUDO_KFUNC_CALL: Final = 2
 _SIZES: Final = {4: 0x00, 2: 0x08, 1: 0x10, 8: 0x18}
 _OPERATIONS: Final = {"+=": 0x00, "|=": 0x40, "&=": 0x50, "<<=": 0x60, ">>=": 0x70, "=": 0xB0}
-_CONDITIONS: Final = {"==": 0x10, ">": 0x20, "!=": 0x50, "<=": 0xB0}  # unsigned
+_CONDITIONS: Final = {"==": 0x10, ">": 0x20, "!=": 0x50, "<=": 0xB0, "signed <": 0xC0}
 _OPPOSITES: Final = {"==": "!=", "!=": "==", ">": "<=", "<=": ">"}
 
 

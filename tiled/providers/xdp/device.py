@@ -23,6 +23,7 @@ from tiled.providers.xdp.features import Features, read_features
 SIOCETHTOOL, SIOCGHWTSTAMP = 0x8946, 0x89B1
 ETHTOOL_GDRVINFO, ETHTOOL_GRINGPARAM, ETHTOOL_GFLAGS = 0x03, 0x10, 0x25
 ETHTOOL_GCHANNELS, ETHTOOL_GET_TS_INFO = 0x3C, 0x41
+ETHTOOL_GSTRINGS, ETHTOOL_GFEATURES, ETH_SS_FEATURES = 0x1B, 0x3A, 4
 ETH_FLAG_RXVLAN, ETH_FLAG_LRO = 1 << 8, 1 << 15
 HWTSTAMP_FILTER_ALL: Final = 1
 VIRTIO_F_ACCESS_PLATFORM: Final = 33
@@ -57,6 +58,7 @@ class Device:
     is_virtual: bool = False  # made by software: veth, macvlan, a bridge and the like
     ring: int = 0  # the buffers in each of the card's own receive rings
     has_lro: bool = False
+    has_hardware_gro: bool = False
     has_dma_api: bool = True
     hides_vlans: bool = False  # it has some, and strips their tags before XDP sees them
     strips_vlan_tags: bool = False
@@ -87,9 +89,11 @@ class Device:
         return f"ethtool -L {self.quoted} {counts}"
 
 
-def _ioctl(control: socket.socket, name: str, request: int, command: int, size: int) -> bytes:
+def _ioctl(
+    control: socket.socket, name: str, request: int, command: int, size: int, rest: bytes = b""
+) -> bytes:
     """The answer, or zeros if the driver has none."""
-    answer = ctypes.create_string_buffer(struct.pack("=I", command), size)
+    answer = ctypes.create_string_buffer(struct.pack("=I", command) + rest, size)
     try:
         fcntl.ioctl(
             control, request, struct.pack("16sP16x", os.fsencode(name), ctypes.addressof(answer))
@@ -125,8 +129,26 @@ def _offers_access_platform(bus_address: str) -> bool:
 
 
 def _stamps_all(control: socket.socket, name: str) -> bool:
-    _, _, receive_filter = struct.unpack("=3i", _ioctl(control, name, SIOCGHWTSTAMP, 0, 12))
+    """ice answers EIO while its PTP is not ready, and idpf EPERM while the link is down."""
+    try:
+        _, _, receive_filter = struct.unpack("=3i", _ioctl(control, name, SIOCGHWTSTAMP, 0, 12))
+    except OSError:
+        return False
     return bool(receive_filter == HWTSTAMP_FILTER_ALL)
+
+
+def _is_on(control: socket.socket, name: str, feature: bytes) -> bool:
+    """Each kernel numbers its features anew, so their names are asked for too."""
+    blocks = _ethtool(control, name, ETHTOOL_GFEATURES, 2)[1]
+    head = struct.pack("=I", ETH_SS_FEATURES)
+    texts = _ioctl(control, name, SIOCETHTOOL, ETHTOOL_GSTRINGS, 12 + 32 * 32 * blocks, head)
+    names = [text.rstrip(b"\0") for (text,) in struct.iter_unpack("32s", texts[12:])]
+    if feature not in names:
+        return False
+    block, bit = divmod(names.index(feature), 32)
+    head = struct.pack("=I", blocks)
+    states = _ioctl(control, name, SIOCETHTOOL, ETHTOOL_GFEATURES, 8 + 16 * blocks, head)
+    return bool(struct.unpack_from("=8xI", states, 8 + 16 * block)[0] >> bit & 1)
 
 
 def _has_vlans(index: int) -> bool:
@@ -158,6 +180,7 @@ def describe(index: int, upper: int = 0) -> Device:
             is_virtual=bool(interface.kind),
             ring=_ethtool(control, name, ETHTOOL_GRINGPARAM, 9)[5],
             has_lro=bool(flags & ETH_FLAG_LRO),
+            has_hardware_gro=_is_on(control, name, b"rx-gro-hw"),
             has_dma_api=not known.needs_dma_api or _offers_access_platform(bus_address),
             hides_vlans=bool(flags & ETH_FLAG_RXVLAN) and _has_vlans(upper or index),
             strips_vlan_tags=bool(flags & ETH_FLAG_RXVLAN),

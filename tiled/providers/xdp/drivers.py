@@ -39,6 +39,8 @@ class Driver(NamedTuple):
     paravirtual: bool = False  # it may bring unfinished checksums and bad ones alike
     # In copy mode the kernel gives a frame no header offsets, and most drivers need them for this.
     sums_copied_frames: bool = False
+    # In zero copy it reads the request for a checksum only from the first frame of each few.
+    sums_by_session: bool = False
     has_clock: bool = True  # False if it offers timestamps that come from no clock of its own
 
 
@@ -108,13 +110,14 @@ DRIVERS: Final = {
     "ixgbevf": Driver("ixgbevf_run_xdp", native=NEVER, drops_redirects=True),
     "mlx4_en": Driver("mlx4_en_process_rx_cq", native=(6, 1), drops_redirects=True),
     "mlx5_core": Driver(
-        "mlx5e_xdp_allowed, mlx5e_validate_xsk_param, mlx5e_txwqe_build_eseg_csum",
+        "mlx5e_xdp_allowed, mlx5e_validate_xsk_param, mlx5e_xmit_xdp_frame_mpwqe",
         largest_mtu=3498,
         multi_buffer=(6, 1),
         zero_copy=(6, 1),  # 5.10 numbers those queues apart, and sends no traffic to them
         sends_when_polled=True,
         refuses_merging=True,
         sums_copied_frames=True,
+        sums_by_session=True,
     ),
     "nfp": Driver("nfp_nfd3_rx", native=NEVER, drops_redirects=True),
     "nicvf": Driver("nicvf_xdp_rx", native=NEVER, drops_redirects=True),

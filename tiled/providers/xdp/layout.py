@@ -62,6 +62,7 @@ class Socket(Layout, size=256):
     is_plain: I64  # each frame is one chunk of the pool
     clock: Atomic  # the address of the current Clock; 0 if frames carry no time
     zero_copy: I64
+    always_asks: I64  # for a checksum. The card then leaves a right one as it is.
     busy_polls: Atomic  # a system call runs the driver's queue, in place of its interrupt
     flushed: I64  # the send ring's position when the kernel was last told
 

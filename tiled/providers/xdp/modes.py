@@ -68,6 +68,9 @@ def native_obstacles(device: Device) -> Iterator[Advice]:
     if known.refuses_merging and device.has_lro:
         text = f"{device.driver} has no native XDP while LRO is on"
         yield Advice(text, f"ethtool -K {device.quoted} lro off")
+    if known.refuses_merging and device.has_hardware_gro:
+        text = f"{device.driver} has no native XDP while hardware GRO is on"
+        yield Advice(text, f"ethtool -K {device.quoted} rx-gro-hw off")
 
 
 def _zero_copy_obstacles(device: Device) -> Iterator[Advice]:

@@ -37,12 +37,15 @@ MAC: Final = Register.R4  # this and VLAN last until the first call
 VLAN: Final = Register.R5
 CONTEXT: Final = Register.R6
 HEADER: Final = Register.R7  # the header being read
-END: Final = Register.R8
+END: Final = Register.R8  # in a copy of the headers, the number of bytes from HEADER on
 IP: Final = Register.R9  # the IP header in front of the UDP header
 
 XDP_PASS, XDP_REDIRECT = 2, 4
 TALLY_SLOTS: Final = 1024  # for each device: one for each queue
 MAP_LOOKUP_ELEM, REDIRECT_MAP, XDP_ADJUST_META = 1, 51, 54  # helpers
+XDP_GET_BUFF_LEN, XDP_LOAD_BYTES = 188, 189
+HEADERS_COPY: Final = 128  # bytes: more than the longest headers that the program reads
+SHORTEST_BUFFER: Final = ETHERNET + VLAN_TAG
 DATA, DATA_END, DATA_META, INGRESS_IFINDEX, RX_QUEUE_INDEX = range(0, 20, 4)  # in struct xdp_md
 
 GRE_KEY: Final = 4  # its size
@@ -60,6 +63,7 @@ class Limits:
     pass_unfinished: bool  # leave to the kernel a checksum that is only the pseudo-header's sum
     only_device: int = 0  # leave to the kernel the frames of any other that runs the program
     timestamp_function: int = 0  # put what this gives in front of each frame for a tile
+    copies: int = 0  # a map with HEADERS_COPY bytes for each CPU, if sockets take frames in pieces
 
 
 class Tally(NamedTuple):
@@ -75,9 +79,18 @@ class _Program(Assembler):
         super().__init__()
         self.rule_maps, self.limits = rule_maps, limits
         self.to_kernel, self.to_tile = Label(), Label()
+        self.reads_copy, in_pieces = False, Label() if limits.copies else self.to_kernel
 
+        self.find_frame(in_pieces)
         self.ethernet()
         self.ip(tunnelled=False)
+        if limits.copies:
+            self.place(in_pieces)
+            self.copy_headers()
+            self.reads_copy = True
+            self.ethernet()
+            self.ip(tunnelled=False)
+            self.reads_copy = False
 
         self.place(self.to_tile)
         if limits.timestamp_function:
@@ -110,11 +123,18 @@ class _Program(Assembler):
             self.store(R2, 0, R1)
 
     def need(self, length: int) -> None:
-        self.point(R1, HEADER, length)
-        self.jump_if(R1, ">", END, self.to_kernel)
+        if self.reads_copy:
+            self.jump_if(END, "signed <", length, self.to_kernel)
+        else:
+            self.point(R1, HEADER, length)
+            self.jump_if(R1, ">", END, self.to_kernel)
 
-    def ethernet(self) -> None:
-        """Leaves the type of what follows in R2."""
+    def advance(self, length: int) -> None:
+        self.do(HEADER, "+=", length)
+        if self.reads_copy:
+            self.do(END, "+=", -length)
+
+    def find_frame(self, in_pieces: Label) -> None:
         self.do(CONTEXT, "=", R1)
         if self.limits.only_device:
             self.load(R1, 4, CONTEXT, INGRESS_IFINDEX)
@@ -123,7 +143,32 @@ class _Program(Assembler):
         self.load(END, 4, CONTEXT, DATA_END)
         self.point(R1, HEADER, self.limits.max_frame + 1)
         self.jump_if(R1, "<=", END, self.to_kernel)
-        self.need(ETHERNET + VLAN_TAG)
+        self.point(R1, HEADER, SHORTEST_BUFFER)
+        self.jump_if(R1, ">", END, in_pieces)
+
+    def copy_headers(self) -> None:
+        """At a large MTU mlx5e leaves the first buffer empty, and has the whole frame in others."""
+        self.push(SHORT_KEY, 0)
+        self.load_map(R1, self.limits.copies)
+        self.point(R2, Register.FRAME_POINTER, SHORT_KEY)
+        self.call(MAP_LOOKUP_ELEM)
+        self.jump_if(R0, "==", 0, self.to_kernel)
+        self.do(HEADER, "=", R0)
+        self.do(R1, "=", CONTEXT)
+        self.call(XDP_GET_BUFF_LEN)
+        self.jump_if(R0, "<=", ETHERNET + VLAN_TAG, self.to_kernel)
+        self.do(END, "=", R0)
+        with self.when(R0, ">", HEADERS_COPY):
+            self.do(R0, "=", HEADERS_COPY)
+        self.do(R1, "=", CONTEXT)
+        self.do(R2, "=", 0)
+        self.do(R3, "=", HEADER)
+        self.do(Register.R4, "=", R0)
+        self.call(XDP_LOAD_BYTES)
+        self.jump_if(R0, "!=", 0, self.to_kernel)
+
+    def ethernet(self) -> None:
+        """Leaves the type of what follows in R2."""
         self.load(MAC, 8, HEADER, 0)
         self.do(MAC, "<<=", 16)
         self.do(MAC, ">>=", 16)
@@ -133,8 +178,8 @@ class _Program(Assembler):
             self.load_be16(VLAN, HEADER, 14)
             self.do(VLAN, "&=", 0xFFF)
             self.load_be16(R2, HEADER, 16)
-            self.do(HEADER, "+=", VLAN_TAG)
-        self.do(HEADER, "+=", ETHERNET)
+            self.advance(VLAN_TAG)
+        self.advance(ETHERNET)
 
     def ip(self, *, tunnelled: bool) -> None:
         # A frame in several buffers shows only its first, so its length is taken from IP.
@@ -166,7 +211,7 @@ class _Program(Assembler):
         self.jump_if(R1, ">", longest - IPV6, self.to_kernel)
         self.load(R1, 1, HEADER, 6)
         self.jump_if(R1, "!=", socket.IPPROTO_UDP, self.to_kernel)
-        self.do(HEADER, "+=", IPV6)
+        self.advance(IPV6)
         self.udp(16, tunnelled=tunnelled)
 
     def skip_ipv4_header(self) -> None:
@@ -174,7 +219,7 @@ class _Program(Assembler):
         done = Label()
         for words in range(5, 16):
             with self.when(R2, "==", 0x40 | words):
-                self.do(HEADER, "+=", 4 * words)
+                self.advance(4 * words)
                 self.jump(done)
         self.jump(self.to_kernel)
         self.place(done)
@@ -193,11 +238,11 @@ class _Program(Assembler):
             self.jump_if(R1, "!=", GRE_HAS_KEY, self.to_kernel)
             self.do(R3, "=", rules.TUNNEL_WITH_KEY)
             self.load(R0, 4, HEADER, IPV4 + GRE)
-            self.do(HEADER, "+=", GRE_KEY)
+            self.advance(GRE_KEY)
         self.do(R3, "<<=", 32)
         self.do(R3, "|=", R0)
         self.push(TUNNEL + 8, R3)
-        self.do(HEADER, "+=", IPV4 + GRE)
+        self.advance(IPV4 + GRE)
 
     def udp(self, address_bytes: int, *, tunnelled: bool) -> None:
         self.need(UDP)

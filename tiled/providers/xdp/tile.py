@@ -160,6 +160,7 @@ class TileSockets:
         record.zero_copy = mode_of_queue(*place, self._setup.mode) == "zero-copy"
         record.frame_flags = CHECKSUM_MAY_BE_UNFINISHED * device.known.unfinished_checksums
         record.frame_flags |= 0 if shares else BORROWED
+        record.always_asks = record.zero_copy and framing.checksums and device.known.sums_by_session
         xsk = XdpSocket(self._stack, record)
         if not owner:
             self._pin(xsk, len(pages), f"tile {self._number} on {device.name}")

@@ -71,4 +71,5 @@ def open_clock(stack: ExitStack, device: Device) -> CardClock | None:
     fd = os.open(_clock_file(device), os.O_RDONLY)
     stack.callback(os.close, fd)
     clock_id = ~fd << 3 | 3  # FD_TO_CLOCKID
+    time.clock_gettime_ns(clock_id)  # gve has a clock that cannot be read
     return CardClock(functools.partial(time.clock_gettime_ns, clock_id), NANOSECOND_KHZ)

@@ -155,6 +155,9 @@ def submit(queues: int, frames: int, count: int) -> None:
         if frame.flags & SEND_CHECKSUM:
             ask_for_checksum(frame.start)
             options = HAS_METADATA
+        elif raw.unlikely(xsk.always_asks != 0):
+            SendMetadata.at(frame.start - SendMetadata.SIZE).flags = ASK_FOR_CHECKSUM
+            options = HAS_METADATA
         if own.piece:
             describe_in_pieces(own, xsk, frame.start, frame.length, options)
         else:
