@@ -1,11 +1,14 @@
 """Segments and large calls on the kernel's Soft-RoCE."""
 
+import ctypes
 import gc
 import math
+import mmap
 import os
 import random
 import signal
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -17,7 +20,8 @@ from tests.support.needs import size
 from tests.support.programs import program
 from tests.support.waiting import wait_until
 from tests.vm.soft_roce import DEVICE, HERE, pinned, soft_roce
-from tiled.rdma import reliable
+from tiled.providers.xdp.device import KERNEL
+from tiled.rdma import reliable, verbs
 from tiled.segments import Disconnected, Exporter, Importer, OutOfRange, connect
 from tiled.worker.sandbox import VIOLATION_STATUS
 
@@ -220,6 +224,59 @@ def test_a_call_that_is_given_up_pins_nothing_and_the_client_goes_on(daemon, nea
             assert answers[1] == b"%d" % len(NOISE)
             assert answers[0] == answers[1] or isinstance(answers[0], tiled.rpc.ReadFailed)
             wait_until(lambda: not pinned(process.pid))
+
+
+def test_each_call_has_addresses_of_its_own_though_its_buffer_is_the_same(near, far, monkeypatch):
+    prototype, ranges = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6), []
+    real = prototype(verbs.address_of_function("ibv_reg_mr_iova"))
+
+    @prototype
+    def register(domain, start, length, address, access):
+        if access == verbs.ACCESS_REMOTE_READ:
+            ranges.append(range(address, address + length))
+        return real(domain, start, length, address, access)
+
+    spy = {"ibv_reg_mr_iova": ctypes.cast(register, ctypes.c_void_p).value}
+    look_up = verbs.address_of_function
+    monkeypatch.setattr(verbs, "address_of_function", lambda name: spy.get(name) or look_up(name))
+    with tiled.rpc.Server(far, rdma=True) as server:
+        server.handler(1)(lambda request: request[-9:])
+        server.start()
+        with tiled.rpc.Client(near, at(far), rdma=True) as client:
+            assert [client.call(1, NOISE) for _ in range(3)] == 3 * [NOISE[-9:]]
+    ranges.sort(key=lambda each: each.start)
+    assert len(ranges) == 3 and all(one.stop <= other.start for one, other in pairwise(ranges))
+
+
+def test_a_read_only_mapping_is_served_or_the_cure_is_named(near, exporter, tmp_path):
+    (path := tmp_path / "table").write_bytes(NOISE[:8192])
+    for mode in "r+b", "rb":
+        with open(path, mode) as file:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        segment = published(exporter, memory)
+        if mode == "rb" and KERNEL < (6, 2):
+            with pytest.raises(tiled.TiledError, match="Open the file for writing too"):
+                connect(near, segment.descriptor(HERE), rdma=True)
+        else:
+            with connect(near, segment.descriptor(HERE), rdma=True) as remote:
+                assert bytes(remote.get(4000, 200)) == NOISE[4000:4200]
+        segment.destroy()
+
+
+@pytest.mark.parametrize("end", [0, 1], ids=["importer", "exporter"])
+def test_atomics_are_refused_if_a_device_has_none(near, exporter, monkeypatch, end):
+    real, made = reliable.Domain.__init__, []
+
+    def make(domain, device):
+        real(domain, device)
+        domain.lacks = verbs.ACCESS_REMOTE_ATOMIC * (len(made) == end)
+        made.append(domain)
+
+    monkeypatch.setattr(reliable.Domain, "__init__", make)
+    with connect(near, published(exporter, bytearray(8)).descriptor(HERE), rdma=True) as remote:
+        assert bytes(remote.get(0, 8)) == bytes(8)
+        with pytest.raises(tiled.ResourceError, match="has no atomics"):
+            remote.fetch_add(0, 1)
 
 
 LIMITED = f"""

@@ -17,12 +17,15 @@ from tiled.jit import once
 from tiled.rdma import verbs
 from tiled.rdma.library import pyverbs, struct_of
 from tiled.rdma.paths import Path, gid_of
+from tiled.rdma.read_only import briefly_writable
 
 PIN_CURE: Final = (
     "Raise its locked-memory limit (`ulimit -l`, or LimitMEMLOCK= in a unit), or give it "
     "CAP_IPC_LOCK."
 )
-ADDRESS: Final = struct.Struct("<16sIIHBB4x")  # GID, queue pair, first PSN, LID, MTU, reads at once
+# GID, queue pair, first PSN, LID, MTU, reads at once, and flags.
+ADDRESS: Final = struct.Struct("<16sIIHBBB3x")
+NUMBERS_REGIONS, LACKS_ATOMICS = 1, 2
 
 # From infiniband/verbs.h. pyverbs has moved them between its modules.
 WRITE, READ, COMPARE_AND_SWAP, FETCH_AND_ADD = 0, verbs.WR_RDMA_READ, 5, 6
@@ -49,6 +52,16 @@ def _attempt(what: str, size: int = 0) -> Iterator[None]:
         raise ResourceError(f"cannot {what}: {cause}. {cure}") from None
 
 
+def _try_to_register(domain: Any, start: int, size: int, access: int) -> Any:
+    try:
+        return pyverbs().mr.MR(domain, size, access, start)
+    except pyverbs().Error as error:
+        if getattr(error, "error_code", -1) != errno.EFAULT or access & verbs.ACCESS_LOCAL_WRITE:
+            raise
+    with briefly_writable(start, size):
+        return pyverbs().mr.MR(domain, size, access, start)
+
+
 @once
 def _opened(device: str, pid: int) -> Any:
     """A child of a fork must not use its parent's."""
@@ -62,12 +75,16 @@ class Domain:
     def __init__(self, device: str) -> None:
         self.context = _opened(device, os.getpid())
         with _attempt(f"set up {device}"):
+            # mlx5_ib has none on a card that cannot answer in the host's byte order.
+            self.lacks = (
+                0 if self.context.query_device().atomic_caps else verbs.ACCESS_REMOTE_ATOMIC
+            )
             self.pd = pyverbs().pd.PD(self.context)
 
     def register(self, start: int, size: int, access: int) -> Any:
         """It has `lkey`, `rkey` and `close`. Nothing reaches the memory once that has returned."""
         with _attempt(f"pin {size} bytes for RDMA", size):
-            return pyverbs().mr.MR(self.pd, size, access, start)
+            return _try_to_register(self.pd, start, size, access & ~self.lacks)
 
     def close(self) -> None:
         self.pd.close()
@@ -78,7 +95,9 @@ class QueuePair:
 
     def __init__(self, domain: Domain, path: Path, depth: int, access: int) -> None:
         package, context = pyverbs(), domain.context
-        self._domain, self._path, self._access = domain, path, access
+        self._domain, self._path, self._access = domain, path, access & ~domain.lacks
+        self.flags = NUMBERS_REGIONS | LACKS_ATOMICS * bool(domain.lacks)
+        self.peer_flags = 0
         with ExitStack() as stack, _attempt(f"make a queue pair on {path.device}"):
             self._channel = package.cq.CompChannel(context)
             stack.callback(self._channel.close)
@@ -95,7 +114,7 @@ class QueuePair:
             self._reads = min(_MOST_READS, device.max_qp_rd_atom, device.max_qp_init_rd_atom)
             self._psn = secrets.randbits(24)
             terms = self._qp.qp_num, self._psn, port.lid, self._mtu, self._reads
-            self.address = ADDRESS.pack(path.gid, *terms)
+            self.address = ADDRESS.pack(path.gid, *terms, self.flags)
             self._context = struct_of(context, verbs.IbvContext, cmd_fd=context.cmd_fd)
             channel = struct_of(self._channel, verbs.IbvCompChannel, context=self._context)
             self._events = select.poll()
@@ -105,7 +124,7 @@ class QueuePair:
     def connect(self, peer: bytes, host: str | None = None) -> None:
         """On RoCE the peer must be at `host`, if given, or it could aim our card at a third."""
         package, path = pyverbs(), self._path
-        gid, number, psn, lid, mtu, reads = ADDRESS.unpack(peer)
+        gid, number, psn, lid, mtu, reads, self.peer_flags = ADDRESS.unpack(peer)
         if mtu not in _MTU_CODES or not reads or bool(lid) == path.is_roce:
             raise ProtocolError(
                 "the peer's RDMA port does not fit ours. Both must be RoCE v2, or InfiniBand."

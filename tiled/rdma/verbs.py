@@ -29,6 +29,7 @@ OPERATIONS: Final = {
     "destroy_wq": -152,
     "create_rwq_ind_table": -160,
     "destroy_rwq_ind_table": -168,
+    "alloc_parent_domain": -208,
 }
 
 QPT_RAW_PACKET: Final = 8
@@ -96,6 +97,18 @@ class IbvCqInitAttrEx(Layout, size=56):
     cq_context: I64
     channel: I64
     comp_vector: U32
+    wc_flags: I64
+    comp_mask: U32
+    flags: U32
+    parent_domain: I64
+
+
+class IbvParentDomainInitAttr(Layout, size=48):
+    pd: I64
+    td: I64
+    comp_mask: U32
+    alloc: I64
+    free: I64
 
 
 class IbvWqInitAttr(Layout, size=48):
@@ -218,6 +231,27 @@ class Mlx5dvQpInitAttr(Layout, size=40):
     create_flags: U32
 
 
+class Mlx5dvFlowMatcherAttr(Layout, size=64):
+    type: U32
+    flags: U32
+    priority: U16
+    match_criteria_enable: U8
+    match_mask: I64
+
+
+class Mlx5dvFlowActionAttr(Layout, size=32):
+    type: U32
+    qp: I64
+
+
+class Mlx5dvPort(Layout, size=40):
+    flags: I64
+    vport: U16
+    steering_addresses: Array[int] = array(I64, 2)
+    metadata: U32
+    metadata_mask: U32
+
+
 class Mlx5dvCq(Layout, size=128):
     buf: I64
     dbrec: I64
@@ -262,6 +296,7 @@ class VerbsError(ResourceError):
             code, "`dmesg` may say more, and `tiled selftest` checks the card."
         )
         super().__init__(f"cannot {what}: {os.strerror(code) if code > 0 else cause}. {cure}")
+        self.code = code
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ResourceError, self.args
@@ -279,7 +314,9 @@ def library(prefix: str) -> ctypes.CDLL:
 
 
 def address_of_function(name: str) -> int:
-    return ctypes.cast(library(name.partition("_")[0])[name], ctypes.c_void_p).value or 0
+    return (
+        ctypes.cast(library(name.lstrip("_").partition("_")[0])[name], ctypes.c_void_p).value or 0
+    )
 
 
 def operation_at(context: int, name: str) -> int:
@@ -293,7 +330,7 @@ def call(name: str, *arguments: Any) -> int:
     """
     words = [each if isinstance(each, int) else address_of(each) for each in arguments]
     if name in OPERATIONS:
-        is_context = name.startswith("query_") or name == "create_rwq_ind_table"
+        is_context = name.startswith(("query_", "alloc_")) or name == "create_rwq_ind_table"
         context = words[0] if is_context else _context_of(name, words[0])
         function = operation_at(context, name)
     else:

@@ -105,7 +105,7 @@ class Handshakes:
         host = received_address(route + bytes(8))[0]
         made = SessionPair(path_to(host, self._rdma), Reader())
         try:
-            made.pair.connect(peer, host)
+            made.connect(peer, host)
         except TiledError:
             made.close()
             raise

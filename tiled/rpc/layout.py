@@ -95,6 +95,7 @@ class Reader(Layout):
     stage: I64
     reads: I64  # that have not completed
     is_broken: I64
+    numbers_regions: I64  # the peer addresses a region by its call's index too
     address: Array[int] = array(U8, PAIR_ADDRESS)
 
 

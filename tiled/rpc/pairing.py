@@ -7,7 +7,7 @@ from tiled.errors import TiledError
 from tiled.jit.layout import address_of
 from tiled.rdma import verbs
 from tiled.rdma.paths import Path
-from tiled.rdma.reliable import Domain, QueuePair
+from tiled.rdma.reliable import NUMBERS_REGIONS, Domain, QueuePair
 from tiled.rpc import layout, wire
 from tiled.rpc.endpoint import Endpoint, compiled
 
@@ -28,6 +28,10 @@ class SessionPair:
             verbs.operation_at(context, name) for name in ("post_send", "poll_cq")
         )
         ctypes.memmove(address_of(reader.address), self.pair.address, wire.PAIR_ADDRESS)
+
+    def connect(self, peer: bytes, host: str | None = None) -> None:
+        self.pair.connect(peer, host)
+        self.reader.numbers_regions = self.pair.peer_flags & NUMBERS_REGIONS
 
 
 class ClientPairing:
@@ -51,7 +55,7 @@ class ClientPairing:
                 self._made, self._nonce = SessionPair(self._path, self._reader), nonce
                 stage = layout.MADE
             elif peer and self._made and self._reader.stage == layout.MADE:
-                self._made.pair.connect(peer)
+                self._made.connect(peer)
                 stage = layout.CONNECTED
             else:
                 return  # a duplicate

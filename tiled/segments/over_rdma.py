@@ -135,6 +135,7 @@ class RdmaTransport:
             pair.connect(peer)
             self._connected = stack.pop_all()
         self._pair, self._keys = pair, Keys(rights, table)
+        self._lacks_atomics = (pair.flags | pair.peer_flags) & reliable.LACKS_ATOMICS
 
     def _check(self, operation: Operation) -> None:
         if operation.flight.is_wanted and (
@@ -267,6 +268,11 @@ class RdmaTransport:
         self._run(reliable.WRITE, wire.WRITE, wanted, data)
 
     def atomic(self, word: Ranges, kind: int, operand: int, expected: int) -> int:
+        if self._lacks_atomics:
+            raise ResourceError(
+                f"{self.control.name}: the RDMA device at one end has no atomics (`ibv_devinfo -v` "
+                "says ATOMIC_NONE). Connect without rdma for them."
+            )
         before, rights = np.zeros(8, np.uint8), wire.READ | wire.WRITE
         if kind == wire.FETCH_ADD:
             self._run(reliable.FETCH_AND_ADD, rights, word, before, operand)

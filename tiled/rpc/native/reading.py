@@ -10,7 +10,7 @@ from tiled.rdma.verbs import IbvMr, IbvSendWr, IbvSge, IbvWc
 from tiled.rpc.layout import NEVER, PULLING, Engine, Link, Reader, Slot
 from tiled.rpc.native import links
 from tiled.rpc.native.packets import Arrival
-from tiled.rpc.native.regions import pin, place_in_page
+from tiled.rpc.native.regions import pin, place_in_page, range_of
 
 INT: Final = 0xFFFFFFFF  # of a result that is a C int
 
@@ -28,12 +28,12 @@ def start_read(engine: Engine, link: Link, slot: Slot, offer: Arrival, target: i
         return False
     slot.state, slot.size, slot.due = PULLING, offer.length, NEVER
     reader, request, piece = Reader.at(link.reader), IbvSendWr.at(_request()), IbvSge.at(_piece())
-    piece.addr, piece.length = place_in_page(target), offer.length
+    piece.addr, piece.length = range_of(link, slot) + place_in_page(target), offer.length
     piece.lkey = IbvMr.at(slot.region).lkey
     raw.fill(address_of(request), 0, IbvSendWr.SIZE)
     request.wr_id, request.sg_list, request.num_sge = slot.index, address_of(piece), 1
     request.opcode, request.send_flags = verbs.WR_RDMA_READ, verbs.SEND_SIGNALED
-    request.remote_addr, request.rkey = offer.detail, offer.value
+    request.remote_addr, request.rkey = range_of(link, slot) + offer.detail, offer.value
     if raw.call_pointer(reader.post_send, reader.pair, address_of(request), _refused()) & INT:
         reader.is_broken = 1
     reader.reads += 1
