@@ -53,7 +53,7 @@ class OurSide:
         settings = InterfaceConfig(link.name, rx_depth=DEPTH, tx_depth=SEND_DEPTH, **keys)
         needs = probe(link, settings)
         self._code = jit.load("benchmarks.mlx5_loop", queues="tiled.providers.mlx5.native.queues")
-        geometry = {"stride": needs.stride, "rx_chunks": DEPTH, "tx_chunks": SEND_DEPTH}
+        geometry = {"stride": needs.stride, "rx_chunks": DEPTH, "tx_chunks": needs.tx_chunks}
         self._bare = bare = stack.enter_context(
             bare_tile(self._code, slots=256 * CHANNELS, **geometry)
         )

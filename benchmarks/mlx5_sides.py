@@ -46,12 +46,12 @@ class OurSide:
         settings = InterfaceConfig(link.name, rx_depth=DEPTH, tx_depth=DEPTH)
         self.needs = needs = probe(link, settings)
         self.code = jit.load("benchmarks.mlx5_loop", queues="tiled.providers.mlx5.native.queues")
-        size = round_up(PAGE + (3 * DEPTH + 1) * needs.stride, PAGE)
+        size = round_up(PAGE + (2 * DEPTH + needs.tx_chunks + 1) * needs.stride, PAGE)
         self.memory = state, ring = Mapping(Tile.SIZE), Mapping(1 << 20)
         library.huge_pages.restype = ctypes.c_void_p
         pool = library.huge_pages(ctypes.c_size_t(size))
         chunks = range(pool + PAGE, pool + size, needs.stride)
-        self.counters, self.spare = Counters(), ctypes.c_int64(chunks[3 * DEPTH])
+        self.counters, self.spare = Counters(), ctypes.c_int64(chunks[2 * DEPTH + needs.tx_chunks])
         given = chunks[:DEPTH], chunks[2 * DEPTH], address_of(self.counters.events)
         self.card = stack.enter_context(
             open_card(link, settings, needs, [TileMemory(pool, size, *given)])

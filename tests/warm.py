@@ -16,7 +16,9 @@ MODULES = (
     "tiled.blocks.native.exports",
     "tiled.captures.native.exports",
     "tiled.feeds.native.exports",
+    "tiled.providers.mlx5.native.selftest",
     "tests.virtual_nic.engine",
+    "tests.connectx.engine",
 )
 
 for package in ("tiled", "tests"):

@@ -120,8 +120,6 @@ def test_jumbo_frames(provider):
 @pytest.mark.parametrize("family", [AF_INET, AF_INET6])
 def test_a_fragmented_datagram_is_whole_or_counted(provider, family):
     with rig_for(provider) as rig, running(rig, max_datagram=20_000, depth=64) as daemon:
-        if provider == "mlx5" and rig.nic.profile.catches_first_fragment:
-            pytest.skip("such a card loses them; tests/mlx5 checks that they are counted")
         with echoing(daemon), rig.peer.socket(family) as client:
             client.sendto(NOISE[:20_001], (HOST[family], PORT))
             for length in 20_000, 1473, 10:

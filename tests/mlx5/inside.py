@@ -1,18 +1,14 @@
 """Functions for `Remote.do`, and openers for `remote`. They run beside the card."""
 
 import ctypes
-import os
 import resource
-import sys
-from contextlib import contextmanager
+import struct
 
-from tiled import jit
 from tiled.host import capabilities
 from tiled.jit.layout import address_of
-from tiled.providers.mlx5 import card, flows
+from tiled.providers.mlx5 import card
 from tiled.providers.mlx5.layout import DataSegment
 from tiled.providers.mlx5.selftest.ours import open_ours
-from tiled.rdma import library
 
 ELSEWHERE = ctypes.create_string_buffer(1 << 20)  # memory that the card knows nothing of
 
@@ -62,8 +58,8 @@ def age(ours, count):
 def chunks_are_all_there(ours):
     for tile, pool in enumerate(ours.pools):
         everyone = [*ours.card.chunks_held(tile), pool.spare]
-        first, stride = pool.memory.rx_chunks.start, pool.memory.rx_chunks.step
-        if sorted(everyone) != list(range(first, pool.memory.tx_area, stride)):
+        given = pool.memory.rx_chunks
+        if sorted(everyone) != [*given, given[-1] + given.step]:
             return False
     return True
 
@@ -76,14 +72,12 @@ def offloads(ours):
     return ours.card.offloads
 
 
-def through(ours):
-    return ours.card.through
-
-
 def add_a_rule_outside_its_mask(witness):
-    witness._port.add_flow(
-        witness._qp, [flows._spec(flows.SPEC_UDP, b"\1\1\0\0", b"\xff\0\0\0", 2)]
-    )
+    witness.add_flow(struct.pack("=IH4s4s2x", 0x41, 16, b"\1\1", b"\xff"))
+
+
+def abandoned(ours, received):
+    return card.abandoned_frames(ours.pools[0].memory.tx_area, received)
 
 
 def shorten_send_timeout(_):
@@ -100,22 +94,3 @@ def open_without(link, name, memory_limit=None):
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (memory_limit, memory_limit))
     give_up(None, name)
     return open_ours(link)
-
-
-def open_with_pyverbs_from(link, folders):
-    """As in an environment that has no pyverbs of its own."""
-    jit.warm("tiled.providers.mlx5.native.selftest")  # the compiler needs the whole path
-    sys.path[:] = [entry for entry in sys.path if not os.path.exists(f"{entry}/pyverbs")]
-    if folders is not None:
-        library.SYSTEM_FOLDERS = folders
-    return open_ours(link)
-
-
-@contextmanager
-def open_with_another_pyverbs_layout(link):
-    class Shifted:
-        __basicsize__ = library.pyverbs().base.PyverbsCM.__basicsize__ + 8
-
-    library.pyverbs().base = type("base", (), {"PyverbsCM": Shifted()})
-    with open_ours(link) as ours:
-        yield ours

@@ -9,6 +9,7 @@ rdma-core 44 has, in util/udma_barrier.h and providers/mlx5/{qp,cq}.c:
 """
 
 import re
+from itertools import pairwise
 
 import pytest
 
@@ -52,3 +53,17 @@ def test_the_barriers_stand_where_rdma_core_has_them(arch):
     for polling in "receive", "complete":
         before, _, after = steps(arch, polling).partition("from_device")
         assert before.startswith("load8") and "store32" not in before and "store32" in after
+
+
+@pytest.mark.parametrize("arch", INSTRUCTIONS)
+def test_blueflame_is_written_in_words_by_rising_address(arch):
+    text = jit.assembly("tiled.providers.mlx5.native.selftest", arch)
+    bodies = re.findall(
+        r"^_ZN\w+\d(?:copy_to_register|flush)B\w+:.*?^\.Lfunc_end", text, re.M | re.S
+    )
+    form = {
+        "x86_64": r"movq\s+%r\w+, (-?\d*)\((?!%rsp)",
+        "aarch64": r"stu?r\s+x\d+, \[x\d+(?:, #(-?\d+))?",
+    }
+    offsets = [int(each or 0) for each in re.findall(form[arch], "".join(bodies))]
+    assert 7 * " 8" in "".join(f" {after - before}" for before, after in pairwise(offsets))

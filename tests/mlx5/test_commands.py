@@ -62,13 +62,15 @@ def received_by_kernel(host):
 
 def test_the_selftest_passes_and_nothing_leaves_the_card(each_bench):
     bench = each_bench
+    # Every physical function that manages the e-switch has this, in legacy mode too.
+    function = Path(bench.rig.environment["SYSFS_PATH"], "bus/pci/devices/0000:3b:00.0")
+    (function / "net/mlx0/phys_switch_id").write_text("0a1b2c\n")
     before = received_by_kernel(bench.rig.host)
     done = on(bench, "selftest", "3b:00.0", "--json")
     assert done.returncode == 0, done.stdout
     lacks = {check for check, result in results(done).items() if result != "ok"}
     assert lacks == (set() if bench.nic.profile.multi_packet else {"multi-packet"})
-    assert len(results(done)) == 19
-    assert ("CATCHES" in done.stdout) == bench.nic.profile.catches_first_fragment
+    assert len(results(done)) == 20
     bench.cable.setblocking(False)
     with pytest.raises(BlockingIOError):
         while True:
@@ -93,9 +95,20 @@ def test_the_selftest_skips_what_a_card_lacks_and_prints_a_report():
         assert fact in done.stdout
 
 
+def test_the_selftest_does_without_a_pyverbs_that_does_not_load(bench, tmp_path):
+    (tmp_path / "pyverbs").mkdir()
+    for name in "__init__.py", "device.so":
+        (tmp_path / "pyverbs" / name).touch()
+    environment = bench.rig.environment | {"PYTHONPATH": str(tmp_path)}
+    done = tiled(bench.rig.host, environment, "selftest")
+    assert done.returncode == 0, done.stdout
+    assert re.search(
+        r"^pyverbs +skipped .* does not match this host's libibverbs", done.stdout, re.M
+    )
+
+
 def test_the_selftest_sends_nothing_in_switchdev_mode(bench):
-    function = Path(bench.rig.environment["SYSFS_PATH"], "bus/pci/devices/0000:3b:00.0")
-    (function / "net/mlx0/phys_switch_id").write_text("0a1b2c\n")
+    bench.nic.enter_switchdev(own=1, source=1)
     assert "switchdev mode" in on(bench, "selftest").stderr
     assert bench.nic.counters()["sent"] == 0
 

@@ -122,13 +122,38 @@ def _has_slept_since(tile, sleeps):
     return tile["sleeps"] > sleeps
 
 
-def test_a_first_fragment_that_the_card_caught_is_a_counted_drop():
+def test_a_fragmented_datagram_arrives_though_the_card_sees_its_first_ports():
     with mlx5_rig(profile="older") as rig, running(rig, max_datagram=4000) as daemon:
-        for family in V4, V6:
-            with rig.peer.socket(family) as client:
-                client.sendto(bytes(4000), (HOST[family], PORT))
-        wait_until(lambda: daemon.books().rx_dropped == {"fragment": 2})
-        assert daemon.settled_books().published == 0
+        with daemon.attach() as channel:
+            for family in V4, V6:
+                with rig.peer.socket(family) as client:
+                    client.sendto(bytes(4000), (HOST[family], PORT))
+                assert channel.recvfrom(timeout=20)[0] == bytes(4000)
+        assert not daemon.settled_books().rx_dropped
+
+
+@pytest.mark.parametrize(("tune", "victim"), [("latency", "worker"), ("rate", "supervisor")])
+def test_what_a_queue_held_when_its_worker_died_is_counted(tune, victim):
+    with open_bench("newer", tune=tune) as bench, running(bench.rig) as daemon:
+        with daemon.attach(name="steady") as channel:
+            bench.put_on_wire(bench.numbered(30))
+            wait_until(lambda: daemon.books().published == 30)
+            os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)
+            wait_until(lambda: _all_threads_stopped(worker))
+            bench.put_on_wire(100 * [bench.datagram(bytes(1400))])
+            bench.counted("received", 130)
+            if victim == "worker":
+                os.kill(worker, signal.SIGKILL)
+            else:
+                daemon.stop(signal.SIGKILL)
+                daemon.start()
+            wait_until(lambda: daemon.books().rx_dropped == {"restart": 100}, what=daemon.books)
+            wait_until(
+                lambda: channel.recv_batch(timeout=0) is None or channel.upstream_lost == 100
+            )
+            os.kill(worker := daemon.worker_pid(), signal.SIGKILL)  # they are counted only once
+            wait_until(lambda: daemon.worker_pid() not in (worker, None))
+            assert daemon.settled_books().received == 130
 
 
 def test_frames_that_found_no_buffer_show_in_the_metrics():
@@ -155,22 +180,29 @@ def _all_threads_stopped(pid):
 
 def test_our_own_multicast_comes_back_once():
     group = "239.1.1.1", PORT
-    with (
-        mlx5_rig(profile="older") as rig,
-        running(rig, groups=[group[0]], interface="mlx0") as daemon,
-        daemon.attach() as channel,
-        rig.host.socket() as local,
-        rig.peer.socket() as far,
-    ):
-        for sender, address in (local, HOST[V4]), (far, PEER[V4]):
-            sender.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, socket.inet_aton(address))
-        channel.sendto(b"from a consumer", group)
-        local.sendto(b"from a socket", group)
-        wait_until(lambda: rig.nic.counters()["dropped_by_rule"] == 2)
-        far.sendto(b"from afar", group)
-        heard = {channel.recvfrom(timeout=20)[0] for _ in range(3)}
-        assert heard == {b"from a consumer", b"from a socket", b"from afar"}
-        assert daemon.settled_books().received == 3
+    with open_bench("older") as bench, bench.rig.host.socket() as local:
+        rig = bench.rig
+        with (
+            running(rig, groups=[group[0]], interface="mlx0") as daemon,
+            daemon.attach() as channel,
+        ):
+            with rig.peer.socket() as far:
+                for each, address in (local, HOST[V4]), (far, PEER[V4]):
+                    each.setsockopt(
+                        socket.IPPROTO_IP, socket.IP_MULTICAST_IF, socket.inet_aton(address)
+                    )
+                channel.sendto(b"from a consumer", group)
+                local.sendto(b"from a socket", group)
+                heard = {channel.recvfrom(timeout=20)[0] for _ in range(2)}
+                copies = 0
+                while (
+                    copies < 2
+                ):  # the card has turned them round by the time they are on the cable
+                    copies += b"from a " in bench.cable.recv(999)
+                far.sendto(b"from afar", group)
+                heard.add(channel.recvfrom(timeout=20)[0])
+            assert heard == {b"from a consumer", b"from a socket", b"from afar"}
+            assert daemon.settled_books().received == 3
 
 
 @pytest.mark.parametrize("name", ["mlx5_0", "3b:00.0"])
@@ -178,13 +210,6 @@ def test_auto_picks_mlx5_for_a_card_named_in_any_way(name):
     with mlx5_rig() as rig, running(rig, interfaces=[{"name": name}]) as daemon:
         interface = daemon.status()["interfaces"][0]
         assert (interface["name"], interface["provider"]) == ("mlx0", "mlx5")
-
-
-@pytest.mark.parametrize("verbs", ["pyverbs", "direct calls"])
-def test_the_log_says_how_the_card_was_opened(verbs):
-    with mlx5_rig(verbs=verbs) as rig, running(rig) as daemon:
-        assert f"mlx0 is opened through {verbs}" in daemon.log
-        assert daemon.status()["interfaces"][0]["mode"] == "direct"
 
 
 def test_raw_ethernet_bw_sends_through_one_card_to_a_consumer_behind_another():

@@ -54,6 +54,34 @@ def test_frames_cross_whole_round_the_end_of_each_ring(bench, striding):
     assert ("fillers" in seen) == striding and "errors" not in seen
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"tune": "rate", "striding": False}, {"tune": "rate"}],
+    ids=["plain", "chunks", "strides"],
+)
+def test_the_frames_that_wait_can_be_counted_from_the_pool_at_any_point(bench, keys):
+    chance, sent, read = random.Random(1), 0, 0
+    with bench.ours(depth=64, **keys) as ours:
+        bench.nic.behave(late_us=1000)
+        for lap in range(100):
+            bench.put_on_wire(frames := of_any_size(bench.numbered(1 + lap % 20), lap))
+            sent += len(frames)
+            read += len(
+                ours.receive(chance.randint(max(0, sent - read - 10), sent - read), PATIENCE)
+            )
+            wait_until(lambda r=read, s=sent: ours.do(inside.abandoned, r) == s - r, PATIENCE)
+    assert (bench.nic.counters()["fillers"] > 0) == (keys == {"tune": "rate"})
+
+
+def test_a_fillers_index_is_not_relied_on(bench):
+    bench.nic.scramble_fillers()
+    frames = 300 * [bench.datagram(bytes(1400))]
+    with bench.ours(tune="rate") as ours:
+        bench.put_on_wire(frames)
+        assert [each.data for each in ours.receive(300, PATIENCE)] == frames
+    assert bench.nic.counters()["fillers"]
+
+
 @WAYS
 def test_a_reader_that_falls_behind_never_overruns_its_completion_queue(bench, striding):
     frames = bench.numbered(3000)

@@ -121,7 +121,7 @@ MISTAKES = {  # the file, what it says, what it might have said, and the test th
     ),
     "a title that stays valid": (
         "native/sessions.py",
-        "cqe.op_own = INVALID",
+        "raw.store32_release(address_of(cqe) + OP_OWN - 3, raw.swap32(INVALID))",
         "pass",
         ROUND.format("chunks"),
     ),

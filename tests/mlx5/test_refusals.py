@@ -1,16 +1,17 @@
 """What a user is told when the card cannot be opened."""
 
+import errno
 import os
-import sysconfig
 
 import pytest
 
 from tests.mlx5 import inside
 from tests.mlx5.remote import remote
-from tests.support.needs import need, need_tool
+from tests.support.daemon import prepared, running
+from tests.support.needs import need
+from tests.support.rig_mlx5 import mlx5_rig
 from tiled.errors import ResourceError
 from tiled.providers.mlx5.selftest.ours import open_ours
-from tiled.rdma.library import SYSTEM_FOLDERS, find_pyverbs
 
 
 def refusal(bench, opener, *arguments, **named):
@@ -23,40 +24,10 @@ def refusal(bench, opener, *arguments, **named):
     return str(caught.value)
 
 
-def test_the_distributions_pyverbs_is_found_from_a_virtual_environment(bench):
-    need(find_pyverbs().resolve().is_relative_to(SYSTEM_FOLDERS[0]), "Debian's python3-pyverbs")
-    with remote(bench.rig, inside.open_with_pyverbs_from, bench.link, None) as ours:
-        assert ours.do(inside.through) == "pyverbs"
-
-
-def test_it_does_without_a_missing_or_foreign_pyverbs_and_says_why(bench, tmp_path):
-    def told():
-        with remote(bench.rig, inside.open_with_pyverbs_from, bench.link, [str(tmp_path)]) as ours:
-            ours.send([bench.outgoing(1)], timeout=20)
-            return ours.do(inside.through)
-
-    assert told() == "direct calls, since pyverbs is not installed"
-    (package := tmp_path / "pyverbs").mkdir()
-    (package / "device.cpython-36m-x86_64-linux-gnu.so").touch()
-    assert "built for another Python" in told()
-
-    # As one from another release does, this needs a symbol that the host's library lacks.
-    source = "extern int ibv_from_the_future; int *PyInit_device = &ibv_from_the_future;"
-    module = package / f"device{sysconfig.get_config_var('EXT_SUFFIX')}"
-    command = need_tool("cc"), "-shared", "-fPIC", "-xc", "-", "-o", module
-    bench.rig.host.run(*command, input=source)
-    assert "does not match this host's libibverbs" in told() and "ibv_from_the_future" in told()
-
-
-def test_an_unknown_layout_of_pyverbs_is_not_used(bench):
-    with remote(bench.rig, inside.open_with_another_pyverbs_layout, bench.link) as ours:
-        assert "in an unknown way" in ours.do(inside.through)
-
-
 def test_a_lack_of_privilege_or_of_lockable_memory_is_explained(bench):
     assert "CAP_NET_RAW" in refusal(bench, inside.open_without, "net_raw")
     told = refusal(bench, inside.open_without, "ipc_lock", 1 << 20)
-    assert "pins 1.7 MiB" in told and "limit is 1.0 MiB" in told and "LimitMEMLOCK" in told
+    assert "pins 1.8 MiB" in told and "limit is 1.0 MiB" in told and "LimitMEMLOCK" in told
 
 
 def test_a_device_that_libibverbs_cannot_see_is_explained(bench):
@@ -73,3 +44,39 @@ def test_queues_that_the_card_cannot_make_are_explained(bench):
     assert "takes 32768 requests. Lower rx_depth" in refusal(bench, open_ours, depth=1 << 16)
     told = refusal(bench, open_ours, environment={"MLX5_RWQ_SIGNATURE": "1"})
     assert "Unset MLX5_RWQ_SIGNATURE" in told
+
+
+MISBEHAVIOURS = {
+    "lost or changed": lambda nic: nic.break_promises(),
+    "make the queues of mlx5_0: Input/output": lambda nic: nic.refuse(
+        command="create_wq", error=errno.EIO
+    ),
+    "add a flow rule": lambda nic: nic.refuse(command="create_matcher", error=errno.EOPNOTSUPP),
+    "switchdev mode": lambda nic: nic.enter_switchdev(own=1, source=1),
+}
+
+
+@pytest.mark.parametrize("reason", MISBEHAVIOURS)
+def test_auto_passes_over_a_card_that_fails_its_check_and_says_why(reason):
+    with mlx5_rig(provider="auto") as rig:
+        MISBEHAVIOURS[reason](rig.nic)
+        with running(rig) as daemon:
+            (interface,) = daemon.status()["interfaces"]
+            assert interface["provider"] == "xdp" and reason in daemon.log
+            assert "not using mlx5: the card did not pass the check" in daemon.log
+            assert rig.nic.counters()["contexts"] == 0
+
+
+def test_auto_does_not_trust_a_card_that_it_cannot_try():
+    with mlx5_rig(provider="auto") as rig:
+        rig.host.ip("link set mlx0 down")
+        with running(rig) as daemon:
+            assert "it has no link" in daemon.log
+
+
+def test_a_named_card_that_refuses_a_command_does_not_start():
+    with mlx5_rig() as rig, prepared(rig) as daemon:
+        rig.nic.refuse(command="create_wq", error=errno.EIO)
+        daemon.launch()
+        assert daemon.process.wait(120) == 1
+        assert "cannot make the queues of mlx5_0: Input/output error" in daemon.log

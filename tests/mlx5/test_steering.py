@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 from scapy.layers.inet import IP, UDP, fragment
 from scapy.layers.inet6 import IPv6
-from scapy.layers.l2 import GRE, Ether
+from scapy.layers.l2 import GRE, Dot1AD, Dot1Q, Ether
 
 from tests.mlx5 import inside
 from tests.mlx5.bench import PATIENCE, PORT, V4, V6, open_bench
@@ -34,10 +34,10 @@ def tunnel_rule(bench, family, **fields):
     return bench.rule(address=packed(INNER[family][1]), **ends, **fields)
 
 
-def in_tunnel(bench, family, key=7, port=PORT, remote=PEER[V4]):
+def in_tunnel(bench, family, key=7, port=PORT, remote=PEER[V4], **options):
     source, destination = INNER[family]
     inner = (IP if family == V4 else IPv6)(src=source, dst=destination) / UDP(dport=port, chksum=0)
-    gre = GRE() if key is None else GRE(key_present=1, key=key)
+    gre = GRE() if key is None else GRE(key_present=1, key=key, **options)
     return bench.ether() / IP(src=remote, dst=HOST[V4]) / gre / inner
 
 
@@ -53,6 +53,7 @@ def test_rules_take_only_what_is_ours(bench):
         bench.rule(9300, 9300, vlan=5),
         bench.rule(9400, 9400, source=packed(PEER[V4]), **group),
         tunnel_rule(bench, V4, tunnel_key=7),
+        tunnel_rule(bench, V4, first=9500, last=9500, tunnel_key=0),
         tunnel_rule(bench, V6),
     ]
     to_group = Ether(dst=GROUP_MAC, src="02:00:00:00:00:02")
@@ -62,6 +63,7 @@ def test_rules_take_only_what_is_ours(bench):
         "VLAN": udp(9300, bench.ether(5)),
         "group": udp(9400, to_group, dst=GROUP, src=PEER[V4]),
         "GRE": in_tunnel(bench, V4),
+        "GRE with the key 0": in_tunnel(bench, V4, 0, port=9500),
         "IPv6 in GRE with no key": in_tunnel(bench, V6, None),
     }
     unwanted = {
@@ -74,6 +76,12 @@ def test_rules_take_only_what_is_ours(bench):
         "another VLAN": udp(9300, bench.ether(6)),
         "no VLAN": udp(9300),
         "another sender to the group": udp(9400, to_group, dst=GROUP, src="192.0.2.9"),
+        "a VLAN where the rule has none": udp(9100, bench.ether(5)),
+        "a service VLAN where it has none": udp(9100, bench.ether() / Dot1AD(vlan=5)),
+        "a second tag": udp(9300, bench.ether(5) / Dot1Q(vlan=7)),
+        "a key where the rule has none": in_tunnel(bench, V6, 0),
+        "no key where it has the key 0": in_tunnel(bench, V4, None, port=9500),
+        "a sequence number": in_tunnel(bench, V4, seqnum_present=1),
         "another key": in_tunnel(bench, V4, 8),
         "another remote": in_tunnel(bench, V4, remote="192.0.2.9"),
         "another inner port": in_tunnel(bench, V4, port=PORT + 1),
@@ -135,28 +143,43 @@ def test_multicast_that_this_host_sent_does_not_come_back_through_the_card(each_
         local.sendto(b"by the kernel", (GROUP, PORT))
         to_group = IP(src=HOST[V4], dst=GROUP) / UDP(dport=PORT)
         ours.send([bytes(Ether(dst=GROUP_MAC, src=bench.mac) / to_group)], timeout=PATIENCE)
-        bench.counted("dropped_by_rule", 2)
+        copies = 0
+        while copies < 2:  # the card has turned them round by the time they are on the cable
+            copies += bench.cable.recv(999).startswith(group.mac)
         from_afar = Ether(dst=GROUP_MAC, src="02:00:00:00:00:02") / to_group
         assert taken(bench, ours, {"from afar": from_afar}) == {"from afar"}
 
 
-def test_only_a_first_fragment_can_be_caught(each_bench):
+def test_no_fragment_is_taken(each_bench):
     bench = each_bench
     whole = IP(src=PEER[V4], dst=HOST[V4]) / UDP(dport=PORT) / (3000 * PORT.to_bytes(2))
-    pieces = {number: bench.ether() / piece for number, piece in enumerate(fragment(whole, 1400))}
-    with bench.ours() as ours:
-        assert taken(bench, ours, pieces) == (
-            {0} if bench.nic.profile.catches_first_fragment else set()
-        )
+    tunnel = in_tunnel(bench, V4) / bytes(3000)
+    packets = [*fragment(whole, 1400), *fragment(tunnel[IP], 1400)]
+    packets += [
+        IP(src=PEER[V4], dst=HOST[V4]) / GRE(key_present=1, key=7) / each
+        for each in fragment(tunnel[GRE].payload, 1400)
+    ]
+    pieces = {number: bench.ether() / piece for number, piece in enumerate(packets)}
+    with bench.ours(bench.rule(), tunnel_rule(bench, V4, tunnel_key=7)) as ours:
+        assert taken(bench, ours, pieces) == set()
+
+
+def test_in_switchdev_mode_another_ports_frames_are_not_taken(bench):
+    bench.nic.enter_switchdev(own=1, source=2)
+    with bench.ours() as ours, bench.socket() as kernel:
+        bench.put_on_wire([bench.datagram(b"from a virtual function")])
+        assert kernel.recv(99) == b"from a virtual function"
+        bench.nic.enter_switchdev(own=1, source=1)
+        assert taken(bench, ours, {"ours": bench.datagram()}) == {"ours"}
 
 
 def test_a_refused_rule_is_counted_and_tried_again(bench):
     rules = [bench.rule(), bench.rule(9100, 9100)]
     with bench.ours() as ours:
-        bench.nic.refuse(command="create_flow", error=errno.ENOSPC)
+        bench.nic.refuse(command="create_matched_flow", error=errno.ENOSPC)
         ours.steer(rules)
         assert (ours.events(), bench.nic.counters()["rules"]) == ({"rule_refused": 1}, 1)
-        bench.nic.refuse(command="create_flow", error=0)
+        bench.nic.refuse(command="create_matched_flow", error=0)
         ours.steer(rules)
         assert bench.nic.counters()["rules"] == 2
         ours.do(inside.give_up, "net_raw")

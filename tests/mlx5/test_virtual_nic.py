@@ -3,9 +3,11 @@
 import socket
 import subprocess
 import time
+from contextlib import suppress
 
 import pytest
 
+from tests.card.layout import HASH_DST_UDP, HASH_SRC_UDP, VERSION_SHIFT, Match, Target
 from tests.mlx5 import inside
 from tests.mlx5.bench import PATIENCE, V4
 from tests.mlx5.remote import ROOT, remote
@@ -13,7 +15,6 @@ from tests.support.needs import need, need_tool
 from tests.support.netns import Namespace
 from tests.support.rig import HOST, PEER
 from tests.support.waiting import wait_until
-from tests.virtual_nic.layout import HASH_DST_UDP, HASH_SRC_UDP, Match, Target
 from tiled import jit
 from tiled.errors import ResourceError
 from tiled.jit.layout import address_of
@@ -79,8 +80,9 @@ def test_the_hash_gives_microsofts_published_value():
     target, match = Target(fields=3 | HASH_SRC_UDP | HASH_DST_UDP), Match()
     target.key[:] = bytes.fromhex(key)
     headers = match.outer
-    headers.ip_version, headers.protocol, headers.src_port, headers.dst_port = 4, 17, 2794, 1766
-    headers.src_ip[:4], headers.dst_ip[:4] = (66, 9, 149, 187), (161, 142, 100, 80)
+    headers.flags, headers.protocol = 4 << VERSION_SHIFT, 17
+    headers.udp_src_port, headers.udp_dst_port = 2794, 1766
+    headers.src_ip[12:], headers.dst_ip[12:] = (66, 9, 149, 187), (161, 142, 100, 80)
     engine = jit.load("tests.virtual_nic.engine")
     assert engine.flow_hash(address_of(target), address_of(match)) == 0x51CCC178
 
@@ -173,10 +175,11 @@ def test_libmlx5_sends_a_lone_request_by_blueflame_unless_told_not_to(bench):
 
 
 def test_only_ioctl_works_once_the_credentials_have_changed(bench):
-    for environment, rules in ({}, 2), ({"VIRTUAL_NIC_NO_IOCTL": "1"}, 1):
-        with bench.ours(environment=environment) as ours:
-            ours.do(inside.give_up, "sys_admin")
-            ours.steer([bench.rule(9000, 9001)])
+    for environment, rules in ({}, 1), ({"VIRTUAL_NIC_NO_IOCTL": "1"}, 0):
+        with remote(bench.rig, open_witness, bench.link, environment=environment) as witness:
+            witness.do(inside.give_up, "sys_admin")
+            with suppress(ResourceError):
+                witness.catch(PEER[V4])
             assert bench.nic.counters()["rules"] == rules
 
 
@@ -188,7 +191,7 @@ def test_a_value_outside_its_mask_is_refused(bench):
 
 def test_rings_count_as_locked_memory(bench):
     with pytest.raises(ResourceError, match="cannot make the queues"):
-        with remote(bench.rig, inside.open_without, bench.link, "ipc_lock", 1750 << 10):
+        with remote(bench.rig, inside.open_without, bench.link, "ipc_lock", 1820 << 10):
             pass
 
 

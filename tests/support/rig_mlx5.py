@@ -10,10 +10,9 @@ from tests.support.netns import Namespace
 from tests.support.rig import HOST, Rig
 from tests.virtual_nic.launch import VirtualNic, virtual_nic
 
-PROFILES = ("older", "newer")  # tests/virtual_nic/profiles.py also has "bare", with no offloads
+PROFILES = ("older", "newer")  # tests/card/profiles.py also has "bare", with no offloads
 USUAL_PROFILE = os.environ.get("TILED_TEST_PROFILE", "newer")  # for tests that any provider passes
 USUAL_TUNE = os.environ.get("TILED_TEST_TUNE", "latency")
-USUAL_VERBS = os.environ.get("TILED_TEST_VERBS", "pyverbs")
 
 
 @dataclass
@@ -22,7 +21,7 @@ class Mlx5Rig(Rig):
 
 
 @contextmanager
-def mlx5_rig(*, profile="newer", mtu=1500, seed=1, verbs=USUAL_VERBS, **settings):
+def mlx5_rig(*, profile="newer", mtu=1500, seed=1, **settings):
     need_tool("cc")
     need_tool("ibv_devinfo")
     need(Path("/dev/net/tun").exists(), "/dev/net/tun")
@@ -32,11 +31,6 @@ def mlx5_rig(*, profile="newer", mtu=1500, seed=1, verbs=USUAL_VERBS, **settings
         host.ip(f"link set wire0 netns {peer.path}")
         settings = {"provider": "mlx5", **settings}
         environment = dict(nic.environment)
-        if verbs != "pyverbs":  # one that does not load comes first
-            (package := Path(environment["VIRTUAL_NIC"], "broken/pyverbs")).mkdir(parents=True)
-            for name in "__init__.py", "device.so":
-                (package / name).touch()
-            environment["PYTHONPATH"] = str(package.parent)
         rig = Mlx5Rig(host, peer, "mlx0", "wire0", settings, environment, nic).bring_up(mtu)
         # Unlike a veth's, this card's ARP answer comes late, and the peer's kernel lets new
         # packets overtake those that waited for it.

@@ -6,8 +6,8 @@ import signal
 import subprocess
 import sys
 
+from tests.card.profiles import PROFILES
 from tests.virtual_nic.launch import virtual_nic
-from tests.virtual_nic.profiles import PROFILES
 from tiled.errors import TiledError
 
 

@@ -86,21 +86,22 @@ class Connection:
         require(fds, errno.EFAULT)
         return fds[0], *struct.unpack("=3Q", piece)[1:]
 
-    def _read_only_file(self, address, length):
-        """A send ring, which a worker pins from its sandbox, where the shim can open nothing."""
+    def _shared_file(self, address, length, for_writing):
+        """A worker pins send rings from its sandbox, where the shim can open nothing."""
         process = Path(f"/proc/{self.pid}")
         with suppress(OSError):
             for line in (process / "maps").read_text().splitlines():
                 span, access, offset, _, inode = line.split()[:5]
                 start, end = (int(each, 16) for each in span.split("-"))
-                if start <= address < end and access == "r--s":
+                if start <= address < end and access[3] == "s":
+                    require(access[1] == "w" or not for_writing, errno.EFAULT)
                     for file in process / "map_files" / span, *(process / "fd").iterdir():
                         if os.path.exists(file) and file.stat().st_ino == int(inode):
                             part = min(length, end - address)
                             return os.open(file, os.O_RDWR), part, int(offset, 16) + address - start
         return None
 
-    def map(self, address, length):
+    def map(self, address, length, for_writing):
         """The program's memory from `address` on, as the returned mapping's `address`."""
         first = address & -mmap.PAGESIZE
         size = (address + length - first + mmap.PAGESIZE - 1) & -mmap.PAGESIZE
@@ -109,7 +110,9 @@ class Connection:
         base, done = mapping.start + (first - mapping.start) % huge, 0
         while done < size:
             piece = first + done, size - done
-            fd, part, offset = self._read_only_file(*piece) or self._shared_by_shim(*piece)
+            fd, part, offset = self._shared_file(*piece, for_writing) or self._shared_by_shim(
+                *piece
+            )
             mapped = libc.mmap(base + done, part, 3, mmap.MAP_SHARED | MAP_FIXED, fd, offset)
             os.close(fd)
             require(mapped != -1, errno.EFAULT)

@@ -3,7 +3,7 @@
 import shutil
 from struct import pack
 
-from tests.virtual_nic.layout import MAX_SESSION
+from tests.card.layout import MAX_SESSION
 
 DEVICE = "mlx5_0"
 PCI = "0000:3b:00.0"

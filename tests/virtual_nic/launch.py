@@ -10,7 +10,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.virtual_nic.profiles import PROFILES
+from tests.card.profiles import PROFILES
 from tiled.errors import ResourceError
 from tiled.jit.folder import cache_folder
 

@@ -19,10 +19,13 @@ import sys
 import time
 from pathlib import Path
 
-from tests.virtual_nic import describe, layout
+from tests.card import layout
+from tests.card.layout import Card, Counters, Watch
+from tests.card.profiles import PROFILES
+from tests.card.tables import FlowTable, addresses
+from tests.virtual_nic import describe
 from tests.virtual_nic.connection import Connection, Refused, libc, shared_pages
-from tests.virtual_nic.layout import Card, Counters, Rule, Watch
-from tests.virtual_nic.profiles import PROFILES
+from tests.virtual_nic.flows import merged
 from tests.virtual_nic.uverbs import Context
 from tiled import jit
 from tiled.jit.layout import address_of
@@ -63,7 +66,7 @@ class Model:
         self.engine = jit.load("tests.virtual_nic.engine")
         self.contexts = {}
         self.refusals = {}
-        self.files = {}
+        self.files, self.table, self.own_metadata = {}, FlowTable(), 0
         self.present, self.port_is_up, self.mac = True, False, b""
         self.link_socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         self.clock_fd, self.clock = shared_pages(1)
@@ -108,17 +111,12 @@ class Model:
     def tell_engine(self):
         card = self.card
         self.lists = [
-            (ctypes.c_int64 * (len(records) + 1))(*map(address_of, records))
-            for records in map(self.records, ("sends", "receives", "completions"))
+            addresses(self.records(name)) for name in ("sends", "receives", "completions")
         ]
         card.send_queues, card.receive_queues, card.completion_queues = map(address_of, self.lists)
-        flows = sorted((thing for _, thing in self.things("rule")), key=lambda flow: flow.rank)
-        self.rules = (Rule * len(flows))(*(flow.rule for flow in flows))
-        card.rules, card.rule_count = address_of(self.rules), len(flows)
-        card.turns_round, later = len(self.contexts) > 1 or not self.profile.spares_loopback, {}
-        for flow, rule in reversed([*zip(flows, self.rules, strict=True)]):
-            key = flow.rank, bytes(rule.value), bytes(rule.mask)
-            rule.twin, later[key] = later.get(key, 0), address_of(rule)
+        self.table.fill(merged(thing for _, thing in self.things("rule")))
+        card.root = address_of(self.table.record) if self.table.record.count else 0
+        card.turns_round = len(self.contexts) > 1 or not self.profile.spares_loopback
 
     def maybe_refuse(self, command):
         if command in self.refusals:
@@ -188,7 +186,7 @@ class Model:
                     else:
                         return
                 # Commands come in runs. With many rules, telling the engine after each is slow.
-                many = self.card.rule_count > 64 and time.monotonic() < deadline
+                many = self.table.record.count > 64 and time.monotonic() < deadline
                 ready = self.poller.poll(0.001) if many else []
             if changed:
                 self.tell_engine()
@@ -219,6 +217,13 @@ class Orders:
 
     def take_short_index(self):
         self.card.takes_short_index = True
+
+    def scramble_fillers(self):
+        self.card.scrambles_fillers = True
+
+    def enter_switchdev(self, own, source):
+        """The e-switch names this port by `own`, and says that frames come from `source`."""
+        self.model.own_metadata, self.card.source_metadata = own << 16, source << 16
 
     def break_promises(self):
         """Stop hashing and handling checksums, and go on claiming to."""

@@ -1,7 +1,7 @@
 /* Stands in for /dev/infiniband/uverbs*, and knows nothing of the commands that it carries.
  *
- * The program gets a descriptor of /dev/null. Its ioctl has one method, the one that carries a write
- * command, so libibverbs uses that as it does on a real kernel. With VIRTUAL_NIC_NO_IOCTL it has
+ * The program gets a descriptor of /dev/null. Its ioctl has the driver's own methods, and the one that
+ * carries a write command, which libibverbs uses for the rest. With VIRTUAL_NIC_NO_IOCTL it has
  * none, and libibverbs falls back to write(). Each command becomes a message to the model. One that
  * shares no memory and returns no descriptor costs one write and one read, which any sandbox allows.
  *
@@ -39,6 +39,7 @@
 enum { MAX_CONTEXTS = 32, MAX_MESSAGE = 40000 };
 enum { MMAP_DOORBELLS = 0, MMAP_CORE_CLOCK = 5 }; /* enum mlx5_ib_mmap_cmd */
 enum { DONE, DONE_WITH_DESCRIPTOR, SHARE, LEND }; /* as in connection.py */
+enum { NATIVE = 0x7FFF }; /* as in uverbs.py */
 
 struct reply { uint32_t kind, error; uint64_t address, length; char data[1024]; };
 struct piece { uint64_t address, length, offset; };
@@ -245,6 +246,22 @@ static int invoke_write(int model, const struct ib_uverbs_ioctl_hdr *call)
     return run_command(model, command, end - command, 1);
 }
 
+/* Each attribute goes as its number, its length, its word's address, that word, and its bytes. */
+static int invoke_method(int model, struct ib_uverbs_ioctl_hdr *call)
+{
+    static char command[MAX_MESSAGE];
+    struct ib_uverbs_cmd_hdr head = {NATIVE, call->object_id, call->method_id};
+    char *end = mempcpy(command, &head, sizeof head);
+    for (struct ib_uverbs_attr *each = call->attrs; each < call->attrs + call->num_attrs; each++) {
+        struct { uint32_t number, length; uint64_t place, word; } about = {
+            each->attr_id, each->len, (uint64_t)&each->data, each->data};
+        if (end + sizeof about + each->len > command + sizeof command)
+            return EINVAL;
+        end = append(mempcpy(end, &about, sizeof about), *each);
+    }
+    return run_command(model, command, end - command, 1);
+}
+
 int ioctl(int fd, unsigned long request, ...)
 {
     va_list rest;
@@ -255,10 +272,11 @@ int ioctl(int fd, unsigned long request, ...)
     int result = syscall(SYS_ioctl, fd, request, call); /* so that a sandbox has its say */
     if (!context || request != RDMA_VERBS_IOCTL || errno != ENOTTY || getenv("VIRTUAL_NIC_NO_IOCTL"))
         return result;
-    if (call->object_id != UVERBS_OBJECT_DEVICE || call->method_id != UVERBS_METHOD_INVOKE_WRITE)
+    int is_write = call->object_id == UVERBS_OBJECT_DEVICE && call->method_id == UVERBS_METHOD_INVOKE_WRITE;
+    if (!is_write && !(call->method_id & UVERBS_ID_NS_MASK))
         return errno = EPROTONOSUPPORT, -1;
     pthread_mutex_lock(&lock);
-    int error = invoke_write(context->model, call);
+    int error = is_write ? invoke_write(context->model, call) : invoke_method(context->model, call);
     pthread_mutex_unlock(&lock);
     return error ? (errno = error, -1) : 0;
 }

@@ -7,11 +7,14 @@ import os
 import struct
 from dataclasses import dataclass, field
 from struct import pack, unpack_from
+from typing import NamedTuple
 
-from tests.virtual_nic import describe, layout
+from tests.card import layout
+from tests.card.layout import CompletionQueue, Match, Region, Target, WorkQueue
+from tests.card.tables import Entry, enabled_part, is_within
+from tests.virtual_nic import describe
 from tests.virtual_nic.connection import CAP_NET_RAW, Events, Refused, require, shared_pages
-from tests.virtual_nic.flows import parse_flow
-from tests.virtual_nic.layout import CompletionQueue, Region, Target, WorkQueue
+from tests.virtual_nic.flows import parse_flow, rank_of
 from tiled.jit.layout import address_of
 
 EXTENDED = 0x80000000
@@ -38,6 +41,16 @@ COMMANDS = {
     55: "create_table",
     56: "destroy_extended",
 }
+# The driver's own ioctl methods, by object and number. The shim sends them as command NATIVE.
+NATIVE, OWN = 0x7FFF, 0x1000
+METHODS = {
+    (0, OWN): "query_eswitch_port",
+    (9, OWN): "create_matched_flow",
+    (OWN + 3, OWN): "create_matcher",
+    (OWN + 3, OWN + 1): "destroy_matcher",
+}
+DROPS = 2  # the other flag passes a frame on to the kernel
+HAS_VPORT, HAS_METADATA = 1, 1 << 4
 # Where the driver's part starts, if the command is not extended.
 CORE_SIZES = {"get_context": 0, "create_cq": 24, "create_qp": 48}
 RAW_PACKET = 8
@@ -63,7 +76,8 @@ class Thing:
     sends: WorkQueue | None = None
     receives: WorkQueue | None = None
     target: Target | None = None
-    rule: layout.Rule | None = None
+    rule: Entry | None = None
+    mask: bytes = b""
     rank: int = 0
     pinned: int = 0
 
@@ -73,6 +87,25 @@ class Answer:
     core: bytes = b""
     driver: bytes = b""
     fd: int | None = None  # goes to the program, whose number for it starts the answer
+
+
+class Attribute(NamedTuple):
+    """Of an ioctl."""
+
+    place: int  # the address of its word
+    word: int  # a handle, a small value, or the address of `data`
+    data: bytes
+
+
+def _attributes(listed):
+    found = {}
+    while listed:
+        number, length, place, word = unpack_from("=IIQQ", listed)
+        found[number - OWN], listed = (
+            Attribute(place, word, listed[24:][:length]),
+            listed[24 + length :],
+        )
+    return found
 
 
 class Context:
@@ -91,7 +124,7 @@ class Context:
     def close(self):
         for thing in self.things.values():
             if thing.region:
-                thing.region.local = 0
+                thing.region.key = 0
         self.things.clear()
         if not self.disowned:
             for events in (self.events, *self.comp_channels):
@@ -106,6 +139,8 @@ class Context:
     def serve(self):
         request = self.connection.next_command()
         number, in_words, out_words = unpack_from("=IHH", request)
+        if number == NATIVE:
+            return self.serve_method(METHODS.get((in_words, out_words)), request[8:])
         name = COMMANDS.get(number & ~EXTENDED)
         if number & EXTENDED:
             address, _, driver_words = unpack_from("=QHH", request, 8)
@@ -127,6 +162,16 @@ class Context:
         data = (answer.core + answer.driver).ljust(room, b"\0")[:room]
         self.connection.answer(0, address, data, answer.fd)
 
+    def serve_method(self, name, listed):
+        """A method returns an address in the program, and what to write there."""
+        try:
+            require(name, errno.EPROTONOSUPPORT)
+            require(not self.disowned, errno.EIO)
+            self.model.maybe_refuse(name)
+            self.connection.answer(0, *getattr(self, name)(_attributes(listed)))
+        except Refused as refusal:
+            self.connection.answer(error=refusal.args[0])
+
     def add(self, thing):
         handle = self.model.new_number()
         self.things[handle] = thing
@@ -145,7 +190,9 @@ class Context:
         pinned = sum(each.pinned for each in self.things.values()) + thing.pinned
         require(self.connection.may_lock(pinned + size), errno.ENOMEM)
         thing.pinned += size
-        thing.keeps.append(self.connection.map(address, length))
+        thing.keeps.append(
+            self.connection.map(address, length, self.model.profile.pins_for_writing)
+        )
         return thing.keeps[-1].address
 
     def get_context(self, _, driver):
@@ -164,16 +211,22 @@ class Context:
         return Answer(pack("=I", handle), pack("=I", handle))
 
     def reg_mr(self, core, _):
-        start, length, _, domain, access = unpack_from("=QQQII", core)
+        start, length, named_as, domain, access = unpack_from("=QQQII", core)
         require(length)
         thing = Thing("mr", [self.find(domain, "pd")])
         local = self.map_for(thing, start, length)
         regions = self.model.card.regions
-        free = next((at for at in range(2, layout.MAX_REGIONS) if not regions[at].local), 0)
+        free = next((at for at in range(2, layout.MAX_REGIONS) if not regions[at].key), 0)
         require(free, errno.ENOMEM)
         key = 0x1800000 | free << 8 | self.model.new_number() & 0xFF
         regions[free] = Region(
-            key=key, domain=domain, start=start, length=length, local=local, writable=access & 1
+            key=key,
+            domain=domain,
+            start=named_as,
+            length=length,
+            local=local,
+            writable=access & 1,
+            mode=layout.CONTIGUOUS,
         )
         thing.region = regions[free]
         return Answer(pack("=III", self.add(thing), key, key))
@@ -279,7 +332,7 @@ class Context:
         require(flags & TUNNEL_OFFLOADS or not fields & layout.HASH_INNER, errno.EOPNOTSUPP)
         require(key_length == 40 and (fields or len(table.uses) == 1))
         require(not (fields & 3 and fields & 12))
-        require(not (fields & layout.HASH_TCP and fields & 0xC0))
+        require(not (fields & 0x30 and fields & 0xC0))
         thing.uses.append(table)
         self.aim(thing, [member.receives for member in table.uses], flags)
         thing.target.fields, thing.target.key[:] = fields, key[:40]
@@ -343,6 +396,36 @@ class Context:
             raise Refused(errno.EINVAL) from None
         return Answer(pack("=II", 0, self.add(Thing("flow", [qp], rule=rule, rank=rank))))
 
+    def create_matcher(self, attributes):
+        handle, mask, priority, enable = (attributes[number] for number in range(4))
+        require(len(mask.data) <= Match.SIZE)
+        matcher = Thing("matcher", mask=enabled_part(mask.data, enable.word), rank=priority.word)
+        return handle.place, pack("=Q", self.add(matcher))
+
+    def destroy_matcher(self, attributes):
+        self.destroy(attributes[0].word)
+        return ()
+
+    def create_matched_flow(self, attributes):
+        require(self.connection.is_capable(CAP_NET_RAW), errno.EPERM)
+        value, uses = (
+            attributes[1].data.ljust(Match.SIZE, b"\0"),
+            [self.find(attributes[4].word, "matcher")],
+        )
+        flags = attributes[9].word if 9 in attributes else 0
+        require(is_within(value, uses[0].mask) and (2 in attributes) != bool(flags))
+        uses += [] if flags else [self.find(attributes[2].word, "qp")]
+        targets = tuple(address_of(qp.target) for qp in uses[1:])
+        rule = Entry(value, uses[0].mask, targets, drops=flags == DROPS)
+        flow = Thing("flow", uses, rule=rule, rank=rank_of(rule, uses[0].rank))
+        return attributes[0].place, pack("=Q", self.add(flow))
+
+    def query_eswitch_port(self, attributes):
+        """struct mlx5_ib_uapi_query_port. In legacy mode the kernel says nothing."""
+        metadata = self.model.own_metadata
+        flags = HAS_VPORT | HAS_METADATA if metadata else 0
+        return attributes[1].word, pack("=QH22xII", flags, 0xFFFF, metadata, 0xFFFF0000)
+
     def destroy(self, handle):
         """Return how many completion and asynchronous events the program has read of it."""
         require(handle in self.things)
@@ -351,7 +434,7 @@ class Context:
             require(not any(thing in other.uses for other in self.things.values()), errno.EBUSY)
         del self.things[handle]
         if thing.region:
-            thing.region.local = 0
+            thing.region.key = 0
         wake_ups = 0
         if thing.channel:
             wake_ups = thing.completions.events - thing.channel.withdraw(thing.user_handle)

@@ -2,15 +2,18 @@
 
 from typing import NamedTuple
 
+from tests.card.profiles import LAB_PROFILES
+
 VIRTIO = "virtio-net-pci,disable-legacy=on,iommu_platform=on"  # zero copy needs the DMA API
-PEER_DEVICE, PEER_DRIVER = "e1000", "e1000"
+PEER_DEVICE = "e1000"
 LARGEST_MTU = 9216
 
 
 class Card(NamedTuple):
     driver: str
-    device: str  # as QEMU's -device takes it
+    device: str  # as QEMU's -device takes it; empty for a model of ours
     tap_queues: int = 0  # a hub has only one queue, so a card with more is plugged into a TAP
+    peer_driver: str = "e1000"
 
 
 CARDS = {
@@ -19,12 +22,18 @@ CARDS = {
     "virtio_net_mq": Card("virtio_net", f"{VIRTIO},mq=on,vectors=10", tap_queues=4),
     "vmxnet3": Card("vmxnet3", "vmxnet3"),
     "e1000e": Card("e1000e", "e1000e"),
+    **dict.fromkeys(LAB_PROFILES, Card("mlx5_core", "", peer_driver="virtio_net")),
 }
 
 
 def macs_of(name):
     """Of the card and of its peer. The guest finds them by these."""
     return [f"52:54:00:00:{list(CARDS).index(name):02x}:{end:02x}" for end in (1, 2)]
+
+
+def plug_in_peer(name):
+    """QEMU's arguments for the far end of a model's cable."""
+    return ["-device", f"virtio-net-pci,netdev={name}_peer_cable,mac={macs_of(name)[1]},romfile="]
 
 
 def plug_in(name, room):

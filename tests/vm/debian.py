@@ -13,6 +13,9 @@ KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 KERNELS = {"5.10": "bullseye", "6.1": "bookworm", "6.12": "trixie", "6.18": "trixie-backports"}
 QEMU_SUITE = "bookworm-backports"  # Debian 12's own QEMU has no igb
 QEMU_PACKAGES = ("qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios")
+VFIO_QEMU_SUITES = "trixie-backports", "trixie"  # a model outside QEMU needs 10.1 or later
+MLX5_HEADERS = HOME / "mlx5-headers"
+HEADERS_KERNEL = "6.12"  # the commands' layouts are the card's, and so the same in every kernel
 
 
 class MachineError(Exception):
@@ -33,10 +36,11 @@ def mirror():
     return targets[0].decode()
 
 
-def _apt_options(scratch, suite):
-    """For an apt that knows only this suite."""
+def _apt_options(scratch, *suites):
+    """For an apt that knows only these suites, and has nothing installed."""
     (scratch / "lists" / "partial").mkdir(parents=True)
-    (scratch / "sources.list").write_text(f"deb [signed-by={KEYRING}] {mirror()} {suite} main\n")
+    sources = (f"deb [signed-by={KEYRING}] {mirror()} {suite} main\n" for suite in suites)
+    (scratch / "sources.list").write_text("".join(sources))
     settings = {
         "Dir::Etc::SourceList": scratch / "sources.list",
         "Dir::Etc::SourceParts": "-",
@@ -52,7 +56,7 @@ def _apt_options(scratch, suite):
 
 
 def _unpack(scratch, options, packages):
-    print(f"test-vm: fetching {', '.join(packages)}", flush=True)
+    print(f"test-vm: fetching {', '.join(packages[:4])}", flush=True)
     call("apt-get", *options, "download", *packages, cwd=scratch)
     for package in scratch.glob("*.deb"):
         call("dpkg-deb", "--extract", package, scratch / "unpacked")
@@ -67,9 +71,9 @@ def _scratch():
         yield Path(scratch)
 
 
-def _newest_image(options, version):
-    names = call("apt-cache", *options, "pkgnames", f"linux-image-{version}.").decode().split()
-    plain = [name for name in names if re.fullmatch(r"linux-image-[\d.+deb-]+-amd64", name)]
+def _newest(options, version, kind="image", flavour="amd64"):
+    names = call("apt-cache", *options, "pkgnames", f"linux-{kind}-{version}.").decode().split()
+    plain = [name for name in names if re.fullmatch(rf"linux-{kind}-[\d.+deb-]+-{flavour}", name)]
     if not plain:
         raise MachineError(f"Debian's {KERNELS[version]} no longer has Linux {version}.")
     return max(plain, key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
@@ -96,7 +100,7 @@ def fetch_kernel(name):
             return folder
         if name in KERNELS:
             options = _apt_options(scratch, KERNELS[name])
-            image = _newest_image(options, name)
+            image = _newest(options, name)
         else:
             depends = call("apt-cache", "depends", name).decode()
             options, image = (
@@ -124,3 +128,34 @@ def fetch_qemu():
         folder / "usr/bin/qemu-system-x86_64",
         *("-L", folder / "usr/share/qemu", "-L", folder / "usr/share/seabios"),
     ]
+
+
+def fetch_vfio_qemu():
+    """The same for a QEMU that has vfio-user. It runs on its own suite's C library."""
+    folder = HOME / "qemu-vfio"
+    with _scratch() as scratch:
+        if not folder.exists():
+            options = [*_apt_options(scratch, *VFIO_QEMU_SUITES), "-t", VFIO_QEMU_SUITES[0]]
+            wanted = "--simulate", "--no-install-recommends", "install", "qemu-system-x86"
+            needed = re.findall(r"^Inst (\S+)", call("apt-get", *options, *wanted).decode(), re.M)
+            libraries = [name for name in needed if name.startswith(("lib", "zlib"))]
+            _unpack(scratch, options, [*QEMU_PACKAGES, *libraries]).rename(folder)
+    libraries = folder / "usr/lib/x86_64-linux-gnu"
+    return [
+        *("env", f"QEMU_MODULE_DIR={libraries}/qemu", libraries / "ld-linux-x86-64.so.2"),
+        *("--library-path", libraries, folder / "usr/bin/qemu-system-x86_64"),
+        *("-L", folder / "usr/share/qemu", "-L", folder / "usr/share/seabios"),
+    ]
+
+
+def fetch_mlx5_headers():
+    """The folder that has the layouts of a ConnectX's commands."""
+    folder = MLX5_HEADERS
+    with _scratch() as scratch:
+        if not folder.exists():
+            options = _apt_options(scratch, KERNELS[HEADERS_KERNEL])
+            package = _newest(options, HEADERS_KERNEL, "headers", "common")
+            next(_unpack(scratch, options, [package]).glob("usr/src/*/include/linux/mlx5")).rename(
+                folder
+            )
+    return folder

@@ -14,15 +14,18 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from tests.card.profiles import LAB_PROFILES
+from tests.connectx.launch import Model
 from tests.support.netns import Namespace
-from tests.vm.cards import plug_in
-from tests.vm.debian import HOME, MachineError, call, fetch_kernel, fetch_qemu, release_of
+from tests.vm import debian
+from tests.vm.cards import CARDS, macs_of, plug_in, plug_in_peer
+from tests.vm.debian import HOME, MachineError, call, fetch_kernel, release_of
 
 ROOT = Path(__file__).parents[2]
 # One CPU, as QEMU and as LLVM name it: what is compiled outside for it is used inside.
 QEMU_CPU, LLVM_CPU = "Nehalem", "nehalem"
 COMPILER_ENVIRONMENT = {"TILED_CPU": LLVM_CPU, "TILED_CACHE_DIR": str(HOME / "cache")}
-PASSED_ON = ("TILED_TEST_FULL", "PATH")
+PASSED_ON = ("TILED_TEST_FULL", "TILED_TEST_TUNE", "TILED_TEST_CAPTURE", "PATH")
 BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
 TOOLS = ("qemu-system-x86_64", "busybox", "cpio", "depmod", "modprobe", "apt-get", "dpkg-deb")
 SYSTEMD = "/lib/systemd/systemd"
@@ -104,9 +107,30 @@ def _cards(stack, job, names):
     stack.enter_context(room.entered())
     monitor = f"socket,path={str(job / 'monitor').replace(',', ',,')}"
     return [
-        *("-M", "q35", "-chardev", f"{monitor},id=monitor,server=on,wait=off", "-mon", "monitor"),
+        *("-M", "q35", "-chardev", f"{monitor},id=monitor,server=on,wait=off"),
+        *("-monitor", "chardev:monitor"),
         *("-chardev", f"{monitor},id=lead", "-serial", "chardev:lead"),
-        *(argument for name in names for argument in plug_in(name, room)),
+        *(argument for name in names if CARDS[name].device for argument in plug_in(name, room)),
+    ]
+
+
+def _models(stack, job, names):
+    """The models among these cards, and QEMU's arguments for them."""
+    models, arguments = [], []
+    for number, name in enumerate((name for name in names if name in LAB_PROFILES), 1):
+        headers = debian.fetch_mlx5_headers()
+        models.append(Model(stack, job, name, macs_of(name)[0], headers, number))
+        arguments += *models[-1].arguments, *plug_in_peer(name)
+    return models, arguments
+
+
+def _emulator(cards, memory):
+    if not LAB_PROFILES.keys() & cards:
+        return debian.fetch_qemu() if cards else ["qemu-system-x86_64"]
+    return [
+        *debian.fetch_vfio_qemu(),
+        *("-object", f"memory-backend-memfd,id=ram,size={memory}M,share=on"),
+        *("-M", "memory-backend=ram", "-device", "virtio-serial-pci"),
     ]
 
 
@@ -117,7 +141,7 @@ def run(command, *, kernel, cards=(), systemd=False, timeout=1100, memory=3072):
         raise MachineError(f"missing {', '.join(missing)}. scripts/test installs the packages.")
     if os.uname().machine != "x86_64":
         raise MachineError("the guest runs this host's programs, and only x86-64 is set up.")
-    unpacked, emulator = fetch_kernel(kernel), fetch_qemu() if cards else ["qemu-system-x86_64"]
+    unpacked, emulator = fetch_kernel(kernel), _emulator(cards, memory)
     environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     environment |= COMPILER_ENVIRONMENT | {"HOME": "/root", "LANG": "C.UTF-8"}
     environment |= {"TILED_VM": "1", "CI": "true"}  # so that what is missing fails, and is seen
@@ -140,6 +164,8 @@ def run(command, *, kernel, cards=(), systemd=False, timeout=1100, memory=3072):
         write_initramfs(unpacked, job, init, shutil.which("busybox"))
         options = "console=ttyS0 quiet loglevel=2 panic=-1 mitigations=off systemd.show_status=no"
         options += "".join(f" systemd.mask={unit}" for unit in SLOW_UNITS)
+        options += " mlx5_core.prof_sel=1"  # or mlx5_ib makes thousands of keys in advance
+        models, plugs = _models(stack, job, cards)  # first, since this may fetch packages
         share = "local,security_model=none,multidevs=remap,mount_tag="
         qemu = [
             *(*emulator, "-accel", "tcg,thread=multi", "-cpu", QEMU_CPU),
@@ -149,14 +175,16 @@ def run(command, *, kernel, cards=(), systemd=False, timeout=1100, memory=3072):
             *("-virtfs", f"{share}host,path=/,readonly=on"),
             *("-virtfs", f"{share}job,path={scratch.replace(',', ',,')}"),
             *(_cards(stack, job, cards) if cards else ()),
+            *plugs,
         ]
-        return boot(qemu, job, timeout)
+        status = boot(qemu, job, timeout, [fd for model in models for fd in model.fds])
+        return max([status, *(model.finish() for model in models)])
 
 
-def boot(qemu, job, timeout):
+def boot(qemu, job, timeout, fds=()):
     """Run the guest, and return the exit status that its job left."""
     try:
-        subprocess.run(qemu, stdin=subprocess.DEVNULL, timeout=timeout)
+        subprocess.run(qemu, stdin=subprocess.DEVNULL, timeout=timeout, pass_fds=fds)
     except subprocess.TimeoutExpired:
         raise MachineError(f"the guest still ran after {timeout} s. See --timeout.") from None
     if not (job / "status").exists():

@@ -5,13 +5,19 @@ from pathlib import Path
 
 import pytest
 
-from tiled.config.schema import InterfaceConfig
+from tests.support.rig import veth_rig
+from tiled.config.schema import ChannelConfig, Config, InterfaceConfig
 from tiled.errors import ResourceError
+from tiled.providers.base import Link
+from tiled.providers.xdp import device as devices
+from tiled.providers.xdp import probe
 from tiled.providers.xdp.device import Device, Queues
 from tiled.providers.xdp.drivers import DRIVERS
 from tiled.providers.xdp.features import Features
 from tiled.providers.xdp.modes import modes_to_try
 from tiled.providers.xdp.probe import needs_of
+from tiled.shm import segment
+from tiled.supervisor import plan
 
 NATIVE = Features(redirects=True, multi_buffer=False, zero_copy=False)
 ZERO_COPY = NATIVE._replace(zero_copy=True)
@@ -79,6 +85,11 @@ def test_a_driver_that_would_take_the_program_and_lose_frames_is_never_asked(dev
             "half of its 4 queues",
             "ethtool -L eth0 rx 2 tx 2 && ethtool -K eth0 lro off",
         ),
+        (
+            card("gve", (7, 2), 1460, NATIVE, queues=Queues(2, 2, 4), has_hardware_gro=True),
+            "while hardware GRO is on",
+            "ethtool -K eth0 rx-gro-hw off",
+        ),
         (card("gve", (6, 12), 1460, Features(False, False, False)), "GQI-QPL", None),
         (card("ena", (5, 10)), "drops what XDP redirects in this kernel (Linux 5.11", None),
         (card("igb", (6, 18), 3040, ZERO_COPY), "copy mode", "ip link set eth0 mtu 3030"),
@@ -120,6 +131,38 @@ def test_the_queues_that_virtio_adds_get_chunks_of_their_own_in_place_of_zero_co
     assert full.mode == "zero-copy"
     assert spare.queue_chunks and not full.queue_chunks and not full.advice
     assert spare.advice[0].cure == "ethtool -L eth0 combined 4096"
+
+
+@pytest.mark.parametrize(
+    ("device", "provider", "mode"),
+    [
+        (card("i40e", (6, 12), queues=Queues(64, 64, 64, True), ring=512), "xdp", "zero-copy"),
+        (card("ice", (6, 12), queues=Queues(64, 64, 64, True), ring=2048), "xdp", "copy"),
+        (card("mlx5_core", (6, 12), queues=Queues(128, 128, 128, True), ring=1024), "socket", None),
+    ],
+)
+def test_auto_steps_down_until_the_pools_fit_the_pods_shared_memory(
+    monkeypatch, device, provider, mode
+):
+    monkeypatch.setattr(probe, "devices_of", lambda link: [device])
+    monkeypatch.setattr(plan, "_find_link", lambda mirror, name: Link(name, 2, 1500, bytes(6)))
+    monkeypatch.setattr(segment, "space", lambda: (512 << 20, 512 << 20))
+    monkeypatch.setattr(segment, "huge_page_folders", list)
+    monkeypatch.setattr(plan.capabilities, "missing", lambda names: [])
+    channels = (ChannelConfig("quotes", ports=(9000,), depth=4096),)
+    config = Config(interface=(InterfaceConfig("eth0"),), channel=channels)
+    (chosen,) = plan.make_plan(config, None, failed={"eth0": {"mlx5": "no."}}).interfaces
+    assert (chosen.provider, chosen.needs.mode) == (provider, mode)
+    told = " ".join(map(str, (*chosen.needs.advice, *chosen.advice(config.daemon))))
+    assert ("/dev/shm" in told) == (mode != "zero-copy")
+
+
+def test_features_are_read_as_ethtool_reads_them():
+    with veth_rig("xdp") as rig, rig.host.socket() as control:
+        for state in "on", "off":
+            rig.host.run("ethtool", "-K", "eth0", "gro", state)
+            assert devices._is_on(control, "eth0", b"rx-gro") == (state == "on")
+        assert not devices._is_on(control, "eth0", b"rx-gro-hw")
 
 
 def test_the_manual_has_a_row_for_each_driver():

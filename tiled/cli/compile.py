@@ -15,6 +15,7 @@ from tiled.routing import tables
 from tiled.worker.runner import warm_loop
 
 PROVIDERS: Final = ("mlx5", "xdp", "socket")
+FOR_DAEMON: Final = (tables.MODULE, "tiled.providers.mlx5.native.selftest")
 FOR_COMMANDS: Final = ("tiled.client.native.builtins", "tiled.captures.native.exports")
 
 
@@ -35,7 +36,7 @@ def main(*, service: Flag = False) -> None:
         raise ResourceError(
             f"cannot make {INSTALLED}: {error.strerror}. Run this as the user who installed tiled."
         ) from error
-    modules = (tables.MODULE,) if service else (tables.MODULE, *FOR_COMMANDS)
+    modules = FOR_DAEMON if service else (*FOR_DAEMON, *FOR_COMMANDS)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         jobs = [pool.submit(warm_loop, provider) for provider in PROVIDERS]
         jobs += [pool.submit(jit.warm, module) for module in modules]

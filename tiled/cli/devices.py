@@ -108,4 +108,5 @@ def main(*, json: Json = False) -> None:
     for each in interfaces:
         why = each["passed_over"].get("mlx5") if each["name"] in with_rdma else None
         note = f" (not mlx5: {why})" if why else ""
+        note += ", if its queues pass a check at start" * (each["provider"] == "mlx5")
         print(f"{each['name']:<16} {each['mtu']:>5}  {each['provider']}{note}")

@@ -14,7 +14,7 @@ from tiled.cli.selftest_sandbox import check_in_sandbox
 from tiled.cli.selftest_xdp import XdpSelfTest
 from tiled.config.schema import XdpMode
 from tiled.errors import ResourceError
-from tiled.host import rdma_devices, resolve_interface, sysfs
+from tiled.host import rdma_devices, resolve_interface
 from tiled.host.links import describe_interface
 from tiled.providers.base import Link, Outcome
 from tiled.providers.mlx5.probe import find_port, is_mlx5, link_named
@@ -47,7 +47,7 @@ def _facts(link: Link, test: SelfTest) -> dict[str, str]:
     port, card, queues = find_port(link), test.ours.card, test.ours.queues[0]
     device = next(each for each in rdma_devices() if each.name == port.device)
     return {
-        "libraries": f"{_libraries()}, through {card.through}",
+        "libraries": _libraries(),
         "card": f"{device.name}, {device.model}, board {device.board}, firmware {device.firmware}",
         "port": f"{port.number}, {link.name}, {port.rate}, MTU {link.mtu}",
         "queues": f"{card.mode}, completions of {queues.received.entry_size} bytes",
@@ -61,16 +61,6 @@ def _then_in_sandbox(test: SelfTest, stack: ExitStack, link: Link) -> Iterator[O
     stack.close()
     if first.result == "ok":
         yield check_in_sandbox(link)
-
-
-def _refuse_switchdev(link: Link) -> None:
-    port = find_port(link)
-    folder = sysfs.port_folder(port).parent.parent / f"device/net/{port.interface}"
-    if port.represents or sysfs.read(folder / "phys_switch_id"):
-        raise ResourceError(
-            f"{link.name} is in switchdev mode, where the test's frames would leave the host. "
-            "Test a virtual function of the card instead."
-        )
 
 
 def main(
@@ -103,7 +93,6 @@ def main(
             find_port(link)
         except ResourceError as error:
             raise ResourceError(f"{error} {TRY_XDP}") from None
-        _refuse_switchdev(link)
     if not describe_interface(link.name).running:
         raise ResourceError(f"{link.name} has no link. Set it up, and plug in its cable.")
     outcomes = []

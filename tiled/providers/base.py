@@ -5,13 +5,19 @@ A provider `NAME` has three modules. (`socket` has no card, and so only the last
 `tiled.providers.NAME.probe`, run by the supervisor, must be quick to import and change nothing:
 
     probe(link: Link, settings: InterfaceConfig) -> Needs    or ResourceError, saying why not
+    leaner(link, settings, needs) -> Needs | None    a slower way with smaller pools, if it has one
     upstream(link: Link) -> dict[str, int]    losses that anyone may read, since the card came up
 
 `tiled.providers.NAME.card`, run by the worker before its sandbox closes:
 
     open_card(link, settings, needs, tiles: list[TileMemory]) -> ContextManager[Card]
 
-Leaving that context stops the card's use of the memory. A failure raises ResourceError.
+Leaving that context stops the card's use of the memory. A failure raises ResourceError. A provider
+whose cards have no `tally` also has, for a worker to call before it opens anything:
+
+    abandoned_frames(tx_area, received) -> int    what the queues held when the last worker ended
+
+With `Needs.needs_trial`, `tiled.providers.NAME.trial` has `try_card(link, settings)`.
 
 `tiled.providers.NAME.native.queues` is compiled, and the loop calls its functions. `queues` is
 `TileQueues.address`: the provider's own record, whose first field is a `QueueState`.
@@ -84,13 +90,15 @@ class Needs(Struct, frozen=True):
     max_frame: int  # the longest frame on the fast path, in either direction
     rx_chunks: int
     tx_chunks: int  # for the provider alone
-    queue_chunks: int = 0  # the first of those, for receive queues whose frames are BORROWED
+    queue_chunks: int = 0  # the first of those, which its receive queues use
     keeps_pool_private: bool = False  # the card writes the host's other traffic there too
     kernel_memory: tuple[int, int] = (0, 0)  # bytes in all, and for each chunk beyond those
     private_memory: int = 0  # that each tile's queues pin, beyond its pool
     mode: str | None = None  # the one that the card is likely to have
     advice: tuple[Advice, ...] = ()  # as far as it can be known without opening the card
     pins_memory: bool = True  # the pool counts against the locked-memory limit
+    is_lean: bool = False  # these came from `leaner`
+    needs_trial: bool = False  # `auto` takes it only once the card has passed a check
     takes_any_pool: bool = False  # it can serve a changed link from the pools of an earlier probe
     setup_capabilities: tuple[str, ...] = ()  # "net_raw" and the like, for `open_card`
     steering_capabilities: tuple[str, ...] = ()  # what the methods of `Card` need afterwards
@@ -110,6 +118,7 @@ class TileMemory:
     rx_chunks: Sequence[int]  # the addresses of the chunks to give to the card at first
     tx_area: int  # `Needs.tx_chunks` chunks in a row, for the provider alone
     events: int  # the address of one int64 counter for each of `Needs.events`, in shared memory
+    received: int = 0  # frames that the tile has had from its earlier workers' queues
 
 
 @dataclass(frozen=True)
@@ -132,6 +141,7 @@ class Rule(Struct, frozen=True, order=True):
     tunnel_local: bytes = b""
     tunnel_remote: bytes = b""
     tunnel_key: int = -1  # -1 for a tunnel without a key
+    own_mac: bytes = b""  # for a group: what this host sends from there, unless that is the card's
 
 
 class Steering(Struct, frozen=True):

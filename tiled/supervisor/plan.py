@@ -185,6 +185,22 @@ def _fit(interfaces: list[InterfacePlan], channels: list[ChannelConfig], free: i
     return plan
 
 
+def _step_down(interface: InterfacePlan, channels: Sequence[ChannelConfig], free: int) -> bool:
+    """Where `auto` has the choice, take a slower way whose pools are smaller."""
+    provider, link, settings = interface.provider, interface.link, interface.settings
+    if provider == "socket" or link is None:
+        return False
+    if needs := probe_of(provider).leaner(link, settings, interface.needs):
+        interface.needs = needs
+    elif settings.provider == "auto":
+        interface.passed_over[provider] = (
+            f"its pools need {mib(settings.tiles * interface.pool.size)}, and {segment.SHM} has "
+            f"{mib(free)} free. Enlarge that, or lower rx_depth."
+        )
+        interface.provider, interface.needs = "socket", _socket_needs(channels)
+    return bool(needs) or interface.provider == "socket"
+
+
 def make_plan(
     config: Config,
     mirror: Links | None,
@@ -222,10 +238,15 @@ def make_plan(
     ]
 
     free = segment.space()[1] + reclaimable
-    plan = _fit(interfaces, [settle_ring_memory(each, interfaces) for each in channels], free)
-    if plan.memory_now > free and not segment.huge_page_folders():
-        raise segment.no_space("this config", plan.memory_now)
-    return plan
+    sizes = []
+    while True:
+        plan = _fit(interfaces, [settle_ring_memory(each, interfaces) for each in channels], free)
+        if plan.memory_now <= free or segment.huge_page_folders():
+            return plan
+        sizes.append(plan.memory_now)
+        largest_first = sorted(interfaces, key=lambda each: -each.settings.tiles * each.pool.size)
+        if not any(_step_down(each, channels, free) for each in largest_first):
+            raise segment.no_space("this config", sizes[0])
 
 
 def check_pinning(interface: InterfacePlan) -> None:

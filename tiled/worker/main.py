@@ -34,9 +34,11 @@ class Worker:
     def __init__(self, link: socket.socket, provider: str, stack: ExitStack) -> None:
         self._link, self._stack = link, stack
         self._loop = load_loop(provider)
-        self._open_card = None
+        self._package, self._open_card, self._abandoned = f"tiled.providers.{provider}", None, None
         if provider != "socket":
-            self._open_card = importlib.import_module(f"tiled.providers.{provider}.card").open_card
+            module = importlib.import_module(f"{self._package}.card")
+            self._open_card = module.open_card
+            self._abandoned = getattr(module, "abandoned_frames", None)
         self._runners: list[Runner] = []
         self._wirings: list[Wiring] = []
         self._last_senders = Mapping(8 * layout.LAST_SENDERS)
@@ -100,6 +102,8 @@ class Worker:
                         Runner(self._loop, command.settings, pool, fds[2 * tile :])
                     )
                     self._runners[-1].tile.last_senders = self._last_senders.address
+                    if self._abandoned:
+                        self._runners[-1].count_abandoned(self._abandoned)
                 self._wirings = [Wiring(runner) for runner in self._runners]
             case commands.SetTables():
                 tables = Mapping(os.fstat(fds[0]).st_size, fds[0])
@@ -198,6 +202,8 @@ class Worker:
         ]
         trouble = None
         if self._open_card and command.link:
+            if command.must_open and needs.needs_trial and settings.provider == "auto":
+                importlib.import_module(f"{self._package}.trial").try_card(command.link, settings)
             try:
                 with ExitStack() as attempt:
                     card = attempt.enter_context(

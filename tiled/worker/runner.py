@@ -12,7 +12,7 @@ from typing import Any, Final
 
 from tiled import jit
 from tiled.abi import tile as layout
-from tiled.abi.counters import Counters, settle
+from tiled.abi.counters import BY_FAST, Counters, settle
 from tiled.abi.layout import COUNTERS, POOL
 from tiled.abi.mmsg import HEADROOM
 from tiled.abi.tile import NEVER, Tile
@@ -69,6 +69,14 @@ class Runner:
         self.spare: list[int] = []  # chunks that neither the card, a slot nor a socket has
         self.outcome: int | None = None
 
+    def count_abandoned(self, abandoned_frames: Callable[[int, int], int]) -> None:
+        """What the last worker's queues still held is lost, like what was in its hands."""
+        counters = self.counters
+        counters.rx_packets[BY_FAST] += abandoned_frames(
+            self.chunk(0), counters.rx_packets[BY_FAST]
+        )
+        self.lost_some |= settle(counters, 0) > 0
+
     def post(self, action: int, target: int, value: int = 0) -> None:
         self._edits.extend((action, target, value))
 
@@ -116,7 +124,8 @@ class Runner:
         staged, self.spare = free[: pool.staged], free[pool.staged :]
         self._overflow = prepare_inbox(self.tile.inbox, staged, pool.stride, self._tiles)
         for_card, events = self.spare[: pool.receiving], address_of(self.counters.events)
-        return TileMemory(self.memory.address, self.memory.size, for_card, self.chunk(0), events)
+        whole, received = (self.memory.address, self.memory.size), self.counters.rx_packets[BY_FAST]
+        return TileMemory(*whole, for_card, self.chunk(0), events, received)
 
     def take_back(self, ring: int) -> None:
         """The chunks of a swapping ring that is gone."""

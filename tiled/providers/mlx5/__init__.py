@@ -1,1 +1,1 @@
-"""ConnectX cards: pyverbs makes the queues, and the compiled loop drives them itself."""
+"""ConnectX cards: libmlx5 makes the queues, and the compiled loop drives them itself."""

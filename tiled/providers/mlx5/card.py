@@ -15,12 +15,15 @@ from tiled.jit.layout import address_of
 from tiled.providers.base import Advice, CardFault, Link, Needs, Steering, TileMemory, TileQueues
 from tiled.providers.clock import CardClock, Clock
 from tiled.providers.mlx5 import layout as mlx5
+from tiled.providers.mlx5.backlog import abandoned_frames
 from tiled.providers.mlx5.device import OpenPort, open_port, read_clock
 from tiled.providers.mlx5.pinning import Pins
 from tiled.providers.mlx5.probe import find_port
 from tiled.providers.mlx5.steering import Steerer
 from tiled.providers.mlx5.tile import TileVerbs
 from tiled.providers.mlx5.tuning import Tuning, tuning_for
+
+__all__ = ["Mlx5Card", "abandoned_frames", "open_card"]
 
 log = logging.getLogger("tiled")
 
@@ -63,7 +66,8 @@ class Mlx5Card:
             self._clock = CardClock(lambda: read_clock(port.device.context) or 0, can.clock_khz)
         self._set_clock()
         # A card that checks no sum needs the tile to read each payload, which may as well copy it.
-        self.pins, self.through = pins if can.checksums else None, port.device.through
+        self.pins = pins if can.checksums else None
+        self.refusals: list[str] = []  # why the card refused each rule that it did, of the latest
         pins.states = [tile.queues.state for tile in tiles]
         pins.on_refusal = lambda: tiles[0].count("send_ring_not_pinned")
         for_rate = {
@@ -91,7 +95,8 @@ class Mlx5Card:
 
     def steer(self, steering: Steering) -> None:
         # A bond needs nothing more: the card itself sends through a member that is active.
-        for _ in range(self._steerer.apply(steering.rules)):
+        self.refusals = self._steerer.apply(steering.rules)
+        for _ in self.refusals:
             self._tiles[0].count("rule_refused")
 
     def _handle_events(self) -> None:
@@ -158,7 +163,7 @@ def open_card(
         port = stack.enter_context(open_port(find_port(link)))
         limits = port.capabilities
         deepest = limits.max_depth
-        if max(needs.rx_chunks, needs.tx_chunks) > deepest:
+        if max(settings.rx_depth, settings.tx_depth) > deepest:
             raise ResourceError(
                 f"a queue of {link.name} takes {deepest} requests. Lower rx_depth and tx_depth."
             )
@@ -172,5 +177,4 @@ def open_card(
         if not tuning.for_rate and os.environ.get("MLX5_SHUT_UP_BF", "0") == "0":
             _allow_blueflame(made)
         steerer = Steerer(stack, port, [tile.work_queue for tile in made], link.mac)
-        log.info("%s is opened through %s", link.name, port.device.through)
         yield Mlx5Card(link, port, tuning, made, steerer, pins)

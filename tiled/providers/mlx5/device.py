@@ -3,16 +3,18 @@
 import ctypes
 import errno
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Final
 
 from msgspec import Struct
 
+from tiled.errors import ResourceError
 from tiled.host import Port
 from tiled.providers.mlx5 import layout as mlx5
-from tiled.providers.mlx5.opening import Device, open_device
+from tiled.providers.mlx5.flows import Source
+from tiled.providers.mlx5.opening import Device
 from tiled.rdma import verbs
 from tiled.rdma.verbs import Cures, IbvContext, IbvQpInitAttrEx
 
@@ -24,6 +26,7 @@ TUNNELED_OFFLOAD_GRE: Final = 1 << 1
 VALUES_MASK_RAW_CLOCK: Final = 1
 QP_INIT_PD, QP_STATE, QP_PORT = 1, 1, 1 << 5
 QPS_INIT, QPS_RTR, QPS_RTS = 1, 2, 3
+PORT_HAS_VPORT, PORT_HAS_METADATA = 1, 1 << 4
 
 NEEDS_NET_RAW: Final = {
     errno.EPERM: "That takes CAP_NET_RAW in the host's own user namespace, which the root of a "
@@ -39,6 +42,7 @@ class Capabilities(Struct, frozen=True):
     max_depth: int
     compression: bool  # of completions of 64 bytes; and of 128
     wide_compression: bool
+    stride_indexes: bool  # a compressed completion can name its stride
     strides: bool
     multi_packet: bool
 
@@ -81,15 +85,22 @@ class OpenPort:
             mask = QP_STATE | QP_PORT * (state == QPS_INIT)
             verbs.do("start a queue pair", "ibv_modify_qp", qp, attributes, mask)
 
-    def add_flow(self, qp: int, specs: Sequence[bytes], priority: int = 0) -> int:
-        body = b"".join(specs)
-        head = verbs.IbvFlowAttr(size=verbs.IbvFlowAttr.SIZE + len(body), priority=priority)
-        head.num_of_specs, head.port = len(specs), self.port.number
-        what, whole = (
-            f"add a flow rule to {self.port.device}",
-            ctypes.create_string_buffer(bytes(head) + body),
-        )
-        return verbs.make(what, NEEDS_NET_RAW, "create_flow", qp, whole)
+    def eswitch_source(self) -> Source | None:
+        """How the e-switch marks this port's frames, in switchdev mode. No answer means legacy."""
+        found = verbs.Mlx5dvPort()
+        with suppress(AttributeError):  # rdma-core has the call from release 35
+            verbs.call(
+                "_mlx5dv_query_port", self.device.context, self.port.number, found, found.SIZE
+            )
+        if found.flags & PORT_HAS_VPORT:
+            mask = found.metadata_mask if found.flags & PORT_HAS_METADATA else 0
+            return Source(found.vport, found.metadata & mask, mask)
+        if self.port.represents:
+            raise ResourceError(
+                f"{self.port.interface} is a representor, and its frames cannot be told from other "
+                'ports\' here. That takes Linux 5.14 and rdma-core 35. Or set provider = "xdp".'
+            )
+        return None
 
     def is_removed(self) -> bool:
         attributes = ctypes.create_string_buffer(64)
@@ -112,6 +123,7 @@ def _capabilities(context: int) -> Capabilities:
         max_depth=mlx5.MAX_DEPTH,  # max_qp_wr counts requests of 256 bytes, and bounds neither
         compression=bool(own.cqe_comp_max_num and own.cqe_comp_supported_format & mlx5.MINI_HASH),
         wide_compression=bool(own.flags & FLAG_CQE_128B_COMP),
+        stride_indexes=bool(own.cqe_comp_supported_format & mlx5.MINI_STRIDE_INDEX),
         strides=bool(own.striding_supported_qpts >> verbs.QPT_RAW_PACKET & 1)
         and sizes[0] <= mlx5.STRIDE_SHIFT <= sizes[1]
         and counts[0] <= mlx5.STRIDES_SHIFT <= counts[1],
@@ -122,6 +134,6 @@ def _capabilities(context: int) -> Capabilities:
 @contextmanager
 def open_port(port: Port) -> Iterator[OpenPort]:
     with ExitStack() as stack:
-        device = open_device(stack, port.device)
+        device = Device(stack, port.device)
         os.set_blocking(IbvContext.at(device.context).async_fd, False)
         yield OpenPort(port, device, _capabilities(device.context))

@@ -13,7 +13,7 @@ CQE_RESP_ERR: Final = 14
 CQE_INVALID: Final = 15
 CQE_OWNER: Final = 1
 CQE_COMPRESSED: Final = 3 << 2  # the entry is the title of a session
-MINI_HASH: Final = 1  # MLX5DV_CQE_RES_FORMAT_HASH
+MINI_HASH, MINI_STRIDE_INDEX = 1, 4  # MLX5DV_CQE_RES_FORMAT_*
 MINI_SIZE, MINIS_IN_A_SLOT = 8, 8
 CQE_L3_OK: Final = 2
 CQE_L4_OK: Final = 4
@@ -137,6 +137,22 @@ class CompletionQueue(Layout):
     consumed: I64
 
 
+PROGRESS_SHIFT: Final = 24
+
+
+class Backlog(Layout):
+    """What the next worker needs to count the frames in a dead one's receive completion queue."""
+
+    magic: I64
+    received_before: I64  # by the tile's earlier workers
+    # One word, so that it is whole at any instant: the index of the first entry that is not
+    # finished with, and above PROGRESS_SHIFT the number of frames before that entry.
+    progress: I64
+    count: I64
+    entry_size: I64
+    has_strides: I64
+
+
 class Queues(Layout):
     """Every index counts up in 64 bits, and is cut to the card's width where the card reads it."""
 
@@ -152,11 +168,13 @@ class Queues(Layout):
     wake_ups: I64
     completion_number: I64
     arm_register: I64
+    progress: I64  # the address of `Backlog.progress`
     has_sessions: I64  # see `native.sessions`, to which the rest belong
     has_strides: I64
     strides: I64  # where the first request's are. Those of the others follow.
     position: I64  # chunks or strides that were taken
     settled: I64  # and of those, by entries that the card may have back
+    described: I64  # frames
     sessions: I64  # that were finished
     session_done: I64  # mini entries that were taken
 

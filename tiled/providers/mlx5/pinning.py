@@ -1,12 +1,15 @@
 """Lets the card read consumers' send rings, so that large payloads are sent from there."""
 
+import errno
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from tiled.abi.frames import HAS_KEY, QueueState
+from tiled.errors import ResourceError
 from tiled.providers.mlx5.opening import Device, Region
 from tiled.providers.mlx5.tile import memory_cures
+from tiled.rdma.read_only import briefly_writable
 from tiled.rdma.verbs import VerbsError
 from tiled.shm.mapping import Mapping
 
@@ -24,11 +27,21 @@ class Pins:
         self._draining: list[tuple[list[int], Region, Mapping]] = []
         stack.callback(self._close)
 
-    def pin(self, consumer: str, memory: Mapping) -> int:
+    def _register(self, memory: Mapping) -> Region:
+        """The card gets no right to write, whichever way the pages are pinned."""
         what, cures = "pin a send ring", memory_cures(memory.size, "Each consumer")
         try:
-            region = self._device.register(what, cures, memory.address, memory.size, 0)
+            return self._device.register(what, cures, memory.address, memory.size, 0)
         except VerbsError as error:
+            if error.code != errno.EFAULT:
+                raise
+        with briefly_writable(memory.address, memory.size):
+            return self._device.register(what, cures, memory.address, memory.size, 0)
+
+    def pin(self, consumer: str, memory: Mapping) -> int:
+        try:
+            region = self._register(memory)
+        except ResourceError as error:
             self.on_refusal()
             if not self._has_warned:
                 self._has_warned = True

@@ -10,6 +10,7 @@ from tiled.errors import ResourceError
 from tiled.host import Device, Port, port_of, sysfs
 from tiled.host.links import describe_interface
 from tiled.providers.base import Link, Needs
+from tiled.providers.mlx5 import backlog
 from tiled.providers.mlx5 import layout as mlx5
 from tiled.rdma import verbs
 from tiled.shm.rings import odd_stride
@@ -47,12 +48,16 @@ def probe(link: Link, settings: InterfaceConfig) -> Needs:
     verbs.library("mlx5dv")
     stride = odd_stride(link.mtu + TAGGED_HEADER + CHUNK_SLACK)
     requests = mlx5.striding_requests(settings.rx_depth, stride) * settings.wants_strides(link.mtu)
+    completions = backlog.room_for(max(settings.rx_depth, requests << mlx5.STRIDES_SHIFT))
+    for_completions = -(-completions // stride)
     return Needs(
         stride=stride,
         max_frame=stride - CHUNK_SLACK,  # all of it: the pool outlives a small rise of the MTU
         rx_chunks=settings.rx_depth,
-        tx_chunks=settings.tx_depth,
-        private_memory=requests * mlx5.STRIDE << mlx5.STRIDES_SHIFT,
+        tx_chunks=for_completions + settings.tx_depth,
+        queue_chunks=for_completions,
+        private_memory=(requests * mlx5.STRIDE << mlx5.STRIDES_SHIFT) + completions,
+        needs_trial=True,
         setup_capabilities=("net_raw",),
         steering_capabilities=("net_raw", "ipc_lock"),  # the second, if it has that, for send rings
         system_calls=("ioctl",),
@@ -73,3 +78,7 @@ def upstream(link: Link) -> dict[str, int]:
     }
     texts = {reason: sysfs.read(path) for reason, path in sources.items()}
     return {reason: int(text) for reason, text in texts.items() if text.isdecimal()}
+
+
+def leaner(link: Link, settings: InterfaceConfig, needs: Needs) -> None:
+    """Its pools are as small as the settings allow."""

@@ -4,7 +4,7 @@ import ctypes
 import errno
 import os
 import resource
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Final
 
 from tiled.abi.frames import BORROWED, CHECKSUM_GOOD, HARDWARE_TIME, SEND_CHECKSUM
@@ -13,6 +13,7 @@ from tiled.errors import ResourceError
 from tiled.jit import once
 from tiled.jit.layout import address_of
 from tiled.providers.base import Needs, TileMemory
+from tiled.providers.mlx5 import backlog
 from tiled.providers.mlx5 import layout as mlx5
 from tiled.providers.mlx5.device import OpenPort
 from tiled.providers.mlx5.layout import CompletionQueue, Cqe, DataSegment, Queues, WqeHeader
@@ -21,7 +22,8 @@ from tiled.rdma import verbs
 from tiled.rdma.verbs import Mlx5dvCq, Mlx5dvQp, Mlx5dvRwq, layout_of
 from tiled.shm.mapping import Mapping, mib
 
-WQ_ATTR_STATE, WQS_READY = 1, 1
+WQ_ATTR_STATE, WQS_READY, CQ_HAS_PARENT_DOMAIN = 1, 1, 2
+LONGEST_INLINE: Final = (mlx5.MAX_SEGMENTS - 3) * mlx5.SEGMENT - 4  # by libmlx5's reckoning
 CQ_MASK_COMPRESSED, CQ_MASK_CQE_SIZE, WQ_MASK_STRIDING = 1, 4, 1
 LOWER_THE_DEPTHS: Final = {errno.EINVAL: "It may not take so many. Lower rx_depth and tx_depth."}
 
@@ -95,6 +97,8 @@ class TileVerbs:
     ) -> tuple[int, Mlx5dvCq]:
         """libmlx5 adds one entry to those asked for, and then rounds up to a power of two."""
         own = verbs.Mlx5dvCqInitAttr(cqe_comp_res_format=mlx5.MINI_HASH, cqe_size=Cqe.SIZE)
+        if self._tuning.strides and self._port.capabilities.stride_indexes:
+            own.cqe_comp_res_format = mlx5.MINI_STRIDE_INDEX  # the pairing that DPDK uses
         if compressed:
             is_narrow = not self._port.capabilities.wide_compression
             own.comp_mask = CQ_MASK_COMPRESSED | CQ_MASK_CQE_SIZE * is_narrow
@@ -125,7 +129,11 @@ class TileVerbs:
         entries = len(buffers) << mlx5.STRIDES_SHIFT * strides
         vector = number % port.struct.num_comp_vectors
         wanted = verbs.IbvCqInitAttrEx(cqe=entries - 1, channel=channel, comp_vector=vector)
+        area, room = self._memory.tx_area, needs.queue_chunks * needs.stride
+        wanted.parent_domain = backlog.lend_to_libmlx5(self._stack, port, area, room)
+        wanted.comp_mask = CQ_HAS_PARENT_DOMAIN
         cq, found = self._make_completions(queues.received, wanted, self._tuning.compression)
+        queues.progress = backlog.begin(area, queues.received, strides, self._memory.received)
         queues.completion_number, queues.arm_register = found.cqn, found.cq_uar + mlx5.CQ_DOORBELL
         # Destroying it waits until every event that was read has been acknowledged.
         self._stack.callback(lambda: verbs.call("ibv_ack_cq_events", cq, queues.wake_ups))
@@ -150,7 +158,7 @@ class TileVerbs:
         return wq
 
     def _make_send_queue(self, needs: Needs) -> None:
-        port, queues, depth = self._port, self.queues, needs.tx_chunks
+        port, queues, depth = self._port, self.queues, needs.tx_chunks - needs.queue_chunks
         blocks = min(depth * (4 if self._tuning.multi_packet else 2), mlx5.MAX_DEPTH)
         cq, _ = self._make_completions(queues.sent, verbs.IbvCqInitAttrEx(cqe=depth - 1))
         attributes = verbs.IbvQpInitAttrEx(
@@ -169,17 +177,28 @@ class TileVerbs:
         queues.sq_doorbell_record = ring.dbrec + mlx5.SND_DBR
         queues.register, queues.blueflame_half = ring.bf_reg, ring.bf_size
         queues.buffers, queues.buffer_mask, queues.stride = (
-            self._memory.tx_area,
+            self._memory.tx_area + needs.queue_chunks * needs.stride,
             depth - 1,
             needs.stride,
         )
         queues.inline_header = header = self._learn_inline_header(qp)
-        queues.multi_packet = self._tuning.multi_packet and not header
+        queues.multi_packet = (
+            self._tuning.multi_packet and not header and self._takes_long_requests(cq)
+        )
         segments = 4 if header else 3  # control, Ethernet (two with a header), and data
         for head in queues.heads:
             head.index_opcode, head.inline_length = mlx5.OPCODE_SEND, header
             head.number_segments = verbs.IbvQp.at(qp).qp_num << 8 | segments
         queues.heads[SEND_CHECKSUM].offloads = mlx5.ETH_WQE_CHECKSUMS << 24
+
+    def _takes_long_requests(self, cq: int) -> bool:
+        """No call tells the card's max_wqe_sz_sq, but libmlx5 makes no queue that exceeds it."""
+        wanted = verbs.IbvQpInitAttrEx(send_cq=cq, recv_cq=cq, max_send_wr=1)
+        wanted.max_inline_data = LONGEST_INLINE
+        with suppress(verbs.VerbsError), ExitStack() as trial:
+            self._port.make_qp(trial, {}, wanted)
+            return True
+        return False
 
     def _learn_inline_header(self, qp: int) -> int:
         """No call tells how much of a frame this card needs in the request, but libmlx5 knows.
@@ -189,7 +208,7 @@ class TileVerbs:
         """
         head = WqeHeader.at(self.queues.send_ring)
         head.inline_length = mlx5.L2_INLINE_HEADER
-        too_long = verbs.IbvSge(self._memory.tx_area, 4 * mlx5.BLOCK, self.queues.lkey)
+        too_long = verbs.IbvSge(self.queues.buffers, 4 * mlx5.BLOCK, self.queues.lkey)
         request = verbs.IbvSendWr(sg_list=address_of(too_long), num_sge=1, opcode=verbs.WR_SEND)
         request.send_flags = verbs.SEND_INLINE
         if not verbs.status_of("post_send", qp, request, ctypes.c_void_p()):

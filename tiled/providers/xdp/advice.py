@@ -1,6 +1,7 @@
 """What will take a slower way on these devices than the user would think, with the cure."""
 
 from collections.abc import Iterator, Sequence
+from typing import Final
 
 from tiled.abi.formats import ETHERNET, IPV4, UDP, VLAN_TAG
 from tiled.config.schema import InterfaceConfig
@@ -18,6 +19,11 @@ from tiled.providers.xdp.geometry import (
 )
 from tiled.providers.xdp.modes import Mode, why_not_better
 from tiled.words import counted
+
+NO_ROOM: Final = (
+    "the pools that zero copy needs do not fit /dev/shm (enlarge that, or give the card fewer "
+    "queues with `ethtool -L`)"
+)
 
 
 def on_vlans(device: Device) -> Advice:

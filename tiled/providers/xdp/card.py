@@ -27,7 +27,7 @@ from tiled.providers.base import (
 )
 from tiled.providers.clock import CardClock
 from tiled.providers.xdp import bpf, geometry, modes, program, sockets, timestamps
-from tiled.providers.xdp.advice import advise, on_vlans
+from tiled.providers.xdp.advice import NO_ROOM, advise, on_vlans
 from tiled.providers.xdp.device import KERNEL, Device, describe, devices_of, occupied, read_queues
 from tiled.providers.xdp.modes import Mode
 from tiled.providers.xdp.permission import not_permitted
@@ -150,6 +150,9 @@ class XdpCard:
             _passes_unfinished(device, setup.mode, setup.settings),
             only_device=device.index if device.known.passes_program_on else 0,
         )
+        if is_native and KERNEL >= geometry.MULTI_BUFFER:
+            copies = bpf.Map(bpf.MAP_TYPE_PERCPU_ARRAY, 4, 1, value_size=program.HEADERS_COPY)
+            limits = replace(limits, copies=stack.enter_context(closing(copies)).fd)
         loaded = self._load_stamping(stack, device, limits) if is_native else None
         loaded = self._load(device, limits) if loaded is None else loaded
         try:
@@ -271,7 +274,7 @@ def open_card(
         framing = geometry.framing_for(devices, mode, needs.stride)
         setup = Setup(devices, needs, settings, mode, framing)
         if mode == "zero-copy" and not _pools_allow_zero_copy(setup):
-            refused = OTHER_POOLS
+            refused = NO_ROOM if needs.is_lean else OTHER_POOLS
             continue
         with ExitStack() as stack:
             try:

@@ -9,7 +9,7 @@ from tiled.config.schema import InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.providers.base import Link, Needs
 from tiled.providers.xdp import bpf, geometry
-from tiled.providers.xdp.advice import advise
+from tiled.providers.xdp.advice import NO_ROOM, advise
 from tiled.providers.xdp.device import KERNEL, Device, devices_of, occupied, read_losses
 from tiled.providers.xdp.layout import AF_XDP, EVENTS
 from tiled.providers.xdp.modes import expected_mode
@@ -64,8 +64,14 @@ def probe(link: Link, settings: InterfaceConfig) -> Needs:
     return needs_of(devices, settings)
 
 
-def needs_of(devices: Sequence[Device], settings: InterfaceConfig) -> Needs:
-    mode = expected_mode(devices, settings)
+def leaner(link: Link, settings: InterfaceConfig, needs: Needs) -> Needs | None:
+    if needs.mode == "zero-copy" and settings.xdp_mode == "auto":
+        return needs_of(devices_of(link), settings, is_lean=True)
+    return None
+
+
+def needs_of(devices: Sequence[Device], settings: InterfaceConfig, is_lean: bool = False) -> Needs:
+    mode = "copy" if is_lean else expected_mode(devices, settings)
     stride = geometry.stride_for(devices, mode)
     framing = geometry.framing_for(devices, mode, stride)
     attached = [geometry.once_attached(device, mode) for device in devices]
@@ -80,7 +86,8 @@ def needs_of(devices: Sequence[Device], settings: InterfaceConfig) -> Needs:
         keeps_pool_private=mode == "zero-copy" and settings.xdp_mode == "auto",
         kernel_memory=geometry.kernel_memory(attached, mode, stride, settings),
         mode=mode,
-        advice=tuple(advise(devices, settings, mode, framing)),
+        advice=tuple(advise(devices, settings, mode, framing, NO_ROOM * is_lean)),
+        is_lean=is_lean,
         setup_capabilities=setup_capabilities(),
         steering_capabilities=() if KERNEL >= MAP_UPDATES_WITHOUT_CAP_BPF else ("bpf",),
         system_calls=("bpf",),

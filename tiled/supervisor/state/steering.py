@@ -128,12 +128,15 @@ def _add_link(
 ) -> None:
     for address in _addresses(host, link):
         rules.add(Rule(address, 0, 0, link.mac, link.vlan), _unicast(channels, link, address))
+    card = host.carrier_of(link)
+    own_mac = link.mac if card and card.mac != link.mac else b""
     for claim, ports in channels.items():
         # With no interface named, a group is joined on the only configured one.
         is_here = claim.interface == link.name or (not claim.interface and link.vlan < 0)
         group = claim.address
         if claim.is_group and is_here and claim.fast_path and (link.index, group) not in shared:
-            rules.add(Rule(group, 0, 0, group_mac(group), link.vlan, claim.source), ports)
+            rule = Rule(group, 0, 0, group_mac(group), link.vlan, claim.source, own_mac=own_mac)
+            rules.add(rule, ports)
 
 
 def _tunnels_over(host: Host, link: LinkInfo) -> Iterator[tuple[LinkInfo, Rule]]:

@@ -43,6 +43,13 @@ def release_cqes(queue: CompletionQueue) -> None:
 
 
 @inline
+def note_progress(queues: Queues, frames: int) -> None:
+    """For `backlog.abandoned_frames`, should this worker be killed."""
+    index = queues.received.consumed & mlx5.CQ_INDEX_MASK
+    raw.store64_once(queues.progress, frames << mlx5.PROGRESS_SHIFT | index)
+
+
+@inline
 def count_event(queues: Queues, event: int) -> None:
     counter = queues.events + 8 * event
     raw.store64_once(counter, raw.load64(counter) + 1)

@@ -25,6 +25,7 @@ from tiled.providers.mlx5.native.completions import (
     fail_unexpected,
     has_cqe,
     next_cqe,
+    note_progress,
     note_receive_error,
     owner_bit,
     release_cqes,
@@ -131,6 +132,7 @@ def refill(address: int, frames: int, count: int) -> None:
     for index in range(count):
         DataSegment.at(wqes, index).address = Frame.at(frames, index).chunk
     queue.consumed += count
+    note_progress(queues, queue.consumed)
     release_cqes(queue)
     # The card must see the new addresses, and the room for their completions, before the index.
     raw.barrier_to_device()

@@ -64,9 +64,12 @@ def submit(address: int, frames: int, count: int) -> None:
 
 @routine
 def copy_to_register(queues: Queues, blocks: int) -> None:
-    """BlueFlame: the card need not fetch the WQE. Each block is one whole, aligned write."""
+    """BlueFlame: the card need not fetch the WQE. The stores go by rising address, as rdma-core's
+    `mmio_memcpy_x64` demands: a write-combining buffer may be flushed before it is full."""
     for block in range(blocks):
-        raw.copy(queues.register + BLOCK * block, wqe_at(queues, queues.last_wqe + block), BLOCK)
+        source, target = wqe_at(queues, queues.last_wqe + block), queues.register + BLOCK * block
+        for word in range(0, BLOCK, 8):
+            raw.store64_once(target + word, raw.load64(source + word))
 
 
 @inline

@@ -24,6 +24,7 @@ from tiled.providers.mlx5.native.completions import (
     fail_unexpected,
     has_cqe,
     next_cqe,
+    note_progress,
     note_receive_error,
     release_cqes,
 )
@@ -48,7 +49,7 @@ def _strides_in(byte_count: int) -> int:
 def _describe(queues: Queues, words: int, count: int, into: int, flags: int, strided: bool) -> int:
     """Of `count` byte counts, a mini entry apart. Returns the address of the next `Frame`."""
     position, mask = queues.position, queues.received.count - 1
-    ring, strides = queues.receive_ring, queues.strides
+    ring, strides, first = queues.receive_ring, queues.strides, into
     for index in range(count):
         word, frame = raw.load_be32(words + mlx5.MINI_SIZE * index), Frame.at(into)
         if strided:
@@ -62,13 +63,16 @@ def _describe(queues: Queues, words: int, count: int, into: int, flags: int, str
         raw.prefetch(start)
         frame.start, frame.length, frame.flags = start, word, flags
     queues.position = position
+    queues.described += (into - first) // Frame.SIZE if strided else count
     return into
 
 
 @inline
 def _finish(queues: Queues, cqe: Cqe, slots: int) -> None:
-    cqe.op_own = INVALID
     queues.received.consumed += slots
+    note_progress(queues, queues.described)
+    # Only now, or it would hide the entries after it from the next worker.
+    raw.store32_release(address_of(cqe) + OP_OWN - 3, raw.swap32(INVALID))
     queues.session_done, queues.settled = 0, queues.position
 
 
@@ -79,6 +83,7 @@ def _take_error(queues: Queues, cqe: Cqe, frame: Frame) -> int:
     slot = queues.position & queues.received.count - 1
     frame.chunk = 0 if queues.has_strides else DataSegment.at(queues.receive_ring, slot).address
     queues.position += _strides_in(cqe.byte_count) if queues.has_strides else 1
+    queues.described += 1
     _finish(queues, cqe, 1)
     return 1
 
@@ -119,6 +124,8 @@ def _receive(queues: Queues, frames: int, limit: int, strided: bool) -> int:
             break
         is_session = cqe.op_own & mlx5.CQE_COMPRESSED == mlx5.CQE_COMPRESSED
         wrong = cqe.wqe_counter ^ queues.settled & (STRIDES_MASK if strided else mlx5.WQ_INDEX_MASK)
+        if strided and cqe.byte_count >> 31:  # DPDK and mlx5e read no filler's index either
+            wrong = 0
         if raw.unlikely(wrong != 0 or (is_session and not 1 < cqe.byte_count <= queue.count)):
             fail_unexpected(queues, mlx5.RECEIVE_UNEXPECTED, cqe)
             break

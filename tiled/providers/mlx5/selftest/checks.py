@@ -11,12 +11,15 @@ from typing import Final
 from msgspec.structs import replace as replace_rule
 
 from tiled.abi.frames import CHECKSUM_GOOD, HARDWARE_TIME, SEND_CHECKSUM
-from tiled.errors import TiledError
+from tiled.errors import ResourceError, TiledError
 from tiled.providers.base import Link, Outcome, Rule
 from tiled.providers.mlx5.layout import INLINE_SEG, MAX_INLINE_FRAME
+from tiled.providers.mlx5.probe import find_port
+from tiled.providers.mlx5.selftest.by_pyverbs import send_by_pyverbs
 from tiled.providers.mlx5.selftest.frames import MORE_FRAGMENTS, Datagram, packed
 from tiled.providers.mlx5.selftest.ours import OurQueues, open_ours
 from tiled.providers.mlx5.selftest.witness import open_witness
+from tiled.rdma.library import pyverbs
 from tiled.rdma.verbs import SEND_INLINE, SEND_IP_CSUM
 
 # From the ranges set aside for benchmarks (RFC 2544 and RFC 5180).
@@ -62,12 +65,12 @@ class SelfTest:
 
     def __init__(self, stack: ExitStack, link: Link) -> None:
         self._link = link
+        self._sender = stack.enter_context(open_witness(link))
         self.ours = stack.enter_context(open_ours(link, tiles=2))
         self._compressing, self._striding = (
             stack.enter_context(open_ours(link, tune="rate", striding=each))
             for each in (False, True)
         )
-        self._sender = stack.enter_context(open_witness(link))
         self._witness = stack.enter_context(open_witness(link))
         self._witness.catch(SOURCE)
         self._witness.catch(SOURCE6)
@@ -143,6 +146,24 @@ class SelfTest:
         expect(received == frames, f"{len(received)} of {len(frames)} came, or one was changed")
         return f"60 to {len(frames[-1])} bytes"
 
+    def pyverbs(self) -> str:
+        try:
+            package = pyverbs()
+        except ResourceError as error:
+            raise Skipped(str(error)) from None
+        self.ours.steer([self._rule])
+        frames, clock_khz = self._of_every_size(), self._capabilities.clock_khz
+        try:
+            theirs = send_by_pyverbs(package, find_port(self._link), frames, 10.0)
+        except package.Error as error:
+            raise Failed(f"pyverbs cannot use the card: {error}") from None
+        received = [frame.data for frame in self.ours.receive(len(frames))]
+        expect(received == frames, f"{len(received)} of {len(frames)} came, or one was changed")
+        expect(
+            clock_khz in (0, theirs), f"we read a clock of {clock_khz} kHz, and pyverbs {theirs}"
+        )
+        return "its frames arrive, and it reads the same clock rate"
+
     def steering(self) -> str:
         ipv6 = replace_rule(self._rule, address=packed(TARGET6))
         self.ours.steer([self._rule, ipv6])
@@ -153,7 +174,7 @@ class SelfTest:
             "another address": (self._frame(destination=OTHER), False),
             "IPv6": (self._frame(source=SOURCE6, destination=TARGET6), True),
         }
-        seen = self._expect_steering(cases)
+        seen = self._expect_steering(cases | {"a tagged frame": (self._frame(vlan=5), False)})
         self.ours.steer([ipv6])
         return f"a port range, {seen}, " + self._expect_steering(
             {"removal": (self._frame(), False)}
@@ -195,7 +216,12 @@ class SelfTest:
             "another key": (self._frame(gre_key=8), False),
             "another port": (self._frame(gre_key=7, port=LAST_PORT + 1), False),
         }
-        return f"{spread}; {self._expect_steering(cases)}"
+        seen = self._expect_steering(cases)
+        self.ours.steer([replace_rule(self._tunnel_rule, tunnel_key=-1)])
+        unkeyed = self._expect_steering(
+            {"a key where there is none": (self._frame(gre_key=0), False)}
+        )
+        return f"{spread}; {seen}, {unkeyed}"
 
     def checksums(self) -> str:
         if not self._capabilities.checksums:
@@ -232,10 +258,11 @@ class SelfTest:
 
     def fragments(self) -> str:
         self.ours.steer([self._rule])
-        expect(not self._is_ours(self._frame(fragment=9)), "a later fragment was caught")
-        if self._is_ours(self._frame(fragment=MORE_FRAGMENTS)):
-            return "a port rule CATCHES a first fragment, so fragmented datagrams are lost"
-        return "all reach the kernel"
+        cases = {"a first one": MORE_FRAGMENTS, "a later one": 9}
+        seen = self._expect_steering(
+            {name: (self._frame(fragment=field), False) for name, field in cases.items()}
+        )
+        return f"left to the kernel: {seen}"
 
     def wake_up(self) -> str:
         self._witness.arm()
@@ -338,7 +365,7 @@ class SelfTest:
             yield from map(self._run, self._checks())
 
     def _checks(self) -> Sequence[Callable[[], str]]:
-        moving = self.requests, self.send, self.receive
+        moving = self.requests, self.send, self.receive, self.pyverbs
         steering = self.steering, self.vlans, self.spreading, self.gre, self.fragments
         offloads = self.checksums, self.timestamps, self.wake_up, *self._of_the_bus()
         return *moving, *steering, *offloads, self.rate

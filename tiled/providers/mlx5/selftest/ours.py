@@ -5,10 +5,9 @@ import mmap
 import os
 import select
 import struct
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, Final, NamedTuple
 
 from tiled import jit
@@ -16,6 +15,7 @@ from tiled.abi.frames import FRAME_ERROR, FRAME_TOO_LONG, MAX_BATCH, Frame
 from tiled.abi.layout import PAGE
 from tiled.config.schema import InterfaceConfig
 from tiled.jit.layout import address_of
+from tiled.libc import memfd_create
 from tiled.providers.base import CardFault, Link, Needs, Rule, Steering, TileMemory
 from tiled.providers.mlx5.card import Mlx5Card, open_card
 from tiled.providers.mlx5.layout import BLOCK, EVENTS, MAX_INLINE_BLOCKS, SEGMENT, Queues
@@ -42,15 +42,15 @@ def request_at(ring: int, count: int, index: int) -> bytes:
 
 class Pool:
     def __init__(self, needs: Needs) -> None:
-        chunks = needs.rx_chunks + 1 + needs.tx_chunks
+        chunks = needs.tx_chunks + needs.rx_chunks + 1
         size = pool_size(chunks, needs.stride)
         self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         start = address_of(ctypes.c_char.from_buffer(self._mapping))
         addresses = range(start + PAGE, start + size, needs.stride)
         self.counters = (ctypes.c_int64 * len(EVENTS))()
-        self.spare = addresses[needs.rx_chunks]  # so that every refill is a swap, as in the loop
-        given, tx_area = addresses[: needs.rx_chunks], addresses[needs.rx_chunks + 1]
-        self.memory = TileMemory(start, size, given, tx_area, address_of(self.counters))
+        self.spare = addresses[chunks - 1]  # so that every refill is a swap, as in the loop
+        given = addresses[needs.tx_chunks : chunks - 1]
+        self.memory = TileMemory(start, size, given, addresses[0], address_of(self.counters))
 
 
 class OurQueues:
@@ -59,10 +59,13 @@ class OurQueues:
         self.queues = [Queues.at(tile.address) for tile in card.tiles]
         self._code = jit.load("tiled.providers.mlx5.native.selftest")
         self._frames = ctypes.create_string_buffer(Frame.SIZE * MAX_BATCH)
-        self._ring_file = tempfile.TemporaryFile(dir="/dev/shm")  # noqa: SIM115
+        self._ring_file = open(memfd_create("send-ring"), "r+b")  # noqa: SIM115
         self._ring_file.truncate(1 << 16)
         self._ring = Mapping(1 << 16, self._ring_file.fileno(), writable=False)
         self._addresses = [tile.address for tile in card.tiles]
+
+    def close(self) -> None:
+        self._ring_file.close()
 
     def steer(self, rules: Sequence[Rule]) -> None:
         self.card.steer(Steering(tuple(rules)))
@@ -180,4 +183,5 @@ def open_ours(link: Link, tiles: int = 1, depth: int = 512, **keys: Any) -> Iter
     needs = probe(link, settings)
     pools = [Pool(needs) for _ in range(tiles)]
     with open_card(link, settings, needs, [pool.memory for pool in pools]) as card:
-        yield OurQueues(card, pools)
+        with closing(OurQueues(card, pools)) as ours:
+            yield ours

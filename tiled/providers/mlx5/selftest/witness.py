@@ -2,16 +2,17 @@
 
 import ctypes
 import select
+import struct
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Final
 
 from tiled.abi.layout import PAGE
+from tiled.errors import ResourceError
 from tiled.jit.layout import address_of, round_up
 from tiled.providers.base import CardFault, Link
-from tiled.providers.mlx5 import flows
-from tiled.providers.mlx5.device import OpenPort, open_port
+from tiled.providers.mlx5.device import NEEDS_NET_RAW, OpenPort, open_port
 from tiled.providers.mlx5.layout import BLOCK, MAX_INLINE_FRAME
 from tiled.providers.mlx5.probe import TAGGED_HEADER, find_port
 from tiled.providers.mlx5.selftest.frames import packed
@@ -20,6 +21,16 @@ from tiled.rdma import verbs
 from tiled.shm.mapping import Mapping
 
 DEPTH: Final = 256
+SPEC_ETH, SPEC_IPV6, SPEC_IPV4_EXT = 0x20, 0x31, 0x32  # from infiniband/verbs.h
+
+
+def specification(kind: int, form: str, field: bytes, alignment: int) -> bytes:
+    """A flow specification of plain verbs. It matches the one field that `form` does not skip."""
+    body = (
+        bytes(-6 % alignment) + struct.pack(form, field) + struct.pack(form, b"\xff" * len(field))
+    )
+    body += bytes(-(6 + len(body)) % 4)
+    return struct.pack("=IH", kind, 6 + len(body)) + body
 
 
 class Witness:
@@ -55,11 +66,21 @@ class Witness:
         request = verbs.IbvSendWr(slot, 0, address_of(segment), 1, verbs.WR_SEND, flags)
         verbs.do("post through libmlx5", how, self._qp, request, ctypes.c_void_p())
 
-    def catch(self, source: str, priority: int = 1) -> None:
-        """Take the frames from this address that no rule of ours takes first."""
-        specs = flows.ethernet(self._mac, b"", -1), flows.ip(b"", packed(source))
-        flow = self._port.add_flow(self._qp, specs, priority)
+    def add_flow(self, *specifications: bytes) -> None:
+        """It has a lower priority than tiled's rules."""
+        body = b"".join(specifications)
+        head = verbs.IbvFlowAttr(size=verbs.IbvFlowAttr.SIZE + len(body), priority=1)
+        head.num_of_specs, head.port = len(specifications), self._port.port.number
+        whole = ctypes.create_string_buffer(bytes(head) + body)
+        what = f"add a flow rule to {self._port.port.device}"
+        flow = verbs.make(what, NEEDS_NET_RAW, "create_flow", self._qp, whole)
         self._stack.callback(verbs.call, "destroy_flow", flow)
+
+    def catch(self, source: str) -> None:
+        """Take the frames from this address that no rule of ours takes first."""
+        ip = (SPEC_IPV6, "16s24x") if ":" in source else (SPEC_IPV4_EXT, "4s8x")
+        ethernet = specification(SPEC_ETH, "6s10x", self._mac, 2)
+        self.add_flow(ethernet, specification(*ip, packed(source), 4))
 
     def _poll(self, cq: int, deadline: float) -> verbs.IbvWc | None:
         while verbs.status_of("poll_cq", cq, 1, done := verbs.IbvWc()) < 1:
@@ -108,4 +129,9 @@ class Witness:
 @contextmanager
 def open_witness(link: Link) -> Iterator[Witness]:
     with open_port(find_port(link)) as port, ExitStack() as stack:
+        if port.eswitch_source():
+            raise ResourceError(
+                f"{link.name} is in switchdev mode, where a test's frames would leave the host. "
+                "Test a virtual function of the card instead."
+            )
         yield Witness(stack, port, link)

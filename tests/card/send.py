@@ -1,18 +1,10 @@
 """From a doorbell to a work request and a frame."""
 
-from tests.virtual_nic import bus, layout
-from tests.virtual_nic.completions import (
-    OPCODE_SEND,
-    SEND_ERROR,
-    SENT,
-    delay,
-    injected,
-    stage,
-    translate,
-)
-from tests.virtual_nic.frames import fill_checksums
-from tests.virtual_nic.layout import Card, WorkQueue
-from tests.virtual_nic.port import transmit
+from tests.card import bus, keys, layout
+from tests.card.completions import SEND_ERROR, SENT, delay, injected, object_to, stage
+from tests.card.frames import cut_segment, fill_checksums, headers_length
+from tests.card.layout import Card, WorkQueue
+from tests.card.port import transmit
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import routine
 from tiled.jit.layout import address_of
@@ -20,9 +12,8 @@ from tiled.jit.layout import address_of
 BLOCK = 64
 REGISTER_HALF = 256
 WANTS_COMPLETION = 0x08
-L3_CHECKSUM, L4_CHECKSUM = 0x40, 0x80
 INLINE_SEGMENT = 1 << 31
-OPCODE_MULTI_PACKET = 0x29
+NOP, SEND, SEGMENTED_SEND, REGISTER_MEMORY, MULTI_PACKET = 0x00, 0x0A, 0x0E, 0x25, 0x29
 BURST = 64
 request_copy = raw.stack(16 * BLOCK)
 
@@ -45,51 +36,78 @@ def listen(card: Card, queue: WorkQueue) -> None:
 @routine
 def check_head(card: Card, queue: WorkQueue, request: int, size: int) -> int:
     """A syndrome, or 0."""
-    opcode, header = raw.load8(request + 3), raw.load_be16(request + 28)
-    is_known = opcode == OPCODE_SEND or (opcode == OPCODE_MULTI_PACKET and card.multi_packet != 0)
-    if not is_known or raw.load_be32(request) >> 8 != queue.consumed & 0xFFFF:
+    opcode, header = queue.opcode, raw.load_be16(request + 28)
+    if raw.load_be32(request) >> 8 != queue.consumed & 0xFFFF:
         return layout.OPERATION_ERROR
-    if raw.load_be32(request + 4) >> 8 != queue.number or size < 32:
+    if raw.load_be32(request + 4) >> 8 != queue.number:
         return layout.OPERATION_ERROR
-    reserved = raw.load32(request + 16) | raw.load32(request + 20) >> 8 | raw.load32(request + 24)
-    if reserved or header < card.inline_header or 30 + header > size:
+    if opcode in (NOP, REGISTER_MEMORY):
+        return 0
+    is_known = opcode in (SEND, SEGMENTED_SEND) or (
+        opcode == MULTI_PACKET and card.multi_packet != 0
+    )
+    if not is_known or queue.is_pair or size < 32:
         return layout.OPERATION_ERROR
-    return layout.OPERATION_ERROR if opcode == OPCODE_MULTI_PACKET and header else 0
+    reserved = raw.load32(request + 16) | raw.load8(request + 21) | raw.load32(request + 24)
+    if reserved or (raw.load16(request + 22) != 0) != (opcode == SEGMENTED_SEND):
+        return layout.OPERATION_ERROR
+    if header < card.inline_header or 30 + header > size:
+        return layout.OPERATION_ERROR
+    return layout.OPERATION_ERROR if opcode == MULTI_PACKET and header else 0
 
 
 @routine
 def append(card: Card, queue: WorkQueue, segment: int, end: int, length: int) -> tuple[int, int]:
     """Add a segment's bytes to `card.outgoing`. Return the next one, and the new length or minus a
     syndrome."""
-    count = raw.load_be32(segment)
+    count, target = raw.load_be32(segment), address_of(card.outgoing) + length
+    room = (layout.MAX_SEGMENTED if queue.opcode == SEGMENTED_SEND else layout.MAX_FRAME) - length
     if count & INLINE_SEGMENT:
         count ^= INLINE_SEGMENT
-        source, segment = segment + 4, segment + (4 + count + 15 & ~15)
-        if segment > end:
+        after = segment + (4 + count + 15 & ~15)
+        if after > end:
             return end, -layout.OPERATION_ERROR
-    else:  # a count of zero means 2 GB
-        source = translate(card, queue, segment, count if count else 1 << 31, 0)
-        segment, card.fetched = segment + 16, 1
-        if not source:
-            return end, -layout.PROTECTION_ERROR
-        bus.read(card, count)
-    if length + count > layout.MAX_FRAME:
+        if count > room:
+            return end, -layout.LENGTH_ERROR
+        raw.copy(target, segment + 4, count)
+        return after, length + count
+    key, address = raw.load_be32(segment + 4), raw.load_be64(segment + 8)
+    count, card.fetched = count if count else 1 << 31, 1  # a count of zero means 2 GB
+    if not keys.find(card, queue.domain, key, address, count):
+        return end, -layout.PROTECTION_ERROR
+    if count > room:
         return end, -layout.LENGTH_ERROR
-    raw.copy(address_of(card.outgoing) + length, source, count)
-    return segment, length + count
+    if not keys.copy(card, queue.domain, key, address, target, count, keys.FROM_HOST):
+        return end, -layout.PROTECTION_ERROR
+    bus.read(card, count)
+    return segment + 16, length + count
+
+
+@routine
+def put_on_port(card: Card, queue: WorkQueue, frame: int, length: int, flags: int) -> None:
+    if flags and card.checksums:
+        fill_checksums(card, frame, length, flags)
+        card.counters.checksums_filled += 1
+    transmit(card, frame, length, queue.context)
+    card.counters.sent += 1
+    card.counters.sent_inline += not card.fetched
 
 
 @routine
 def emit(card: Card, queue: WorkQueue, request: int, length: int) -> int:
     if length < 14:
         return -length if length < 0 else layout.LENGTH_ERROR
-    frame, flags = address_of(card.outgoing), raw.load8(request + 20)
-    if flags and card.checksums:
-        fill_checksums(card, frame, length, flags & L3_CHECKSUM, flags & L4_CHECKSUM)
-        card.counters.checksums_filled += 1
-    transmit(card, frame, length, queue.context)
-    card.counters.sent += 1
-    card.counters.sent_inline += not card.fetched
+    whole, flags = address_of(card.outgoing), raw.load8(request + 20)
+    if queue.opcode != SEGMENTED_SEND:
+        put_on_port(card, queue, whole, length, flags)
+        return 0
+    headers, size = headers_length(card, whole, length), raw.load_be16(request + 22)
+    if not headers or headers + size > layout.MAX_FRAME:
+        return layout.OPERATION_ERROR
+    for offset in range(headers, length, size):
+        piece = cut_segment(card, length, headers, offset, size)
+        put_on_port(card, queue, address_of(card.segment), piece, flags)
+    card.counters.segmented += 1
     return 0
 
 
@@ -99,7 +117,7 @@ def send_frames(card: Card, queue: WorkQueue, request: int, size: int) -> int:
     length, end = raw.load_be16(request + 28), request + size
     raw.copy(address_of(card.outgoing), request + 30, length)
     segment, card.fetched = request + (30 + length + 15 & ~15), 0
-    if raw.load8(request + 3) == OPCODE_SEND:
+    if queue.opcode != MULTI_PACKET:
         while segment < end:
             segment, length = append(card, queue, segment, end, length)
         return emit(card, queue, request, length)
@@ -125,6 +143,17 @@ def came_by_blueflame(queue: WorkQueue, request: int, blocks: int) -> bool:
 
 
 @routine
+def carry_out(card: Card, queue: WorkQueue, request: int, size: int) -> int:
+    """Return a syndrome, or 0."""
+    syndrome = check_head(card, queue, request, size)
+    if syndrome or queue.opcode == NOP:
+        return syndrome
+    if queue.opcode == REGISTER_MEMORY:
+        return keys.register(card, queue.domain, request, size)
+    return send_frames(card, queue, request, size)
+
+
+@routine
 def send_one(card: Card, queue: WorkQueue, blocks: int, size: int) -> None:
     request = request_copy()
     for block in range(blocks):
@@ -135,11 +164,9 @@ def send_one(card: Card, queue: WorkQueue, blocks: int, size: int) -> None:
         card.counters.bus_bytes += BLOCK * blocks - 8
     else:
         bus.read(card, BLOCK * blocks)
-    syndrome = injected(queue)
+    queue.opcode, syndrome = raw.load8(request + 3), injected(queue)
     if not syndrome:
-        syndrome = check_head(card, queue, request, size)
-    if not syndrome:
-        syndrome = send_frames(card, queue, request, size)
+        syndrome = object_to(card, carry_out(card, queue, request, size))
     if syndrome:
         queue.state = layout.BROKEN
         stage(card, queue, SEND_ERROR, syndrome)
@@ -156,7 +183,8 @@ def serve_sends(card: Card, queue: WorkQueue) -> int:
     for done in range(BURST):
         record = raw.swap32(raw.load32_acquire(queue.record))
         waiting = (record - queue.consumed) & 0xFFFF
-        if queue.consumed >= queue.rung or not 0 < waiting <= queue.count or record > 0xFFFF:
+        is_too_wide = record > 0xFFFF and not queue.is_pair  # mlx5_ib does not cut its own
+        if queue.consumed >= queue.rung or not 0 < waiting <= queue.count or is_too_wide:
             return done
         size = 16 * (raw.load8(queue.ring + BLOCK * (queue.consumed % queue.count) + 7) & 0x3F)
         blocks = max(1, (size + BLOCK - 1) // BLOCK)

@@ -1,6 +1,6 @@
 """What the card's accesses to host memory would cost on PCIe, with a server's usual settings."""
 
-from tests.virtual_nic.layout import Card
+from tests.card.layout import Card
 from tiled.jit.compiled import routine
 
 MAX_PAYLOAD, MAX_READ_REQUEST = 256, 512

@@ -1,16 +1,15 @@
 """Completion queues, and the checks that both directions share."""
 
-from tests.virtual_nic import bus, layout
-from tests.virtual_nic.layout import Card, CompletionQueue, WorkQueue
+from tests.card import bus, layout
+from tests.card.layout import Card, CompletionQueue, WorkQueue
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import routine
 from tiled.jit.machine import syscall_number
 
 SYS_WRITE = syscall_number("write")
 SENT, RECEIVED, SEND_ERROR, RECEIVE_ERROR = 0, 2, 13, 14
-OPCODE_SEND = 0x0A
 VENDOR_SYNDROME = 0x68
-COMPRESSED, MINI_HASH, MINI_STRIDE_INDEX = 3 << 2, 1, 4
+COMPRESSED = 3 << 2
 event = raw.stack(8)
 
 
@@ -24,18 +23,6 @@ def delay(card: Card) -> int:
 
 
 @routine
-def translate(card: Card, queue: WorkQueue, segment: int, length: int, writes: int) -> int:
-    """Where a data segment's bytes are in the model, or 0 if the queue may not touch them."""
-    key, address = raw.load_be32(segment + 4), raw.load_be64(segment + 8)
-    region = card.regions[(key >> 8) % layout.MAX_REGIONS]
-    if not region.local or region.key != key or region.domain != queue.domain:
-        return 0
-    if length > region.length or not raw.below(address - region.start, region.length - length + 1):
-        return 0
-    return region.local + address - region.start if region.writable or not writes else 0
-
-
-@routine
 def injected(queue: WorkQueue) -> int:
     """The syndrome that this request must fail with, or 0."""
     if queue.state == layout.BROKEN:
@@ -44,6 +31,15 @@ def injected(queue: WorkQueue) -> int:
     if queue.inject_after >= 0:
         return 0
     syndrome, queue.inject = queue.inject, 0
+    return syndrome
+
+
+@routine
+def object_to(card: Card, syndrome: int) -> int:
+    """Note a syndrome that is the request's own fault, and pass it on."""
+    if syndrome:
+        card.counters.bad_requests += 1
+        card.counters.last_syndrome = syndrome
     return syndrome
 
 
@@ -69,7 +65,7 @@ def stage(card: Card, queue: WorkQueue, opcode: int, syndrome: int) -> int:
         card.counters.errors += 1
     else:
         raw.store_be64(entry + 48, card.cycles)
-    raw.store_be32(entry + 56, (OPCODE_SEND << 24 if queue.register else 0) | queue.number)
+    raw.store_be32(entry + 56, queue.opcode << 24 | queue.number)
     raw.store_be16(entry + 60, queue.consumed)
     raw.store8(entry + 63, opcode << 4)
     return entry
@@ -96,6 +92,8 @@ def _session_length(card: Card, queue: CompletionQueue) -> int:
         entry = _staged(queue, count)
         if raw.load8(entry + 63) != RECEIVED << 4 or raw.differ(entry + 28, title + 28, 8):
             break
+        if raw.load32(entry + 56) != raw.load32(title + 56):  # the flow tag
+            break
         count += 1
     return count
 
@@ -104,8 +102,8 @@ def _session_length(card: Card, queue: CompletionQueue) -> int:
 def _write_minis(card: Card, queue: CompletionQueue, count: int) -> None:
     for index in range(count):
         entry, mini = _staged(queue, index), _slot(queue, max(index & ~7, 1)) + 8 * (index & 7)
-        raw.store32(mini, 0x5EED if queue.mini_format == MINI_HASH else 0)
-        if queue.mini_format == MINI_STRIDE_INDEX:
+        raw.store32(mini, raw.load32(entry + (12 if queue.mini_format == layout.MINI_HASH else 20)))
+        if queue.mini_format == layout.MINI_STRIDE_INDEX:
             raw.store16(mini + 2, raw.load16(entry + 60))
         raw.store32(mini + 4, raw.load32(entry + 44))
         if index & 7 == 0:
