@@ -11,6 +11,7 @@ from tiled.abi.layout import ICMP_ERRORS
 from tiled.abi.session import FULL, TOO_LARGE
 from tiled.client.channel import Channel, attach, port_of
 from tiled.client.port import STALLED_SECONDS
+from tiled.client.sending import with_tos
 from tiled.client.socket_methods import Buffer, Place
 from tiled.errors import ResourceError, TiledError
 from tiled.words import counted
@@ -122,7 +123,7 @@ class _Transport(asyncio.DatagramTransport):
                 raise ValueError(f"the address must be None or {self._remote}")
             header = headers.get(addr)
             if tos is not None:
-                header = self._port.marked(header, tos, 1)
+                header = with_tos(header, tos, 1)
             result = FULL if self._backlog else self._calls.send_one(data, header)
             if result < 0:
                 self._buffer(bytes(data), header)

@@ -33,10 +33,6 @@ class InUse(TiledError, OSError):
     """The name or port is taken, or a limit on channels, consumers or memory is reached."""
 
 
-class BadKeys(InUse, ConfigError):
-    """Keys of `bind` that contradict each other. Older clients know it only as InUse."""
-
-
 class VersionMismatch(TiledError, OSError):
     """The daemon's layout or protocol is one that this client does not know."""
 

@@ -14,8 +14,8 @@ MANUAL = ROOT / "docs/protocol.md"
 BEGIN, END = "<!-- from tiled/abi/layout.py -->\n", "<!-- end -->\n"
 
 RECORDS = [each for each in vars(layout).values() if each in Layout.__subclasses__()]
-_SHOWN = """MAGIC LAYOUT_VERSION POOL RING ACCOUNT DESK CHUNK_SHIFT SLOT_BUSY HARDWARE_TIME
-    KERNEL_PATH IPV6 TO_MANY SENT AFTER_LOSS TAKES_TOS MAX_DROPS SEND_ALIGN SEND_OVERRUN
+_SHOWN = """MAGIC LAYOUT_VERSION POOL RING STATUS CONTROL CHUNK_SHIFT SLOT_BUSY HARDWARE_TIME
+    KERNEL_PATH IPV6 TO_MANY SENT AFTER_LOSS MAX_DROPS SEND_ALIGN SEND_OVERRUN
     SEND_HAS_TOS SEND_TOS_SHIFT PORT_UNREACHABLE PATH_MTU"""
 CONSTANTS = {name: getattr(layout, name) for name in _SHOWN.split()} | {
     "PROTOCOL_VERSION": protocol.PROTOCOL_VERSION,
@@ -24,13 +24,7 @@ CONSTANTS = {name: getattr(layout, name) for name in _SHOWN.split()} | {
 }
 
 
-C_NAMES = {  # as released. tiled_send is the function.
-    "Send": "tiled_record",
-    "ConsumerStatus": "tiled_account",
-    "TileStatus": "tiled_account_tile",
-    "ConsumerControl": "tiled_desk",
-    "TileControl": "tiled_desk_tile",
-}
+C_NAMES = {"Send": "tiled_record"}  # tiled_send is the function
 
 
 def c_name(record):

@@ -73,7 +73,7 @@ def test_only_a_trusted_user_can_see_the_bytes_of_another_channel(host, uid, see
             assert user.finish() == f"[b'mine'] {sees_all}"
 
 
-def test_a_user_can_write_only_its_desk(host):
+def test_a_user_can_write_only_its_control_block(host):
     source = """
         from tiled.client import control
         link, _ = control.connect(None)
@@ -86,7 +86,7 @@ def test_a_user_can_write_only_its_desk(host):
                 return False
             return True
 
-        for fd in fds[0], fds[1], fds[-1]:  # the account, the control and the ring
+        for fd in fds[0], fds[1], fds[-1]:  # the status, the control and the ring
             print([
                 works(lambda: mmap.mmap(fd, 4096)),
                 works(lambda: os.ftruncate(fd, 0)),
@@ -203,10 +203,10 @@ def test_a_consumer_that_writes_junk_harms_no_one_else(provider):
 
 def junk_requests(rng):
     requests = [
-        b'{"type":"attach","version":1,"channel":"test","role":"consumer","name":"a","shard":0}',
-        b'{"type":"bind","version":1,"keys":{"ports":[0],"depth":64,"groups":[],"shard_by":"flow"}}',
-        b'{"type":"attach","version":1,"channel":"test","resume":"00"}',
-        b'{"type":"route","version":1,"address":"127.0.0.1","source":null}',
+        b'{"type":"attach","version":2,"channel":"test","role":"consumer","name":"a","shard":0}',
+        b'{"type":"bind","version":2,"keys":{"ports":[0],"depth":64,"groups":[],"shard_by":"flow"}}',
+        b'{"type":"attach","version":2,"channel":"test","resume":"00"}',
+        b'{"type":"route","version":2,"address":"127.0.0.1","source":null}',
     ]
     oddities = [
         b"null",

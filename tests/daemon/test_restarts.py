@@ -261,7 +261,7 @@ def test_only_a_named_consumers_rings_stay_and_clean_removes_them(host):
         assert refused.returncode == 1 and "already running" in refused.stderr
         daemon.stop()
         kinds = sorted(path.name.split("-")[2] for path in daemon.segments())
-        assert kinds == ["account", "counters", "pool", "ring"]
+        assert kinds == ["counters", "pool", "ring", "status"]
         with daemon.start().attach("unused"):
             assert daemon.consumers(1)[0]["zero_copy"]
         daemon.stop()

@@ -16,7 +16,7 @@ def step(code, detail=0, value=0):
     return bytes([code]) + detail.to_bytes(3, "little") + value.to_bytes(4, "little")
 
 
-def hello(cookie=bytes(8), *, session=77, nonce=5, version=1, window=8, size=224, features=0):
+def hello(cookie=bytes(8), *, session=77, nonce=5, version=1, window=8, size=224, features=1):
     terms = cookie + struct.pack("<HHI", window, size, features)
     return header(0, 0, 0, nonce, 1) + step(HELLO, version, session) + terms
 
@@ -109,7 +109,7 @@ class HandServer:
             int.from_bytes(self.hello[20:24], "little"),
         )
 
-    def welcome(self, window=1, size=224, features=0):
+    def welcome(self, window=1, size=224, features=1):
         terms = struct.pack("<QHHI", self.FIRST, window, size, 60_000)
         self.send(features, 0, self.nonce, 3, step(WELCOME, 1, self.SESSION) + terms)
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import tiled
-from tests.rpc.by_hand import HandClient, HandServer, header
+from tests.rpc.by_hand import REFUSED, HandClient, HandServer, header, hello, step
 from tests.rpc.places import address_of
 
-PACKING = 1
+PACKING = OTHER_VERSION = 1
 
 
 @pytest.fixture
@@ -21,23 +21,21 @@ def stranger(daemon, far, server):
         yield HandClient(sock, address_of(far))
 
 
-@pytest.mark.parametrize(("features", "together"), [(PACKING, [4, 2]), (0, [1] * 6)])
-def test_a_client_packs_what_is_ready_if_the_server_agrees(daemon, near, features, together):
+def test_a_client_packs_what_is_ready(daemon, near):
     with daemon.host.socket() as sock, ThreadPoolExecutor(1) as pool:
         server = HandServer(sock)
         with tiled.rpc.Client(near, server.address, peer_timeout=30) as client:
             answers = pool.submit(client.call_many, 1, [bytes([each]) * 40 for each in range(6)])
-            server.accept(window=8, features=features)
-            packets = [server.expect(0) for _ in together]
-            assert [len(packet) / 56 for packet in packets] == together
+            server.accept(window=8, features=PACKING)
+            packets = [server.expect(0) for _ in range(2)]
+            assert [len(packet) / 56 for packet in packets] == [4, 2]
             indices = [server.FIRST + 1024 * (each + 1) + each for each in range(6)]
             assert b"".join(packets) == b"".join(
                 header(1, 40, server.SESSION, index, 0) + bytes([each]) * 40
                 for each, index in enumerate(indices)
             )
             responses = [header(1, 1, server.theirs, index, 2) + b"!" for index in indices]
-            for packet in [b"".join(responses)] if features else responses:
-                sock.sendto(packet, server.peer)
+            sock.sendto(b"".join(responses), server.peer)
             assert answers.result() == [b"!"] * 6
 
 
@@ -112,11 +110,10 @@ def test_a_packed_datagram_whose_lengths_do_not_add_up_runs_nothing(stranger, se
     assert runs == [b"call 0", b"call 1"] and server.stats()["duplicates"] == 1
 
 
-def test_a_session_that_did_not_agree_takes_no_packed_datagram(stranger, server, runs):
-    hand = stranger.connect()
-    hand.send(b"".join(hand.small(hand.index(slot=slot), b"x") for slot in (0, 1)))
-    hand.ping()
-    assert (hand.welcome[0], server.stats()["malformed"], runs) == (0, 1, [])
+def test_a_hello_without_packing_is_refused_as_another_version(stranger, server):
+    stranger.send(hello(features=0))
+    assert stranger.sock.recv(100)[16:] == step(REFUSED, 1, OTHER_VERSION)
+    assert server.stats()["sessions"] == 0
 
 
 def test_rows_go_out_and_come_back(client, server):

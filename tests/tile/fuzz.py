@@ -72,7 +72,7 @@ def feed_frames(code, bare, count):
 
 def feed_send_rings(code, bare, count, rng):
     size, tile = layout.SEND_RING_SIZE, bare.tile
-    _desk, ring = before_a_guard(rings.control_stride(size) - layout.TileControl.SIZE)
+    _control, ring = before_a_guard(rings.control_stride(size) - layout.TileControl.SIZE)
     no_socket = os.open(os.devnull, os.O_RDONLY)  # so that nothing leaves
     endpoint, head, status = TxSockets(PORT, no_socket, no_socket), ctypes.c_int64(), TileStatus()
     channel = TileChannel(max_datagram=LONGEST, tx_sockets=address_of(endpoint), tx_port_count=1)

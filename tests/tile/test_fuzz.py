@@ -29,7 +29,7 @@ def test_the_guard_pages_catch_a_read_past_the_end():
     assert fuzz("frames", 100_000, slack=0).returncode == -signal.SIGSEGV
 
 
-def test_mutant_send_rings_are_read_within_their_desk_and_all_counted():
+def test_mutant_send_rings_are_read_within_their_control_block_and_all_counted():
     done = fuzz("sends", size(100_000, 3_000_000))
     assert done.returncode == 0
     books = json.loads(done.stdout)

@@ -71,7 +71,6 @@ class Counters(Layout):
     tx_dropped: Array[int] = array(I64, MAX_DROPS)
     kernel_reasons: Array[int] = array(I64, 32)  # by tiled.abi.routes.REASONS
     events: Array[int] = array(I64, 64)  # the provider's own
-    # An older daemon's segment ends here.
     icmp_errors: Array[int] = array(I64, 8)
     too_large_port: I64  # of the last datagram that was above `max_datagram`
     too_large_length: I64

@@ -8,10 +8,9 @@ from typing import Final
 from tiled.jit.layout import I64, U8, U16, U32, Array, Atomic, Layout, array, new_line
 
 MAGIC: Final = int.from_bytes(b"tiled\0\0\0", "little")
-LAYOUT_VERSION: Final = 1
-# As segments are named. An account is a `ConsumerStatus`, and a desk a `ConsumerControl`.
-KINDS: Final = ("pool", "ring", "account", "desk", "counters")
-POOL, RING, ACCOUNT, DESK, COUNTERS = range(len(KINDS))
+LAYOUT_VERSION: Final = 2
+KINDS: Final = ("pool", "ring", "status", "control", "counters")  # as segments are named
+POOL, RING, STATUS, CONTROL, COUNTERS = range(len(KINDS))
 
 PAGE: Final = 4096
 CHUNK_SHIFT: Final = 6  # a slot names its chunk in units of 64 bytes
@@ -25,9 +24,6 @@ IPV6: Final = 4
 TO_MANY: Final = 8  # sent to a group or by broadcast, so its destination cannot be a source
 SENT: Final = 16  # a capture's copy of a frame that the channel sent
 AFTER_LOSS: Final = 32  # packets were lost between the one before and this one
-
-# ConsumerStatus.features
-TAKES_TOS: Final = 1
 
 # Send.interface. With SEND_HAS_TOS, it holds the TOS byte too, above 23 bits of scope.
 SEND_HAS_TOS: Final = 1 << 31
@@ -104,7 +100,6 @@ class ConsumerStatus(Layout, size=192):
     max_datagram: I64
     send_ring_size: I64  # a power of two; 0 if it may not send
     control_stride: I64  # from one `TileControl` to the next
-    features: I64  # what this daemon understands: TAKES_TOS
     upstream_lost: I64  # lost before the tiles that serve it, since it attached
 
 

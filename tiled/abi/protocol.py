@@ -14,7 +14,7 @@ import msgspec
 
 from tiled import errors
 
-PROTOCOL_VERSION: Final = 1
+PROTOCOL_VERSION: Final = 2
 SYSTEM_RUN_DIR: Final = Path("/run/tiled")
 SOCKET_NAME: Final = "control"
 FDS_AT_ONCE: Final = 200
@@ -44,7 +44,7 @@ class Attach(Message):
     role: Role = "consumer"
     name: str | None = None
     shard: int | None = None
-    resume: str | None = None  # `Attached.account` from before an outage; its control block comes
+    resume: str | None = None  # `Attached.id` from before an outage; its control block comes
     program: Program | msgspec.UnsetType = msgspec.UNSET
 
 
@@ -65,14 +65,14 @@ class Find(Message):
 class Amend(Message):
     """Replaces some of the keys of a channel from `Bind`. The report is as for `Membership`."""
 
-    account: str
+    id: str  # of the attachment
     keys: dict[str, Any]
 
 
 class Membership(Message):
     """For a channel from `Bind`. The report has its `keys` and `ports` as they are afterwards."""
 
-    account: str
+    id: str  # of the attachment
     join: bool
     groups: Any  # as the key of that name
 
@@ -93,7 +93,7 @@ class Route(Message):
 class Attached(Message):
     """Descriptors: the status and control blocks, each tile's doorbell, each ring and its pool."""
 
-    account: str
+    id: str  # of the attachment
     channel: str
     ports: list[int]
     address: str | None
@@ -108,17 +108,14 @@ class Report(Message):
 class Refused(Message):
     error: str  # the name of a class in tiled.errors
     message: str
-    bad_keys: bool | msgspec.UnsetType = msgspec.UNSET  # an InUse that is a ConfigError too
 
     @classmethod
     def because(cls, error: errors.TiledError) -> "Refused":
-        if isinstance(error, errors.BadKeys):
-            return cls(errors.InUse.__name__, str(error), bad_keys=True)
         kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
         return cls(kind.__name__, str(error))
 
     def exception(self) -> errors.TiledError:
-        kind = errors.BadKeys if self.bad_keys is True else getattr(errors, self.error, None)
+        kind = getattr(errors, self.error, None)
         known = isinstance(kind, type) and issubclass(kind, errors.TiledError)
         error: errors.TiledError = kind(self.message) if known else errors.TiledError(self.message)  # type: ignore[misc]
         return error

@@ -31,9 +31,8 @@ ROWS, PACKETS, BUFFERS = range(3)  # TxRequest.kind
     BAD_LENGTHS,
     STALE,
     COUNT_UPSTREAM_LOST,
-    REFUSE_TOS,
     WAIT_FOR_ANY,
-) = range(13)
+) = range(12)
 FAILED: Final = -1
 
 
@@ -105,7 +104,6 @@ class Session(Layout):
     sinks: I64
     unannounced: I64  # a bit for each sink whose head is ahead of the control block's
     max_datagram: I64
-    takes_tos: I64
     doorbell_failed: I64  # a write to a doorbell failed, so the daemon may be gone
     has_interfaces: I64  # the tiles belong to more than one interface
 

@@ -22,6 +22,7 @@ from tiled.client.sending import (
     heads_of,
     packets_of,
     payloads_of,
+    with_tos,
 )
 from tiled.client.socket_methods import Buffer, Place, SocketMethods
 from tiled.errors import ConfigError
@@ -212,7 +213,7 @@ class Channel(SocketMethods):
             self._port.before_sending()
         header = self._port.headers.get(address, source)
         if tos is not None:
-            header = self._port.marked(header, tos, 1)
+            header = with_tos(header, tos, 1)
         result: int = self._send_one(data, header)
         if result < 0:
             deadline, since = self._deadline(timeout), time.monotonic()
@@ -268,7 +269,7 @@ class Channel(SocketMethods):
         many = payloads_of(self._calls, payloads, lengths)
         heads, _kept = (NO_HEADS, None) if headers is None else heads_of(headers, many.count)
         to = headers_of(self._port.headers, address, source, many.count)
-        return self._send_all(many, self._port.marked(to, tos, many.count), timeout, heads)
+        return self._send_all(many, with_tos(to, tos, many.count), timeout, heads)
 
     def reply(
         self,
@@ -292,7 +293,7 @@ class Channel(SocketMethods):
             many = packets_of(calls, batch, 0)
         elif (many := payloads_of(calls, payloads, lengths)).count != len(batch):
             raise ValueError(f"got {counted(many.count, 'payload')} for a batch of {len(batch)}")
-        headers = self._port.marked(calls.reply_headers(*batch._place()), tos, many.count)
+        headers = with_tos(calls.reply_headers(*batch._place()), tos, many.count)
         return self._send_all(many, headers, timeout)
 
     def flush(self, timeout: float | None = None) -> None:

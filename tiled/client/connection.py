@@ -133,9 +133,7 @@ class Connection:
             time.sleep(RETRY_SECONDS)
         self.check_open()
         with self._regrouping:  # so that the keys that we keep are the last ones
-            report = control.report(
-                self._run_dir, Membership(self.view.reply.account, join, groups)
-            )
+            report = control.report(self._run_dir, Membership(self.view.reply.id, join, groups))
             with self.lock:
                 self._request = Bind(report["keys"])
                 self.view.reply = replace(self.view.reply, ports=report["ports"])
@@ -177,7 +175,7 @@ class Connection:
         try:
             with self.lock:
                 if self.state is State.OUTAGE:
-                    request = replace(self._request, resume=self.view.reply.account)
+                    request = replace(self._request, resume=self.view.reply.id)
                     self._asking = Request(self._run_dir, request, [self.view.control.fileno()])
                     self.state, patience = State.RESUMING, max(patience, PROMPT_SECONDS)
             until = time.monotonic() + patience

@@ -102,10 +102,10 @@ def _segment(stack: ExitStack, kind: int, size: int) -> tuple[int, Mapping]:
 
 
 def _status_block(stack: ExitStack) -> tuple[int, Mapping]:
-    fd, memory = _segment(stack, layout.ACCOUNT, ConsumerStatus.SIZE + TileStatus.SIZE)
+    fd, memory = _segment(stack, layout.STATUS, ConsumerStatus.SIZE + TileStatus.SIZE)
     status = ConsumerStatus.at(memory.address)
     status.tiles = status.rings = status.has_cursor = 1
-    status.max_datagram, status.features = MAX_DATAGRAM, layout.TAKES_TOS
+    status.max_datagram = MAX_DATAGRAM
     status.send_ring_size, status.control_stride = layout.SEND_RING_SIZE, _CONTROL_STRIDE
     TileStatus.at(memory.address + ConsumerStatus.SIZE).siblings = 1
     return fd, memory
@@ -122,7 +122,7 @@ def open_offline(
     """`open_reader` gets the ring's memory. What is sent is added to `sent`, or dropped."""
     with ExitStack() as stack:
         status_fd, status = _status_block(stack)
-        control_fd, _ = _segment(stack, layout.DESK, ConsumerControl.SIZE + _CONTROL_STRIDE)
+        control_fd, _ = _segment(stack, layout.CONTROL, ConsumerControl.SIZE + _CONTROL_STRIDE)
         ring_fd, ring = _segment(stack, layout.RING, ring_size)
         Ring.at(ring.address).depth, Ring.at(ring.address).stride = slots, 1
         reader = open_reader(ring)

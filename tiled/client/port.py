@@ -18,8 +18,8 @@ from tiled.client.batch import Batch
 from tiled.client.connection import Connection
 from tiled.client.readiness import LONGEST_POLL, Readiness
 from tiled.client.request import RETRY_SECONDS
-from tiled.client.sending import too_large, with_tos
-from tiled.errors import AccessDenied, ChannelClosed, DaemonGone, TiledError, VersionMismatch
+from tiled.client.sending import too_large
+from tiled.errors import AccessDenied, ChannelClosed, DaemonGone, TiledError
 from tiled.jit.layout import address_of
 
 log = logging.getLogger("tiled")
@@ -174,16 +174,6 @@ class Port:
         if (reply := self.connection.view.reply) is not self.reply:
             self.reply, self.headers = reply, Headers(reply.ports, reply.address)
         return self.headers
-
-    def check_takes_tos(self) -> None:
-        if not self.session.takes_tos:
-            raise VersionMismatch("this daemon is too old to set a datagram's TOS. Upgrade it.")
-
-    def marked(self, headers: bytes, tos: Any, count: int) -> bytes:
-        if tos is None:
-            return headers
-        self.check_takes_tos()
-        return with_tos(headers, tos, count)
 
     def refuse(self, length: int) -> NoReturn:
         self.connection.check_open()

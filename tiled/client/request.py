@@ -12,7 +12,7 @@ from tiled.abi import protocol
 from tiled.abi.protocol import Attach, Attached, Bind
 from tiled.client import control
 from tiled.client.view import View
-from tiled.errors import ChannelClosed, NoDaemon, ProtocolError, ResourceError, TiledError, Timeout
+from tiled.errors import NoDaemon, ProtocolError, ResourceError, TiledError, Timeout
 
 RETRY_SECONDS: Final = 0.02
 SLOW_SECONDS: Final = 1.0  # a daemon always gets this long to answer
@@ -48,12 +48,9 @@ class Request:
     def __init__(
         self, run_dir: control.RunDir, message: Attach | Bind, fds: Sequence[int] = ()
     ) -> None:
-        self.began, self._message, self._fds = time.monotonic(), message, fds
-        self._connect(run_dir)
-
-    def _connect(self, run_dir: control.RunDir) -> None:
+        self.began = time.monotonic()
         self.link, self.run_dir = control.connect(run_dir)
-        self._event, self._steps = select.POLLOUT, _exchange(self.link, self._message, self._fds)
+        self._event, self._steps = select.POLLOUT, _exchange(self.link, message, fds)
 
     def poll(self) -> View | None:
         """The answer, once it is whole. A refusal is raised."""
@@ -62,8 +59,6 @@ class Request:
         except StopIteration as done:
             view: View = done.value
             return view
-        except ChannelClosed:  # an older daemon's answer, if a reload overtook the request
-            self._connect(self.run_dir)
         return None
 
     def wait(self, seconds: float) -> None:

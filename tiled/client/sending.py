@@ -101,7 +101,9 @@ def payloads_of(calls: Builtins, payloads: Iterable[Any] | Batch, lengths: Any) 
 
 
 def with_tos(headers: bytes, tos: Any, count: int) -> bytes:
-    """`tos` is one byte's value, or one for each of `count` datagrams."""
+    """`tos` is one byte's value, or one for each of `count` datagrams; None for the channel's."""
+    if tos is None:
+        return headers
     if type(tos) is int and len(headers) == _HEADER.itemsize and 0 <= tos <= 0xFF:
         scope = int.from_bytes(headers[-4:], "little")
         if not scope >> SEND_TOS_SHIFT:

@@ -59,7 +59,7 @@ class View:
     def __init__(self, link: socket.socket, reply: Attached, fds: list[int]) -> None:
         """It takes over `link`, and copies those of `fds` that it keeps."""
         self.link, self.reply = link, reply
-        self._status_memory = map_segment(fds[0], layout.ACCOUNT, writable=False)
+        self._status_memory = map_segment(fds[0], layout.STATUS, writable=False)
         self.status = status = ConsumerStatus.at(self._status_memory.address)
         self._control_memory = Mapping(os.fstat(fds[1]).st_size, fds[1])
         try:
@@ -144,7 +144,6 @@ class View:
         session.origin, session.scratch = self.origin, self.scratch
         session.sources, session.sinks = address_of(self.sources), address_of(self.sinks)
         session.max_datagram, session.doorbell_failed = self.status.max_datagram, 0
-        session.takes_tos = self.status.features & layout.TAKES_TOS
         session.has_interfaces = any(sink.siblings < len(self.sinks) for sink in self.sinks)
         if not self.reply.resumed:
             ctypes.memset(address_of(session.heard), 0, len(session.heard))

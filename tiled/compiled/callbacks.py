@@ -71,8 +71,6 @@ class Callbacks:
                 return connection.lost
             case state.COUNT_UPSTREAM_LOST:
                 return connection.upstream_lost
-            case state.REFUSE_TOS:
-                port.check_takes_tos()
             case state.COUNT_OUTAGES:
                 return connection.outages
             case state.REFUSE:

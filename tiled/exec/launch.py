@@ -15,7 +15,7 @@ from elftools.elf.elffile import ELFFile
 
 from tiled.abi.protocol import Find
 from tiled.client import control
-from tiled.errors import ProtocolError, ResourceError, VersionMismatch
+from tiled.errors import ResourceError
 from tiled.exec import preload
 
 CANNOT_RUN, NOT_FOUND = 126, 127  # as a shell's
@@ -46,12 +46,7 @@ def _why_unreached(path: str) -> str | None:
 def _daemons_folder(run_dir: Path | None) -> Path:
     link, folder = control.connect(run_dir)
     with link:
-        try:
-            control.ask(link, Find(0))
-        except ProtocolError:
-            raise VersionMismatch(
-                f"the daemon in {folder} is too old for `tiled exec`. Upgrade and restart it."
-            ) from None
+        control.ask(link, Find(0))  # a daemon of another version refuses now, and says why
     return folder
 
 

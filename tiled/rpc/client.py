@@ -230,7 +230,7 @@ class Client:
             "connected": link.state == layout.UP,
             "window": link.window,
             "packet_size": link.packet,
-            "packing": bool(link.is_packing),
+            "packing": True,
             "in_flight": link.in_flight,
             "round_trip": link.round_trip / 1e9,
             "retransmit_after": link.timeout / 1e9,

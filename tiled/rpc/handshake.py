@@ -68,6 +68,8 @@ class Handshakes:
         if len(packet) not in (wire.GREETING, wire.GREETING + wire.PAIR_ADDRESS):
             return None
         cookie, window, size, features = wire.TERMS.unpack_from(packet, wire.CONTROL)
+        if not features & wire.PACKING:
+            return reply(wire.REFUSED, wire.OTHER_VERSION)
         features &= wire.PACKING | wire.RDMA * bool(self._rdma)
         peer = packet[wire.GREETING :]
         if not window or size < wire.SMALLEST_PACKET or (peer and not features & wire.RDMA):
@@ -91,7 +93,7 @@ class Handshakes:
             self._endpoint.free_link(link.session)
             return reply(wire.REFUSED, wire.NO_RDMA)
 
-        link.remote, link.lease, link.is_packing = hello.value, self._lease, features & wire.PACKING
+        link.remote, link.lease = hello.value, self._lease
         link.window = min(window, self._window, wire.MAX_RDMA_WINDOW if peer else window)
         link.packet = min(size, self._endpoint.packet_size(route))
         first_index = secrets.randbits(INDEX_BITS) & -wire.MAX_WINDOW

@@ -114,7 +114,6 @@ class Link(Layout):
     wanted_packet: I64
     nonce: I64
     cookie: I64
-    is_packing: I64
     reader: I64  # 0 without RDMA
 
     first_index: I64

@@ -27,7 +27,7 @@ INDEX_REACH: Final = 1 << 22  # an index that is more strides ahead than this is
 PULL_WIDTH: Final = 64  # pieces that one PULL can name
 ATTEMPT_MASK: Final = (1 << 24) - 1  # PING and PULL carry an attempt, and their answers repeat it
 
-# What a session may have beyond version 1's first form. The handshake agrees on each.
+# The features in a handshake. Every session has PACKING, and the two sides agree on RDMA.
 PACKING, RDMA = 1, 2
 
 # What a packet of a large type does.

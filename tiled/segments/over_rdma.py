@@ -109,8 +109,8 @@ class RdmaTransport:
                 self._renew()
             except ProtocolError:
                 raise ResourceError(
-                    f"{control.name}: its exporter has no RDMA. Upgrade tiled there, and give its "
-                    "Exporter rdma=True; or leave rdma out here."
+                    f"{control.name}: its exporter has no RDMA. Give its Exporter rdma=True, or "
+                    "leave rdma out here."
                 ) from None
             self._release = stack.pop_all().close
 

@@ -6,7 +6,7 @@ from typing import Final
 
 import numpy as np
 
-from tiled.errors import ProtocolError, VersionMismatch
+from tiled.errors import ProtocolError
 from tiled.port import deadline_after
 from tiled.rpc.jobs import Calls
 from tiled.rpc.layout import SKIPPED
@@ -115,12 +115,7 @@ class UdpTransport:
     def atomic(self, word: Ranges, kind: int, operand: int, expected: int) -> int:
         control = self._control
         request = control.request(word, wire.ATOMIC.pack(kind, operand, expected))
-        try:
-            (answer,) = control.run(control.calls(wire.CHECK, [request]))
-        except ProtocolError:
-            raise VersionMismatch(
-                f"{control.name}: its exporter has no atomics. Upgrade tiled there."
-            ) from None
+        (answer,) = control.run(control.calls(wire.CHECK, [request]))
         return int.from_bytes(answer, "little")
 
     def flight(self) -> UdpFlight:

@@ -76,13 +76,13 @@ def control_size(tiles: int, send_ring_size: int) -> int:
 
 def make_control_block(size: int) -> int:
     """A memfd that nobody can shrink: a truncated mapping would kill the tile that reads it."""
-    fd = libc.memfd_create("tiled-desk", libc.MFD_CLOEXEC | libc.MFD_ALLOW_SEALING)
+    fd = libc.memfd_create("tiled-control", libc.MFD_CLOEXEC | libc.MFD_ALLOW_SEALING)
     try:
         os.ftruncate(fd, size)
         fcntl.fcntl(fd, libc.F_ADD_SEALS, libc.F_SEAL_SHRINK | libc.F_SEAL_GROW)
         fcntl.fcntl(fd, libc.F_ADD_SEALS, libc.F_SEAL_SEAL)
         memory = Mapping(size, fd)
-        write_header(memory.address, layout.DESK, size)
+        write_header(memory.address, layout.CONTROL, size)
         memory.close()
     except OSError:
         os.close(fd)

@@ -10,7 +10,7 @@ from tiled.config import Config, channel_from
 from tiled.errors import TiledError
 from tiled.shm.segment import ShmSegment
 from tiled.supervisor.plan import Plan
-from tiled.supervisor.resources.labels import AccountLabel, RingLabel
+from tiled.supervisor.resources.labels import ConsumerLabel, RingLabel
 from tiled.supervisor.resources.memory import RETIRED
 from tiled.supervisor.service import Service
 from tiled.supervisor.state import channels, consumers
@@ -68,14 +68,16 @@ class _Adoption:
         shards = range(channel.config.shards)
         return [firsts.get(shard) or self._new_first_lane(channel, shard) for shard in shards]
 
-    def _apply(self, change: Change, status: tuple[AccountLabel, ShmSegment] | None = None) -> None:
+    def _apply(
+        self, change: Change, status: tuple[ConsumerLabel, ShmSegment] | None = None
+    ) -> None:
         taken: list[ShmSegment] = []
         for lane in change.lanes:
             if found := self._left[lane.channel.config.name].get(lane.id):
                 self._holdings.rings[lane.id] = {t: found[t][1] for t in lane.channel.tiles}
                 taken += self._holdings.rings[lane.id].values()
         if status:
-            self._holdings.add_attachment(change.consumers[0], status[1], status[0].desk)
+            self._holdings.add_attachment(change.consumers[0], status[1], status[0].control)
             taken.append(status[1])
         self._service.apply(change)
         for segment in taken:
@@ -85,7 +87,7 @@ class _Adoption:
         lanes = [lane for channel in configured for lane in self._first_lanes(channel)]
         self._apply(Change(configured, lanes))
 
-    def take_back(self, label: AccountLabel, status: ShmSegment) -> None:
+    def take_back(self, label: ConsumerLabel, status: ShmSegment) -> None:
         """A consumer, with its lanes, and with its channel if it opened that."""
         state, change = self._state, Change()
         if label.bound:
@@ -123,7 +125,6 @@ def adopt(service: Service, config: Config, plan: Plan) -> None:
     """Fill the service's state, which is empty."""
     holdings, memory = service.holdings, service.holdings.memory
     for each in plan.interfaces:
-        memory.fit_to_older_pools(each)
         holdings.tiles |= {tile: memory.tile(each, tile) for tile in each.tiles}
     adoption, configured = _Adoption(service), []
     for written, planned in zip(config.channel, plan.channels, strict=True):
@@ -132,7 +133,7 @@ def adopt(service: Service, config: Config, plan: Plan) -> None:
         configured.append(service.resolve(replace(planned, depth=depth), allowed_on(planned)))
     adoption.open_channels(configured)
     # Owners first, since others may be on their channels. Of two for one lane, the later counts.
-    left = sorted(memory.left(AccountLabel), key=lambda each: (not each[0].bound, -each[0].made))
+    left = sorted(memory.left(ConsumerLabel), key=lambda each: (not each[0].bound, -each[0].made))
     for label, status in left:
         with suppress(TiledError):  # its owner learns why when it comes back
             adoption.take_back(label, status)

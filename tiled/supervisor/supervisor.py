@@ -20,7 +20,7 @@ from tiled.supervisor import plan as planning
 from tiled.supervisor.adoption import adopt
 from tiled.supervisor.resources import limits, systemd
 from tiled.supervisor.resources.holdings import Holdings
-from tiled.supervisor.resources.labels import AccountLabel
+from tiled.supervisor.resources.labels import ConsumerLabel
 from tiled.supervisor.resources.memory import Memory
 from tiled.supervisor.resources.run_dir import RunDirectory
 from tiled.supervisor.resources.sockets import Sockets
@@ -271,7 +271,7 @@ class Supervisor:
                 self._metrics = web.listen
             memory = Memory(self._directory.path)
             stack.push_async_callback(self._close_mirror)
-            bound = [label.bound or {} for label, _ in memory.left(AccountLabel)]
+            bound = [label.bound or {} for label, _ in memory.left(ConsumerLabel)]
             on_interfaces = [
                 *(each.every_interface for each in self.config.channel),
                 *map(names_an_interface, bound),

@@ -15,7 +15,7 @@ from typing import Final
 
 from tiled.abi import protocol
 from tiled.abi import tile as layout
-from tiled.abi.layout import ACCOUNT, PAGE
+from tiled.abi.layout import PAGE, STATUS
 from tiled.abi.protocol import Message, Refused
 from tiled.errors import ResourceError, TiledError
 from tiled.host.capabilities import prctl
@@ -167,7 +167,7 @@ class Worker:
             self.tell(commands.Advised(advice))
 
     def _set_consumer(self, command: commands.SetConsumer, fds: list[int]) -> None:
-        memory = [map_segment(fds[0], ACCOUNT)]
+        memory = [map_segment(fds[0], STATUS)]
         if len(fds) > 1:  # its header is the consumer's to write, so only the seals are believed
             memory.append(Mapping(os.fstat(fds[1]).st_size, fds[1], writable=False))
         doorbells, fds[2:] = fds[2:] or [-1] * len(self._wirings), []

@@ -275,13 +275,11 @@ def _put_rows(request: TxRequest, rows: Any, lengths: Any) -> None:
 
 
 @_inline
-def _marks(channel: Any, tos: int | None, scope: int) -> int:
+def _marks(tos: int | None, scope: int) -> int:
     if tos is None:
         return 0
     if not 0 <= tos <= 0xFF or scope >> SEND_TOS_SHIFT:
         raise ValueError("tos must be from 0 to 255, and an interface's index below 8388608")
-    if not Session.at(ThreadContext.at(channel._context).session).takes_tos:
-        _ask(channel._context, state.REFUSE_TOS)
     return SEND_HAS_TOS | int(np.int64(tos)) << SEND_TOS_SHIFT
 
 
@@ -317,7 +315,7 @@ def _sendto(channel: Any, data: Any, address: Any, timeout: Any = None, tos: Any
         request = writing.new_request(_request())
         request.count = 1
         request.rows, request.width = memory_of(data)
-        _put_peer(request, _header(), address, _marks(channel, tos, address.scope))
+        _put_peer(request, _header(), address, _marks(tos, address.scope))
         return _send(channel, request, timeout, data) == 1
 
     return sendto
@@ -350,7 +348,7 @@ def _send_batch(
         request = writing.new_request(_request())
         _put_rows(request, payloads, lengths)
         _put_heads(request, headers)
-        _put_peer(request, _header(), address, _marks(channel, tos, address.scope))
+        _put_peer(request, _header(), address, _marks(tos, address.scope))
         return _send(channel, request, timeout, (payloads, lengths, headers))
 
     return send
@@ -383,7 +381,7 @@ def _reply(
             _check_fresh(batch)
         request = writing.new_request(_request())
         request.packets, request.origin, request.count = batch._packets, batch._origin, batch._count
-        request.marks = _marks(channel, tos, 0)
+        request.marks = _marks(tos, 0)
         request.kind = state.PACKETS if payloads is None else state.ROWS
         if payloads is not None:
             if len(payloads) != batch._count:

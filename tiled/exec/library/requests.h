@@ -123,7 +123,7 @@ static int amend(Attachment *attachment) {
     tiled_message reply;
     int result;
     if (end) {
-        end = tiled_json_quote(stpcpy(end, ",\"account\":"), view_of(attachment)->id);
+        end = tiled_json_quote(stpcpy(end, ",\"id\":"), view_of(attachment)->id);
         strcpy(put_amendable(stpcpy(end, ",\"keys\":{"), attachment->shared), "}}");
     }
     result = ask(&attachment->channel, request, &reply);

@@ -25,7 +25,7 @@ static void silence(int fd) {
 }
 
 static inline void count_discarded(Attachment *attachment) {
-    int64_t *count = &view_of(attachment)->desk->discarded;
+    int64_t *count = &view_of(attachment)->control->discarded;
     TILED_STORE(*count, *count + 1, RELAXED);
 }
 
@@ -254,8 +254,8 @@ static void note_errors(Attachment *attachment) {
     int error;
     for (const tiled_writer *each = view->writers; each < view->writers + view->writer_count;
          each++) {
-        refused += TILED_LOAD(each->account->send_dropped[TILED_PORT_UNREACHABLE], RELAXED);
-        too_big += TILED_LOAD(each->account->send_dropped[TILED_PATH_MTU], RELAXED);
+        refused += TILED_LOAD(each->status->send_dropped[TILED_PORT_UNREACHABLE], RELAXED);
+        too_big += TILED_LOAD(each->status->send_dropped[TILED_PATH_MTU], RELAXED);
     }
     error = refused > shared->refused ? ECONNREFUSED : too_big > shared->too_big ? EMSGSIZE : 0;
     shared->refused = refused;

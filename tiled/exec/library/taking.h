@@ -45,7 +45,7 @@ static void release(Attachment *attachment) {
     pthread_mutex_lock(&attachment->lock);
     watch_view(attachment, EPOLL_CTL_DEL);
     if ((view = view_of(attachment)) && attachment->is_forked) {
-        close_hidden(&view->account_fd); /* with no unlocking, since others may still hold it */
+        close_hidden(&view->status_fd); /* with no unlocking, since others may still hold it */
     } else if (view) {
         struct pollfd link = {view->link, POLLIN, 0};
         REAL(shutdown)(link.fd, SHUT_WR);

@@ -27,7 +27,7 @@ static void load_positions(Attachment *attachment) {
     for (tiled_reader *each = view->readers; each < view->readers + view->reader_count; each++)
         each->cursor = TILED_LOAD(*each->release, RELAXED);
     for (tiled_writer *each = view->writers; each < view->writers + view->writer_count; each++)
-        each->head = TILED_LOAD(each->desk->send_head, RELAXED);
+        each->head = TILED_LOAD(each->control->send_head, RELAXED);
 }
 
 /* Takes over `link`. Only the process that asked the daemon carries the old view's business over.

@@ -35,12 +35,12 @@ static inline int tiled_check_open(tiled_channel *channel) {
     return channel->state->ended; /* `error` still says why */
 }
 
-/* The new daemon did not take over our account. What no tile took goes to it all the same. */
+/* The new daemon did not take over our attachment. What no tile took goes to it all the same. */
 static inline void tiled_start_afresh(tiled_channel *channel, tiled_view *old) {
     struct tiled_state *state = channel->state;
     int index;
     state->lost += tiled_view_lost(old);
-    state->upstream_lost += TILED_LOAD(old->account->upstream_lost, RELAXED);
+    state->upstream_lost += TILED_LOAD(old->status->upstream_lost, RELAXED);
     if (tiled_has_unread(old))
         for (index = 0; index < state->view->reader_count; index++)
             state->view->readers[index].after_loss = TILED_AFTER_LOSS;
@@ -49,7 +49,7 @@ static inline void tiled_start_afresh(tiled_channel *channel, tiled_view *old) {
         state->lost += tiled_unread(&old->readers[index], INT64_MAX);
     for (index = 0; index < old->writer_count; index++) {
         const tiled_writer *writer = &old->writers[index];
-        int64_t position = TILED_LOAD(writer->account->send_taken, RELAXED);
+        int64_t position = TILED_LOAD(writer->status->send_taken, RELAXED);
         while (position < writer->head) {
             const struct tiled_record *record = tiled_record_at(old, writer, position);
             tiled_address to;
@@ -67,7 +67,7 @@ static inline void tiled_move_to(tiled_channel *channel, tiled_view *view) {
     int index;
     state->view = view;
     state->down_since = state->is_unheard = 0;
-    if (view->is_resumed) { /* the same rings and the same desk */
+    if (view->is_resumed) { /* the same rings and the same control block */
         for (index = 0; index < view->reader_count; index++) {
             view->readers[index].cursor = view->readers[index].head = old->readers[index].cursor;
             view->readers[index].dropped_before = old->readers[index].dropped_before;
@@ -259,8 +259,6 @@ TILED_API int tiled_send(tiled_channel *channel, const void *payload, size_t len
                           "a payload of %zu bytes is above the channel's max_datagram of %d.",
                           length, (int)channel->max_datagram);
     if (!to->port) return tiled_fail(channel, EINVAL, "port 0 cannot be sent to");
-    if (to->scope & TILED_SEND_HAS_TOS && !(state->view->account->features & TILED_TAKES_TOS))
-        return tiled_fail(channel, EPROTO, "this daemon is too old to set a TOS. Upgrade it.");
     while (!tiled_put(state, payload, length, to)) {
         if (!since) since = tiled_now();
         result = tiled_wait_for_room(channel, since, tiled_after(since, timeout_ms));
@@ -303,7 +301,7 @@ TILED_API int64_t tiled_lost(const tiled_channel *channel) {
 TILED_API int64_t tiled_upstream_lost(const tiled_channel *channel) {
     const struct tiled_state *state = channel->state;
     if (!state) return 0;
-    return state->upstream_lost + TILED_LOAD(state->view->account->upstream_lost, RELAXED);
+    return state->upstream_lost + TILED_LOAD(state->view->status->upstream_lost, RELAXED);
 }
 
 TILED_API int64_t tiled_send_drops(const tiled_channel *channel) {

@@ -1,11 +1,11 @@
 /* A part of tiled.h, written from tiled/abi/layout.py. See docs/protocol.md. */
 
 #define TILED_MAGIC (0x64656c6974)
-#define TILED_LAYOUT_VERSION (1)
+#define TILED_LAYOUT_VERSION (2)
 #define TILED_POOL (0)
 #define TILED_RING (1)
-#define TILED_ACCOUNT (2)
-#define TILED_DESK (3)
+#define TILED_STATUS (2)
+#define TILED_CONTROL (3)
 #define TILED_CHUNK_SHIFT (6)
 #define TILED_SLOT_BUSY (-1)
 #define TILED_HARDWARE_TIME (1)
@@ -14,7 +14,6 @@
 #define TILED_TO_MANY (8)
 #define TILED_SENT (16)
 #define TILED_AFTER_LOSS (32)
-#define TILED_TAKES_TOS (1)
 #define TILED_MAX_DROPS (16)
 #define TILED_SEND_ALIGN (16)
 #define TILED_SEND_OVERRUN (65792)
@@ -22,7 +21,7 @@
 #define TILED_SEND_TOS_SHIFT (23)
 #define TILED_PORT_UNREACHABLE (7)
 #define TILED_PATH_MTU (8)
-#define TILED_PROTOCOL_VERSION (1)
+#define TILED_PROTOCOL_VERSION (2)
 #define TILED_FDS_AT_ONCE (200)
 #define TILED_MAX_TILES (64)
 
@@ -59,7 +58,7 @@ struct tiled_slot {
     uint8_t flags;
 };
 
-struct tiled_account {
+struct tiled_consumer_status {
     struct tiled_header header;
     int64_t tiles;
     int64_t rings;
@@ -67,12 +66,11 @@ struct tiled_account {
     int64_t max_datagram;
     int64_t send_ring_size;
     int64_t control_stride;
-    int64_t features;
     int64_t upstream_lost;
-    uint8_t pad128[64];
+    uint8_t pad120[72];
 };
 
-struct tiled_account_tile {
+struct tiled_tile_status {
     int64_t first_sibling;
     int64_t siblings;
     int64_t placed;
@@ -88,14 +86,14 @@ struct tiled_account_tile {
     int64_t send_dropped[16];
 };
 
-struct tiled_desk {
+struct tiled_consumer_control {
     struct tiled_header header;
     int64_t asleep;
     int64_t discarded;
     uint8_t pad80[48];
 };
 
-struct tiled_desk_tile {
+struct tiled_tile_control {
     int64_t cursor;
     int64_t wake_at;
     uint8_t pad16[48];

@@ -1,6 +1,6 @@
 /* A part of tiled.h: attaching, binding, joining and closing. */
 
-#define TILED_REQUEST_ROOM 640 /* for the keys, the numbers and an account to resume */
+#define TILED_REQUEST_ROOM 640 /* for the keys, the numbers and an id to resume */
 
 static inline void tiled_state_free(tiled_channel *channel) {
     struct tiled_state *state = channel->state;
@@ -44,7 +44,7 @@ static inline char *tiled_request(const char *name, const tiled_options *options
 /* It takes over `request`, which is NULL if there was no memory for it. */
 static inline int tiled_open(tiled_channel *channel, char *request, tiled_options given) {
     const char *folder = given.run_dir ? given.run_dir : getenv("TILED_RUN_DIR");
-    int64_t deadline = tiled_after(tiled_now(), given.timeout_ms), overtaken = 0;
+    int64_t deadline = tiled_after(tiled_now(), given.timeout_ms);
     struct tiled_state *state;
     char here[TILED_MAX_PATH];
     int result = 0;
@@ -66,14 +66,7 @@ static inline int tiled_open(tiled_channel *channel, char *request, tiled_option
         result = tiled_fail(channel, ENOMEM, "out of memory");
     while (!result) {
         result = tiled_view_open(channel, state->run_dir, state->request, NULL, &state->view);
-        if (result == -EAGAIN) { /* a reload changed the channel while the daemon was answering */
-            if (!overtaken) overtaken = tiled_now();
-            if (tiled_now() >= deadline &&
-                tiled_now() >= tiled_after(overtaken, 1000 * TILED_ANSWER_SECONDS))
-                break;
-        } else if ((result != -ECONNREFUSED && result != -ETIMEDOUT) || tiled_now() >= deadline) {
-            break;
-        }
+        if ((result != -ECONNREFUSED && result != -ETIMEDOUT) || tiled_now() >= deadline) break;
         result = tiled_pause(channel, 0, deadline);
     }
     if (result) tiled_state_free(channel);
@@ -105,7 +98,7 @@ static inline int tiled_keep_keys(tiled_channel *channel, const char *json) {
     const char *keys = tiled_json_find(json, "keys");
     size_t length = tiled_json_object(keys);
     char *request = length ? tiled_bind_request(-1, keys, length) : NULL;
-    if (!length) return tiled_fail(channel, EPROTO, "this daemon is too old for that. Upgrade it.");
+    if (!length) return tiled_fail(channel, EPROTO, "the daemon's answer has no keys");
     if (!request) return tiled_fail(channel, ENOMEM, "out of memory");
     free(channel->state->request);
     channel->state->request = request;
@@ -138,7 +131,7 @@ static inline int tiled_change_groups(tiled_channel *channel, const char *group,
     if (!group) return tiled_fail(channel, EINVAL, "give a group");
     if (!(end = request = (char *)malloc(6 * strlen(group) + TILED_REQUEST_ROOM)))
         return tiled_fail(channel, ENOMEM, "out of memory");
-    end += sprintf(end, "{\"type\":\"membership\",\"version\":%d,\"join\":%s,\"account\":",
+    end += sprintf(end, "{\"type\":\"membership\",\"version\":%d,\"join\":%s,\"id\":",
                    TILED_PROTOCOL_VERSION, join ? "true" : "false");
     end = tiled_json_quote(end, channel->state->view->id);
     strcpy(tiled_json_quote(end + sprintf(end, ",\"groups\":"), group), "}");

@@ -164,7 +164,7 @@ static inline int tiled_take(struct tiled_state *state, tiled_packet *packets, i
 
 /* Returns whether it is safe to sleep until a doorbell rings. */
 static inline int tiled_ask_to_be_woken(tiled_view *view) {
-    TILED_STORE(view->desk->asleep, TILED_LOAD(view->desk->asleep, RELAXED) + 1, RELAXED);
+    TILED_STORE(view->control->asleep, TILED_LOAD(view->control->asleep, RELAXED) + 1, RELAXED);
     /* Pairs with the fence between the tile's head and its look at `asleep`. */
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
     return !tiled_has_unread(view);
@@ -239,7 +239,7 @@ static inline int64_t tiled_record_size(int64_t length) {
 
 static inline struct tiled_record *tiled_record_at(const tiled_view *view,
                                                    const tiled_writer *writer, int64_t position) {
-    void *record = (uint8_t *)(writer->desk + 1) + (position & (view->account->send_ring_size - 1));
+    void *record = (uint8_t *)(writer->control + 1) + (position & (view->status->send_ring_size - 1));
     return (struct tiled_record *)record;
 }
 
@@ -255,9 +255,9 @@ static inline uint64_t tiled_flow_hash(const tiled_address *to) {
 
 /* One of the tiles of the peer's interface, and the same one for all of a flow. */
 static inline int tiled_tile_for(const tiled_view *view, const tiled_address *to) {
-    const struct tiled_account_tile *first;
+    const struct tiled_tile_status *first;
     if (view->writer_count == 1) return 0;
-    first = view->writers[to->first_tile % (uint32_t)view->writer_count].account;
+    first = view->writers[to->first_tile % (uint32_t)view->writer_count].status;
     return (int)first->first_sibling + (int)(tiled_flow_hash(to) * (uint64_t)first->siblings >> 32);
 }
 
@@ -270,8 +270,8 @@ static inline void *tiled_claim(struct tiled_state *state, size_t length, const 
     struct tiled_record *record = tiled_record_at(view, writer, writer->head);
     if (end > writer->limit) {
         /* Pairs with the tile's release store: it has finished reading those bytes. */
-        int64_t tail = TILED_LOAD(writer->account->send_tail, ACQUIRE);
-        if (end > (writer->limit = tail + view->account->send_ring_size)) return NULL;
+        int64_t tail = TILED_LOAD(writer->status->send_tail, ACQUIRE);
+        if (end > (writer->limit = tail + view->status->send_ring_size)) return NULL;
     }
     /* Up to `length`, a record has the layout of an address. */
     memcpy(record, to, offsetof(struct tiled_record, length));
@@ -296,14 +296,14 @@ static inline void tiled_announce(struct tiled_state *state) {
     if (!state->unannounced) return;
     for (written = state->unannounced; written; written &= written - 1) {
         tiled_writer *writer = &state->view->writers[__builtin_ctzll(written)];
-        TILED_STORE(writer->desk->send_head, writer->head, RELEASE);
+        TILED_STORE(writer->control->send_head, writer->head, RELEASE);
     }
     /* Pairs with the fence between the tile's `parked` and its look at the head. */
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
     now = tiled_clock(CLOCK_MONOTONIC_COARSE);
     for (; state->unannounced; state->unannounced &= state->unannounced - 1) {
         tiled_writer *writer = &state->view->writers[__builtin_ctzll(state->unannounced)];
-        int64_t ticket = TILED_LOAD(writer->account->parked, RELAXED);
+        int64_t ticket = TILED_LOAD(writer->status->parked, RELAXED);
         if (ticket == writer->rang_for && now < writer->ring_by) continue;
         writer->rang_for = ticket;
         writer->ring_by = now + TILED_RING_EVERY_NS;

@@ -7,25 +7,25 @@
 typedef struct {
     const struct tiled_ring *ring;
     const uint8_t *chunks;
-    int64_t *release; /* our cursor on the desk; NULL for an observer */
+    int64_t *release; /* our cursor in the control block; NULL for an observer */
     int64_t cursor, head, mask, dropped_before;
     uint8_t first_tile;
     uint8_t after_loss; /* that flag, if we missed packets and no slot says so */
 } tiled_reader;
 
 typedef struct {
-    const struct tiled_account_tile *account;
-    struct tiled_desk_tile *desk;
+    const struct tiled_tile_status *status;
+    struct tiled_tile_control *control;
     int64_t head, limit, rang_for, ring_by;
     int doorbell;
 } tiled_writer;
 
 typedef struct {
-    int link, account_fd, desk_fd, is_resumed;
+    int link, status_fd, control_fd, is_resumed;
     char id[64];
     char *reply;
-    const struct tiled_account *account;
-    struct tiled_desk *desk;
+    const struct tiled_consumer_status *status;
+    struct tiled_consumer_control *control;
     int reader_count, writer_count, segment_count;
     tiled_reader readers[TILED_MAX_TILES];
     tiled_writer writers[TILED_MAX_TILES];
@@ -35,13 +35,13 @@ typedef struct {
 
 static inline void tiled_view_disconnect(tiled_view *view) {
     while (view->writer_count) close(view->writers[--view->writer_count].doorbell);
-    if (view->account_fd >= 0) {
-        flock(view->account_fd, LOCK_UN); /* so that the next daemon does not wait for us */
-        close(view->account_fd);
+    if (view->status_fd >= 0) {
+        flock(view->status_fd, LOCK_UN); /* so that the next daemon does not wait for us */
+        close(view->status_fd);
     }
-    if (view->desk_fd >= 0) close(view->desk_fd);
+    if (view->control_fd >= 0) close(view->control_fd);
     if (view->link >= 0) close(view->link);
-    view->link = view->account_fd = view->desk_fd = -1;
+    view->link = view->status_fd = view->control_fd = -1;
 }
 
 static inline void tiled_view_free(tiled_view *view) {
@@ -66,7 +66,7 @@ static inline void *tiled_map(tiled_channel *channel, tiled_view *view, const ti
     struct stat facts;
     void *memory;
     size_t size;
-    int fd = index < reply->fd_count ? reply->fds[index] : -1, is_desk = kind == TILED_DESK;
+    int fd = index < reply->fd_count ? reply->fds[index] : -1, is_control = kind == TILED_CONTROL;
     int is_ours = !fstat(fd, &facts);
     if (*result) return NULL;
     is_ours = is_ours && pread(fd, &header, sizeof header, 0) == (ssize_t)sizeof header &&
@@ -89,8 +89,8 @@ static inline void *tiled_map(tiled_channel *channel, tiled_view *view, const ti
         view->sizes[view->segment_count] = size;
         view->segments[view->segment_count++] = memory;
         memory = mmap((char *)memory + (0 - (uintptr_t)memory) % TILED_HUGE_PAGE,
-                      (size_t)header.size, PROT_READ | (is_desk ? PROT_WRITE : 0),
-                      MAP_SHARED | MAP_FIXED | (is_desk ? 0 : MAP_POPULATE), fd, 0);
+                      (size_t)header.size, PROT_READ | (is_control ? PROT_WRITE : 0),
+                      MAP_SHARED | MAP_FIXED | (is_control ? 0 : MAP_POPULATE), fd, 0);
     }
     if (memory == MAP_FAILED) {
         *result = tiled_fail(channel, ENOMEM, "cannot map shared memory: %s", strerror(errno));
@@ -101,11 +101,11 @@ static inline void *tiled_map(tiled_channel *channel, tiled_view *view, const ti
 
 static inline void tiled_place_reader(tiled_view *view, tiled_reader *reader, int index) {
     reader->mask = reader->ring->depth - 1;
-    if (view->account->has_cursor) {
-        const struct tiled_account_tile *mine = view->writers[index].account;
+    if (view->status->has_cursor) {
+        const struct tiled_tile_status *mine = view->writers[index].status;
         reader->cursor = TILED_LOAD(mine->cursor, ACQUIRE);
         reader->dropped_before = mine->dropped_before - mine->overwritten;
-        reader->release = &view->writers[index].desk->cursor;
+        reader->release = &view->writers[index].control->cursor;
         if (mine->overwritten) reader->after_loss = TILED_AFTER_LOSS;
         reader->first_tile = (uint8_t)mine->first_sibling;
     } else {
@@ -116,27 +116,27 @@ static inline void tiled_place_reader(tiled_view *view, tiled_reader *reader, in
 }
 
 static inline int tiled_view_map(tiled_channel *channel, tiled_view *view, tiled_message *reply) {
-    const struct tiled_account *account;
+    const struct tiled_consumer_status *status;
     int result = 0, next = 2, index;
-    account = (struct tiled_account *)tiled_map(channel, view, reply, 0, TILED_ACCOUNT, &result);
-    view->desk = (struct tiled_desk *)tiled_map(channel, view, reply, 1, TILED_DESK, &result);
+    status = (struct tiled_consumer_status *)tiled_map(channel, view, reply, 0, TILED_STATUS, &result);
+    view->control = (struct tiled_consumer_control *)tiled_map(channel, view, reply, 1, TILED_CONTROL, &result);
     if (result) return result;
-    if (account->tiles > TILED_MAX_TILES || account->rings > TILED_MAX_TILES ||
-        next + account->tiles > reply->fd_count)
-        return tiled_fail(channel, EPROTO, "the daemon's account does not fit its reply");
-    view->account = account;
-    view->account_fd = tiled_take_fd(reply, 0);
-    view->desk_fd = tiled_take_fd(reply, 1);
-    for (index = 0; index < account->tiles; index++) {
+    if (status->tiles > TILED_MAX_TILES || status->rings > TILED_MAX_TILES ||
+        next + status->tiles > reply->fd_count)
+        return tiled_fail(channel, EPROTO, "the daemon's status block does not fit its reply");
+    view->status = status;
+    view->status_fd = tiled_take_fd(reply, 0);
+    view->control_fd = tiled_take_fd(reply, 1);
+    for (index = 0; index < status->tiles; index++) {
         tiled_writer *writer = &view->writers[view->writer_count++];
-        void *desk = (uint8_t *)(view->desk + 1) + index * account->control_stride;
-        writer->account = (const struct tiled_account_tile *)(account + 1) + index;
-        writer->desk = (struct tiled_desk_tile *)desk;
-        writer->head = TILED_LOAD(writer->desk->send_head, RELAXED);
+        void *control = (uint8_t *)(view->control + 1) + index * status->control_stride;
+        writer->status = (const struct tiled_tile_status *)(status + 1) + index;
+        writer->control = (struct tiled_tile_control *)control;
+        writer->head = TILED_LOAD(writer->control->send_head, RELAXED);
         writer->rang_for = -1;
         writer->doorbell = tiled_take_fd(reply, next++);
     }
-    for (index = 0; index < account->rings; index++) {
+    for (index = 0; index < status->rings; index++) {
         tiled_reader *reader = &view->readers[view->reader_count++];
         void *memory = tiled_map(channel, view, reply, next++, TILED_RING, &result);
         reader->ring = (const struct tiled_ring *)memory;
@@ -160,15 +160,15 @@ static inline int tiled_view_make(tiled_channel *channel, int link, tiled_messag
         return tiled_fail(channel, ENOMEM, "out of memory");
     }
     view->link = link;
-    view->account_fd = view->desk_fd = -1;
+    view->status_fd = view->control_fd = -1;
     if ((result = tiled_view_map(channel, view, reply))) {
         tiled_view_free(view);
         return result;
     }
-    tiled_json_text(reply->json, "account", view->id, sizeof view->id);
+    tiled_json_text(reply->json, "id", view->id, sizeof view->id);
     view->is_resumed = *tiled_json_find(reply->json, "resumed") == 't';
     channel->port = (uint16_t)strtol(ports + (*ports == '['), NULL, 10);
-    channel->max_datagram = view->account->max_datagram;
+    channel->max_datagram = view->status->max_datagram;
     view->reply = reply->json;
     reply->json = NULL;
     *made = view;
@@ -184,7 +184,7 @@ static inline int tiled_ask_to_attach(tiled_channel *channel, char *folder, char
     memset(reply, 0, sizeof *reply);
     if (link < 0) return link;
     strcpy(tiled_json_quote(end + sprintf(end, ",\"resume\":"), earlier ? earlier->id : NULL), "}");
-    result = tiled_ask(channel, link, request, earlier ? earlier->desk_fd : -1, reply, "attached");
+    result = tiled_ask(channel, link, request, earlier ? earlier->control_fd : -1, reply, "attached");
     *end = 0;
     if (result) close(link);
     return result ? result : link;
@@ -214,7 +214,7 @@ static inline int64_t tiled_view_send_drops(const tiled_view *view) {
     int index, reason;
     for (index = 0; index < view->writer_count; index++)
         for (reason = 0; reason < TILED_MAX_DROPS; reason++)
-            drops += TILED_LOAD(view->writers[index].account->send_dropped[reason], RELAXED);
+            drops += TILED_LOAD(view->writers[index].status->send_dropped[reason], RELAXED);
     return drops;
 }
 
@@ -223,7 +223,7 @@ static inline int64_t tiled_view_unsent(const tiled_view *view) {
     int index;
     for (index = 0; index < view->writer_count; index++) {
         const tiled_writer *writer = &view->writers[index];
-        bytes += writer->head - TILED_LOAD(writer->account->send_tail, ACQUIRE);
+        bytes += writer->head - TILED_LOAD(writer->status->send_tail, ACQUIRE);
     }
     return bytes;
 }

@@ -33,7 +33,6 @@ from tiled.rpc.native.calling import (
     take_response,
 )
 from tiled.rpc.native.dispatch import answer_failure, recall_loans, run_handlers
-from tiled.rpc.native.links import link_of
 from tiled.rpc.native.packets import Arrival, clock, flush, is_pack, parse, size_of_small
 from tiled.rpc.native.serving import (
     accept,
@@ -69,13 +68,6 @@ _arrival = raw.stack(Arrival.SIZE)
 
 
 @inline
-def _may_pack(engine: Engine, session: int) -> bool:
-    """What is for no session is counted as that, message by message."""
-    link = link_of(engine, session)
-    return link.is_packing != 0 or link.session != session
-
-
-@inline
 def _prefetch_pack(origin: int, packet: Packet) -> None:
     for place in range(CACHE_LINE, min(packet.length, USUAL_PACK), CACHE_LINE):
         raw.prefetch(origin + packet.offset + place)
@@ -93,7 +85,7 @@ def _take_batch(engine: Engine, origin: int, count: int) -> None:
         end = message + packet.length
         if number + 1 < count:  # in a pack, each header is found from the one before
             _prefetch_pack(origin, Packet.at(engine.packets, number + 1))
-        has_many = is_pack(message, packet.length) and _may_pack(engine, raw.load32(message + 4))
+        has_many = is_pack(message, packet.length)
         port.write_reply_header(arrival.route, origin, packet)
         while True:
             size = size_of_small(message) if has_many else packet.length

@@ -165,11 +165,8 @@ def send_message(engine: Engine, link: Link, slot: Slot) -> None:
         return
     low = _low_word(slot.request_type, length, link.remote)
     packet_type = wire.SMALL_RESPONSE if link.state == SERVING else wire.SMALL_REQUEST
-    if raw.likely(link.is_packing != 0):
-        target = _room_in_pack(engine, link, wire.HEADER + length)
-        _write_header(target, low, slot.index, packet_type)
-    else:
-        target = _start(engine, link.route, wire.HEADER + length, low, slot.index, packet_type)
+    target = _room_in_pack(engine, link, wire.HEADER + length)
+    _write_header(target, low, slot.index, packet_type)
     if raw.likely(target != 0):
         raw.copy(target + wire.HEADER, slot.data, length)
 

@@ -171,13 +171,13 @@ def _take_welcome(engine: Engine, link: Link, arrival: Arrival) -> bool:
         and wire.SMALLEST_PACKET <= packet <= link.wanted_packet
         and raw.below(first_index, wire.INDEX_MASK // 2 + 1)
         and lease > 0
+        and arrival.request_type & wire.PACKING
     ):
         engine.counters.malformed += 1
         return False
     if link.reader and Reader.at(link.reader).stage != layout.CONNECTED:
         _ask_for_pairing(engine, link, arrival, wire.PAIR_ADDRESS)
         return False
-    link.is_packing = arrival.request_type & wire.PACKING
     if link.unanswered == 1:
         links.measure(engine, link, link.probed_at)
     link.state, link.remote, link.lease = UP, arrival.value, lease * MILLISECOND

@@ -10,7 +10,7 @@ from pathlib import Path
 from tiled import libc
 from tiled.abi import layout
 from tiled.abi.counters import GroupCount
-from tiled.abi.layout import ConsumerStatus, Ring
+from tiled.abi.layout import Ring
 from tiled.providers.socket.ports import set_gro, set_marks
 from tiled.shm import rings
 from tiled.shm.descriptor import Descriptor
@@ -110,12 +110,11 @@ class Holdings:
             earlier = self.attachments[consumer.succeeds].cursors() if consumer.succeeds else ()
             fill = partial(fill_status, self._state, consumer, earlier)
             label = labels.of_consumer(consumer, identity_of(fd))
-            status = self.memory.make(layout.ACCOUNT, status_size(consumer), label, fill)
+            status = self.memory.make(layout.STATUS, status_size(consumer), label, fill)
             undo.callback(status.remove)
-            self.add_attachment(consumer, status, label.desk)
+            self.add_attachment(consumer, status, label.control)
             undo.callback(self.attachments.pop, consumer.id)
         attachment = self.attachments[consumer.id]
-        ConsumerStatus.at(attachment.status.address).features = layout.TAKES_TOS
         connection.hand_out(attachment.status, held=True)
         connection.for_reply.append(control.share())
         for _ in consumer.tiles:

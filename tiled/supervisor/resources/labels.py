@@ -28,8 +28,7 @@ class PoolLabel(Label, frozen=True):
     tx_chunks: int
     own_chunks: int
     chunks: int
-    # Only root and the daemon's user ever map it. None if made by a daemon that did not say.
-    private: bool | None = None
+    private: bool  # only root and the daemon's user ever map it
 
 
 class RingLabel(Label, frozen=True):
@@ -45,7 +44,7 @@ class RingLabel(Label, frozen=True):
     pool: str | None  # the name of the one that its chunks are in
 
 
-class AccountLabel(Label, frozen=True):
+class ConsumerLabel(Label, frozen=True):
     id: str
     made: int  # of two for one lane, the later one counts
     channel: str
@@ -56,7 +55,7 @@ class AccountLabel(Label, frozen=True):
     uid: int
     pid: int
     groups: tuple[int, ...]
-    desk: tuple[int, int]  # the device and inode of its control block
+    control: tuple[int, int]  # the device and inode of its control block
     bound: dict[str, Any] | None  # the keys of the channel that it opened, if it did
     program: Program | None = None
 
@@ -71,19 +70,19 @@ def of_ring(lane: Lane, tile: Tile, pool: str | None) -> RingLabel:
     return RingLabel(config.name, lane.id, lane.kind, lane.shard, *shape, *tile, pool)
 
 
-def of_consumer(consumer: Consumer, control: tuple[int, int]) -> AccountLabel:
+def of_consumer(consumer: Consumer, control: tuple[int, int]) -> ConsumerLabel:
     user, lanes = consumer.user, tuple(lane.id for lane in consumer.lanes)
-    return AccountLabel(
+    return ConsumerLabel(
         *(consumer.id, consumer.made, consumer.channel.config.name, lanes, consumer.tiles),
         *(consumer.role, consumer.name, user.uid, user.pid, tuple(sorted(user.groups))),
-        desk=control,
+        control=control,
         bound=consumer.bound,
         program=consumer.program,
     )
 
 
 def decode(label: bytes) -> Label | None:
-    kinds = CountersLabel | PoolLabel | RingLabel | AccountLabel
+    kinds = CountersLabel | PoolLabel | RingLabel | ConsumerLabel
     try:
         found: Label = msgspec.json.decode(label, type=kinds)
     except msgspec.MsgspecError:

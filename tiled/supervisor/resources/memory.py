@@ -1,6 +1,5 @@
 """The daemon's shared memory: adopted from an earlier daemon where it fits, else made."""
 
-import ctypes
 import os
 import select
 from collections.abc import Callable, Container, Sequence
@@ -15,12 +14,11 @@ from msgspec.structs import replace
 from tiled import libc
 from tiled.abi import layout
 from tiled.abi.counters import Counters
-from tiled.jit.layout import offset_of
 from tiled.shm import rings
 from tiled.shm.segment import NoSpace, ShmSegment, Store
 from tiled.supervisor.resources import labels
 from tiled.supervisor.resources.labels import (
-    AccountLabel,
+    ConsumerLabel,
     CountersLabel,
     Label,
     PoolLabel,
@@ -83,14 +81,13 @@ class Memory:
             segment.path: (labels.decode(segment.label), segment) for segment in self.store.adopt()
         }
         self._taken: dict[Path, tuple[Label | None, ShmSegment]] = {}
-        self._outgrown: list[ShmSegment] = []
         for pid in {Counters.at(each.address).worker_pid for _, each in self.left(CountersLabel)}:
             if pid not in (0, os.getpid()):
                 _outlive(pid)
-        for label, account in self.left(AccountLabel):
-            if not (label.name or account.is_held()):
-                self._left.pop(account.path)[1].remove()
-        if not self.left(AccountLabel):  # nobody is waiting for any of it
+        for label, status in self.left(ConsumerLabel):
+            if not (label.name or status.is_held()):
+                self._left.pop(status.path)[1].remove()
+        if not self.left(ConsumerLabel):  # nobody is waiting for any of it
             self.remove_leftovers()
 
     def left(self, kind: type[Kind]) -> list[tuple[Kind, ShmSegment]]:
@@ -112,15 +109,12 @@ class Memory:
     def started(self) -> int:
         """What was not adopted by now never will be. Returns how many segments that is."""
         self._taken.clear()
-        while self._outgrown:
-            self._outgrown.pop().remove()
         return self.remove_leftovers()
 
     def abandon_start(self) -> None:
         """Remove what this start made, and leave what it adopted for the next."""
         self._left |= self._taken
         self._taken.clear()
-        self._outgrown.clear()
         for segment in self.store.opened():
             if segment.path not in self._left:
                 segment.remove()
@@ -149,41 +143,16 @@ class Memory:
             fill(segment.address)
         return segment
 
-    def fit_to_older_pools(self, plan: InterfacePlan) -> None:
-        """Older daemons sized xdp's pools by another rule. So that an upgrade loses nothing, one
-        that a consumer waits for is served as it is, in whichever mode it allows."""
-        settings = plan.settings
-        if not plan.needs.takes_any_pool or settings.xdp_mode == "zero-copy":
-            return
-        for label, _ in self.left(PoolLabel):
-            receiving = label.own_chunks - label.tx_chunks - settings.batch
-            same = (label.interface, label.tx_chunks) == (settings.name, settings.tx_depth)
-            is_xdps = label.stride in (2048, 4096) and receiving % settings.rx_depth == 0
-            if label.private is None and same and is_xdps:
-                sizes = {"rx_chunks": receiving, "tx_chunks": label.tx_chunks, "queue_chunks": 0}
-                plan.needs = replace(
-                    plan.needs, stride=label.stride, keeps_pool_private=False, **sizes
-                )
-
     def _counters(self, mark: CountersLabel) -> ShmSegment:
-        kept = [self.take(each) for label, each in self.left(CountersLabel) if label == mark]
-        older = [each for each in kept if each.memory.size < Counters.SIZE]
-        self._outgrown += older
-
-        def carry_over(address: int) -> None:
-            start, end = layout.Header.SIZE, offset_of(Counters, "icmp_errors")
-            for each in older:
-                ctypes.memmove(address + start, each.address + start, end - start)
-
-        fitting = next((each for each in kept if each not in older), None)
-        return fitting or self.make(layout.COUNTERS, Counters.SIZE, mark, carry_over)
+        kept = (self.take(each) for label, each in self.left(CountersLabel) if label == mark)
+        return next(kept, None) or self.make(layout.COUNTERS, Counters.SIZE, mark)
 
     def tile(self, plan: InterfacePlan, tile: Tile) -> TileSegments:
         counters, pool = self._counters(CountersLabel(*tile)), plan.pool
         shape = pool.stride, pool.fixed, pool.own_chunks, pool.chunks
         wanted = PoolLabel(*tile, *shape, plan.needs.keeps_pool_private)
         for label, segment in self.left(PoolLabel):
-            if replace(label, private=bool(label.private)) == replace(wanted, chunks=label.chunks):
+            if label == replace(wanted, chunks=label.chunks):
                 in_slots: set[int] = set()
                 for ring_label, ring in self.left(RingLabel):
                     if ring_label.pool == segment.path.name:

@@ -21,15 +21,11 @@ from tiled.supervisor.state.arrangement import SocketKey
 NAME_LENGTH: Final = 6
 
 
-def _long_name(key: SocketKey) -> str:
-    """As older daemons stored it."""
-    place, (interface, tile) = key
-    return f"{place.address}_{place.port}_{place.device}_{place.source or ''}_{interface}_{tile}"
-
-
 def _stored_name(key: SocketKey) -> str:
     """Short, since systemd passes them all in one variable, of which Linux allows 128 KiB."""
-    digest = hashlib.sha256(_long_name(key).encode(errors="replace")).digest()
+    place, (interface, tile) = key
+    whole = f"{place.address}_{place.port}_{place.device}_{place.source or ''}_{interface}_{tile}"
+    digest = hashlib.sha256(whole.encode(errors="replace")).digest()
     return base64.urlsafe_b64encode(digest)[:NAME_LENGTH].decode()
 
 
@@ -71,11 +67,10 @@ class Sockets:
         return held
 
     def _inherit(self, key: SocketKey) -> HeldSocket | None:
-        bound_to = key.place.address, key.place.port
-        for name in (_stored_name(key), _long_name(key)) if self._inherited else ():
-            held = self._inherited.get(name)
-            if held and ports.same_address(held.descriptor.file, *bound_to):  # hashes can collide
-                return self._inherited.pop(name)
+        held = self._inherited.get(name := _stored_name(key))
+        # Names can collide.
+        if held and ports.same_address(held.descriptor.file, key.place.address, key.place.port):
+            return self._inherited.pop(name)
         return None
 
     def acquire(self, key: SocketKey) -> bool:
@@ -119,8 +114,7 @@ class Sockets:
 
     def store(self, key: SocketKey) -> None:
         held = self._open[key]
-        if held.stored_as is None or len(held.stored_as) > NAME_LENGTH:
-            self._manager.forget(held.stored_as)
+        if held.stored_as is None:
             held.stored_as = self._manager.store(_stored_name(key), held.descriptor)
 
     def _give_up(self, keys: Iterable[SocketKey]) -> list[HeldSocket]:

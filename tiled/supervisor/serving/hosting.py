@@ -103,7 +103,7 @@ async def change_keys(
     service: Service, request: Membership | Amend, user: Credentials
 ) -> dict[str, Any]:
     state = service.state
-    owner = channels.owner_of(state, request.account, user)
+    owner = channels.owner_of(state, request.id, user)
     if isinstance(request, Amend):
         keys = channels.amended(owner, request.keys)
     else:

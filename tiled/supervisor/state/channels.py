@@ -14,7 +14,7 @@ from tiled.config import Config
 from tiled.config.consistency import check_channels, check_totals, ports_counted
 from tiled.config.groups import groups
 from tiled.config.values import Invalid
-from tiled.errors import BadKeys, ChannelClosed, ConfigError, InUse
+from tiled.errors import ChannelClosed, ConfigError, InUse
 from tiled.supervisor.state import consumers
 from tiled.supervisor.state.access import Access, Credentials
 from tiled.supervisor.state.model import Change, Consumer, Lane, OpenChannel, State
@@ -40,7 +40,7 @@ def check_bound(state: State, channel: OpenChannel, user: Credentials) -> None:
     try:
         check_channels([config], len(state.interfaces))
     except Invalid as error:
-        raise BadKeys(str(error)) from None
+        raise ConfigError(f"bind: {error}") from None
     if state.channel_counts[user.uid] >= limit and not user.is_admin:
         raise InUse(
             f"user {user.uid} has {counted(limit, 'channel')}, which is user_channels. "
@@ -87,8 +87,8 @@ def bind(
     return change
 
 
-def owner_of(state: State, account: str, user: Credentials) -> Consumer:
-    consumer = state.consumers.get(account)
+def owner_of(state: State, id: str, user: Credentials) -> Consumer:
+    consumer = state.consumers.get(id)
     if consumer is None or consumer.user.uid != user.uid:
         raise ChannelClosed("the daemon has no such attachment of this user. Try again.")
     if not consumer.bound:
