@@ -27,5 +27,10 @@ def memfd_create(name: str, flags: int = MFD_CLOEXEC) -> int:
     return _checked(_libc.memfd_create(os.fsencode(name), flags))
 
 
+def syscall(*words: int) -> int:
+    """The result, or -1."""
+    return int(_libc.syscall(*map(ctypes.c_long, words)))
+
+
 def pidfd_open(pid: int) -> int:
-    return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+    return _checked(syscall(_SYS_PIDFD_OPEN, pid, 0))

@@ -16,7 +16,7 @@ BEGIN, END = "<!-- from tiled/abi/layout.py -->\n", "<!-- end -->\n"
 RECORDS = [each for each in vars(layout).values() if each in Layout.__subclasses__()]
 _SHOWN = """MAGIC LAYOUT_VERSION POOL RING STATUS CONTROL CHUNK_SHIFT SLOT_BUSY HARDWARE_TIME
     KERNEL_PATH IPV6 TO_MANY SENT AFTER_LOSS MAX_DROPS SEND_ALIGN SEND_OVERRUN
-    SEND_HAS_TOS SEND_TOS_SHIFT PORT_UNREACHABLE PATH_MTU"""
+    HUNG_UP SEND_HAS_TOS SEND_TOS_SHIFT PORT_UNREACHABLE PATH_MTU"""
 CONSTANTS = {name: getattr(layout, name) for name in _SHOWN.split()} | {
     "PROTOCOL_VERSION": protocol.PROTOCOL_VERSION,
     "FDS_AT_ONCE": protocol.FDS_AT_ONCE,

@@ -23,12 +23,12 @@ LAYOUT_2 = {
     "Slot": "sequence 0 8, timestamp 8 8, chunk 16 4, interface 20 4, length 24 2, payload 26 2, "
     "frame_back 28 2, ip_back 30 1, flags 31 1; 32",
     "ConsumerStatus": "header 0 64, tiles 64 8, rings 72 8, has_cursor 80 8, max_datagram 88 8, "
-    "send_ring_size 96 8, control_stride 104 8; 192",
+    "send_ring_size 96 8, control_stride 104 8, upstream_lost 112 8, missed 120 8; 192",
     "TileStatus": "first_sibling 0 8, siblings 8 8, placed 16 8, cursor 24 8, "
     "dropped_before 32 8, overwritten 40 8, parked 64 8, send_tail 128 8, send_taken 136 8, "
     "send_dropped 192 128; 320",
-    "ConsumerControl": "header 0 64, asleep 64 8; 128",
-    "TileControl": "cursor 0 8, send_head 64 8; 128",
+    "ConsumerControl": "header 0 64, asleep 64 8, futex 72 8; 128",
+    "TileControl": "cursor 0 8, ring_at 8 8, wake_at 16 8, send_head 64 8; 128",
     "Send": "destination_high 0 8, destination_low 8 8, source_high 16 8, source_low 24 8, "
     "destination_port 32 2, source_port 34 2, interface 36 4, length 40 8; 48",
 }
@@ -55,13 +55,13 @@ CONSTANTS_2 = {
 DROPS_2 = "no_route too_large bad_source malformed kernel_refused consumer_gone restart"
 MESSAGES_2 = {
     '{"type":"attach","channel":"é","role":"observer","name":"n","shard":2,"resume":"a",'
-    '"version":2}': protocol.Attach("é", "observer", "n", 2, "a"),
+    '"copy":false,"version":2}': protocol.Attach("é", "observer", "n", 2, "a"),
     '{"type":"bind","keys":{"ports":0},"resume":null,"version":2}': protocol.Bind({"ports": 0}),
     '{"type":"status","audit":false,"version":2}': protocol.Status(),
     '{"type":"reload","version":2}': protocol.Reload(),
     '{"type":"route","address":"::1","source":null,"version":2}': protocol.Route("::1"),
     '{"type":"attached","id":"a","channel":"c","ports":[9],"address":null,"resumed":true,'
-    '"version":2}': protocol.Attached("a", "c", [9], None, True),
+    '"handed_over":false,"shards":1,"version":2}': protocol.Attached("a", "c", [9], None, True),
     '{"type":"report","body":{},"version":2}': protocol.Report({}),
     '{"type":"refused","error":"InUse","message":"m","version":2}': protocol.Refused("InUse", "m"),
 }

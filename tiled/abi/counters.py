@@ -48,9 +48,10 @@ class Counters(Layout):
     """
 
     header: Header
-    worker_pid: I64  # these three are the supervisor's
+    worker_pid: I64  # these four are the supervisor's
     restarts: I64
     outage_ns: I64
+    abandoned_sends: I64  # left for a remade channel by a consumer that never came back
     heartbeat: Atomic = new_line()  # the monotonic clock at the loop's last turn
     busy_ns: I64
     published: I64

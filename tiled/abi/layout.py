@@ -29,6 +29,8 @@ AFTER_LOSS: Final = 32  # packets were lost between the one before and this one
 SEND_HAS_TOS: Final = 1 << 31
 SEND_TOS_SHIFT: Final = 23
 
+HUNG_UP: Final = -1  # in ConsumerControl.futex: the daemon has closed the control connection
+
 RX_DROPS: Final = (
     "ring_full",
     "too_large",
@@ -101,6 +103,8 @@ class ConsumerStatus(Layout, size=192):
     send_ring_size: I64  # a power of two; 0 if it may not send
     control_stride: I64  # from one `TileControl` to the next
     upstream_lost: I64  # lost before the tiles that serve it, since it attached
+    missed: I64  # packets for its name or its earlier attachment that its rings never held
+    missed_booked: I64  # the daemon's own: how many of those a successor need not be told of
 
 
 class TileStatus(Layout, size=320):
@@ -120,7 +124,8 @@ class ConsumerControl(Layout, size=128):
     """What one consumer writes. One `TileControl` for each of its tiles follows."""
 
     header: Header
-    asleep: Atomic = new_line()  # changes when the consumer wants a wake-up
+    asleep: Atomic = new_line()  # changes when the consumer wants its doorbell rung
+    futex: Atomic  # above 0 while it waits there. Its waker stores 0, or HUNG_UP.
     discarded: I64  # packets that it read and could give to no socket, under `tiled exec`
 
 
@@ -128,7 +133,8 @@ class TileControl(Layout, size=128):
     """The send ring follows, and after it room for the last record to run past the end."""
 
     cursor: Atomic  # the consumer has released every sequence number below this
-    wake_at: Atomic  # the consumer wants no wake-up while the ring's head is below this
+    ring_at: Atomic  # the consumer wants no doorbell while the ring's head is below this
+    wake_at: Atomic  # the same for its futex
     send_head: Atomic = new_line()  # bytes ever written to the send ring
 
 

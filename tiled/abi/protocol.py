@@ -18,7 +18,7 @@ PROTOCOL_VERSION: Final = 2
 SYSTEM_RUN_DIR: Final = Path("/run/tiled")
 SOCKET_NAME: Final = "control"
 FDS_AT_ONCE: Final = 200
-MAX_REQUEST: Final = 1 << 18
+MAX_REQUEST: Final = 1 << 20
 _FRAME: Final = struct.Struct("<II")  # the length of the JSON, and how many descriptors follow it
 
 Role = Literal["consumer", "observer", "sender", "capture"]
@@ -46,6 +46,7 @@ class Attach(Message):
     shard: int | None = None
     resume: str | None = None  # `Attached.id` from before an outage; its control block comes
     program: Program | msgspec.UnsetType = msgspec.UNSET
+    copy: bool = False  # leave the rings that need no copy to another consumer
 
 
 class Bind(Message):
@@ -97,7 +98,9 @@ class Attached(Message):
     channel: str
     ports: list[int]
     address: str | None
-    resumed: bool
+    resumed: bool  # the rings and the blocks are those that it had
+    handed_over: bool = False  # its rings have ended, and these go on from their last packets
+    shards: int = 1
     keys: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET  # that bind the very same channel
 
 

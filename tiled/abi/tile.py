@@ -29,7 +29,7 @@ RX_SOCKET, SENDER, MAIL = 1, 2, 3
 WATCHER_KIND: Final = 3
 
 # Edit.action
-STORE, PROTECT, RELEASE, ADD_SENDER, REMOVE_SENDER, NOTE_LOSS = range(6)
+STORE, PROTECT, RELEASE, FREEZE, ADD_SENDER, REMOVE_SENDER, NOTE_LOSS = range(7)
 
 # What `run` returns.
 STOPPED, FAULTED = range(2)
@@ -50,7 +50,7 @@ class RingProducer(Layout, size=128):
     ring: I64
     status: I64  # its consumer's TileStatus; 0 while it overwrites
     cursor: I64  # the address of the consumer's cursor; 0 while we have no control
-    asleep: I64  # the address of the consumer's `ConsumerControl.asleep`
+    control: I64  # the consumer's ConsumerControl, of which we write only the futex
     woken_for: I64
     doorbell: I64
     after_loss: I64  # the sequence number that is to get that flag; NEVER for none

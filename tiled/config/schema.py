@@ -49,7 +49,7 @@ class InterfaceConfig(Struct, frozen=True):
     tx_depth: int = 1024
     batch: int = 64
     huge_pages: bool = True
-    gro: bool = True
+    gro: bool = False
     tune: Tune = "latency"
     striding: bool | None = None  # see `wants_strides`
 

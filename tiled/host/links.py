@@ -5,18 +5,19 @@ It is not pyroute2's, since workers use it too, and that import would slow each 
 
 import os
 import struct
+from contextlib import suppress
 from typing import Any, Final
 
 from msgspec import Struct, structs
 
 from tiled.errors import ResourceError
-from tiled.host.netlink import HEADER, Netlink, attributes
+from tiled.host.netlink import HEADER, Netlink, attribute, attributes
 
 # From linux/rtnetlink.h, linux/if_link.h and linux/if_tunnel.h.
 RTM_GETLINK: Final = 18
 LINK_HEAD: Final = struct.Struct("=2xHiI4x")  # struct ifinfomsg: hardware type, index, flags
 IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_LINK, IFLA_MASTER, IFLA_LINKINFO = 1, 3, 4, 5, 10, 18
-IFLA_LINK_NETNSID, IFLA_CARRIER_DOWN_COUNT = 37, 48
+IFLA_LINK_NETNSID, IFLA_CARRIER_DOWN_COUNT, IFLA_ALT_IFNAME = 37, 48, 53
 INFO_KIND, INFO_DATA, INFO_SLAVE_KIND, INFO_SLAVE_DATA = 1, 2, 4, 5
 VLAN_ID, VLAN_EGRESS_QOS, VLAN_PROTOCOL = 1, 3, 5
 GRE_LINK, GRE_IFLAGS, GRE_OFLAGS, GRE_IKEY, GRE_OKEY, GRE_LOCAL, GRE_REMOTE = range(1, 8)
@@ -170,6 +171,14 @@ def message_of(index: int) -> bytes:
     """Raises OSError as the kernel says."""
     with Netlink() as kernel:
         return kernel.request(RTM_GETLINK, LINK_HEAD.pack(0, index, 0))[0]
+
+
+def real_name(alternative: str) -> str | None:
+    """The name of the interface that has this alternative name, if one has."""
+    asked = LINK_HEAD.pack(0, 0, 0) + attribute(IFLA_ALT_IFNAME, os.fsencode(alternative) + b"\0")
+    with suppress(OSError), Netlink() as kernel:
+        return _text(attributes_of(kernel.request(RTM_GETLINK, asked)[0]), IFLA_IFNAME)
+    return None
 
 
 def carrier_losses(kernel: Netlink, index: int) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from tiled.errors import ResourceError
+from tiled.host.links import real_name
 from tiled.host.sysfs import ETHERNET, Device, Port, children, node_in, rdma_devices, root
 
 _PCI_ADDRESS: Final = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -87,7 +88,7 @@ def _interface_at(address: str, devices: Sequence[Device]) -> str:
 
 
 def resolve_interface(name: str) -> str:
-    """The interface that an interface name, RDMA device name or PCI address stands for."""
+    """The interface that a name, an alternative name, an RDMA device or a PCI address means."""
     devices = rdma_devices()
     if name in _interfaces():
         for device in devices:
@@ -100,6 +101,8 @@ def resolve_interface(name: str) -> str:
             return _interface_of_device(name, device)
     if _PCI_ADDRESS.fullmatch(name.lower()):
         return _interface_at(name, devices)
+    if (real := real_name(name)) and real != name:
+        return resolve_interface(real)
     known = ", ".join([*_interfaces(), *(device.name for device in devices)])
     raise ResourceError(
         f"there is no interface or RDMA device named {name!r}. This host has: {known}."

@@ -37,6 +37,7 @@ ASSEMBLY: Final = {
 _NUMBERS: Final = {  # in the order of ARCHES
     "bpf": (321, 280),
     "epoll_pwait": (281, 22),
+    "futex": (202, 98),
     "getsockopt": (55, 209),
     "mbind": (237, 235),
     "ppoll": (271, 73),

@@ -8,8 +8,10 @@ from tiled.jit.compiled import inline
 from tiled.jit.machine import syscall_number
 
 SYS_SENDTO: Final = syscall_number("sendto")
+SYS_FUTEX: Final = syscall_number("futex")
+FUTEX_WAIT, FUTEX_WAKE = 0, 1
 QUIETLY: Final = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-_byte = raw.stack(1)
+_byte, _timespec = raw.stack(1), raw.stack(16)
 
 
 @inline
@@ -18,3 +20,23 @@ def ring_doorbell(fd: int) -> int:
     byte = _byte()
     raw.store8(byte, 0)
     return raw.syscall(SYS_SENDTO, fd, byte, 1, QUIETLY, 0, 0)
+
+
+@inline
+def wake_futex(word: int, waiters: int) -> None:
+    """Wake up to that many threads of any process. It never waits."""
+    raw.syscall(SYS_FUTEX, word, FUTEX_WAKE, waiters, 0, 0, 0)
+
+
+@inline
+def timespec_of(nanoseconds: int) -> int:
+    timespec = _timespec()
+    raw.store64(timespec, nanoseconds // 1_000_000_000)
+    raw.store64(timespec + 8, nanoseconds % 1_000_000_000)
+    return timespec
+
+
+@inline
+def wait_on_futex(word: int, value: int, nanoseconds: int) -> int:
+    """Sleep if the word's low half still has that value. Returns 0, or minus the errno."""
+    return raw.syscall(SYS_FUTEX, word, FUTEX_WAIT, value, timespec_of(nanoseconds), 0, 0)

@@ -9,6 +9,7 @@ from tiled.abi.layout import (
     CHUNK_SHIFT,
     HARDWARE_TIME,
     SLOT_BUSY,
+    ConsumerControl,
     Ring,
     Slot,
     TileControl,
@@ -18,7 +19,7 @@ from tiled.abi.tile import NEVER, RingProducer, Tile
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
-from tiled.ring.doorbell import ring_doorbell
+from tiled.ring.doorbell import ring_doorbell, wake_futex
 
 LONG_FRAME: Final = 2048  # above this, the C library's copy is quicker than ours
 SWAP, COPY, COPY_LONG = range(3)  # each has a routine, so that its loop has the registers
@@ -119,7 +120,7 @@ def _swap_into(producer: RingProducer, run: Run, count: int) -> None:
 
 
 @routine
-def _room_after_all(producer: RingProducer, wanted: int) -> int:
+def _reload_cursor_and_count_drops(producer: RingProducer, wanted: int) -> int:
     """How many of `wanted` the ring takes. The rest are counted as its loss."""
     read_cursor(producer)
     room, dropped = min(producer.limit - producer.head, wanted), Ring.at(producer.ring).dropped
@@ -154,7 +155,7 @@ def offer(tile: Tile, first_producer: int, run: Run) -> int:
         producer, count = RingProducer.at(address), run.size
         address = producer.next
         if raw.unlikely(producer.limit - producer.head < count):
-            count = _room_after_all(producer, count)
+            count = _reload_cursor_and_count_drops(producer, count)
             if not count:
                 note_loss(producer)
                 continue
@@ -178,6 +179,21 @@ def publish(tile: Tile, first_producer: int, run: Run) -> None:
     tile.delivered += taken
     if raw.unlikely(taken < run.size):
         Counters.at(tile.counters).rx_dropped[RX_RING_FULL] += run.size - taken
+
+
+@inline
+def _wake(producer: RingProducer, counters: Counters) -> None:
+    """A consumer's threads wait on its futex, and its descriptor waits for the doorbell."""
+    control, wants = ConsumerControl.at(producer.control), TileControl.at(producer.cursor)
+    if control.futex.load() > 0 and producer.head >= wants.wake_at.load():
+        counters.consumer_wakeups += 1
+        control.futex.store(0)
+        wake_futex(address_of(control.futex), 1)  # which wakes the rest, at its own cost
+    ticket = control.asleep.load()
+    if ticket != producer.woken_for and producer.head >= wants.ring_at.load():
+        producer.woken_for = ticket
+        counters.consumer_wakeups += 1
+        ring_doorbell(producer.doorbell)
 
 
 @routine
@@ -205,12 +221,7 @@ def announce(tile: Tile) -> None:
         producer = RingProducer.at(tile.touched)
         tile.touched = producer.next_touched
         if producer.cursor:
-            ticket = raw.load64_once(producer.asleep)
-            wake_at = TileControl.at(producer.cursor).wake_at
-            if ticket != producer.woken_for and producer.head >= wake_at.load():
-                producer.woken_for = ticket
-                counters.consumer_wakeups += 1
-                ring_doorbell(producer.doorbell)
+            _wake(producer, counters)
             # Keeps the status block's copy of the cursor close, for the daemon that comes after us.
             if producer.limit - producer.head < producer.mask - (producer.mask >> 3):
                 read_cursor(producer)

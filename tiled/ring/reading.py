@@ -194,8 +194,8 @@ def ask_to_be_woken(session: Session, minimum: int) -> bool:
         for index in range(session.source_count):
             source = RxRing.at(session.sources, index)
             wake_at = min(source.head + share, source.cursor + _half(source)) if minimum > 1 else 0
-            if TileControl.at(source.release).wake_at.load() != wake_at:
-                TileControl.at(source.release).wake_at.store(wake_at)
+            if TileControl.at(source.release).ring_at.load() != wake_at:
+                TileControl.at(source.release).ring_at.store(wake_at)
         raw.store64_once(session.asleep, raw.load64_once(session.asleep) + 1)
         raw.fence_full()  # pairs with the fence between the tile's head and its look at these
     for index in range(session.source_count):

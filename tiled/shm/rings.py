@@ -5,12 +5,16 @@ import fcntl
 import os
 from array import array
 from collections.abc import Sequence
+from typing import Final
 
 from tiled import libc
 from tiled.abi import layout
 from tiled.abi.layout import CHUNK_SHIFT, PAGE, ConsumerControl, Ring, Slot, TileControl
-from tiled.jit.layout import CACHE_LINE, offset_of, round_up
+from tiled.jit.layout import CACHE_LINE, address_of, offset_of, round_up
+from tiled.jit.machine import syscall_number
 from tiled.shm.mapping import Mapping, write_header
+
+FUTEX_WAKE: Final = 1
 
 
 def odd_stride(size: int) -> int:
@@ -88,3 +92,10 @@ def make_control_block(size: int) -> int:
         os.close(fd)
         raise
     return fd
+
+
+def wake_consumer(control: Mapping, word: int) -> None:
+    """Store `word` in a control block's futex, and wake a thread that waits there."""
+    futex = ConsumerControl.at(control.address).futex
+    futex.store(word)
+    libc.syscall(syscall_number("futex"), address_of(futex), FUTEX_WAKE, 1)

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import hashlib
 import os
+import signal
 import stat
 import struct
 import time
@@ -87,13 +88,30 @@ class ShmSegment:
         fcntl.flock(self.descriptor, fcntl.LOCK_UN)
         return False
 
+    def is_open_elsewhere(self) -> bool:
+        """Whether any process has it open or mapped. The kernel then grants no lease.
+
+        A consumer can drop its lock and yet keep the memory, but it cannot hide from this.
+        """
+        try:
+            fcntl.fcntl(self.descriptor, fcntl.F_SETSIG, signal.SIGURG)  # which ends no process
+            fcntl.fcntl(self.descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError) or self.is_held()  # with leases turned off
+        fcntl.fcntl(self.descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        return False
+
     def close(self) -> None:
         self.memory.close()
         self.descriptor.close()
 
+    def unlink(self) -> None:
+        """No later daemon adopts it. Whoever has it open or mapped keeps it."""
+        with suppress(OSError):
+            self.path.unlink()
+
     def remove(self) -> None:
-        """Whoever has it mapped keeps it."""
-        self.path.unlink(missing_ok=True)
+        self.unlink()
         self.close()
 
 

@@ -10,10 +10,14 @@ from tiled.config import Config, channel_from
 from tiled.errors import TiledError
 from tiled.shm.segment import ShmSegment
 from tiled.supervisor.plan import Plan
+from tiled.supervisor.resources.attachments import Attachment
+from tiled.supervisor.resources.holdings import map_again
 from tiled.supervisor.resources.labels import ConsumerLabel, RingLabel
 from tiled.supervisor.resources.memory import RETIRED
+from tiled.supervisor.resources.remnants import Remnant
 from tiled.supervisor.service import Service
 from tiled.supervisor.state import channels, consumers
+from tiled.supervisor.state.handover import HandOver
 from tiled.supervisor.state.interfaces import Tile
 from tiled.supervisor.state.model import Change, Consumer, Lane, OpenChannel
 from tiled.supervisor.users import allowed_on
@@ -33,6 +37,7 @@ class _Adoption:
                     label,
                     ring,
                 )
+        self._statuses = {label.id: each for label, each in self._memory.left(ConsumerLabel)}
         self._promised = Counter[Tile]()  # of each pool's spare chunks
 
     def depth_of(self, channel: str) -> int | None:
@@ -68,17 +73,12 @@ class _Adoption:
         shards = range(channel.config.shards)
         return [firsts.get(shard) or self._new_first_lane(channel, shard) for shard in shards]
 
-    def _apply(
-        self, change: Change, status: tuple[ConsumerLabel, ShmSegment] | None = None
-    ) -> None:
-        taken: list[ShmSegment] = []
+    def _apply(self, change: Change, *statuses: ShmSegment) -> None:
+        taken = list(statuses)
         for lane in change.lanes:
             if found := self._left[lane.channel.config.name].get(lane.id):
                 self._holdings.rings[lane.id] = {t: found[t][1] for t in lane.channel.tiles}
                 taken += self._holdings.rings[lane.id].values()
-        if status:
-            self._holdings.add_attachment(change.consumers[0], status[1], status[0].control)
-            taken.append(status[1])
         self._service.apply(change)
         for segment in taken:
             self._memory.take(segment)
@@ -102,23 +102,79 @@ class _Adoption:
         known = state.lanes_of_channel.get(channel.id, {}) | {
             each.id: each for each in change.lanes
         }
-        found = [known.get(id) or self._left_lane(channel, id) for id in label.lanes]
-        lanes = tuple(filter(None, found))
-        if len(lanes) < len(found) or label.tiles not in ((), channel.tiles):
-            return
         consumer = Consumer(
-            *(channel, label.role, label.user, lanes, label.made, label.name, label.bound),
+            *(channel, label.role, label.user, (), label.made, label.name, label.bound),
             state="returning",
             program=label.program,
+            known_as=label.known_as,
             id=label.id,
         )
-        is_superseded = consumer.holds_lane and lanes[0].id in state.held_lanes
-        if not is_superseded and consumers.may_stay(state, state.access, channel, consumer):
+        found = [known.get(id) or self._left_lane(channel, id) for id in label.lanes]
+        lanes = tuple(filter(None, found))
+        if len(lanes) == len(found) and label.tiles in ((), channel.tiles):
             change.lanes += (lane for lane in lanes if lane.id not in known)
-            self._apply(changed(change, consumers=[consumer]), (label, status))
-            if label.name and not status.is_held():
-                self._holdings.attachments[label.id].disconnect()
-                self._service.apply(consumers.leave(state, consumer))
+            self._keep_rings(change, changed(consumer, lanes=lanes), label, status)
+        elif self._left[label.channel].keys().isdisjoint(known):
+            self._hand_over(change, consumer, list(known.values()), label, status)
+
+    def _earlier_remnants(self, label: ConsumerLabel) -> list[Remnant]:
+        """The status block by which a process is known that has yet to see its remade channel."""
+        status = self._statuses.get(label.known_as or "")
+        return (
+            [Remnant(label.known_as or "", label.user, status, label.control, ())] if status else []
+        )
+
+    def _keep_rings(
+        self, change: Change, consumer: Consumer, label: ConsumerLabel, status: ShmSegment
+    ) -> None:
+        state, holdings = self._state, self._holdings
+        is_superseded = consumer.holds_lane and consumer.lanes[0].id in state.held_lanes
+        if is_superseded or not consumers.may_stay(state, state.access, consumer.channel, consumer):
+            return
+        self._apply(change)
+        holdings.add_attachment(consumer, status, label.control)
+        if remnants := self._earlier_remnants(label):
+            remnants[0].is_final, holdings.remnants[consumer.id] = True, remnants
+        self._apply(Change(consumers=[consumer]), status, *(each.status for each in remnants))
+        if label.name and not holdings.is_alive(consumer):
+            if not label.known_as:  # an earlier daemon has had its losses in its books
+                holdings.attachments[label.id].disconnect()
+            self._service.apply(consumers.leave(state, consumer))
+
+    def _hand_over(
+        self,
+        change: Change,
+        consumer: Consumer,
+        lanes: list[Lane],
+        label: ConsumerLabel,
+        status: ShmSegment,
+    ) -> None:
+        """The config has given its channel another shape, or other tiles."""
+        had = [self._left[label.channel].get(id, {}) for id in label.lanes]
+        if not all(had):
+            return
+        shapes = [next(iter(rings.values()))[0] for rings in had]
+        old_lanes = tuple(Lane(consumer.channel, each.kind, each.shard) for each in shapes)
+        if label.program and shapes and shapes[0].shards != consumer.channel.config.shards:
+            return
+        tiles = [Tile(*tile) for tile in label.tiles] if consumer.holds_lane else []
+        held = [map_again(had[0][tile][1]) for tile in tiles if tile in had[0]]
+        remnant = Remnant(label.id, label.user, status, label.control, held)
+        remnant.was_read = not label.known_as
+        remnants = [*self._earlier_remnants(label), remnant]
+        is_alive = any(each.status.is_held() for each in remnants)
+        old = changed(consumer, lanes=old_lanes, state="returning" if is_alive else "away")
+        hand_over = HandOver(self._state, self._state.access, change, consumer.channel, lanes)
+        if len(held) == len(tiles) and (heir := hand_over.add(old)):
+            self._holdings.remnants[heir.id] = remnants
+            try:
+                self._apply(change, *(each.status for each in remnants))
+            except TiledError:
+                del self._holdings.remnants[heir.id]
+                raise
+            if label.known_as or not is_alive:
+                untold = Attachment(status, label.control, []).missed
+                self._holdings.attachments[heir.id].missed = untold
 
 
 def adopt(service: Service, config: Config, plan: Plan) -> None:
@@ -134,7 +190,8 @@ def adopt(service: Service, config: Config, plan: Plan) -> None:
     adoption.open_channels(configured)
     # Owners first, since others may be on their channels. Of two for one lane, the later counts.
     left = sorted(memory.left(ConsumerLabel), key=lambda each: (not each[0].bound, -each[0].made))
-    for label, status in left:
+    remnants = {label.known_as for label, _ in left}
+    for label, status in (each for each in left if each[0].id not in remnants):
         with suppress(TiledError):  # its owner learns why when it comes back
             adoption.take_back(label, status)
     service.close_sockets(holdings.sockets.release_inherited())

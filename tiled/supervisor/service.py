@@ -47,10 +47,11 @@ class Service:
         self.groups, self.losses = Groups(holdings.sockets), LossReports(state, holdings)
         self._indexes: dict[str, int] = {}  # an interface that is gone keeps its last one
         self._freeing: set[asyncio.Task[None]] = set()
+        self._handing_over: set[asyncio.Task[None]] = set()
 
     # Resolving.
 
-    def settle(
+    def fill_defaults(
         self, written: Sequence[ChannelConfig], room: float, *, is_bound: bool = False
     ) -> list[ChannelConfig]:
         """Fill in the defaults of channels that come after the start. New ones share `room`."""
@@ -97,13 +98,18 @@ class Service:
         if "name" not in keys and name in self.state.channels:
             name += f"-{new_id()[-6:]}"
         room = consumers.memory_left(self.state, user) / 2
-        (config,) = self.settle([replace(written, name=name, ports=ports)], room, is_bound=True)
+        (config,) = self.fill_defaults(
+            [replace(written, name=name, ports=ports)], room, is_bound=True
+        )
         return self.resolve(config, allowed, user.uid)
 
     # Reserving and committing.
 
     def apply(self, change: Change, control: int | None = None) -> InForce:
         """Raises, with nothing changed, if the host lacks something."""
+        touched = [self.interfaces[name] for name in change.interfaces() & self.interfaces.keys()]
+        for interface in touched:
+            interface.address_space.check(change)
         self.holdings.reserve(change, control)
 
         for consumer in (each for each in change.consumers if each.state == "attached"):
@@ -111,12 +117,13 @@ class Service:
                 self.losses.tell_channel(channel)  # those drops are not the newcomer's
         closing = self.holdings.commit(change)
         self.state.apply(change)
-        touched = [self.interfaces[name] for name in change.interfaces() & self.interfaces.keys()]
         if self.groups.shared or any(each.config.groups for each in change.channels):
             self.look_at_groups()
         for interface in touched:
             interface.update(change)
         freeing = self.close_sockets(closing, touched) if closing else None
+        if heirs := change.handed_over().values():
+            self._finish_hand_over(heirs, touched)
         for warning in change.warnings:
             log.warning("%s", warning)
 
@@ -131,6 +138,25 @@ class Service:
                     await interface.synced()
 
         return in_force
+
+    def _finish_hand_over(self, heirs: Iterable[Consumer], touched: list[Interface]) -> None:
+        """What they had can be counted once the tiles have let go of it."""
+        remnants = [each for heir in heirs for each in self.holdings.remnants[heir.id]]
+
+        async def finish() -> None:
+            for interface in touched:
+                await interface.synced()
+            for remnant in remnants:
+                remnant.is_final = True
+            self.holdings.sweep_remnants()
+
+        self._handing_over.add(task := asyncio.create_task(finish()))
+        task.add_done_callback(self._handing_over.discard)
+
+    async def hand_overs_finished(self) -> None:
+        while self._handing_over:
+            await asyncio.wait(self._handing_over)
+        self.holdings.sweep_remnants()
 
     def close_sockets(
         self, sockets: list[HeldSocket], readers: Iterable[Interface] = ()
@@ -180,11 +206,17 @@ class Service:
                 interface.host_changed()
         self.holdings.sockets.follow_sysctls()
         self.losses.tell_all(self.interfaces)
-        self.release_the_dead()
+        self.release_unused()
 
-    def release_the_dead(self, among: Iterable[Consumer] | None = None) -> None:
-        """Those of an earlier daemon that ended before they came back."""
-        for consumer in list(self.state.returning.values() if among is None else among):
-            is_returning = consumer.id in self.state.returning
-            if is_returning and not self.holdings.attachments[consumer.id].status.is_held():
+    def release_unused(self) -> None:
+        """Free all that was kept for processes which have ended, or have let go of it since."""
+        self.reap_stale_consumers(self.state.returning.values())
+        self.holdings.sweep_remnants()
+        self.holdings.lingering.sweep()
+
+    def reap_stale_consumers(self, among: Iterable[Consumer]) -> None:
+        """Free the returning consumers whose processes ended before they came back."""
+        for consumer in list(among):
+            is_returning = consumer.state == "returning" and consumer.id in self.state.consumers
+            if is_returning and not self.holdings.is_alive(consumer):
                 self.apply(consumers.leave(self.state, consumer))

@@ -27,7 +27,7 @@ from tiled.supervisor.resources.sockets import Sockets
 from tiled.supervisor.service import InForce, Service
 from tiled.supervisor.serving import status
 from tiled.supervisor.serving.control import ControlServer
-from tiled.supervisor.serving.hosting import those_gone
+from tiled.supervisor.serving.hosting import disconnected_clients
 from tiled.supervisor.state import channels, consumers
 from tiled.supervisor.state.access import Access, People
 from tiled.supervisor.state.channels import names_an_interface
@@ -95,7 +95,9 @@ class Supervisor:
         service, running = self.service, self.service.state.channels
         # A channel whose text is the same keeps its defaults, even if an MTU has changed since.
         same = set(self.config.channel) & set(new.channel)
-        settled = service.settle([each for each in new.channel if each not in same], math.inf)
+        settled = service.fill_defaults(
+            [each for each in new.channel if each not in same], math.inf
+        )
         by_name = {each.name: running[each.name].config for each in same}
         by_name |= {each.name: each for each in settled}
         wanted = map(service.resolve, (by_name[each.name] for each in new.channel), allowed)
@@ -318,10 +320,11 @@ class Supervisor:
         self._directory.remove_socket()
         await self._stop_interfaces()
         self._is_started, service = False, self.service
-        for gone in those_gone(service, service.state.consumers.values()):
+        for gone in disconnected_clients(service, service.state.consumers.values()):
             if gone.id in service.state.consumers:  # else it went with its channel's owner
                 service.apply(consumers.leave(service.state, gone))
-        service.release_the_dead()
+        await service.hand_overs_finished()
+        service.release_unused()
         await self._control.hang_up()
         memory.keep_only(service.holdings.in_use())
         await self._manager.caught_up()

@@ -44,14 +44,16 @@ def apply_edits(tile: Tile) -> None:
             raw.store64(edit.target, edit.value)
         elif edit.action == layout.PROTECT:
             _protect(RingProducer.at(edit.target), TileStatus.at(edit.value))
-        elif edit.action == layout.RELEASE:
+        elif edit.action == layout.RELEASE or edit.action == layout.FREEZE:
             producer = RingProducer.at(edit.target)
             read_cursor(producer)
-            producer.limit, producer.status, producer.cursor = NEVER, 0, 0
+            producer.status = producer.cursor = 0
+            if edit.action == layout.RELEASE:  # a frozen ring keeps what was not released
+                producer.limit = NEVER
         elif edit.action == layout.ADD_SENDER:
             add_sender(tile, Sender.at(edit.target))
         elif edit.action == layout.REMOVE_SENDER:
-            remove_sender(tile, Sender.at(edit.target))
+            remove_sender(tile, Sender.at(edit.target), edit.value != 0)
         elif edit.action == layout.NOTE_LOSS:
             note_loss(RingProducer.at(edit.target))
     tile.ready_count = 0  # a socket may be gone

@@ -295,10 +295,12 @@ def _unlink(link: int, sender: Sender, next_link: int) -> None:
 
 
 @routine
-def remove_sender(tile: Tile, sender: Sender) -> None:
-    """Stop serving it, and count what it had not got rid of."""
+def remove_sender(tile: Tile, sender: Sender, keeps_unsent: bool) -> None:
+    """Stop serving it. What is left in its ring is dropped and counted, unless it keeps that."""
     _unlink(address_of(tile) + HOT_LINK, sender, NEXT_LINK)
     _unlink(sender.channel + SENDERS_LINK, sender, SIBLING_LINK)
+    if keeps_unsent:
+        return
     head, left = read_head(tile, sender), 0
     while sender.tail != head:
         _, sender.tail = _record_end(

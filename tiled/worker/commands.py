@@ -82,6 +82,8 @@ class SetConsumer(Message):
 
 class DropConsumer(Message):
     consumer: str
+    ends_lane: bool = False  # it may read on, so its rings must overwrite nothing
+    keeps_unsent: bool = False  # it will move those datagrams to its next send rings
 
 
 class NoteLoss(Message):

@@ -138,7 +138,7 @@ class Worker:
                 self._set_consumer(command, fds)
             case commands.DropConsumer():
                 for wiring in self._wirings:
-                    wiring.drop_consumer(command.consumer)
+                    wiring.drop_consumer(command)
                 self._send_rings.pop(command.consumer, None)
                 if self._card and self._card.pins:
                     self._card.pins.unpin(command.consumer)
@@ -170,6 +170,7 @@ class Worker:
         memory = [map_segment(fds[0], STATUS)]
         if len(fds) > 1:  # its header is the consumer's to write, so only the seals are believed
             memory.append(Mapping(os.fstat(fds[1]).st_size, fds[1], writable=False))
+            memory.append(Mapping(PAGE, fds[1]))
         doorbells, fds[2:] = fds[2:] or [-1] * len(self._wirings), []
         for tile, wiring in enumerate(self._wirings):
             wiring.set_consumer(command, tile, memory, doorbells[tile])

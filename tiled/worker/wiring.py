@@ -42,6 +42,7 @@ from tiled.config.consistency import EVERY_ADDRESS, unicast_addresses
 from tiled.jit.layout import address_of
 from tiled.providers.socket.ports import Place
 from tiled.shm.mapping import Mapping, map_segment
+from tiled.shm.rings import wake_consumer
 from tiled.worker import commands
 from tiled.worker.runner import Runner
 
@@ -303,7 +304,8 @@ class Wiring:
     def set_consumer(
         self, command: commands.SetConsumer, tile: int, memory: list[Mapping], doorbell: int
     ) -> None:
-        """`memory` is its status, and its control if we have that. We own the doorbell now."""
+        """`memory` is its status block; then, if we have them, its control block and that block's
+        first page, writable. We own the doorbell now."""
         runner, index = self._runner, command.first_tile + tile
         status = ConsumerStatus.at(memory[0].address)
         mine = TileStatus.at(memory[0].address + ConsumerStatus.SIZE, index)
@@ -322,11 +324,11 @@ class Wiring:
             runner.post(layout.ADD_SENDER, address_of(sender))
             runner.set_item(runner.tile.watchers, doorbell, address_of(sender) | layout.SENDER)
             if producer is not None:
-                asleep = address_of(ConsumerControl.at(memory[1].address).asleep)
-                runner.set(producer, cursor=address_of(control.cursor), asleep=asleep)
+                runner.set(producer, cursor=address_of(control.cursor), control=memory[2].address)
                 runner.set(producer, doorbell=doorbell, woken_for=0)
                 if runner.was_announcing:  # and so it may not have woken the consumer
                     _ring(doorbell)
+                    wake_consumer(memory[2], 0)
         else:  # make a send-only consumer ring its doorbell: the write fails, and it reconnects
             mine.parked.store(mine.parked.load() + 1)
         if producer is not None:
@@ -342,14 +344,15 @@ class Wiring:
             self._runner.set(sender, key=key)
             self._runner.commit()
 
-    def drop_consumer(self, name: str) -> None:
-        runner, consumer = self._runner, self._consumers.pop(name)
+    def drop_consumer(self, command: commands.DropConsumer) -> None:
+        runner, consumer = self._runner, self._consumers.pop(command.consumer)
         if consumer.producer is not None:
-            runner.post(layout.RELEASE, address_of(consumer.producer))
+            action = layout.FREEZE if command.ends_lane else layout.RELEASE
+            runner.post(action, address_of(consumer.producer))
         if consumer.sender is not None:
             runner.epoll.unregister(consumer.sender.doorbell)
             runner.set_item(runner.tile.watchers, consumer.sender.doorbell, 0)
-            runner.post(layout.REMOVE_SENDER, address_of(consumer.sender))
+            runner.post(layout.REMOVE_SENDER, address_of(consumer.sender), command.keeps_unsent)
         runner.commit()
         if consumer.sender is not None:
             os.close(consumer.sender.doorbell)

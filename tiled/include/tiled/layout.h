@@ -17,6 +17,7 @@
 #define TILED_MAX_DROPS (16)
 #define TILED_SEND_ALIGN (16)
 #define TILED_SEND_OVERRUN (65792)
+#define TILED_HUNG_UP (-1)
 #define TILED_SEND_HAS_TOS (0x80000000)
 #define TILED_SEND_TOS_SHIFT (23)
 #define TILED_PORT_UNREACHABLE (7)
@@ -67,7 +68,9 @@ struct tiled_consumer_status {
     int64_t send_ring_size;
     int64_t control_stride;
     int64_t upstream_lost;
-    uint8_t pad120[72];
+    int64_t missed;
+    int64_t missed_booked;
+    uint8_t pad136[56];
 };
 
 struct tiled_tile_status {
@@ -89,14 +92,16 @@ struct tiled_tile_status {
 struct tiled_consumer_control {
     struct tiled_header header;
     int64_t asleep;
+    int64_t futex;
     int64_t discarded;
-    uint8_t pad80[48];
+    uint8_t pad88[40];
 };
 
 struct tiled_tile_control {
     int64_t cursor;
+    int64_t ring_at;
     int64_t wake_at;
-    uint8_t pad16[48];
+    uint8_t pad24[40];
     int64_t send_head;
     uint8_t pad72[56];
 };

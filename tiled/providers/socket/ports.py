@@ -1,12 +1,13 @@
 """Opens the sockets that reserve a port and carry its kernel path."""
 
+import ctypes
 import errno
 import socket
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from ipaddress import ip_address
-from typing import Final
+from typing import Final, NamedTuple
 
 from msgspec import Struct
 
@@ -27,6 +28,13 @@ IP_MULTICAST_ALL, IPV6_MULTICAST_ALL = 49, 29
 IP_MTU_DISCOVER, IP_PMTUDISC_DONT, IP_PMTUDISC_WANT = 10, 0, 1
 MCAST_JOIN_GROUP, MCAST_LEAVE_GROUP, MCAST_JOIN_SOURCE_GROUP = 42, 45, 46
 SO_SNDBUFFORCE, SO_RCVBUFFORCE, SO_BINDTOIFINDEX = 32, 33, 62
+SO_ATTACH_REUSEPORT_CBPF: Final = 51
+# Classic BPF, from linux/filter.h.
+BPF_LOAD, BPF_LOAD_AT_X, BPF_LDX_IMMEDIATE, BPF_LDX_HEADER_LENGTH = 0x20, 0x40, 0x01, 0xB1
+BPF_MULTIPLY, BPF_XOR_X, BPF_SHIFT_RIGHT, BPF_MODULO = 0x24, 0xAC, 0x74, 0x94
+BPF_TO_X, BPF_RETURN = 0x07, 0x16
+NETWORK_HEADER: Final = (1 << 32) - 0x100000  # SKF_NET_OFF
+GOLDEN_RATIO: Final = 0x9E3779B1
 RECEIVE_BUFFER: Final = 16 << 20
 SEND_BUFFER: Final = 4 << 20
 WILDCARDS: Final = ("0.0.0.0", "::")
@@ -84,6 +92,7 @@ def _bound(place: Place, *, shared: bool) -> socket.socket:
             made.setsockopt(socket.SOL_SOCKET, SO_BINDTOIFINDEX, place.device)
         if shared:
             prepare(made, place)
+            set_sharing(made, address=True, port=True)
         made.bind((place.address, place.port))
         if shared and place.is_group:
             _join(made, place)
@@ -101,10 +110,8 @@ def _is_broadcast(place: Place) -> bool:
 
 
 def prepare(made: socket.socket, place: Place) -> None:
-    """Also for one that an earlier daemon opened."""
-    made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, place.is_group)
+    """Set the options that a place calls for, on a new socket or on an earlier daemon's."""
     made.setsockopt(socket.SOL_SOCKET, SO_RXQ_OVFL, 1)
-    made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     made.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
     for forced, capped, size in (
         (SO_RCVBUFFORCE, socket.SO_RCVBUF, RECEIVE_BUFFER),
@@ -126,6 +133,35 @@ def prepare(made: socket.socket, place: Place) -> None:
         made.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
         made.setsockopt(socket.IPPROTO_IPV6, IPV6_RECVERR, 1)
         made.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVTCLASS, 1)
+
+
+def set_sharing(made: socket.socket, *, address: bool, port: bool) -> None:
+    """The kernel heeds both flags at each later bind, and SO_REUSEPORT for each datagram too."""
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, address)
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, port)
+
+
+def spread_over_first(made: socket.socket, count: int) -> None:
+    """Deal flows only to the first `count` sockets of its SO_REUSEPORT group, which are ours.
+
+    Another program of our user can join the group, and would get a share by the kernel's own hash.
+    """
+    six = made.family == socket.AF_INET6
+    steps = [
+        (BPF_LDX_IMMEDIATE, 40) if six else (BPF_LDX_HEADER_LENGTH, NETWORK_HEADER),
+        (BPF_LOAD_AT_X, NETWORK_HEADER),  # both ports
+        (BPF_MULTIPLY, GOLDEN_RATIO),
+        (BPF_TO_X, 0),
+        (BPF_LOAD, NETWORK_HEADER + (20 if six else 12)),  # the source's last four bytes
+        (BPF_XOR_X, 0),
+        (BPF_MULTIPLY, GOLDEN_RATIO),
+        (BPF_SHIFT_RIGHT, 16),
+        (BPF_MODULO, count),
+        (BPF_RETURN, 0),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("=H2xI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))  # struct sock_fprog
+    made.setsockopt(socket.SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, program)
 
 
 def _membership(made: socket.socket, option: int, device: int, *hosts: str) -> None:
@@ -183,21 +219,31 @@ def same_address(made: socket.socket, address: str, port: int) -> bool:
     return (ip_address(host.partition("%")[0]), bound_port) == (ip_address(address), port)
 
 
-def set_marks(made: socket.socket, channel: ChannelConfig) -> None:
+class Options(NamedTuple):
+    """Those of a socket that follow its channel and its interface. -1 is the kernel's TTL."""
+
+    ttl: int
+    multicast_ttl: int
+    tos: int
+    multicast_loop: bool
+    merges: bool
+
+
+def options_of(channel: ChannelConfig, merges: bool) -> Options:
+    ttls = channel.ttl or -1, channel.multicast_ttl or channel.ttl or -1
+    return Options(*ttls, channel.dscp << 2, channel.multicast_loop, merges)
+
+
+def set_options(made: socket.socket, options: Options) -> None:
     if made.family == socket.AF_INET:
-        level, options = socket.IPPROTO_IP, (socket.IP_TTL, socket.IP_MULTICAST_TTL, socket.IP_TOS)
-        made.setsockopt(level, socket.IP_MULTICAST_LOOP, channel.multicast_loop)
+        level, ttls = socket.IPPROTO_IP, (socket.IP_TTL, socket.IP_MULTICAST_TTL)
+        names = *ttls, socket.IP_TOS, socket.IP_MULTICAST_LOOP
     else:
-        level = socket.IPPROTO_IPV6
-        options = socket.IPV6_UNICAST_HOPS, socket.IPV6_MULTICAST_HOPS, socket.IPV6_TCLASS
-        made.setsockopt(level, socket.IPV6_MULTICAST_LOOP, channel.multicast_loop)
-    values = channel.ttl or -1, channel.multicast_ttl or channel.ttl or -1, channel.dscp << 2
-    for option, value in zip(options, values, strict=True):
-        made.setsockopt(level, option, value)
-
-
-def set_gro(made: socket.socket, merges: bool) -> None:
-    made.setsockopt(SOL_UDP, UDP_GRO, merges)
+        level, ttls = socket.IPPROTO_IPV6, (socket.IPV6_UNICAST_HOPS, socket.IPV6_MULTICAST_HOPS)
+        names = *ttls, socket.IPV6_TCLASS, socket.IPV6_MULTICAST_LOOP
+    for name, value in zip(names, options, strict=False):
+        made.setsockopt(level, name, value)
+    made.setsockopt(SOL_UDP, UDP_GRO, options.merges)
 
 
 def set_mtu_discovery(made: socket.socket, discovers: bool) -> None:

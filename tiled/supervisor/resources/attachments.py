@@ -4,7 +4,7 @@ import fcntl
 import os
 import socket
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from io import FileIO
@@ -27,6 +27,29 @@ def identity_of(fd: int) -> tuple[int, int]:
 
 def status_size(consumer: Consumer) -> int:
     return ConsumerStatus.SIZE + len(consumer.tiles) * TileStatus.SIZE
+
+
+def tile_statuses(status: ShmSegment) -> list[TileStatus]:
+    start, tiles = status.address + ConsumerStatus.SIZE, ConsumerStatus.at(status.address).tiles
+    return [TileStatus.at(start, index) for index in range(tiles)]
+
+
+def tile_controls(status: ShmSegment, control: Mapping | None) -> list[TileControl]:
+    """None without the control block."""
+    header = ConsumerStatus.at(status.address)
+    starts = (ConsumerControl.SIZE + index * header.control_stride for index in range(header.tiles))
+    return [TileControl.at(control.address + start) for start in starts] if control else []
+
+
+def cursors_in(
+    held: Sequence[Ring], statuses: Sequence[TileStatus], controls: Sequence[TileControl]
+) -> list[int]:
+    """A consumer's cursor in each ring: its own word where that is possible, else the tile's."""
+    known = [tile.cursor.load() for tile in statuses[: len(held)]]
+    for index, (control, ring) in enumerate(zip(controls, held, strict=False)):
+        if 0 <= known[index] < (cursor := control.cursor.load()) <= ring.head.load():
+            known[index] = cursor
+    return known
 
 
 def fill_status(state: State, consumer: Consumer, cursors: Sequence[int], address: int) -> None:
@@ -70,15 +93,22 @@ class Connection:
             self.doorbells.append(Descriptor(socket.socket(fileno=ours.detach())))
 
     def close(self) -> None:
-        """This tells a consumer that is still there."""
+        """The task that serves the link then calls `hang_up`."""
         while self.for_reply:
             self.for_reply.pop().close()
         for doorbell in self.doorbells:
             doorbell.close()
         self.control.close()
-        self.control_memory.close()
         if self.link:
-            self.link.shutdown(socket.SHUT_RD)  # ends the task that serves it
+            with suppress(OSError):
+                self.link.shutdown(socket.SHUT_RD)
+
+    def hang_up(self) -> None:
+        """Tell a consumer that is still there, even one that sleeps."""
+        if self.link:
+            with suppress(OSError):
+                self.link.shutdown(socket.SHUT_RDWR)
+        rings.wake_consumer(self.control_memory, layout.HUNG_UP)
 
 
 @dataclass(eq=False)
@@ -90,17 +120,32 @@ class Attachment:
     last_cursors: list[int] | None = None  # once it is away
 
     def _tiles(self) -> list[TileStatus]:
-        start, status = self.status.address + ConsumerStatus.SIZE, self._header()
-        return [TileStatus.at(start, index) for index in range(status.tiles)]
+        return tile_statuses(self.status)
 
     def _header(self) -> ConsumerStatus:
         return ConsumerStatus.at(self.status.address)
 
-    def _controls(self) -> Iterator[TileControl]:
-        if self.connection:
-            start = self.connection.control_memory.address + ConsumerControl.SIZE
-            for index in range(self._header().tiles):
-                yield TileControl.at(start + index * self._header().control_stride)
+    def _controls(self) -> list[TileControl]:
+        return tile_controls(self.status, self.connection and self.connection.control_memory)
+
+    @property
+    def missed(self) -> int:
+        """Packets for its name or its earlier attachment that its rings never held."""
+        return self._header().missed - self._header().missed_booked
+
+    @missed.setter
+    def missed(self, count: int) -> None:
+        """The count that the consumer reads never goes down."""
+        header, change = self._header(), count - self.missed
+        header.missed += max(change, 0)
+        header.missed_booked -= min(change, 0)
+
+    def offered(self) -> int:
+        """The packets that its rings have taken or dropped since it was placed."""
+        return sum(
+            ring.head.load() - mine.cursor.load() + ring.dropped.load() - mine.dropped_before
+            for ring, mine in zip(self.rings, self._tiles(), strict=False)
+        )
 
     def place(self, index: int) -> None:
         """What `tile.mailbox` does for a new consumer, for a tile that is not running."""
@@ -120,11 +165,7 @@ class Attachment:
         """As far as they are known and possible. Below 0 if no tile has placed it yet."""
         if self.last_cursors is not None:
             return self.last_cursors
-        known = [tile.cursor.load() for tile in self._tiles()[: len(self.rings)]]
-        for index, (control, ring) in enumerate(zip(self._controls(), self.rings, strict=False)):
-            if 0 <= known[index] < (cursor := control.cursor.load()) <= ring.head.load():
-                known[index] = cursor
-        return known
+        return cursors_in(self.rings, self._tiles(), self._controls())
 
     def unread(self) -> list[tuple[int, int]]:
         """For each ring, how many packets wait, and its depth."""
@@ -133,7 +174,7 @@ class Attachment:
 
     def lost(self) -> Counter[str]:
         """Since it attached; or, while it is away, since it left."""
-        lost: Counter[str] = Counter()
+        lost = Counter(overwritten=self.missed)
         for ring, mine, cursor in zip(self.rings, self._tiles(), self.cursors(), strict=False):
             if self.last_cursors is None and mine.placed.load():
                 lost["ring_full"] += ring.dropped.load() - mine.dropped_before

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from io import FileIO
@@ -11,12 +12,13 @@ from tiled import libc
 from tiled.abi import layout
 from tiled.abi.counters import GroupCount
 from tiled.abi.layout import Ring
-from tiled.providers.socket.ports import set_gro, set_marks
+from tiled.providers.socket.ports import options_of
 from tiled.shm import rings
 from tiled.shm.descriptor import Descriptor
 from tiled.shm.mapping import HUGE_PAGE, Mapping
 from tiled.shm.segment import ShmSegment
 from tiled.supervisor.resources import labels
+from tiled.supervisor.resources.absences import Absences
 from tiled.supervisor.resources.attachments import (
     Attachment,
     Connection,
@@ -24,12 +26,19 @@ from tiled.supervisor.resources.attachments import (
     identity_of,
     status_size,
 )
+from tiled.supervisor.resources.lingering import Lingering
 from tiled.supervisor.resources.memory import Memory, TileSegments
+from tiled.supervisor.resources.remnants import Remnant
 from tiled.supervisor.resources.sockets import HeldSocket, Sockets
 from tiled.supervisor.state.interfaces import Tile
 from tiled.supervisor.state.model import Change, Consumer, Lane, OpenChannel, State
 
 Losses = defaultdict[tuple[int, str | None], Counter[str]]  # by shard and name
+
+
+def map_again(ring: ShmSegment) -> Mapping:
+    """A mapping that outlasts the segment's own."""
+    return Mapping(ring.memory.size, ring.descriptor.fileno(), writable=False)
 
 
 class Holdings:
@@ -41,6 +50,8 @@ class Holdings:
         self.rings: dict[str, dict[Tile, ShmSegment]] = {}
         self.attachments: dict[str, Attachment] = {}
         self.pacers: dict[str, Descriptor[FileIO]] = {}
+        self.remnants: dict[str, list[Remnant]] = {}  # by their heirs; by "" if those have left
+        self.lingering, self.absences = Lingering(state), Absences(state, self.headers)
         # What each channel's consumers had lost when they left.
         self.lost_before: defaultdict[str, Losses] = defaultdict(lambda: defaultdict(Counter))
 
@@ -48,10 +59,11 @@ class Holdings:
         return [Ring.at(ring.address) for ring in self.rings[lane.id].values()]
 
     def reserve(self, change: Change, control: int | None = None) -> None:
-        """All of it or none. `control` is the control block of a consumer that resumes."""
+        """All of it or none. `control` is the control block that a returning process brings."""
         with ExitStack() as undo:
-            for channel in change.channels:
-                self._reserve_channel(channel, undo)
+            with self.sockets.binding():
+                for channel in change.channels:
+                    self._reserve_channel(channel, undo)
             for lane in (lane for lane in change.lanes if lane.id not in self.rings):
                 self.rings[lane.id] = {}
                 undo.callback(self.rings.pop, lane.id)
@@ -60,10 +72,16 @@ class Holdings:
                     undo.callback(ring.remove)
             for consumer in (each for each in change.consumers if each.state == "attached"):
                 self._connect(consumer, control, undo)
+            for consumer in change.handed_over().values():
+                self._keep_place(consumer, undo)
             for consumer in change.relabelled:
                 attachment = self.attachments[consumer.id]
                 label = labels.of_consumer(consumer, attachment.control_identity)
                 attachment.status.relabel(label.encode(), status_size(consumer))
+            for channel in change.channels:  # last, since open sockets show it at once
+                for key in channel.arrangement.sockets:
+                    merges = self._state.interfaces[key.reader.interface].settings.gro
+                    self.sockets.set_options(key, options_of(channel.config, merges), undo)
             undo.pop_all()
 
     def _reserve_channel(self, channel: OpenChannel, undo: ExitStack) -> None:
@@ -94,27 +112,59 @@ class Holdings:
         label = labels.of_ring(lane, tile, pool)
         return self.memory.make(layout.RING, size, label, fill, plan, holds_frames=holds_frames)
 
-    def _connect(self, consumer: Consumer, resumed_control: int | None, undo: ExitStack) -> None:
-        if resumed_control is None:
+    def _make_status(
+        self, consumer: Consumer, cursors: Sequence[int], control: tuple[int, int], undo: ExitStack
+    ) -> Attachment:
+        fill = partial(fill_status, self._state, consumer, cursors)
+        label = labels.of_consumer(consumer, control)
+        status = self.memory.make(layout.STATUS, status_size(consumer), label, fill)
+        undo.callback(status.remove)
+        self.add_attachment(consumer, status, control)
+        undo.callback(self.attachments.pop, consumer.id)
+        return self.attachments[consumer.id]
+
+    def _keep_place(self, heir: Consumer, undo: ExitStack) -> None:
+        """In a remade channel, from its first packet on."""
+        missed = 0
+        if old := self._state.consumers.get(heir.succeeds or ""):  # else adoption has done this
+            had, lane = self.attachments[old.id], old.lanes[0].id if old.holds_lane else ""
+            held = [map_again(ring) for ring in self.rings.get(lane, {}).values()]
+            control = had.connection and had.connection.control_memory
+            remnant = Remnant(old.id, old.user, had.status, had.control_identity, held, control)
+            remnant.was_read = not old.known_as
+            self.remnants[heir.id] = [*self.remnants.get(old.id, ()), remnant]
+            undo.callback(self.remnants.pop, heir.id)
+            missed = had.missed if old.known_as or old.state == "away" else 0
+        identities = {each.id: each.control_identity for each in self.remnants[heir.id]}
+        control_identity = identities.get(heir.known_as or "", (0, 0))
+        cursors = [0] * len(heir.tiles) * heir.holds_lane
+        self._make_status(heir, cursors, control_identity, undo).missed = missed
+
+    def _connect(self, consumer: Consumer, brought: int | None, undo: ExitStack) -> None:
+        is_new = consumer.id not in self.attachments
+        if is_new:
             fd = rings.make_control_block(consumer.control_size)
         else:
-            fd = os.dup(resumed_control)
+            assert brought is not None
+            fd = os.dup(brought)
         with ExitStack() as unless_connected:
             control = Descriptor(FileIO(fd))
             unless_connected.callback(control.close)
-            connection = Connection(control, Mapping(os.fstat(fd).st_size, fd, writable=False))
+            connection = Connection(control, Mapping(os.fstat(fd).st_size, fd))
             unless_connected.pop_all()
         undo.callback(connection.close)
 
-        if resumed_control is None:
-            earlier = self.attachments[consumer.succeeds].cursors() if consumer.succeeds else ()
-            fill = partial(fill_status, self._state, consumer, earlier)
-            label = labels.of_consumer(consumer, identity_of(fd))
-            status = self.memory.make(layout.STATUS, status_size(consumer), label, fill)
-            undo.callback(status.remove)
-            self.add_attachment(consumer, status, label.control)
-            undo.callback(self.attachments.pop, consumer.id)
-        attachment = self.attachments[consumer.id]
+        if not is_new:
+            attachment = self.attachments[consumer.id]
+        elif earlier := self.attachments.get(consumer.succeeds or ""):
+            attachment = self._make_status(consumer, earlier.cursors(), identity_of(fd), undo)
+            is_away = earlier.last_cursors is not None  # the tile counts what that one missed
+            attachment.missed = earlier.missed if is_away else earlier.lost().total()
+            for remnant in self.remnants.get(consumer.succeeds or "", ()):
+                if brought is not None and remnant.control_identity == identity_of(brought):
+                    remnant.control = Mapping(os.fstat(brought).st_size, brought, writable=False)
+        else:
+            attachment = self._make_status(consumer, (), identity_of(fd), undo)
         connection.hand_out(attachment.status, held=True)
         connection.for_reply.append(control.share())
         for _ in consumer.tiles:
@@ -137,24 +187,73 @@ class Holdings:
 
         Returns the sockets that now close.
         """
-        successors = {each.succeeds for each in change.consumers}
-        for consumer in (each for each in change.consumers if each.state == "away"):
-            self._disconnect(consumer)
+        for lane in change.lanes:
+            self.absences.lane_opens(lane)
+        for consumer in change.consumers:
+            if consumer.state == "away" and not consumer.succeeds:
+                self._disconnect(self._state.consumers[consumer.id])
+        ended = self._release_consumers(change)
+        self._release_lanes(change, ended)
+        for consumer, segments in ended.items():
+            self.lingering.remove(consumer.user, segments)
+        self._pass_on_remnants(change)
+        return self._release_channels(change)
+
+    def _release_consumers(self, change: Change) -> dict[Consumer, list[ShmSegment]]:
+        """Returns the segments that each may still have mapped."""
+        successors, handed_over = {each.succeeds for each in change.consumers}, change.handed_over()
+        ended: dict[Consumer, list[ShmSegment]] = {}
         for consumer in change.dropped_consumers:
+            is_ousted = consumer.state == "away" or change.access is not None
+            if consumer.holds_lane and is_ousted and consumer.id not in successors:
+                self.absences.place_is_lost(consumer, self.attachments[consumer.id])
             self._disconnect(consumer)
-            self.attachments.pop(consumer.id).status.remove()
+            status = self.attachments.pop(consumer.id).status
+            ended[consumer] = [] if consumer.id in handed_over else [status]
             if consumer.name is not None and consumer.id not in successors:
                 place = consumer.lanes[0].shard, consumer.name
                 self.lost_before[consumer.channel.id].pop(place, None)
+        for heir in (each for each in handed_over.values() if each.state == "away"):
+            self.attachments[heir.id].disconnect()
+        return ended
+
+    def _release_lanes(self, change: Change, ended: dict[Consumer, list[ShmSegment]]) -> None:
+        payers = {lane: each for each in ended for lane in each.lanes if not each.user.is_admin}
+        payers |= {lane: each for each in ended if each.bound for lane in self._first_lanes(each)}
         for lane in change.dropped_lanes:
+            self.absences.lane_closes(lane)
             for tile, ring in self.rings.pop(lane.id).items():
                 if tile in lane.swaps:
                     self.tiles[tile].retire(ring)
+                elif lane in payers:
+                    ended[payers[lane]].append(ring)
                 else:
                     ring.remove()
+
+    def _first_lanes(self, consumer: Consumer) -> list[Lane]:
+        lanes = self._state.lanes_of_channel.of(consumer.channel.id)
+        return [lane for lane in lanes if lane.kind == "first"]
+
+    def _pass_on_remnants(self, change: Change) -> None:
+        """Only the one by which a returning process is known keeps its name in /dev/shm."""
+        heirs = {each.succeeds: each for each in change.consumers}
+        for consumer in change.dropped_consumers:
+            left, heir = self.remnants.pop(consumer.id, []), heirs.get(consumer.id)
+            if left and not (heir and heir.id in self.remnants):
+                self.remnants.setdefault(heir.id if heir else "", []).extend(left)
+        changed = [(each.id, each.known_as) for each in (*change.consumers, *change.relabelled)]
+        for id, known_as in ("", None), *changed:
+            for remnant in self.remnants.get(id, ()):
+                if remnant.id != known_as:
+                    remnant.status.unlink()
+
+    def _release_channels(self, change: Change) -> list[HeldSocket]:
+        remade = {each.config.name: each.id for each in change.channels}
         before = list(change.dropped_channels)
         for channel in change.dropped_channels:
-            self.lost_before.pop(channel.id, None)
+            losses = self.lost_before.pop(channel.id, None)
+            if losses and channel.config.name in remade:
+                self.lost_before[remade[channel.config.name]] = losses
             if pacer := self.pacers.pop(channel.id, None):
                 pacer.close()
         for channel in change.channels:
@@ -164,23 +263,46 @@ class Holdings:
         for channel in change.channels:
             for key in channel.arrangement.sockets:
                 self.sockets.store(key)
-                made = self.sockets[key].descriptor.file
-                set_marks(made, channel.config)
-                set_gro(made, self._state.interfaces[key.reader.interface].settings.gro)
         return closing
 
     def _disconnect(self, consumer: Consumer) -> None:
+        """Its losses so far go into the channel's books, unless its successor has yet to hear."""
         attachment = self.attachments[consumer.id]
         if consumer.holds_lane and attachment.last_cursors is None:
-            place = consumer.lanes[0].shard, consumer.name
-            self.lost_before[consumer.channel.id][place] += attachment.lost()
+            lost = attachment.lost()
+            attachment.missed = lost.total() if consumer.known_as else 0
+            if not consumer.known_as:
+                self.lost_before[consumer.channel.id][consumer.lanes[0].shard, consumer.name] += (
+                    lost
+                )
         attachment.disconnect()
+
+    def is_alive(self, consumer: Consumer) -> bool:
+        """Whether the process of a returning consumer still holds the lock on a status block."""
+        if consumer.known_as:
+            return any(each.status.is_held() for each in self.remnants.get(consumer.id, ()))
+        return self.attachments[consumer.id].status.is_held()
+
+    def sweep_remnants(self) -> None:
+        """Count what is left in those that no process needs any more, and release them."""
+        for id, remnants in list(self.remnants.items()):
+            for remnant in [each for each in remnants if each.is_final]:
+                if remnant.status.is_held():
+                    continue
+                if id:
+                    self.attachments[id].missed += remnant.unread()
+                next(iter(self.tiles.values())).counters.abandoned_sends += remnant.unsent()
+                self.lingering.remove(remnant.user, [remnant.status])
+                remnants.remove(remnant)
+            if not remnants:
+                del self.remnants[id]
 
     def in_use(self) -> set[Path]:
         """What the next daemon needs, to take the consumers back."""
         used = []
         for consumer in self._state.consumers.values():
             used.append(self.attachments[consumer.id].status)
+            used += (each.status for each in self.remnants.get(consumer.id, ()))
             used += (self.tiles[tile].counters_segment for tile in consumer.channel.tiles)
             for lane in consumer.lanes:
                 used += self.rings[lane.id].values()

@@ -57,7 +57,8 @@ class ConsumerLabel(Label, frozen=True):
     groups: tuple[int, ...]
     control: tuple[int, int]  # the device and inode of its control block
     bound: dict[str, Any] | None  # the keys of the channel that it opened, if it did
-    program: Program | None = None
+    program: Program | None
+    known_as: str | None
 
     @property
     def user(self) -> Credentials:
@@ -78,6 +79,7 @@ def of_consumer(consumer: Consumer, control: tuple[int, int]) -> ConsumerLabel:
         control=control,
         bound=consumer.bound,
         program=consumer.program,
+        known_as=consumer.known_as,
     )
 
 

@@ -84,8 +84,9 @@ class Memory:
         for pid in {Counters.at(each.address).worker_pid for _, each in self.left(CountersLabel)}:
             if pid not in (0, os.getpid()):
                 _outlive(pid)
+        alive = {label.id for label, status in self.left(ConsumerLabel) if status.is_held()}
         for label, status in self.left(ConsumerLabel):
-            if not (label.name or status.is_held()):
+            if not (label.name or (label.known_as or label.id) in alive):
                 self._left.pop(status.path)[1].remove()
         if not self.left(ConsumerLabel):  # nobody is waiting for any of it
             self.remove_leftovers()

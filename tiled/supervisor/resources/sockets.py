@@ -5,7 +5,8 @@ import hashlib
 import itertools
 import socket
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Final
 
@@ -15,6 +16,7 @@ from tiled.host.proc import sysctl
 from tiled.providers.socket import ports
 from tiled.routing.host import packed
 from tiled.shm.descriptor import Descriptor
+from tiled.supervisor.resources.exclusion import Exclusion
 from tiled.supervisor.resources.systemd import Manager
 from tiled.supervisor.state.arrangement import SocketKey
 
@@ -37,6 +39,7 @@ class HeldSocket:
     stored_as: str | None
     channels: int = 0
     place: ports.Place | None = None  # once a channel has taken it
+    options: ports.Options | None = None
     count_index: int | None = None  # of a group's, in each tile's `Counters.groups`
     drops_seen: int = 0
     untold_drops: int = 0  # that its channel's consumers have yet to hear of
@@ -45,7 +48,7 @@ class HeldSocket:
 class Sockets:
     def __init__(self, manager: Manager) -> None:
         self.has_ipv6, self._manager = ports.has_ipv6(), manager
-        self._numbers = itertools.count()
+        self._numbers, self._exclusion = itertools.count(), Exclusion()
         self._open: dict[SocketKey, HeldSocket] = {}
         self._on_port: Counter[tuple[int, int]] = Counter()  # those that are closing too
         self.members: dict[tuple[int, bytes], set[HeldSocket]] = {}  # likewise; by link and group
@@ -73,6 +76,16 @@ class Sockets:
             return self._inherited.pop(name)
         return None
 
+    @contextmanager
+    def binding(self) -> Iterator[None]:
+        """Around the calls of `acquire`. Until it ends, our sockets share their ports."""
+        for held in self._inherited.values():
+            ports.set_sharing(held.descriptor.file, address=True, port=True)
+        try:
+            yield
+        finally:
+            self._exclusion.close_ranks()
+
     def acquire(self, key: SocketKey) -> bool:
         """Returns whether no channel had it before."""
         if key.place.is_group and not self._free_counts and key not in self._open:
@@ -80,7 +93,10 @@ class Sockets:
         if (held := self._open.get(key) or self._inherit(key)) is None:
             if not (key.place.is_group or self._on_port[key.place.family, key.place.port]):
                 ports.check_free(key.place)
+            self._exclusion.make_way_for(key.place)
             held = self._hold(ports.open_socket(key.place), None)
+        if key not in self._open:
+            self._exclusion.add(key.place, held.descriptor.file)
         held.channels += 1
         self._open[key] = held
         if is_new := held.place is None:
@@ -96,6 +112,20 @@ class Sockets:
             ports.prepare(held.descriptor.file, place)
             self._discovers_mtu = None
             self.untold_drops([key])  # the earlier daemon may have told of them
+
+    def set_options(self, key: SocketKey, options: ports.Options, undo: ExitStack) -> None:
+        held = self._open[key]
+        if options != (before := held.options):
+            undo.callback(self._restore_options, held, before)
+            held.options = options
+            ports.set_options(held.descriptor.file, options)
+
+    @staticmethod
+    def _restore_options(held: HeldSocket, before: ports.Options | None) -> None:
+        held.options = None
+        if before:
+            with suppress(OSError):
+                ports.set_options(held.descriptor.file, before)
 
     def follow_sysctls(self) -> None:
         if (discovers := not sysctl("ipv4/ip_no_pmtu_disc", 0)) != self._discovers_mtu:
@@ -124,6 +154,7 @@ class Sockets:
             if not self._open[key].channels:
                 self._count_drops(key)
                 unused.append(self._open.pop(key))
+                self._exclusion.remove(key.place, unused[-1].descriptor.file)
         return unused
 
     def _close(self, unused: list[HeldSocket]) -> list[HeldSocket]:
@@ -152,6 +183,7 @@ class Sockets:
 
     def start_over(self) -> None:
         """Keep them all for the channels of another try at the start."""
+        self._exclusion = Exclusion()
         while self._open:
             key, held = self._open.popitem()
             held.channels, self._inherited[_stored_name(key)] = 0, held

@@ -37,15 +37,15 @@ def _polled(links: Iterable[socket.socket], event: int) -> set[int]:
     return {fd for fd, _ in waiter.poll(0)}
 
 
-def those_gone(service: Service, among: Iterable[Consumer]) -> list[Consumer]:
-    """They have hung up, and their own tasks have yet to see them off."""
+def disconnected_clients(service: Service, among: Iterable[Consumer]) -> list[Consumer]:
+    """The consumers that have hung up, and whose own tasks have yet to detach them."""
     connections = ((each, _connection_of(service, each)) for each in among)
     linked = {held.link: each for each, held in connections if held and held.link}
     hung_up = _polled(linked, select.POLLIN)
     return [each for link, each in linked.items() if link.fileno() in hung_up]
 
 
-async def _see_off(service: Service, consumer: Consumer, *, keeps_place: bool = True) -> InForce:
+async def _detach(service: Service, consumer: Consumer, *, keeps_place: bool = True) -> InForce:
     with suppress(TimeoutError):
         async with asyncio.timeout(DRAIN_SECONDS):
             attachments = service.holdings.attachments
@@ -64,9 +64,10 @@ async def _decider(
         if channel := state.channels.get(request.channel):
             # One that has just been killed may still hold the first lane.
             holders = state.holders.of((channel.id, request.shard or 0))
-            service.release_the_dead(holders)
-            for gone in those_gone(service, holders):
-                await _see_off(service, gone)
+            service.reap_stale_consumers(holders)
+            for gone in disconnected_clients(service, holders):
+                await _detach(service, gone)
+        await service.hand_overs_finished()  # so that a name learns all that it missed
         return lambda: consumers.attach(state, request, user, time.monotonic_ns())
 
     state.access.check_bind(user)
@@ -78,24 +79,29 @@ async def _decider(
     )
 
 
-def _resuming(service: Service, id: str, user: Credentials, fds: list[int]) -> Change | None:
+def _resuming(
+    service: Service, request: Attach | Bind, user: Credentials, fds: list[int]
+) -> Change | None:
+    """None if no place waits for this process."""
+    if not request.resume:
+        return None
     if not fds:
         raise ProtocolError("a request to resume must bring its control block")
-    earlier = service.state.returning.get(id)
+    earlier = service.state.returning.get(request.resume)
     # Servers bind as root, and then become another user.
     if earlier is None or (earlier.user.uid != user.uid and not earlier.program):
         return None
-    is_its_own = service.holdings.attachments[id].control_identity == identity_of(fds[0])
-    return consumers.resume(earlier) if is_its_own else None
+    is_its_own = service.holdings.attachments[earlier.id].control_identity == identity_of(fds[0])
+    return consumers.resume(earlier, request, time.monotonic_ns()) if is_its_own else None
 
 
 async def _decide(service: Service, request: Attach | Bind, user: Credentials) -> Change:
     decide = await _decider(service, request, user)
     with suppress(InUse):  # perhaps by a consumer that is gone
         return decide()
-    for gone in those_gone(service, service.state.consumers.values()):
-        await _see_off(service, gone)
-    service.release_the_dead()
+    for gone in disconnected_clients(service, service.state.consumers.values()):
+        await _detach(service, gone)
+    service.release_unused()
     return decide()
 
 
@@ -113,6 +119,33 @@ async def change_keys(
     return {"keys": keys, "ports": new.config.every_port}
 
 
+async def _admit(
+    service: Service, link: socket.socket, request: Attach | Bind, user: Credentials, fds: list[int]
+) -> tuple[Consumer, Attached] | None:
+    """A consumer that the running tiles serve, and its answer. None if it gave up meanwhile."""
+    while not _polled([link], select.POLLHUP):
+        await service.hand_overs_finished()
+        returns = _resuming(service, request, user, fds)
+        change = returns or await _decide(service, request, user)
+        (consumer,) = change.consumers
+        await service.apply(change, fds[0] if returns else None)()
+        if not _connection_of(service, consumer):  # a reload has dropped or remade its channel
+            continue
+        config = service.state.channels[consumer.channel.config.name].config
+        answer = Attached(consumer.id, config.name, [*config.every_port], config.address, False)
+        answer.resumed = consumer.id == request.resume
+        answer.handed_over = bool(returns) and not answer.resumed
+        answer.shards, answer.keys = config.shards, consumer.bound or UNSET
+        if answer.handed_over:
+            service.apply(change := consumers.answered(consumer))
+            (consumer,) = change.relabelled
+        elif not (returns or consumer.succeeds):
+            holdings, attachment = service.holdings, service.holdings.attachments[consumer.id]
+            attachment.missed = holdings.absences.missed_by(consumer, attachment, request.resume)
+        return consumer, answer
+    return None
+
+
 async def host(
     service: Service, link: socket.socket, request: Attach | Bind, user: Credentials, fds: list[int]
 ) -> None:
@@ -120,33 +153,31 @@ async def host(
 
     Closes `fds` as soon as it can, and takes them out of the list.
     """
-    connection, resumed = None, request.resume and _resuming(service, request.resume, user, fds)
-    while not connection:  # a reload may remove the consumer while it waits
-        if _polled([link], select.POLLHUP):  # it gave up while we were busy
-            return
-        change = resumed or await _decide(service, request, user)
-        in_force, (consumer,) = service.apply(change, fds[0] if resumed else None), change.consumers
-        while fds:
-            os.close(fds.pop())
-        await in_force()
-        if not (connection := _connection_of(service, consumer)):
-            resumed = None
-
-    has_answer = True
-    config = service.state.channels[consumer.channel.config.name].config
-    answer = Attached(consumer.id, config.name, [*config.every_port], config.address, bool(resumed))
-    answer.keys = consumer.bound or UNSET
+    admitted = await _admit(service, link, request, user, fds)
+    while fds:
+        os.close(fds.pop())
+    if not admitted:
+        return
+    consumer, answer = admitted
+    connection = _connection_of(service, consumer)
+    assert connection is not None
     connection.link, descriptors, connection.for_reply = link, connection.for_reply, []
+    has_answer = True
     try:
         try:
-            await reply(link, answer, [each.fileno() for each in descriptors])
-        finally:
-            while descriptors:
-                descriptors.pop().close()
-        await ready(link)  # it has nothing more to say, so anything at all is goodbye
-        link.recv(1, socket.MSG_DONTWAIT)  # fails if it left our answer unread
-    except OSError:
-        has_answer = False
-    had_a_place = bool(has_answer or resumed or consumer.succeeds)
-    in_force = await _see_off(service, consumer, keeps_place=had_a_place)
-    await in_force()
+            try:
+                await reply(link, answer, [each.fileno() for each in descriptors])
+            finally:
+                while descriptors:
+                    descriptors.pop().close()
+            await ready(link)  # it has nothing more to say, so anything at all is goodbye
+            link.recv(1, socket.MSG_DONTWAIT)  # fails if it left our answer unread
+        except OSError:
+            has_answer = False
+        had_a_place = bool(has_answer or answer.resumed or consumer.succeeds)
+        await (await _detach(service, consumer, keeps_place=had_a_place))()
+        # One that we dropped must not come back while a tile still fills or empties its rings.
+        for name in {tile.interface for tile in consumer.channel.tiles}:
+            await service.interfaces[name].synced()
+    finally:
+        connection.hang_up()

@@ -39,9 +39,10 @@ def _tile(interface: Interface, tile: Tile, own: TileSegments, in_slots: int) ->
         "published": counters.published,
         "rx_dropped": _named(RX_DROPS, counters.rx_dropped),
         "tx_packets": (sent := _named(PATHS, counters.tx_packets)),
-        "tx_dropped": _named(TX_DROPS, counters.tx_dropped),
+        "tx_dropped": (dropped := _named(TX_DROPS, counters.tx_dropped)),
     }
     received = _named(PATHS, counters.rx_packets)
+    dropped["consumer_gone"] += counters.abandoned_sends
     return out | {
         "interface": interface.name,
         "tile": tile.number,
@@ -49,7 +50,7 @@ def _tile(interface: Interface, tile: Tile, own: TileSegments, in_slots: int) ->
         "mode": interface.mode or "down",
         "cpu": plan.settings.cpus[tile.number] if plan.settings.cpus else None,
         "received": sum(received.values()),
-        "accepted": counters.accepted,
+        "accepted": counters.accepted + counters.abandoned_sends,
         "sent": sum(sent.values()),
         "rx_packets": received,
         "rx_bytes": _named(PATHS, counters.rx_bytes),

@@ -17,6 +17,7 @@ from tiled.config.values import Invalid
 from tiled.errors import ChannelClosed, ConfigError, InUse
 from tiled.supervisor.state import consumers
 from tiled.supervisor.state.access import Access, Credentials
+from tiled.supervisor.state.handover import HandOver
 from tiled.supervisor.state.model import Change, Consumer, Lane, OpenChannel, State
 from tiled.words import counted
 
@@ -179,7 +180,10 @@ def reload(state: State, wanted: Sequence[OpenChannel], access: Access) -> Chang
         if old and _shape(old) == _shape(new):
             new = staying[old.id] = replace(new, id=old.id)
         else:
-            change.lanes += first_lanes(new)
+            change.lanes += (lanes := first_lanes(new))
+            hand_over = HandOver(state, access, change, new, lanes)
+            for consumer in state.consumers_of_channel.of(old.id) if old else ():
+                hand_over.add(consumer)
         if new != old:
             change.channels.append(new)
     revoked = [

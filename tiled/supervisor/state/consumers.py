@@ -8,31 +8,39 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tiled.abi.protocol import Attach
+from tiled.abi.protocol import Attach, Bind
 from tiled.config import values
 from tiled.errors import AccessDenied, ConfigError, InUse, UnknownChannel
 from tiled.shm.mapping import mib
 from tiled.supervisor.state import programs
 from tiled.supervisor.state.access import Access, Credentials
-from tiled.supervisor.state.model import Change, Consumer, Lane, LaneKind, OpenChannel, State
+from tiled.supervisor.state.model import (
+    Change,
+    Consumer,
+    Lane,
+    LaneKind,
+    OpenChannel,
+    State,
+    new_id,
+)
 from tiled.words import counted
 from tiled.worker.commands import TAP
 
 
-def _may_use(access: Access, channel: OpenChannel, user: Credentials) -> bool:
+def may_use(access: Access, channel: OpenChannel, user: Credentials) -> bool:
     allowed = access.trusted if channel.allowed is None else channel.allowed
     return user in allowed or user.uid == channel.owner
 
 
-def _may_read(state: State, access: Access, lane: Lane, user: Credentials) -> bool:
+def may_read(state: State, access: Access, lane: Lane, user: Credentials) -> bool:
     if any(state.interfaces[tile.interface].needs.keeps_pool_private for tile in lane.swaps):
         return user.is_admin
     return user in access.trusted or not lane.swaps
 
 
 def may_stay(state: State, access: Access, channel: OpenChannel, consumer: Consumer) -> bool:
-    return _may_use(access, channel, consumer.user) and all(
-        _may_read(state, access, lane, consumer.user) for lane in consumer.lanes
+    return may_use(access, channel, consumer.user) and all(
+        may_read(state, access, lane, consumer.user) for lane in consumer.lanes
     )
 
 
@@ -50,15 +58,15 @@ def check_quotas(state: State, change: Change) -> None:
         raise InUse(
             f"user {uid} has {counted(state.consumer_counts[uid], 'consumer')}, "
             "which is user_consumers. "
-            "Close one, or raise that limit in [daemon]."
+            "Close one and drop its batches, or raise that limit in [daemon]."
         )
     own = {lane for old in change.dropped_consumers if old.user.uid == uid for lane in old.lanes}
-    freed = sum(lane.size for lane in change.dropped_lanes if lane in own)
-    size = new.control_size + sum(lane.size for lane in change.lanes)
+    freed = sum(lane.ring_bytes for lane in change.dropped_lanes if lane in own)
+    size = new.control_size + sum(lane.ring_bytes for lane in change.lanes)
     if size > (left := memory_left(state, new.user) + freed):
         raise InUse(
             f"this needs {mib(size)}, and user {uid} has {mib(max(0, int(left)))} left of "
-            "user_memory. Close a channel, or raise that limit in [daemon]."
+            "user_memory. Close a channel and drop its batches, or raise that limit in [daemon]."
         )
 
 
@@ -90,7 +98,7 @@ def _find(state: State, name: str, user: Credentials) -> OpenChannel:
     if (channel := state.channels.get(name)) is None:
         hint = values.nearest(name, state.channels)
         raise UnknownChannel(f"the daemon has no channel {values.shown(name)}. {hint}")
-    if not _may_use(state.access, channel, user):
+    if not may_use(state.access, channel, user):
         raise AccessDenied(
             f"user {user.uid} may not use the channel {name!r}. Add the user or one of its "
             "groups to the channel's 'allow', and run `tiled reload`."
@@ -127,8 +135,8 @@ def _shared_lane(state: State, channel: OpenChannel, kind: LaneKind, shard: int)
 
 def _lane_to_observe(state: State, channel: OpenChannel, shard: int, user: Credentials) -> Lane:
     first = _shared_lane(state, channel, "first", shard)
-    may_read = _may_read(state, state.access, first, user)
-    return first if may_read else _shared_lane(state, channel, "observers", shard)
+    is_readable = may_read(state, state.access, first, user)
+    return first if is_readable else _shared_lane(state, channel, "observers", shard)
 
 
 def _namesake(holders: list[Consumer], request: Attach, user: Credentials) -> Consumer | None:
@@ -153,7 +161,7 @@ def _hold(state: State, new: Consumer, request: Attach) -> Change:
     limit = channel.config.max_consumers
     holders = state.holders.of((channel.id, shard))
     earlier = _namesake(holders, request, user)
-    if earlier and _may_read(state, state.access, earlier.lanes[0], user):
+    if earlier and may_read(state, state.access, earlier.lanes[0], user):
         successor = replace(new, lanes=earlier.lanes, succeeds=earlier.id)
         return drop(state, Change(consumers=[successor]), [earlier])
 
@@ -168,7 +176,7 @@ def _hold(state: State, new: Consumer, request: Attach) -> Change:
     evicted = away[: max(0, len(others) + 1 - limit)]
     lane = _shared_lane(state, channel, "first", shard)
     is_taken = any(each.lanes[0] is lane and each not in evicted for each in others)
-    if is_taken or not _may_read(state, state.access, lane, user):
+    if is_taken or (request.copy and lane.swaps) or not may_read(state, state.access, lane, user):
         lane = Lane(channel, "copy", shard)
     change = Change(consumers=[replace(new, lanes=(lane,))])
     change.warnings = [
@@ -203,12 +211,24 @@ def attach(state: State, request: Attach, user: Credentials, now: int) -> Change
     return change
 
 
-def resume(consumer: Consumer) -> Change:
-    return Change(consumers=[replace(consumer, state="attached")])
+def resume(consumer: Consumer, request: Attach | Bind, now: int) -> Change:
+    """After a restart it has the same blocks again. In a remade channel it gets new ones."""
+    if not consumer.known_as:
+        return Change(consumers=[replace(consumer, state="attached", succeeds=None)])
+    reads_a_shard = consumer.role in ("consumer", "observer") and not consumer.program
+    if isinstance(request, Attach) and reads_a_shard:
+        _shard(consumer.channel, request)  # one that named none must not get a part in silence
+    back = replace(consumer, state="attached", succeeds=consumer.id)
+    return Change(consumers=[replace(back, id=new_id(), made=now)], dropped_consumers=[consumer])
+
+
+def answered(consumer: Consumer) -> Change:
+    """Its process is told its new id now."""
+    return Change(relabelled=[replace(consumer, known_as=None)])
 
 
 def leave(state: State, consumer: Consumer, *, keeps_place: bool = True) -> Change:
     """One with a name keeps its place. A channel that it opened goes with it."""
     if consumer.name is not None and keeps_place:
-        return Change(consumers=[replace(consumer, state="away")])
+        return Change(consumers=[replace(consumer, state="away", succeeds=None, known_as=None)])
     return drop(state, Change(), [consumer])

@@ -50,8 +50,8 @@ class Lane:
     id: str = field(default_factory=new_id)
 
     @property
-    def size(self) -> int:
-        """Beyond the pools."""
+    def ring_bytes(self) -> int:
+        """The shared memory of its rings, without the chunks that they have in pools."""
         config = self.channel.config
         return sum(ring_size(config, swaps=tile in self.swaps) for tile in self.channel.tiles)
 
@@ -60,8 +60,8 @@ class Lane:
 class Consumer:
     """Anyone who attached: observers, captures and senders too.
 
-    It is *returning* if it was attached to an earlier daemon and still lives, and *away* if all
-    that is left is its name and its place in its lane.
+    It is *returning* if its process lives and has yet to come back, after a restart or after its
+    channel was remade. It is *away* if all that is left is its name and its place in its lane.
     """
 
     channel: OpenChannel  # as for a lane
@@ -72,8 +72,9 @@ class Consumer:
     name: str | None = None
     bound: dict[str, Any] | None = None  # the keys of the channel that it opened, if it did
     state: Literal["attached", "returning", "away"] = "attached"
-    succeeds: str | None = None  # the id of the one with its name, whose place it took
+    succeeds: str | None = None  # the id of the one whose place it took
     program: Program | None = None
+    known_as: str | None = None  # in a remade channel, until its process is answered: its old id
     id: str = field(default_factory=new_id)
 
     @property
@@ -101,9 +102,14 @@ class Change:
     dropped_channels: list[OpenChannel] = field(default_factory=list)
     dropped_lanes: list[Lane] = field(default_factory=list)
     dropped_consumers: list[Consumer] = field(default_factory=list)
-    relabelled: list[Consumer] = field(default_factory=list)  # only their `bound` is new
+    relabelled: list[Consumer] = field(default_factory=list)  # only `bound` or `known_as` is new
     access: Access | None = None
     warnings: list[str] = field(default_factory=list)
+
+    def handed_over(self) -> dict[str, Consumer]:
+        """The places that it keeps in remade channels, by the id of the consumer that had each."""
+        kept = (each for each in self.consumers if each.state != "attached")
+        return {each.succeeds: each for each in kept if each.succeeds}
 
     def interfaces(self) -> set[str]:
         """Those whose workers it concerns."""
@@ -129,14 +135,14 @@ class Index(dict[Key, dict[str, Value]]):
 
 
 class State:
-    """Only `apply` changes it. With its indexes, a request costs the same among any number."""
+    """Only `apply` and `charge` change it. With its indexes, a request's cost does not grow."""
 
     def __init__(self, interfaces: Iterable[InterfacePlan], access: Access) -> None:
         self.interfaces = {each.settings.name: each for each in interfaces}
         self.access = access
         self.channels: dict[str, OpenChannel] = {}  # by name
         self.consumers: dict[str, Consumer] = {}  # by id
-        self.returning: dict[str, Consumer] = {}
+        self.returning: dict[str, Consumer] = {}  # by the id that each one's process has
         self.on_port = Index[int, OpenChannel]()
         self.port_count = 0
         self.port_sets: PortSets = {}
@@ -177,6 +183,11 @@ class State:
             self.consumers[consumer.id] = consumer
             self._index_consumer(consumer, 1)
 
+    def charge(self, uid: int, attachments: int, size: int) -> None:
+        """Count against a user's quotas what it still maps of attachments that have ended."""
+        self.consumer_counts[uid] += attachments
+        self.memory_used[uid] += size
+
     def _index_channel(self, channel: OpenChannel, sign: int) -> None:
         for port in channel.config.every_port:
             self.on_port.mark(port, channel.id, channel, sign)
@@ -189,16 +200,17 @@ class State:
         self.lanes.mark((lane.channel.id, lane.shard), lane.id, lane, sign)
         self.lanes_of_channel.mark(lane.channel.id, lane.id, lane, sign)
         if lane.kind == "first" and lane.channel.owner is not None:
-            self.memory_used[lane.channel.owner] += sign * lane.size
+            self.memory_used[lane.channel.owner] += sign * lane.ring_bytes
 
     def _index_consumer(self, consumer: Consumer, sign: int) -> None:
         uid, channel = consumer.user.uid, consumer.channel.id
         self.consumers_of_channel.mark(channel, consumer.id, consumer, sign)
         self.consumer_counts[uid] += sign * (consumer.state != "away")
         self.memory_used[uid] += sign * (consumer.control_size + layout.PAGE)
-        self.returning.pop(consumer.id, None)
         if consumer.state == "returning" and sign > 0:
-            self.returning[consumer.id] = consumer
+            self.returning[consumer.known_as or consumer.id] = consumer
+        elif consumer.state == "returning":
+            del self.returning[consumer.known_as or consumer.id]
         if consumer.holds_lane:
             self.holders.mark((channel, consumer.lanes[0].shard), consumer.id, consumer, sign)
             self.held_lanes ^= {consumer.lanes[0].id}
@@ -207,4 +219,6 @@ class State:
             if lane.kind != "first":  # each of its readers' users pays for it once
                 had = (uid, lane.id) in self._lane_uses
                 self._lane_uses.mark((uid, lane.id), consumer.id, consumer, sign)
-                self.memory_used[uid] += lane.size * (((uid, lane.id) in self._lane_uses) - had)
+                self.memory_used[uid] += lane.ring_bytes * (
+                    ((uid, lane.id) in self._lane_uses) - had
+                )

@@ -25,23 +25,29 @@ class Feed:
         return self._tiles[0] in channel.tiles
 
     def add(self, change: Change) -> None:
-        """The half that comes before the card's new rules."""
+        """Tell the worker what begins, and which consumers end, before the card's new rules."""
         leaving = [each for each in change.consumers if each.state == "away"]
+        ending_lanes, handed_over = set(change.dropped_lanes), change.handed_over()
         for consumer in (*change.dropped_consumers, *leaving):
             if consumer.id in self._consumers:
                 self._consumers.remove(consumer.id)
-                self.worker.send(commands.DropConsumer(consumer.id))
+                ends_lane = not ending_lanes.isdisjoint(consumer.lanes)
+                self.worker.send(
+                    commands.DropConsumer(consumer.id, ends_lane, consumer.id in handed_over)
+                )
         for lane in (lane for lane in change.lanes if self._serves(lane.channel)):
             rings = [self._holdings.rings[lane.id][tile].descriptor for tile in self._tiles]
             self.worker.send(commands.AddLane(lane.id, lane.channel.id, lane.shard), rings)
+        served = [each for each in change.consumers if self._tiles[0] in each.tiles]
+        for consumer in (each for each in served if each.state == "returning"):
+            self._set_consumer(consumer)  # its ring is protected before any packet can come
         for channel in filter(self._serves, change.channels):
             self._set_channel(channel)
-        for consumer in change.consumers:
-            if consumer.state != "away" and self._tiles[0] in consumer.tiles:
-                self._set_consumer(consumer)
+        for consumer in (each for each in served if each.state == "attached"):
+            self._set_consumer(consumer)
 
     def remove(self, change: Change) -> None:
-        """The half that comes after them."""
+        """Tell the worker which lanes and channels end, after the card's new rules."""
         dropped = {each.id for each in change.dropped_channels if self._serves(each)}
         for lane in change.dropped_lanes:
             if self._serves(lane.channel) and lane.channel.id not in dropped:

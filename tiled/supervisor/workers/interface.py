@@ -20,8 +20,10 @@ from tiled.supervisor.resources.holdings import Holdings
 from tiled.supervisor.resources.sockets import HeldSocket
 from tiled.supervisor.state.interfaces import InterfacePlan, on_the_firewall
 from tiled.supervisor.state.model import Change, Consumer, State
+from tiled.supervisor.state.phases import STEPS, Event, Phase
 from tiled.supervisor.state.sharing import Shared
 from tiled.supervisor.state.steering import steering_for
+from tiled.supervisor.workers.address_space import AddressSpace
 from tiled.supervisor.workers.feed import Feed
 from tiled.supervisor.workers.losses import UpstreamLosses
 from tiled.supervisor.workers.process import WorkerGone, WorkerProcess
@@ -72,8 +74,9 @@ class Interface:
         self.counters: list[Counters] = [holdings.tiles[tile].counters for tile in self.tiles]
         self.worker: WorkerProcess | None = None
         self._feed: Feed | None = None
-        self._runs_tiles = False  # the worker has been told to, and has not been seen to end
-        self.mode: str | None = None  # None while no tile runs
+        self._phase = Phase.DOWN
+        self._opened_as: str | None = None  # the mode of the last worker that served
+        self.address_space = AddressSpace(self.tiles)
         self.trouble: str | None = None  # why it has only the kernel path
         self.offloads: list[str] = []
         self.advice: list[Advice] = []  # the running worker's
@@ -95,17 +98,33 @@ class Interface:
         self.losses = UpstreamLosses(plan.provider, self._link_now, self.counters)
         self.has_carrier = True
 
+    @property
+    def mode(self) -> str | None:
+        """How it is served; None while no tile is known to run."""
+        return self._opened_as if self._phase is Phase.SERVING else None
+
+    def _step(self, event: Event) -> None:
+        before, self._phase = self._phase, STEPS[self._phase][event]
+        if self._phase is Phase.SERVING:
+            self._serving.set()
+        elif before is Phase.SERVING:
+            self._serving.clear()
+            self._down_since = self._down_since or time.monotonic_ns()
+        if before.may_run_tiles and not self._phase.may_run_tiles:
+            self._place(self._state.consumers.values())
+
     def _place(self, consumers: Iterable[Consumer]) -> None:
         """Only while no tile runs, since a tile does this itself."""
         for consumer in consumers:
-            if consumer.holds_lane and consumer.state == "attached":
+            if consumer.holds_lane and consumer.state != "away":
                 for index, tile in enumerate(consumer.tiles):
                     if tile.interface == self.name:
                         self._holdings.attachments[consumer.id].place(index)
 
     def update(self, change: Change) -> None:
         """With no worker there is little to do: the next one is told everything."""
-        if not self._runs_tiles:
+        self.address_space.add(change)
+        if not self._phase.may_run_tiles:
             self._place(change.consumers)
         if self._feed:
             self._feed.add(change)
@@ -159,17 +178,15 @@ class Interface:
 
     async def synced(self) -> None:
         """Wait until running tiles have all changes so far. `tick` kills a worker that is late."""
-        if (worker := self.worker) and self._runs_tiles:
+        if (worker := self.worker) and self._phase.may_run_tiles:
             try:
                 await worker.ask(commands.Sync())
             except WorkerGone:
                 if self.worker is worker:
-                    self._note_end()
-
-    def _note_end(self) -> None:
-        if self._runs_tiles:
-            self._runs_tiles = False
-            self._place(self._state.consumers.values())
+                    self._step(Event.ENDED)
+            else:
+                if not worker.owes_answer:
+                    self.address_space.measure(worker.pid)
 
     async def audit(self) -> list[dict[str, int]]:
         """Only a worker can count chunks, so this waits for one."""
@@ -216,15 +233,13 @@ class Interface:
         self._changed.set()
 
     async def _retire(self) -> None:
-        self._serving.clear()
+        self._step(Event.STOP)
         self.offloads, self.advice = [], []
-        if self.mode:
-            self.mode, self._down_since = None, time.monotonic_ns()
         if self.worker:
             await self.worker.stop()
             self.losses.worker_ended()
             self.worker = self._feed = None
-            self._note_end()
+            self._step(Event.ENDED)
 
     def _prepare(self, new: WorkerProcess) -> None:
         """Tell a new worker all that holds now."""
@@ -249,6 +264,7 @@ class Interface:
         feed.add(self._state.everything())
         new.send(commands.Steer(self.steering))
         self.worker, self._feed = new, feed
+        self._step(Event.PREPARE)
         self.losses.worker_begins(new)
         self._flag_losses(new)
 
@@ -266,7 +282,7 @@ class Interface:
             self._link = link
             opened: commands.Opened = await new.ask(commands.Open(link, must_open))
             new.send(commands.Start(self._state.access.config.sandbox))
-            self._runs_tiles = True
+            self._step(Event.START)
             await new.ask(commands.Sync())
         except WorkerGone:
             raise
@@ -274,6 +290,7 @@ class Interface:
             new.kill()
             await asyncio.wait([new.ended])
             raise
+        self.address_space.measure(new.pid)
         self._note_start(opened)
 
     def _take_advice(self, advice: list[Advice]) -> None:
@@ -287,10 +304,12 @@ class Interface:
 
     def _note_start(self, opened: commands.Opened) -> None:
         self.offloads = opened.offloads
-        self.mode = opened.mode or ("sockets" if self.plan.provider == "socket" else KERNEL_ONLY)
-        self.trouble = (opened.trouble or self.trouble) if self.mode == KERNEL_ONLY else None
-        self._still_ticks = [0] * len(self.tiles)
-        self._serving.set()
+        mode = opened.mode or ("sockets" if self.plan.provider == "socket" else KERNEL_ONLY)
+        self.trouble = (opened.trouble or self.trouble) if mode == KERNEL_ONLY else None
+        self._opened_as, self._still_ticks = mode, [0] * len(self.tiles)
+        self._step(Event.STARTED)
+        if self._phase is not Phase.SERVING:
+            return
         if self._down_since:
             outage, self._down_since = time.monotonic_ns() - self._down_since, 0
             self.counters[0].outage_ns += outage
@@ -328,7 +347,7 @@ class Interface:
             return None
         return link
 
-    async def _wait_for_a_reason(self, worker: WorkerProcess, rest: float) -> None:
+    async def _wait_until_worker_fails(self, worker: WorkerProcess, rest: float) -> None:
         """Return when the worker has ended, or another would do better."""
         retry_at = time.monotonic() + rest
         while not worker.ended.done():
@@ -361,8 +380,8 @@ class Interface:
         while True:
             began = time.monotonic()
             if worker := self.worker:
-                await self._wait_for_a_reason(worker, min(0.25 * 2**retries, LONGEST_REST))
-            retries = min(retries + 1, 10) if self.mode == KERNEL_ONLY and self._link else 0
+                await self._wait_until_worker_fails(worker, min(0.25 * 2**retries, LONGEST_REST))
+            retries = min(retries + 1, 10) if self._opened_as == KERNEL_ONLY and self._link else 0
             if time.monotonic() - began > SHORT_LIFE_SECONDS:
                 deaths = 0
             if worker and worker.ended.done():
@@ -405,8 +424,9 @@ class Interface:
         self._flag_losses(worker)
         waiting = worker.owes_answer and worker.progress == self._silence[0]
         self._silence = worker.progress, self._silence[1] + 1 if waiting else 0
-        is_late = self._silence[1] >= (LATE_TICKS if self._runs_tiles else SILENT_TICKS)
+        is_late = self._silence[1] >= (LATE_TICKS if self._phase.may_run_tiles else SILENT_TICKS)
         if is_late or (self.mode and max(self._still_ticks) >= HUNG_TICKS):
             log.error("%s: the worker (pid %d) hangs, so it is killed", self.name, worker.pid)
-            self.mode, self._down_since = None, self._down_since or min(beats)
+            self._down_since = self._down_since or min(beats)
+            self._step(Event.STOP)
             worker.kill()
