@@ -43,9 +43,12 @@ def _check_sources(channel: ChannelConfig, sources: tuple[str, ...]) -> None:
 
 
 def check_channel(channel: ChannelConfig) -> ChannelConfig:
-    most = sum(1 if each.port else len(channel.ports) for each in channel.groups)
-    if most > 16 * schema.MAX_PORTS:  # too many to list
-        check_totals(1, most)
+    ports, interfaces = len(channel.ports), len(channel.interfaces) or 1
+    most = sum(
+        (1 if g.port else ports) * (1 if g.interface else interfaces) for g in channel.groups
+    )
+    # Repeats are left out of the true count, but a join can be written in only four ways.
+    check_totals(1, most if most > 4 * schema.MAX_PORTS else ports_counted(channel))
     if not channel.ports and (channel.takes_unicast or not all(g.port for g in channel.groups)):
         cure = ", or give each group its port" * (not channel.takes_unicast)
         raise Invalid(f"the key 'ports' is missing. Add it{cure}.")

@@ -2,14 +2,18 @@
 
 import ipaddress
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, Final
 
 from msgspec import structs
 
 from tiled.config import values
+from tiled.config.ranges import Ranges
 from tiled.config.schema import MAX_PORTS, Group
 from tiled.config.values import Invalid, shown
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _PORT: Final = values.integer(1, 65535)
 _WITH_PORT: Final = re.compile(r"\[(.*)\](\+\d+|/\d+)?(?::(\d+))?|([^:]*):(\d+)")
@@ -18,8 +22,8 @@ _TABLE: Final = values.table(
 )
 
 
-def _range(written: str) -> list[str]:
-    """One group; a group and so many more, as `+3`; or a prefix."""
+def _range(written: str) -> tuple[Address, int]:
+    """The first group and the count of: one group; one and so many more, as `+3`; or a prefix."""
     parts = re.fullmatch(r"(.*?)(?:([+/])([0-9]{1,9}))?", written, re.DOTALL)
     assert parts is not None
     first, count = ipaddress.ip_address(values.multicast(parts[1])), 1
@@ -34,10 +38,11 @@ def _range(written: str) -> list[str]:
         raise Invalid(f"{shown(written)} has more groups than the limit of {MAX_PORTS}.")
     if int(first) + count > 1 << first.max_prefixlen or not (first + (count - 1)).is_multicast:
         raise Invalid(f"{shown(written)} runs past the last multicast group.")
-    return [str(first + number) for number in range(count)]
+    return first, count
 
 
-def _expand(value: Any) -> Iterator[Group]:
+def _entry(value: Any) -> tuple[Group, Address, int]:
+    """What its groups have in common, the first of them, and their count."""
     given = _TABLE(value) if isinstance(value, Mapping) else Group(values.text(value))
     written, port = given.group.strip(), given.port
     if parts := _WITH_PORT.fullmatch(written):
@@ -45,13 +50,22 @@ def _expand(value: Any) -> Iterator[Group]:
         if own and port and _PORT(own) != port:
             raise Invalid(f"{shown(given.group)} has a port, and so does the key 'port'. Keep one.")
         port = _PORT(own) if own else port
-    return (structs.replace(given, group=group, port=port) for group in _range(written))
+    return structs.replace(given, group="", port=port), *_range(written)
 
 
 def groups(value: Any) -> tuple[Group, ...]:
-    found: dict[Group, None] = {}
-    for item in value if isinstance(value, list | tuple) else [value]:
-        found.update(dict.fromkeys(_expand(item)))
-        if len(found) > MAX_PORTS:
+    """They are counted before any range is listed."""
+    seen = defaultdict[tuple[Group, int], Ranges](Ranges)
+    parts: list[tuple[Group, type[Address], range]] = []
+    total = 0
+    for common, first, count in map(_entry, values.entries(value)):
+        for new in seen[common, first.version].add(range(int(first), int(first) + count)):
+            parts.append((common, type(first), new))
+            total += len(new)
+        if total > MAX_PORTS:
             raise Invalid(f"there are more than {MAX_PORTS} groups, which is the limit.")
-    return tuple(found)
+    return tuple(
+        structs.replace(common, group=str(kind(number)))
+        for common, kind, numbers in parts
+        for number in numbers
+    )

@@ -10,7 +10,13 @@ from typing import Any, get_args
 from msgspec.structs import replace
 
 from tiled.config import schema, values
-from tiled.config.consistency import check_channel, check_config, check_interface
+from tiled.config.consistency import (
+    check_channel,
+    check_config,
+    check_interface,
+    check_totals,
+    ports_counted,
+)
 from tiled.config.groups import groups
 from tiled.config.schema import ChannelConfig, Config, InterfaceConfig, PayloadField
 from tiled.config.values import Invalid, Reader, Value, choice, integer, several, table
@@ -134,13 +140,27 @@ def _channel(value: Any, readers: Mapping[str, Reader[Any]] = _CHANNEL) -> Chann
     return check_channel(channel)
 
 
+def _channels(value: Any) -> tuple[ChannelConfig, ...]:
+    """The reading ends at the first channel that takes them past the limit."""
+    count = ports = 0
+
+    def read(item: Any) -> ChannelConfig:
+        nonlocal count, ports
+        channel = _channel(item)
+        count, ports = count + 1, ports + ports_counted(channel)
+        check_totals(count, ports)
+        return channel
+
+    return _tables(read, schema.MAX_CHANNELS)(value)
+
+
 _config = table(
     Config,
     {
         "daemon": table(schema.DaemonConfig, _DAEMON),
         "metrics": table(schema.MetricsConfig, {"listen": values.listen}),
         "interface": _tables(_interface, schema.MAX_INTERFACES),
-        "channel": _tables(_channel, schema.MAX_CHANNELS),
+        "channel": _channels,
     },
 )
 

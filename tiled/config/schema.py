@@ -14,6 +14,7 @@ MAX_CONSUMERS: Final = 64
 MAX_SHARDS: Final = 64
 MAX_DATAGRAM: Final = 65507
 MAX_SOURCES: Final = 8192  # of one channel
+MAX_ENTRIES: Final = 2 * MAX_SOURCES  # of any list as it is written, repeats included
 
 ProviderName = Literal["auto", "mlx5", "xdp", "socket"]
 Wait = Literal["spin", "adaptive", "sleep"]

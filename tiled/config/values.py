@@ -3,10 +3,11 @@
 import difflib
 import ipaddress
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, Literal, TypeVar
 
-from tiled.config.schema import MAX_PORTS, MAX_SOURCES, Rate
+from tiled.config.ranges import Ranges
+from tiled.config.schema import MAX_ENTRIES, MAX_PORTS, MAX_SOURCES, Rate
 
 Value = TypeVar("Value")
 Reader = Callable[[Any], Value]
@@ -103,9 +104,17 @@ def choice(*choices: str) -> Reader[str]:
     return read
 
 
+def entries(value: Any) -> Sequence[Any]:
+    """Those of a list, or one value in place of a list."""
+    if not isinstance(value, list | tuple | range):
+        return [value]
+    if value[MAX_ENTRIES:]:
+        raise Invalid(f"the list has more than {MAX_ENTRIES} entries, which is the limit.")
+    return value
+
+
 def several(read_one: Reader[Value]) -> Reader[tuple[Value, ...]]:
-    """A list, or one value in place of a list."""
-    return lambda value: tuple(map(read_one, value if isinstance(value, list | tuple) else [value]))
+    return lambda value: tuple(map(read_one, entries(value)))
 
 
 def table(kind: Callable[..., Value], readers: Mapping[str, Reader[Any]]) -> Reader[Value]:
@@ -135,15 +144,16 @@ def table(kind: Callable[..., Value], readers: Mapping[str, Reader[Any]]) -> Rea
 
 def ports(value: Any, lowest: int = 1) -> tuple[int, ...]:
     port = integer(lowest, 65535)
-    found: dict[int, None] = {}
-    for item in value if isinstance(value, list | tuple | range) else [value]:
+    found, seen = list[int](), Ranges()
+    for item in entries(value):
         ends = item.split("-") if isinstance(item, str) and item.count("-") == 1 else [item, item]
         first, last = map(port, ends)
         if first > last:
             raise Invalid(f'{shown(item)} runs backwards. Write "{last}-{first}".')
-        found.update(dict.fromkeys(range(first, last + 1)))
-        if len(found) > MAX_PORTS:
+        new = seen.add(range(first, last + 1))
+        if len(found) + sum(map(len, new)) > MAX_PORTS:
             raise Invalid(f"there are more than {MAX_PORTS} ports, which is the limit.")
+        found += (number for part in new for number in part)
     if not found:
         raise Invalid("the list is empty. Give at least one port.")
     return tuple(found)
