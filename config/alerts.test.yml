@@ -87,9 +87,9 @@ tests:
     interval: 1m
     input_series:
       - series: 'tiled_upstream_dropped_packets_total{interface="eth0", reason="socket_full"}'
-        values: '0+5x8'
+        values: '0x6 5 5'
       - series: 'tiled_upstream_dropped_packets_total{interface="eth0", reason="card_error"}'
-        values: '0 9x7'
+        values: '9x8'
     alert_rule_test:
       - {alertname: TiledLosingPacketsUpstream, eval_time: 4m}
       - alertname: TiledLosingPacketsUpstream
@@ -107,13 +107,13 @@ tests:
       - series: 'tiled_accepted_packets_total{interface="eth0", tile="0"}'
         values: '0+100x8'
       - series: 'tiled_dropped_packets_total{interface="eth0", tile="0", direction="rx", reason="checksum"}'
-        values: '0+200x8'
+        values: '0x6 1600 1600'
       - series: 'tiled_dropped_packets_total{interface="eth0", tile="0", direction="rx", reason="malformed"}'
         values: '0+50x8'
       - series: 'tiled_dropped_packets_total{interface="eth0", tile="0", direction="rx", reason="ring_full"}'
         values: '0+900x8'
       - series: 'tiled_dropped_packets_total{interface="eth0", tile="0", direction="tx", reason="no_route"}'
-        values: '0+5x8'
+        values: '0x6 40 40'
     alert_rule_test:
       - {alertname: TiledDroppingPackets, eval_time: 4m}
       - alertname: TiledDroppingPackets
@@ -154,7 +154,7 @@ tests:
     interval: 1m
     input_series:
       - series: 'tiled_consumer_lost_packets_total{channel="quotes", consumer="slow", reason="ring_full"}'
-        values: '0+9x6'
+        values: '0x3 9 9 9'
       - series: 'tiled_consumer_lost_packets_total{channel="quotes", consumer="quick", reason="ring_full"}'
         values: '7x6'
     alert_rule_test:

@@ -35,10 +35,10 @@ groups:
         annotations:
           summary: "{{ $labels.interface }} has no carrier. Check its cable and its switch port."
 
-      # socket_full is a lower bound, unless gro = false.
+      # Losses come in bursts, so one is enough, and its alert stands for ten minutes.
+      # With gro = true, socket_full is a lower bound.
       - alert: TiledLosingPacketsUpstream
-        expr: rate(tiled_upstream_dropped_packets_total[2m]) > 0
-        for: 5m
+        expr: increase(tiled_upstream_dropped_packets_total[10m]) > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.interface }} loses packets before the tiles: {{ $labels.reason }}."
@@ -47,14 +47,13 @@ groups:
       # A full ring has its own alert, which names the consumer. A denied source is as configured.
       - alert: TiledDroppingPackets
         expr: |
-          sum without (tile) (rate(tiled_dropped_packets_total{direction="rx", reason!~"ring_full|source_denied"}[2m]))
+          sum without (tile) (rate(tiled_dropped_packets_total{direction="rx", reason!~"ring_full|source_denied"}[10m]))
             > ignoring (direction, reason) group_left
-          0.001 * sum without (tile, path) (rate(tiled_rx_packets_total[2m]))
+          0.001 * sum without (tile, path) (rate(tiled_rx_packets_total[10m]))
           or
-          sum without (tile) (rate(tiled_dropped_packets_total{direction="tx"}[2m]))
+          sum without (tile) (rate(tiled_dropped_packets_total{direction="tx"}[10m]))
             > ignoring (direction, reason) group_left
-          0.001 * sum without (tile) (rate(tiled_accepted_packets_total[2m]))
-        for: 5m
+          0.001 * sum without (tile) (rate(tiled_accepted_packets_total[10m]))
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.interface }} drops {{ $labels.direction }} packets: {{ $labels.reason }}."
@@ -70,8 +69,7 @@ groups:
           summary: "Tile {{ $labels.tile }} of {{ $labels.interface }} has little time left. Add tiles."
 
       - alert: TiledConsumerLosingPackets
-        expr: rate(tiled_consumer_lost_packets_total[2m]) > 0
-        for: 3m
+        expr: increase(tiled_consumer_lost_packets_total[10m]) > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.consumer }} misses packets of {{ $labels.channel }}: {{ $labels.reason }}."
