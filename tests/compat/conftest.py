@@ -1,6 +1,6 @@
 import pytest
 
-from tests.compat.versions import Version, check_out_release
+from tests.compat.versions import RELEASE, Version, check_out
 from tests.support.daemon import running
 from tests.support.netns import Namespace
 from tests.support.programs import ROOT
@@ -8,7 +8,7 @@ from tests.support.programs import ROOT
 
 @pytest.fixture(scope="session")
 def release():
-    return check_out_release()
+    return check_out(RELEASE)
 
 
 @pytest.fixture(scope="session")

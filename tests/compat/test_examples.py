@@ -3,7 +3,6 @@
 import asyncio
 import random
 import signal
-import socket
 import struct
 
 import numpy as np
@@ -11,13 +10,17 @@ import pytest
 from aioquic.asyncio import connect
 from aioquic.quic.configuration import QuicConfiguration
 
-from tests.support.daemon import PORT
+from tests.blocks.test_instruments import by_spead2, on_a_bad_wire
+from tests.captures.files import channel_of
+from tests.client.talk import Talk
+from tests.feeds.exchanges import mold
+from tests.support.daemon import PORT, running
 from tests.support.needs import need_tool
 
 TO = "127.0.0.1", PORT
 ECHOES = "echo.py", "echo_numba.py", "consumer.c"
 LAST_LINES = {"rpc_calls.py": "ZeroDivisionError", "segments_grid.py": "now read-only"}
-OTHERS = "feed_gaps.py", "samples_numba.py", "quic_server.py"
+OTHERS = "feed_gaps.py", "samples_numba.py", "quic_server.py", "spead_blocks.py"
 
 
 @pytest.fixture
@@ -54,17 +57,32 @@ def test_one_with_a_daemon_of_its_own(example, name):
         assert process.finish().splitlines()[-1] == LAST_LINES[name]
 
 
-def test_feed_gaps(example, daemon):
-    group = "239.1.1.1"
-    with example("feed_gaps.py", group, 9500, "lo") as process, daemon.host.socket() as peer:
-        assert process.line() == f"joined {group}"
-        peer.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, socket.inet_aton(TO[0]))
-        for number, kind in (1, b"Q"), (4, b"Q"), (5, b"E"):
-            peer.sendto(struct.pack(">Qc", number, kind), (group, 9500))
-        assert process.finish().splitlines() == [
-            "gap: 2 to 3",
-            "3 received, 2 in gaps, 0 late, 0 lost in our ring",
+def test_feed_gaps(example, tmp_path):
+    orders = {n: mold(n, [struct.pack(">c19xI12x", b"A", n)]) for n in range(1, 200)}
+    for name, lost in ("a", (100, 101, 102)), ("b", (7, 101, 102)):
+        channel_of(tmp_path / name, [(n, p) for n, p in orders.items() if n not in lost]).close()
+    with example("feed_gaps.py", tmp_path / "a", tmp_path / "b") as process:
+        assert process.finish().splitlines()[1:] == [
+            "gap: 2 from 101",
+            f"{sum(orders) - 203} shares were offered, and 2 messages are missing",
         ]
+
+
+def test_spead_blocks(release, today, host, tmp_path):
+    wire = [packet for _, packet in on_a_bad_wire(8192, 8972)]
+    source = release.root / "examples/spead_blocks.py"
+    with (
+        running(host, max_datagram=8972, depth=1024) as daemon,
+        today.python(daemon, source, "test", tmp_path) as process,
+        Talk(daemon) as talk,
+    ):
+        process.line()
+        talk.send(*wire)
+        process.finish()
+    saved = [(int(path.stem), np.load(path)) for path in sorted(tmp_path.glob("*.npz"))]
+    ours = [(index, each["data"].tobytes(), each["present"].tolist()) for index, each in saved]
+    is_same = ours == by_spead2(wire, 8192)
+    assert is_same and len(ours) == 10
 
 
 def test_samples(example, daemon, tmp_path):

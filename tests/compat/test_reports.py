@@ -10,6 +10,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.compat.versions import HERE
 
 EVERY_KEY = HERE / "every_key.toml"
+CONSUMERS = """
+import tiled
+kept = tiled.attach("test", name="me"), tiled.attach("test"), tiled.attach("test", observe=True)
+tiled.attach("test").close()
+print("attached")
+input()
+"""
 
 
 def leaves(value, path=""):
@@ -70,10 +77,12 @@ def reports_of(version, host):
     interfaces = [{"name": "lo", "provider": "socket"}]
     keys = {"depth": 64, "max_datagram": 100}
     with version.daemon(host, metrics=True, interfaces=interfaces, **keys) as daemon:
-        with daemon.attach(name="me"), daemon.attach(), daemon.attach(observe=True):
-            daemon.attach().close()
+        with version.python(daemon, "-c", CONSUMERS) as process:
+            assert process.line() == "attached"
+            status = json.loads(daemon.command("status", "--json", "--audit").stdout)
+            daemon.status = lambda: status  # today's client cannot ask the release's daemon
             return {
-                "status": shape(json.loads(daemon.command("status", "--json", "--audit").stdout)),
+                "status": shape(status),
                 "route": shape(json.loads(daemon.command("route", "--json", "127.0.0.1").stdout)),
                 "metrics": series(daemon.scrape()[1]),
             }

@@ -13,7 +13,7 @@ from tests.support.daemon import prepared
 from tests.support.needs import need, need_tool
 from tests.support.programs import ROOT, Program
 
-RELEASE = "2c36720"
+RELEASE, FIRST_RELEASE = "c069b44", "2c36720"
 HERE = Path(__file__).parent
 
 
@@ -66,16 +66,16 @@ class Version:
         return output
 
 
-def check_out_release():
+def check_out(commit):
     """Always to the same path, which is part of the compile cache's key."""
-    tree = ROOT / ".tools" / f"release-{RELEASE}"
+    tree = ROOT / ".tools" / f"release-{commit}"
     tree.parent.mkdir(exist_ok=True)
     with open(tree.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # tests run in several processes
         if not tree.exists():
             git = need_tool("git"), "-c", f"safe.directory={ROOT}", "-C", ROOT
-            archive = subprocess.run([*git, "archive", RELEASE], capture_output=True)
-            need(not archive.returncode, f"commit {RELEASE} (git fetch --unshallow)")
+            archive = subprocess.run([*git, "archive", commit], capture_output=True)
+            need(not archive.returncode, f"commit {commit} (git fetch --unshallow)")
             unpacked = tempfile.mkdtemp(dir=tree.parent)
             subprocess.run(["tar", "-xC", unpacked], input=archive.stdout, check=True)
             os.rename(unpacked, tree)

@@ -12,7 +12,7 @@ import sys
 import tiled
 import tiled.cli
 
-MODULES = "tiled", "tiled.aio", "tiled.compiled", "tiled.rpc", "tiled.segments"
+MODULES = "tiled", "tiled.aio", "tiled.compiled", "tiled.formats", "tiled.rpc", "tiled.segments"
 # The constructors of other classes are private.
 CONSTRUCTED = "Server", "Client", "Exporter", "Importer", "Peer"
 
