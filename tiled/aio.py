@@ -53,7 +53,7 @@ class _Transport(asyncio.DatagramTransport):
         self._backlog_bytes, self._low, self._high = 0, _HIGH_WATER // 4, _HIGH_WATER
         self._timer: asyncio.TimerHandle | None = None
         self._pause = _LATER  # before the next look for errors, with nothing left to send
-        self._drops: Counter[str] = self._connection.send_drops
+        self._drops: Counter[str] = self._port.send_drops
         self._is_reading = self._is_writing_paused = self._is_closing = self._has_ended = False
 
     def start(self) -> None:
@@ -89,14 +89,14 @@ class _Transport(asyncio.DatagramTransport):
             for _ in range(_READS_AT_ONCE):
                 if not self._is_reading:
                     break
-                if not (found := next_datagram()):
+                if not (found := next_datagram(True)):
                     if not self._has_failed() and self._port.is_offline:
                         self._read_capture()
                     break
                 if remote is None or found[1] == remote:
                     self._protocol.datagram_received(*found)
         finally:
-            self._port.after_taking()
+            self._calls.update_readiness()
 
     def _read_capture(self) -> None:
         try:
@@ -207,7 +207,7 @@ class _Transport(asyncio.DatagramTransport):
                 self._drops["too_large"] -= 1
 
     def _report_drops(self) -> None:
-        before, self._drops = self._drops, self._connection.send_drops
+        before, self._drops = self._drops, self._port.send_drops
         for reason, count in (self._drops - before).items():
             code = _ERRNO_OF_DROP.get(reason, errno.EIO)
             datagrams = counted(count, "datagram")

@@ -1,15 +1,16 @@
-"""What is written from tiled/abi/layout.py. To renew it: python -m tests.client.generated"""
+"""What is written from tiled/abi/. To renew it: python -m tests.client.generated"""
 
 import ctypes
 import inspect
 import re
 
 from tests.support.programs import ROOT
-from tiled.abi import layout, protocol
+from tiled.abi import layout, protocol, states
 from tiled.config.schema import MAX_TILES
 from tiled.jit.layout import Atomic, Layout
 
 HEADER = ROOT / "tiled/include/tiled/layout.h"
+STATES = HEADER.with_name("states.h")
 MANUAL = ROOT / "docs/protocol.md"
 BEGIN, END = "<!-- from tiled/abi/layout.py -->\n", "<!-- end -->\n"
 
@@ -58,6 +59,24 @@ def header():
     return "\n".join(lines) + "\n"
 
 
+def state_table():
+    lines = ["/* A part of tiled.h, written from tiled/abi/states.py. */"]
+    for kind, prefix in (states.State, "IS"), (states.Event, "ON"), (states.Action, "DO"):
+        names = [f"    TILED_{prefix}_{each.name}," for each in kind]
+        lines += ["", "enum {", *names, f"    TILED_{kind.__name__.upper()}S", "};"]
+    lines += ["", "static const struct tiled_transition {", "    uint8_t state, action;"]
+    lines += ["} tiled_steps[TILED_STATES][TILED_EVENTS] = {"]
+    for state in states.State:
+        lines.append(f"    {{ /* {state.name} */")
+        for event in states.Event:
+            after, action = states.step(state, event)
+            lines.append(
+                f"        {{TILED_IS_{after.name}, TILED_DO_{action.name}}}, /* {event.name} */"
+            )
+        lines.append("    },")
+    return "\n".join([*lines, "};"]) + "\n"
+
+
 def tables():
     lines = ["| constant | value |", "|---|---|"]
     lines += [f"| `{name}` | {_number(value)} |" for name, value in CONSTANTS.items()]
@@ -81,4 +100,5 @@ def manual():
 
 if __name__ == "__main__":
     HEADER.write_text(header())
+    STATES.write_text(state_table())
     MANUAL.write_text(manual())

@@ -122,9 +122,11 @@ def test_a_mistake_in_the_keys_of_bind_is_a_config_error_and_a_clash_is_not(host
             ("port 9000", 9000, {}, False),
             ("named 'test'", 9100, {"name": "test"}, False),
         ]:
-            with pytest.raises(tiled.InUse, match=cause) as raised:
+            with pytest.raises(
+                tiled.ConfigError if is_mistake else tiled.InUse, match=cause
+            ) as raised:
                 daemon.bind(port, **keys)
-            assert isinstance(raised.value, tiled.ConfigError) == is_mistake, cause
+            assert isinstance(raised.value, tiled.InUse) != is_mistake, cause
 
 
 def test_a_bound_channel_keeps_its_port_and_a_removed_one_closes(host):

@@ -17,6 +17,7 @@ from tests.client.talk import Talk, is_readable, numbered
 from tests.support.daemon import running
 from tests.support.programs import program
 from tests.support.waiting import wait_until
+from tiled.supervisor.resources.run_dir import clean
 
 
 @njit(nogil=True)
@@ -203,14 +204,30 @@ def test_compiled_code_keeps_out_while_another_thread_has_the_session(channel, t
     assert [job.result() for job in jobs] == [[1], 1]
 
 
+@pytest.mark.parametrize("offset", [sys.maxsize, np.uint64(2**64 - 1), 65536, -1])
+def test_scatter_refuses_an_offset_that_python_refuses(channel, talk, offset):
+    talk.send(bytes(64))
+    with pytest.raises(ValueError, match="offset from 0 to 65535"):
+        scatter_one(channel, np.zeros((1, 8), np.uint8), offset)
+
+
+def test_a_huge_unsigned_limit_is_the_largest_batch(channel, talk):
+    talk.send(*numbered(3))
+    count = njit(lambda channel, limit: len(channel.recv_batch(limit, 10.0)))
+    assert count(channel, np.uint64(2**63 + 1)) == 3
+
+
+@njit
+def scatter_one(channel, out, offset):
+    channel.recv_batch(1, 10.0).scatter(out, np.zeros(1, np.int64), offset)
+
+
 def test_an_array_that_outlives_its_channel_reads_zeros(shared, talk):
     first = njit(lambda channel: channel.recv_batch(1, 10.0).payload(0))
     with shared.attach() as channel:
         talk.send(b"kept")
         kept = first(channel)
-    assert bytes(kept) == b"kept"
-    del channel
-    gc.collect()
+        assert bytes(kept) == b"kept"
     assert bytes(kept) == bytes(4)
 
 
@@ -234,6 +251,7 @@ def test_outages_do_not_pile_up_the_memory_of_earlier_daemons(host):
         for _ in range(3):
             pools.append(weakref.ref(channel.recv_batch(timeout=0).pool))
             daemon.stop(signal.SIGKILL)
+            clean(daemon.run_dir)
             daemon.start()
             assert talk.hears_nothing_else(channel)
         gc.collect()
@@ -277,6 +295,7 @@ def test_ctrl_c_ends_sleeping_spinning_and_polling(shared, talk, nogil):
 
 CACHED = """
 import tiled
+from tiled.supervisor.resources.run_dir import clean
 from numba import int64, njit
 from numba.experimental import jitclass
 

@@ -94,6 +94,7 @@ def test_control_messages_keep_their_bytes(text, message):
 def test_the_header_and_the_manual_are_current():
     cure = "run python -m tests.client.generated"
     assert generated.HEADER.read_text() == generated.header(), cure
+    assert generated.STATES.read_text() == generated.state_table(), cure
     assert generated.MANUAL.read_text() == generated.manual(), cure
 
 

@@ -180,7 +180,9 @@ def scribble(rng, channel):
         )
         mine.cursor.store(rng.choice([-1, rng.randrange(500), rng.getrandbits(63)]))
     with suppress(BlockingIOError):
-        view.doorbells[0].send(rng.randbytes(rng.choice([1, 5000])), socket.MSG_DONTWAIT)
+        view.descriptors.doorbells[0].send(
+            rng.randbytes(rng.choice([1, 5000])), socket.MSG_DONTWAIT
+        )
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
@@ -195,7 +197,7 @@ def test_a_consumer_that_writes_junk_harms_no_one_else(provider):
                 honest.sendto(*honest.recvfrom(timeout=10))
                 assert client.recv(10) == numbered(number)
                 if number == 250:
-                    vandal._connection.view.doorbells[0].shutdown(socket.SHUT_RD)
+                    vandal._connection.view.descriptors.doorbells[0].shutdown(socket.SHUT_RD)
             vandal._port.close(flush=False)
             assert (honest.lost, honest.send_drops) == (0, {})
         assert daemon.worker_pid() == worker and daemon.settled_books().tx_dropped["malformed"]

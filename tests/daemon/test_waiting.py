@@ -20,8 +20,8 @@ from tests.support.waiting import wait_until
 # Each side keeps a time-out as a backstop, which would hide a lost wake-up. The consumer's is
 # lifted here, and the tile counts each time that its own was needed.
 ECHO = """
-    import random, time, tiled.client.connection
-    tiled.client.connection.LONGEST_WAIT = 1000
+    import random, time, tiled.client.calls
+    tiled.client.calls.LONGEST_WAIT_NS = 10**12
     rng = random.Random(2)
     with tiled.attach("test") as channel:
         print("ready")

@@ -174,6 +174,11 @@ def decode(body: bytes, kind: Any) -> Any:
 
 def sending(link: socket.socket, message: Message, fds: Sequence[int] = ()) -> Steps[None]:
     body = msgspec.json.encode(message)
+    if len(body) > MAX_REQUEST and isinstance(message, Request):
+        raise errors.ConfigError(
+            f"the request has {len(body)} bytes, and the limit is {MAX_REQUEST}. "
+            "Write groups and ports as ranges, and sources as wider networks."
+        )
     pieces = [(_FRAME.pack(len(body), len(fds)) + body, fds[:0])]
     pieces += [(b"\0", fds[at : at + FDS_AT_ONCE]) for at in range(0, len(fds), FDS_AT_ONCE)]
     for data, some in pieces:

@@ -13,6 +13,8 @@ ANNOUNCE_EVERY: Final = 64  # so that the tile can start on a long batch
 MAX_COMPILED_BATCH: Final = 4096
 CLOCK_COARSE: Final = 6  # CLOCK_MONOTONIC_COARSE, which Python does not name
 
+ANY_COUNT: Final = 1 << 62  # of interrupts, for a sleep that does not mind earlier ones
+
 # What sending returns in place of a length or a count.
 FULL, TOO_LARGE = -1, -2
 
@@ -88,24 +90,58 @@ class AddressRecord(Layout, size=28, packed=True):
     port: U16
 
 
-class Session(Layout):
-    """Lasts as long as its channel. With no sources and no sinks, every call finds nothing."""
+class Reading(Layout):
+    """The rings that one attachment reads."""
 
     source_count: I64
     sources: I64
-    unreleased: I64  # a bit for each source whose cursor is ahead of the control block's
-    generation: I64  # changes with each receive
-    origin: I64  # where all that we read is mapped
+    origin: I64  # what the offsets of its packets count from
     scratch: I64  # an observer's copies go to this offset from `origin`; 0 for a consumer
-    overwritten: I64  # an observer's losses
-    asleep: I64  # the address of `ConsumerControl.asleep`
+    frames: I64  # the Python object that keeps those packets' memory mapped
+
+
+class Sending(Layout):
+    """The send rings of one attachment."""
 
     sink_count: I64
     sinks: I64
-    unannounced: I64  # a bit for each sink whose head is ahead of the control block's
     max_datagram: I64
-    doorbell_failed: I64  # a write to a doorbell failed, so the daemon may be gone
     has_interfaces: I64  # the tiles belong to more than one interface
+
+
+class Session(Layout):
+    """Lasts as long as its channel. With no sources and no sinks, every call finds nothing."""
+
+    source_count: I64  # these five as in a `Reading`
+    sources: I64
+    origin: I64
+    scratch: I64
+    frames: I64
+    unreleased: I64  # a bit for each source whose cursor is ahead of the control block's
+    generation: I64  # changes with each receive
+    overwritten: I64  # an observer's losses
+    next_reading: I64  # a `Reading` for when these rings, of a remade channel, are read out
+    leftovers_until: I64  # the last generation that may look into earlier rings; -1 for none
+
+    sink_count: I64  # these four as in a `Sending`
+    sinks: I64
+    max_datagram: I64
+    has_interfaces: I64
+    unannounced: I64  # a bit for each sink whose head is ahead of the control block's
+    doorbell_failed: I64  # a write to a doorbell failed, so the daemon may be gone
+
+    # See `tiled.client.native.waiting`.
+    control: I64  # the ConsumerControl; 0 where no tile wakes us
+    link: I64  # the control connection; -1 unless a daemon is known to have its other end
+    longest_wait: I64  # in nanoseconds
+    ticket: I64  # what we last stored in the futex
+    sleepers: I64  # threads that wait there
+    has_unwoken: I64  # some of them may not know yet that their ticket is gone
+    interrupts: I64  # how often this process has woken them itself
+    pollers: I64  # threads that wait for the doorbells
+    flag: I64  # an eventfd that is readable while a receive would not wait; -1 for none
+    is_raised: I64
+    never_waits: I64  # a receive raises instead, or fills the ring itself
 
     is_shared: I64  # with a user's compiled code; see `tiled.client.native.locking`
     tickets: Atomic
@@ -113,6 +149,7 @@ class Session(Layout):
 
     make_address: I64  # Python objects, which the channel keeps alive
     addresses: I64
+    no_frames: I64  # those of a batch while there are no rings
     address_keys: Array[int] = array(I64, CACHED_ADDRESSES * KEY_WORDS)
     heard: Array[int] = array(U8, HEARD_PEERS)  # the first tile of the interface, by peer
 
@@ -131,7 +168,6 @@ class ThreadContext(Layout):
     generation: I64
 
     is_main_thread: I64
-    has_fileno: I64
     is_offline: I64  # its ring is filled only when Python is asked to wait
     next_turn: I64  # when to let signal handlers and other threads run
     next_look: I64  # when a receive that spins next checks for an outage

@@ -10,7 +10,7 @@ from tiled.abi import layout
 from tiled.abi.session import AddressRecord, Packet
 from tiled.client.address import Address
 from tiled.client.calls import Builtins
-from tiled.client.view import View
+from tiled.client.frames import Frames
 from tiled.errors import ShortPacket, StaleBatch
 from tiled.jit.layout import offset_of
 from tiled.words import counted
@@ -94,10 +94,11 @@ class Batch:
     Arrays and bytes that you get from it are yours to keep; `view`, `frame` and `pool` are not.
     """
 
-    __slots__ = ("_calls", "_generation", "_packets", "_view")
+    __slots__ = ("_calls", "_frames", "_generation", "_packets")
 
-    def __init__(self, packets: bytes, view: View, calls: Builtins, generation: int) -> None:
-        self._packets, self._view, self._calls, self._generation = packets, view, calls, generation
+    def __init__(self, packets: bytes, frames: Frames, generation: int, calls: Builtins) -> None:
+        self._packets, self._frames = packets, frames
+        self._generation, self._calls = generation, calls
 
     def __len__(self) -> int:
         return len(self._packets) // _PACKET_SIZE
@@ -107,7 +108,7 @@ class Batch:
         some = np.frombuffer(self._packets, f"V{_PACKET_SIZE}")[which]
         if np.ndim(some) != 1:
             raise TypeError("give a slice, a mask or an array. For one packet, use view(index).")
-        return Batch(some.tobytes(), self._view, self._calls, self._generation)
+        return Batch(some.tobytes(), self._frames, self._generation, self._calls)
 
     def __repr__(self) -> str:
         return f"<tiled.Batch of {counted(len(self), 'packet')}>"
@@ -119,7 +120,7 @@ class Batch:
         """The first arguments of a built-in that reads packets."""
         if self._generation != self._calls.session.generation and self._packets:
             raise stale_batch()
-        return self._packets, self._view.origin
+        return self._packets, self._frames.origin
 
     def _field(self, name: str) -> NDArray[Any]:
         return np.frombuffer(self._packets, PACKET)[name]
@@ -163,7 +164,7 @@ class Batch:
     def pool(self) -> NDArray[np.uint8]:
         """The read-only memory that the packets lie in."""
         self._place()
-        pool: NDArray[np.uint8] = self._view.pool
+        pool: NDArray[np.uint8] = self._frames.pool
         return pool
 
     @property
@@ -187,12 +188,12 @@ class Batch:
     def view(self, index: int) -> memoryview:
         """One payload, not copied."""
         packet = self._packet(index)
-        return self._view.pool[packet.offset : packet.offset + packet.length].data
+        return self._frames.pool[packet.offset : packet.offset + packet.length].data
 
     def frame(self, index: int) -> memoryview:
         """One packet from its Ethernet header on, not copied."""
         packet = self._packet(index)
-        return self._view.pool[
+        return self._frames.pool[
             packet.offset - packet.frame_back : packet.offset + packet.length
         ].data
 

@@ -6,9 +6,11 @@ from typing import Any, Final
 
 from tiled import jit
 from tiled.abi.session import CACHED_ADDRESSES, Session
+from tiled.client.frames import NO_FRAMES
 from tiled.jit.layout import I64, Layout
 from tiled.shm.mapping import Mapping
 
+LONGEST_WAIT_NS: Final = 250_000_000  # a daemon that is killed wakes nobody
 METH_FASTCALL: Final = 0x80
 _new_builtin = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
@@ -41,9 +43,11 @@ class Builtins:
     def __init__(self, make_address: Callable[[bytes], object]) -> None:
         library()
         self._memory = Mapping(Session.SIZE)
-        self._kept = make_address, [None] * CACHED_ADDRESSES
-        self.session = Session.at(self._memory.address)
-        self.session.make_address, self.session.addresses = map(id, self._kept)
+        self._kept = make_address, [None] * CACHED_ADDRESSES, NO_FRAMES
+        self.session = session = Session.at(self._memory.address)
+        session.make_address, session.addresses, session.no_frames = map(id, self._kept)
+        session.link = session.flag = session.leftovers_until = -1
+        session.longest_wait = LONGEST_WAIT_NS
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):

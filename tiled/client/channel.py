@@ -63,12 +63,17 @@ class Channel(SocketMethods):
     @property
     def name(self) -> str:
         """The channel's name."""
-        return self._connection.view.reply.channel
+        return self._connection.reply.channel
 
     @property
     def ports(self) -> tuple[int, ...]:
         """Its ports, when this consumer last attached."""
-        return tuple(self._connection.view.reply.ports)
+        return tuple(self._connection.reply.ports)
+
+    @property
+    def shards(self) -> int:
+        """How many shards the channel had when this consumer last attached."""
+        return self._connection.reply.shards
 
     @property
     def max_datagram(self) -> int:
@@ -86,7 +91,7 @@ class Channel(SocketMethods):
     @property
     def upstream_lost(self) -> int:
         """Packets lost before the tiles that serve it, since it attached. It may lag by 2 s."""
-        return self._connection.upstream_lost
+        return self._connection.counts.upstream_lost
 
     @property
     def outages(self) -> int:
@@ -96,38 +101,29 @@ class Channel(SocketMethods):
     @property
     def send_drops(self) -> dict[str, int]:
         """Datagrams that were accepted and could not be sent, or drew an ICMP error, by reason."""
-        return dict(self._connection.send_drops)
+        return dict(self._port.send_drops)
 
     def getsockname(self) -> tuple[str, int]:
         """Its address, or "0.0.0.0" for every local one, and its first port."""
-        reply = self._connection.view.reply
+        reply = self._connection.reply
         return reply.address or "0.0.0.0", next(iter(reply.ports), 0)
 
     def fileno(self) -> int:
         """A descriptor that is readable while packets wait. It stays the same across outages."""
-        readiness = self._port.watchable()
-        self._choose_reader()
-        return readiness.fileno()
-
-    def _choose_reader(self) -> None:
-        plain, readiness, peer = self._calls.next_datagram, self._port.readiness, self._peer
-
-        def next_datagram() -> Any:
-            found = plain()
-            for _ in range(STRANGERS_AT_ONCE if peer else 0):
-                if not found or found[1] == peer:
-                    break
-                found = plain()
-            if readiness:
-                readiness.settle()
-            return found if found and peer in (None, found[1]) else None
-
-        self._next_datagram = next_datagram if readiness or peer else plain
+        return self._port.watchable().fileno()
 
     def connect(self, address: Place | None, /) -> None:
         """`send` goes there, and single receives skip what others send. None undoes it."""
-        self._peer = address and self._port.current_headers().normalise(address)
-        self._choose_reader()
+        self._peer = peer = address and self._port.current_headers().normalise(address)
+        plain = self._calls.next_datagram
+
+        def next_from_peer() -> Any:
+            for _ in range(STRANGERS_AT_ONCE):
+                if not (found := plain()) or found[1] == peer:
+                    return found
+            return None
+
+        self._next_datagram = next_from_peer if peer else plain
 
     def join(
         self,
@@ -165,6 +161,8 @@ class Channel(SocketMethods):
         while self._port.wait_for_packets(deadline, since):
             if found := self._next_datagram():
                 return found
+            if self._peer and time.monotonic() >= deadline:  # others may never stop sending
+                break
         raise self._too_late(f"no packet came on {self.name!r}", timeout)
 
     def recv_batch(
@@ -209,7 +207,7 @@ class Channel(SocketMethods):
         tos: int | None = None,
     ) -> int:
         """Send one datagram, and return its length. Waits while the send ring is full."""
-        if self._session.doorbell_failed or self._connection.view.reply is not self._port.reply:
+        if self._session.doorbell_failed or self._connection.reply is not self._port.reply:
             self._port.before_sending()
         header = self._port.headers.get(address, source)
         if tos is not None:
@@ -264,7 +262,7 @@ class Channel(SocketMethods):
         `lengths` says how many bytes of each row, and `headers[i]` goes in front of payload `i`.
         Returns how many were sent; after a TimeoutError, that is its `sent`.
         """
-        if self._session.doorbell_failed or self._connection.view.reply is not self._port.reply:
+        if self._session.doorbell_failed or self._connection.reply is not self._port.reply:
             self._port.before_sending()
         many = payloads_of(self._calls, payloads, lengths)
         heads, _kept = (NO_HEADS, None) if headers is None else heads_of(headers, many.count)
@@ -321,13 +319,15 @@ def attach(
     shard: int | None = None,
     observe: bool = False,
     send_only: bool = False,
+    copy: bool = False,
     timeout: float | None = 0,
     reconnect: float | None = 30.0,
 ) -> Channel:
     """Attach to a channel of the daemon in `run_dir`.
 
     A consumer with a `name` resumes where that name stopped. An observer never holds the channel
-    back. `timeout` is how long to wait for a daemon now, and `reconnect` how long in an outage.
+    back. With `copy`, it leaves the rings that need no copy to another consumer.
+    `timeout` is how long to wait for a daemon now, and `reconnect` how long in an outage.
     """
     if observe and send_only:
         raise ConfigError("an observer cannot send. Give observe or send_only, not both.")
@@ -335,6 +335,7 @@ def attach(
         raise TypeError("the channel and the name must be strings")
     role: Role = "observer" if observe else "sender" if send_only else "consumer"
     request = Attach(channel, role, name, None if shard is None else operator.index(shard))
+    request.copy = bool(copy)
     return Channel(Port(Connection(run_dir, request, timeout, reconnect)))
 
 

@@ -3,9 +3,10 @@
 import math
 import os
 import socket
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Final, Protocol
+from typing import Final, Protocol
 
 from tiled import libc
 from tiled.abi import layout
@@ -14,8 +15,8 @@ from tiled.abi.protocol import Attach, Attached
 from tiled.client.address import Address, received_address
 from tiled.client.connection import Connection
 from tiled.client.port import Port
-from tiled.client.readiness import Readiness
-from tiled.client.view import View
+from tiled.client.request import Answer
+from tiled.client.view import Descriptors, View
 from tiled.shm.mapping import Mapping, write_header
 
 MAX_DATAGRAM: Final = 65507
@@ -33,15 +34,8 @@ class Reader(Protocol):
     def close(self) -> None: ...
 
 
-class _AlwaysReady(Readiness):
-    def settle(self) -> None:
-        with self._connection.lock:
-            if not self._epoll.closed:
-                self._set(True)
-
-
 class OfflinePort(Port):
-    is_offline, readiness_kind = True, _AlwaysReady
+    is_offline = True
     reader: Reader
 
     def __init__(
@@ -49,15 +43,19 @@ class OfflinePort(Port):
     ) -> None:
         super().__init__(connection)
         self._status, self._ends, self._sent = status, ends, sent
+        self._lock = threading.RLock()
+        self.session.control, self.session.never_waits = 0, 1
 
     def is_ready(self, minimum: int = 1) -> bool:
         return True
 
-    def arm(self, waiter: Any, since: float, minimum: int) -> float:
+    def longest_sleep(self, since: float) -> float:
         return 0.0
 
-    def wait_for_packets(self, deadline: float, since: float, minimum: int = 1) -> bool:
-        with self.connection.lock:
+    def wait_for_packets(
+        self, deadline: float, since: float, minimum: int = 1, interrupts: int = 0
+    ) -> bool:
+        with self._lock:
             self.connection.check_open()
             self.unsent_bytes()
             if not self.calls.has_unread():
@@ -67,11 +65,10 @@ class OfflinePort(Port):
 
     def unsent_bytes(self) -> int:
         """None, since this takes them."""
-        with self.connection.lock:
-            view, tile = (
-                self.connection.view,
-                TileStatus.at(self._status.address + ConsumerStatus.SIZE),
-            )
+        with self._lock:
+            if not (view := self.connection.view):
+                return 0
+            tile = TileStatus.at(self._status.address + ConsumerStatus.SIZE)
             head = view.sinks[0].head
             if self._sent is not None:
                 self._sent += ((data, received_address(to)) for data, to in view.unsent(head))
@@ -86,7 +83,7 @@ class OfflinePort(Port):
     def close(self, *, flush: bool) -> None:
         self.unsent_bytes()
         super().close(flush=False)
-        with self.connection.lock:
+        with self._lock:
             self.reader.close()
             for each in self._ends:
                 each.close()
@@ -130,8 +127,9 @@ def open_offline(
         link.setblocking(False)
         stack.enter_context(doorbell)
         reply = Attached("", name, ports, None, False)
-        view = View(link, reply, [status_fd, control_fd, doorbell.fileno(), ring_fd])
-    connection = Connection(None, Attach(name), 0, math.inf, view)
+        fds = status_fd, control_fd, doorbell.fileno(), ring_fd
+        answer = Answer(reply, files := Descriptors(link, fds), View(files, reply, fds))
+    connection = Connection(None, Attach(name), 0, math.inf, answer)
     port = OfflinePort(connection, status, [link_end, doorbell_end], sent)
     port.reader = reader
     return port

@@ -1,36 +1,36 @@
-"""What `Channel`, asyncio, numba and rpc all stand on: take, put, flush and wait.
+"""What `Channel`, asyncio, numba and the libraries all stand on: take, put, flush and wait.
 
 Only `wait_for_packets`, `wait_for_room`, `flush` and `close` block. The compiled half is
-`native.port`.
+`tiled.port.native`.
 """
 
 import logging
 import math
-import select
 import threading
 import time
-from collections.abc import Mapping
+from collections import Counter
 from contextlib import suppress
-from typing import IO, Any, Final, NoReturn
+from typing import Final, NoReturn
 
+from tiled.abi.session import ANY_COUNT
 from tiled.client.address import Headers
 from tiled.client.batch import Batch
 from tiled.client.connection import Connection
-from tiled.client.readiness import LONGEST_POLL, Readiness
+from tiled.client.readiness import Readiness
 from tiled.client.request import RETRY_SECONDS
 from tiled.client.sending import too_large
-from tiled.errors import AccessDenied, ChannelClosed, DaemonGone, TiledError
+from tiled.client.watcher import start_watcher
+from tiled.errors import AccessDenied, DaemonGone, TiledError
 from tiled.jit.layout import address_of
 
 log = logging.getLogger("tiled")
 
-LONGEST_WAIT: Final = 1.0  # a backstop only: every event has its wake-up
-SHORTEST_POLL: Final = 20e-6
+SHORTEST_POLL, LONGEST_POLL = 20e-6, 0.005  # seconds between looks for what no tile tells us of
 STALLED_SECONDS: Final = 10.0
 
 
 def _poll_interval(since: float) -> float:
-    """For what no tile tells us of. The longer nothing has happened, the longer the pause."""
+    """The longer nothing has happened, the longer the pause."""
     return min(SHORTEST_POLL + (time.monotonic() - since) / 8, LONGEST_POLL)
 
 
@@ -39,25 +39,28 @@ def _pause(since: float, deadline: float) -> None:
 
 
 class Port:
-    is_offline, readiness_kind = False, Readiness
+    is_offline = False
 
     def __init__(self, connection: Connection) -> None:
         self.connection, self.calls, self.session = connection, connection.calls, connection.session
         self.address = address_of(self.session)
-        self.readiness: Readiness | None = None  # once somebody has asked for it
         self.threads = threading.local()  # for each one's compiled code
-        self.reply = connection.view.reply  # of the attachment that `headers` was made for
+        self.reply = connection.reply  # of the attachment that `headers` was made for
         self.headers = Headers(self.reply.ports, self.reply.address)
         self._unsent, self._unsent_since = 0, 0.0
 
     @property
     def memory(self) -> object:
         """The rings stay mapped for as long as this is held."""
-        return self.connection.view
+        return self.connection.view, self.connection.backlog
 
     @property
     def is_duplex(self) -> bool:
-        return bool(self.connection.view.sources and self.connection.view.sinks)
+        return self.connection.receives and self.connection.sends
+
+    @property
+    def is_closed(self) -> bool:
+        return self.connection.ended
 
     @property
     def lost(self) -> int:
@@ -68,112 +71,108 @@ class Port:
         """Those of the channel's lost packets that an observer was too slow to copy."""
         return self.session.overwritten
 
+    @property
+    def send_drops(self) -> Counter[str]:
+        return self.connection.counts.send_drops
+
+    @property
+    def arrived(self) -> int:
+        """The packets that its rings have taken or dropped since they were made."""
+        view = self.connection.view
+        return view.arrived() if view else 0
+
     def unread(self) -> int:
         """How many packets wait in the rings."""
-        return self.connection.view.unread()
+        views = self.connection.view, self.connection.backlog
+        return sum(view.unread() for view in views if view)
 
     def watchable(self) -> Readiness:
-        with self.connection.lock:
-            self.connection.check_open()
-            self.readiness = self.readiness or self.readiness_kind(self.connection)
-            return self.readiness
+        return self.connection.make_readiness(start_watcher)
+
+    def check_open(self) -> None:
+        self.connection.check_open()
 
     def check_can_receive(self) -> None:
-        if not self.connection.view.sources:
+        if not self.connection.receives:
             raise AccessDenied("this channel was attached with send_only=True, and cannot receive.")
 
     def check_can_send(self) -> None:
-        if not self.connection.view.sinks:
+        if not self.connection.sends:
             raise AccessDenied("an observer cannot send. Attach without observe=True.")
 
     def take(self, limit: int) -> Batch:
         """Release the last batch, and take what waits now."""
-        connection = self.connection
-        with connection.lock:  # so that the packets, the view and the generation belong together
-            packets = self.calls.next_batch(limit)
-            batch = Batch(packets, connection.view, self.calls, self.session.generation)
-        if self.readiness:
-            self.readiness.settle()
-        return batch
+        packets, frames, generation = self.calls.next_batch(limit)
+        return Batch(packets, frames, generation, self.calls)
 
-    def after_taking(self) -> None:
-        """For whoever takes packets by other means."""
-        if self.readiness:
-            self.readiness.settle()
-
-    def wake_on(self, file: IO[Any]) -> None:
-        """Until the next outage, `wait_for_packets` also returns while this is readable."""
-        self.connection.view.waiter.register(file, select.POLLIN)
-
-    def stop_waking_on(self, file: IO[Any]) -> None:
-        with suppress(KeyError):
-            self.connection.view.waiter.unregister(file)
+    def after_compiled_use(self) -> None:
+        """For a library whose compiled code has taken packets or sent datagrams."""
+        if self.session.flag >= 0:
+            self.calls.update_readiness()
+        if self.session.doorbell_failed:
+            self.after_sending()
 
     def is_ready(self, minimum: int = 1) -> bool:
-        """Whether that many packets wait. In an outage any do, since the rings may change."""
+        """Whether that many packets wait. In an outage any do, since the channel may end."""
         return bool(self.calls.has_unread(1 if self.connection.is_down else minimum))
 
-    def wait_for_packets(self, deadline: float, since: float, minimum: int = 1) -> bool:
-        """Wait a while, having found too few since `since`. False once the deadline has passed."""
+    @property
+    def interrupts(self) -> int:
+        """How often `interrupt_waits` has been called."""
+        return self.session.interrupts
+
+    @property
+    def has_sleepers(self) -> bool:
+        return self.session.sleepers > 0
+
+    def interrupt_waits(self) -> None:
+        """End every thread's `wait_for_packets`."""
+        self.calls.wake_sleepers()
+
+    def wait_for_packets(
+        self, deadline: float, since: float, minimum: int = 1, interrupts: int = ANY_COUNT
+    ) -> bool:
+        """Wait a while, having found too few since `since`. False once the deadline has passed.
+
+        It does not sleep if `self.interrupts` has grown beyond the one that is given.
+        """
+        left = deadline - time.monotonic()
+        if self.calls.sleep(minimum, int(min(max(left, 0.0), 1e6) * 1e9), interrupts):
+            return True
         connection = self.connection
         connection.check_open()
         self.check_can_receive()
-        left = deadline - time.monotonic()
-        if connection.is_down:
-            if connection.try_to_return():
+        if connection.notice_outage():
+            if self.is_ready() or connection.try_to_return():
                 return True
-            time.sleep(max(0.0, min(RETRY_SECONDS, left)))
-        elif left <= 0 or connection.view.scratch:  # no tile wakes an observer
-            if connection.notice_outage():
-                return True
-            if left > 0:
-                _pause(since, deadline)
-        elif (waiting := connection.waiting).acquire(timeout=min(left, LONGEST_WAIT)):
-            try:
-                self._sleep(deadline, minimum)
-            finally:
-                waiting.release()
+            time.sleep(max(0.0, min(RETRY_SECONDS, deadline - time.monotonic())))
+        elif not self.session.control and left > 0:  # no tile wakes an observer
+            _pause(since, deadline)
         return left > 0
 
-    def _sleep(self, deadline: float, minimum: int) -> None:
-        view = self.connection.view
-        if self.calls.may_sleep(minimum) and not self.connection.ended:
-            left = max(0.0, min(deadline - time.monotonic(), LONGEST_WAIT))
-            events = view.waiter.poll(1000 * left)
-            view.drain_doorbells()
-            is_odd = any(event != select.POLLIN or fd == view.link.fileno() for fd, event in events)
-            if is_odd and not self.connection.notice_outage():  # the daemon closes doorbells first
-                time.sleep(0.001)
-
-    def arm(self, waiter: "select.poll", since: float, minimum: int) -> float:
-        """For a wait on several channels. Returns how long that may last."""
+    def longest_sleep(self, since: float) -> float:
+        """For a wait on several channels: how long this one lets it last."""
         connection = self.connection
         connection.check_open()
         self.check_can_receive()
         if connection.is_down:
             return 0.0 if self.is_ready() or connection.try_to_return() else RETRY_SECONDS
-        view = connection.view
-        with suppress(ValueError):  # another thread is closing it
-            for each in view.link, *view.doorbells:
-                waiter.register(each, select.POLLIN)
-        if not self.calls.may_sleep(minimum):
-            return 0.0
-        return _poll_interval(since) if view.scratch else math.inf
+        if self.session.leftovers_until >= 0:
+            connection.notice_outage()
+        return math.inf if self.session.control else _poll_interval(since)
 
-    def disarm(self, events: Mapping[int, int]) -> None:
-        view = self.connection.view
-        rung = [events[each.fileno()] for each in view.doorbells if each.fileno() in events]
-        if rung:
-            view.drain_doorbells()
-            self.after_taking()
-        is_odd = view.link.fileno() in events or any(event != select.POLLIN for event in rung)
-        if is_odd and not self.connection.notice_outage():  # the daemon closes doorbells first
-            time.sleep(0.001)
+    def try_to_return(self) -> None:
+        """For an event loop: one step towards the end of an outage. It raises what ends it."""
+        self.connection.try_to_return()
 
     def current_headers(self) -> Headers:
-        if (reply := self.connection.view.reply) is not self.reply:
-            self.reply, self.headers = reply, Headers(reply.ports, reply.address)
+        if (reply := self.connection.reply) is not self.reply:
+            self.headers, self.reply = Headers(reply.ports, reply.address), reply
         return self.headers
+
+    def put(self, payload: bytes, header: bytes) -> bool:
+        """Send one datagram if there is room now."""
+        return bool(self.calls.send_one(payload, header) >= 0)
 
     def refuse(self, length: int) -> NoReturn:
         self.connection.check_open()
@@ -205,7 +204,8 @@ class Port:
         return True
 
     def unsent_bytes(self) -> int:
-        return self.connection.view.unsent_bytes()
+        view = self.connection.view
+        return view.unsent_bytes() if view else 0
 
     def seconds_stalled(self, unsent: int) -> float:
         """How long a daemon has been there, and yet `unsent` has stayed the same."""
@@ -221,6 +221,7 @@ class Port:
                 return False
             if not self.wait_for_room(deadline, self._unsent_since):
                 return False
+        self.check_open()
         return True
 
     def warn_of_unsent(self) -> None:
@@ -235,9 +236,4 @@ class Port:
                 if self.unsent_bytes():
                     self.warn_of_unsent()
         finally:
-            with connection.lock:
-                if not connection.ended:
-                    self.calls.next_batch(0)  # releases what we were last given
-                connection.end(ChannelClosed("the channel is closed. Attach again."), patient=flush)
-            if self.readiness:
-                self.readiness.close()
+            connection.close(patient=flush)

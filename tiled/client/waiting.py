@@ -1,21 +1,38 @@
 """Waiting for several channels at once, with no thread."""
 
-import select
 import time
+from array import array
 from collections.abc import Iterable, Sequence
+from typing import Final
 
 from tiled.client.channel import Channel, port_of
 from tiled.client.connection import deadline_after
-from tiled.client.port import LONGEST_WAIT, Port
+from tiled.client.port import Port
+from tiled.config.schema import MAX_TILES
+
+LOOK_SECONDS: Final = 0.05  # between looks for an outage, while it spins
 
 
 def sleep_on(ports: Sequence[Port], deadline: float, since: float, minimum: int = 1) -> bool:
     """Wait a while for one to have that many packets. False once the deadline has passed."""
-    waiter, left = select.poll(), deadline - time.monotonic()
-    longest = min(LONGEST_WAIT, left, *(port.arm(waiter, since, minimum) for port in ports))
-    events = dict(waiter.poll(1000 * max(longest, 0.0)))
-    for port in ports:
-        port.disarm(events)
+    left = deadline - time.monotonic()
+    longest = max(0.0, min(1.0, left, *[port.longest_sleep(since) for port in ports]))
+    if not ports:
+        time.sleep(longest)
+        return left > 0
+    sessions = array("q", [word for port in ports for word in (port.address, 0)])
+    fds = array("q", bytes(8 * (1 + MAX_TILES) * len(ports)))
+    places = (
+        sessions.buffer_info()[0],
+        len(ports),
+        minimum,
+        int(longest * 1e9),
+        fds.buffer_info()[0],
+    )
+    if ports[0].calls.poll_doorbells(*places):
+        is_down = [port.connection.notice_outage() for port in ports]
+        if not any(is_down):  # the daemon closes doorbells first
+            time.sleep(0.001)
     return left > 0
 
 
@@ -39,5 +56,5 @@ def wait(
         if (now := time.monotonic()) >= spin_until:
             in_time = sleep_on([*ports.values()], deadline, since)
         elif now >= next_look:  # for an outage
-            next_look = now + LONGEST_WAIT / 20
+            next_look = now + LOOK_SECONDS
             sleep_on([*ports.values()], now, since)

@@ -47,13 +47,10 @@ class Callbacks:
         connection = port.connection
         match request:
             case state.WAIT_FOR_PACKETS:
-                connection.retired = None  # no batch looks into it any more
                 deadline, since = context.deadline / 1e9, context.since / 1e9
-                if connection.is_down and port.is_ready():  # read those before the rings change
+                port.wait_for_packets(deadline, since, context.minimum)
+                if connection.is_down:  # the channel may end, so what is there is taken first
                     context.minimum = 1
-                else:
-                    port.wait_for_packets(deadline, since, context.minimum)
-                port.after_taking()
             case state.WAIT_FOR_ANY:
                 others = (ctypes.c_int64 * context.other_count).from_address(context.others)
                 served = (
@@ -70,7 +67,7 @@ class Callbacks:
             case state.COUNT_LOST:
                 return connection.lost
             case state.COUNT_UPSTREAM_LOST:
-                return connection.upstream_lost
+                return connection.counts.upstream_lost
             case state.COUNT_OUTAGES:
                 return connection.outages
             case state.REFUSE:
@@ -78,8 +75,7 @@ class Callbacks:
             case state.BAD_LENGTHS:
                 raise ValueError("lengths must be from 0 to the bytes in a row")
             case state.STALE:
-                with connection.lock:  # `close` may be half-way
-                    connection.check_open()
+                connection.check_open()
                 raise stale_batch()
         return 0
 
@@ -90,5 +86,4 @@ def enter(channel: Channel) -> tuple[int, object]:
     callbacks = getattr(port.threads, "callbacks", None)
     if callbacks is None:
         callbacks = port.threads.callbacks = Callbacks(port)
-    callbacks.context.has_fileno = port.readiness is not None
     return callbacks.address, (channel, callbacks)

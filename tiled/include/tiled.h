@@ -4,7 +4,7 @@
  *
  * Functions that can fail return minus an errno, and leave the cause and the cure in
  * `channel->error`. A time-out is in milliseconds: 0 polls, and TILED_FOR_EVER waits. A signal ends
- * a wait with -EINTR. One thread uses a channel at a time, and the child of a fork does not.
+ * a wait with -EINTR. One thread uses a channel at a time. In the child of a fork it is closed.
  */
 #ifndef TILED_H
 #define TILED_H
@@ -18,6 +18,8 @@
 #include <fcntl.h>
 #include <net/if.h>
 #include <poll.h>
+#include <pthread.h>
+#include <sched.h>
 #include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -30,6 +32,7 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/timerfd.h>
 #include <sys/un.h>
 #include <time.h>
@@ -40,6 +43,7 @@
 #endif
 
 #include "tiled/layout.h"
+#include "tiled/states.h"
 
 /* Define this as nothing in one file, to get functions that another language can link to. */
 #ifndef TILED_API
@@ -168,13 +172,19 @@ TILED_API int64_t tiled_send_drops(const tiled_channel *channel);
 /* The rest is private. Each part builds on those before it. */
 #include "tiled/control.h"
 
+#include "tiled/mapping.h"
+
 #include "tiled/view.h"
 
 #include "tiled/rings.h"
 
 #include "tiled/readiness.h"
 
+#include "tiled/connection.h"
+
 #include "tiled/channel.h"
+
+#include "tiled/forks.h"
 
 #include "tiled/opening.h"
 

@@ -13,6 +13,7 @@ from tiled.client.offline import OfflinePort, Sent, open_offline
 from tiled.client.port import Port
 from tiled.client.sending import are_complete, too_large
 from tiled.client.socket_methods import Buffer, Place
+from tiled.client.uninterrupted import uninterrupted
 from tiled.client.waiting import sleep_on
 
 __all__ = [
@@ -36,4 +37,5 @@ __all__ = [
     "sleep_on",
     "stale_batch",
     "too_large",
+    "uninterrupted",
 ]

@@ -3,8 +3,8 @@
 from typing import Final
 
 from tiled.abi import formats as f
-from tiled.abi.layout import AFTER_LOSS, CHUNK_SHIFT, IPV6, TO_MANY, Ring, Send, Slot, TileControl
-from tiled.abi.session import HEARD_PEERS, OBSERVER_ROOM, Packet, RxRing, Session
+from tiled.abi.layout import AFTER_LOSS, CHUNK_SHIFT, IPV6, TO_MANY, Ring, Send, Slot
+from tiled.abi.session import HEARD_PEERS, OBSERVER_ROOM, Packet, Reading, RxRing, Session
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
@@ -34,9 +34,33 @@ def _unread(source: RxRing, wanted: int) -> int:
     return source.head - source.cursor
 
 
+@inline
+def use_reading(session: Session, reading: Reading) -> None:
+    session.source_count, session.sources = reading.source_count, reading.sources
+    session.origin, session.scratch = reading.origin, reading.scratch
+    session.frames, session.unreleased = reading.frames, 0
+
+
+@routine
+def _leave_backlog_if_read(session: Session) -> None:
+    for index in range(session.source_count):
+        if _unread(RxRing.at(session.sources, index), 1) > 0:
+            return
+    use_reading(session, Reading.at(session.next_reading))
+    session.next_reading, session.leftovers_until = 0, session.generation
+
+
+@inline
+def _move_on(session: Session) -> None:
+    """From the rings of a remade channel to the new ones, once nothing is left in the old."""
+    if raw.unlikely(session.next_reading != 0):
+        _leave_backlog_if_read(session)
+
+
 @routine
 def pending(session: Session, enough: int) -> int:
     """How many packets wait, up to `enough`."""
+    _move_on(session)
     total = 0
     for index in range(session.source_count):
         total += _unread(RxRing.at(session.sources, index), enough)
@@ -138,6 +162,7 @@ def _oldest_run(session: Session, limit: int) -> tuple[int, int]:
 @inline
 def take_inline(session: Session, packets: int, limit: int) -> int:
     release(session)
+    _move_on(session)
     count = used = 0
     while count < limit and used + LONGEST_FRAME <= OBSERVER_ROOM:
         if raw.likely(session.source_count == 1):
@@ -155,7 +180,7 @@ def take_inline(session: Session, packets: int, limit: int) -> int:
             if raw.unlikely(source.after_loss != 0):
                 Packet.at(into).flags |= AFTER_LOSS
                 source.after_loss = 0
-            if session.has_interfaces:
+            if session.has_interfaces and not session.next_reading:
                 _note_interface(session, source, into, taken)
         count += taken
         if session.source_count == 1:
@@ -177,6 +202,9 @@ def _half(source: RxRing) -> int:
 @routine
 def lacking(session: Session, minimum: int) -> int:
     """How many more packets it takes to have `minimum`; none once a ring is half full."""
+    _move_on(session)
+    if raw.unlikely(session.next_reading != 0):  # no more will come to these rings
+        return 0
     for index in range(session.source_count):
         source = RxRing.at(session.sources, index)
         unread = _unread(source, minimum)
@@ -186,25 +214,26 @@ def lacking(session: Session, minimum: int) -> int:
     return minimum
 
 
+@inline
+def share_of(session: Session, minimum: int) -> int:
+    """What one ring must gain before there can be `minimum` packets; 0 if they are there."""
+    return (lacking(session, minimum) - 1) // max(session.source_count, 1) + 1
+
+
+@inline
+def wanted_head(source: RxRing, share: int) -> int:
+    return min(source.head + share, source.cursor + _half(source))
+
+
 @routine
-def ask_to_be_woken(session: Session, minimum: int) -> bool:
-    """Once there may be `minimum` packets. False if they have come, and there may be no wake-up."""
-    share = (lacking(session, minimum) - 1) // max(session.source_count, 1) + 1
-    if session.asleep:
-        for index in range(session.source_count):
-            source = RxRing.at(session.sources, index)
-            wake_at = min(source.head + share, source.cursor + _half(source)) if minimum > 1 else 0
-            if TileControl.at(source.release).ring_at.load() != wake_at:
-                TileControl.at(source.release).ring_at.store(wake_at)
-        raw.store64_once(session.asleep, raw.load64_once(session.asleep) + 1)
-        raw.fence_full()  # pairs with the fence between the tile's head and its look at these
+def has_gained(session: Session, share: int) -> bool:
+    """The last look before a sleep, after the tiles were asked for a wake-up."""
+    raw.fence_full()  # pairs with the fence between a tile's head and its look at our request
     for index in range(session.source_count):
         source = RxRing.at(session.sources, index)
-        if Ring.at(source.ring).head.load() >= min(
-            source.head + share, source.cursor + _half(source)
-        ):
-            return False
-    return share > 0
+        if Ring.at(source.ring).head.load() >= wanted_head(source, share):
+            return True
+    return False
 
 
 @inline

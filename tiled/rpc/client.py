@@ -82,7 +82,7 @@ class Client:
 
     def _submit(self, calls: Calls, *, more_may_follow: bool = False) -> None:
         """`_withdraw` must follow."""
-        self._endpoint.connection.check_open()
+        self._endpoint.port.check_open()
         self._endpoint.jobs.add(calls)
         compiled.submit(self._endpoint.address, self._session, calls.address, more_may_follow)
         if not calls.job.pending:

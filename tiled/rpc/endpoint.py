@@ -1,7 +1,7 @@
 """What the server and the clients of one channel share: the engine, and the wait for it.
 
-Any thread may run a turn of the engine. Of the threads that wait, one sleeps on the channel and the
-others on a condition. A thread that ends a job or queues a request wakes the first, by an eventfd.
+Any thread may run a turn of the engine. Those that wait sleep on the channel, and a thread that
+ends a job or queues a request wakes them.
 """
 
 import ctypes
@@ -16,13 +16,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import IO, Any, Final, Protocol
+from typing import Any, Final, Protocol
 
 from tiled import jit
 from tiled.abi.session import HEADER_BYTES, Packet
 from tiled.errors import AccessDenied, ConfigError, InUse, TiledError
 from tiled.jit.layout import address_of
-from tiled.port import Channel, Port, port_of
+from tiled.port import Channel, port_of
 from tiled.rpc import layout, wire
 from tiled.rpc.layout import LONGEST_DATAGRAM, MAX_LINKS, Counters, Engine, Link
 
@@ -33,6 +33,15 @@ IPV6_EXTRA: Final = 20  # its header is this much longer, and max_datagram allow
 _MAP_NORESERVE: Final = 0x4000
 
 _endpoints: "weakref.WeakValueDictionary[int, Endpoint]" = weakref.WeakValueDictionary()
+_making = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _making
+    _making = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 class _Exports:
@@ -73,7 +82,6 @@ class SessionListener(Protocol):
 class Endpoint:
     def __init__(self, channel: Channel) -> None:
         self.channel, self.port = channel, port_of(channel)
-        self.connection = self.port.connection
         if not self.port.is_duplex:
             raise AccessDenied(
                 "calls need a channel that sends and receives. "
@@ -107,21 +115,15 @@ class Endpoint:
         self.jobs: set[object] = set()  # all that the engine may point to
         self.drivers: dict[object, Any] = {}  # by event loop
         self._fresh_numbers, self._free_numbers = itertools.count(), list[int]()
-        self._followers = threading.Condition(threading.RLock())
-        self._sleeper: int | None = None
-        self._bell = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "rb", buffering=0)  # noqa: SIM115
-        weakref.finalize(self, _close_bell, self.port, self._bell).atexit = False
-        self._has_rung = False
         keeper = threading.Thread(target=_keep_alive, args=[weakref.ref(self)], name="tiled-rpc")
         keeper.daemon = True
         keeper.start()
 
     @staticmethod
     def of(channel: Channel) -> "Endpoint":
-        connection = port_of(channel).connection
-        connection.check_open()
+        port_of(channel).check_open()
         jit.load("tiled.rpc.native.engine")  # it may compile, so not under the lock
-        with connection.lock:
+        with _making:
             if (endpoint := _endpoints.get(id(channel))) is None:
                 endpoint = _endpoints[id(channel)] = Endpoint(channel)
             return endpoint
@@ -159,17 +161,11 @@ class Endpoint:
     def turn(self) -> None:
         if compiled.turn(self.address) or self._hellos or self._ended:
             self.notify()
-        if self.port.session.doorbell_failed:
-            self.port.after_sending()
-        if self.port.readiness:
-            self.port.after_taking()
-            if self._sleeper and self.port.calls.has_unread():  # we took its wake-up
-                self._ring()
+        self.port.after_compiled_use()
 
     def notify(self) -> None:
         """Wake the waiting threads, and run the callbacks of ended jobs and sessions."""
-        if self._sleeper:
-            self._ring()
+        self.port.interrupt_waits()
         if self._hellos or self._ended or self._finished or self._pairings:
             with self.event_lock:
                 for session in _drain(self._ended):
@@ -186,49 +182,21 @@ class Endpoint:
                 for callback in _drain(self._finished):
                     callback()
 
-    def _ring(self) -> None:
-        os.eventfd_write(self._bell.fileno(), 1)
-        self._has_rung = True
-
     def wait(self, is_done: Callable[[], object], deadline: float, spin: int) -> bool:
         """Turn the engine until `is_done()`. False if the deadline comes first."""
+        port = self.port
         while True:
             self.turn()
+            interrupts = port.interrupts  # whoever changes `is_done` from now on adds to these
             if is_done():
                 return True
-            self.connection.check_open()
+            port.check_open()
             if time.monotonic() >= deadline:
                 return False
-            memory = self.port.memory
-            if not (spin and not self._sleeper and compiled.spin(self.address, spin)):
-                self._sleep(is_done, min(deadline, self.engine.next_due / 1e9))
+            memory = port.memory
+            if not (spin and not port.has_sleepers and compiled.spin(self.address, spin)):
+                port.wait_for_packets(min(deadline, self.engine.next_due / 1e9), 0.0, 1, interrupts)
             del memory
-
-    def _sleep(self, is_done: Callable[[], object], until: float) -> None:
-        me = threading.get_ident()
-        try:
-            with self._followers:
-                if self._sleeper:
-                    if not is_done():
-                        self._followers.wait(max(0.0, min(until - time.monotonic(), 1.0)))
-                    return
-                self._sleeper = me
-            if not is_done():  # whoever changes that from now on sees us, and rings
-                self.port.wake_on(self._bell)
-                self.port.wait_for_packets(until, 0.0)
-        finally:
-            if self._sleeper == me:
-                with self._followers:
-                    if self._has_rung:
-                        self._has_rung = False
-                        self._bell.read(8)
-                    self._sleeper = None
-                    self._followers.notify_all()
-
-
-def _close_bell(port: Port, bell: IO[bytes]) -> None:
-    port.stop_waking_on(bell)
-    bell.close()
 
 
 def _drain(items: list[Any]) -> Iterator[Any]:
@@ -239,7 +207,7 @@ def _drain(items: list[Any]) -> Iterator[Any]:
 
 def _keep_alive(reference: "weakref.ref[Endpoint]") -> None:
     """Keeps sessions alive while the program is busy elsewhere, or in a slow handler."""
-    while (endpoint := reference()) and not endpoint.connection.ended:
+    while (endpoint := reference()) and not endpoint.port.is_closed:
         with suppress(TiledError):  # the next call raises it
             endpoint.turn()
             endpoint.port.after_sending()

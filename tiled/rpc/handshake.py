@@ -53,7 +53,7 @@ class Handshakes:
 
     def on_hello(self, route: bytes, packet: bytes) -> None:
         if answer := self._answer(route, packet):
-            self._endpoint.connection.calls.send_one(answer, route)
+            self._endpoint.port.put(answer, route)
         else:
             self._endpoint.engine.counters.malformed += 1
 

@@ -90,7 +90,7 @@ class Driver:
     def _turn(self) -> None:
         try:
             self._endpoint.turn()
-            self._endpoint.connection.try_to_return()
+            self._endpoint.port.try_to_return()
         except TiledError as error:
             for future in self._waiting:
                 if not future.done():

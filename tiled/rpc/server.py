@@ -12,7 +12,7 @@ from typing import Any, Final, Self, TypeVar
 
 from tiled.abi.session import HEADER_BYTES
 from tiled.errors import ChannelClosed, InUse
-from tiled.port import Address, Channel, deadline_after, received_address, too_large
+from tiled.port import Address, Channel, deadline_after, received_address, too_large, uninterrupted
 from tiled.rpc import wire
 from tiled.rpc.endpoint import CREDITS, SPIN_SECONDS, Endpoint, Memory, compiled, nanoseconds, whole
 from tiled.rpc.errors import Refusal
@@ -23,6 +23,7 @@ log = logging.getLogger("tiled.rpc")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 LONGEST_LEASE: Final = 86400.0
+STOP_POLL_SECONDS: Final = 0.001
 
 
 def _to_response(result: Any) -> bytes:
@@ -87,9 +88,9 @@ class Server:
             rdma,
         )
         self._handlers: dict[int, object] = {}  # keeps alive what the engine calls
-        self._serving = threading.Lock()
+        self._claims: dict[int, object] = {}  # the one call that serves, under the key 0
         self._serving_thread: int | None = None
-        self._must_stop = False
+        self._stopping: object = None  # the claim that `shutdown` has asked to end
         queue, scratch = Memory(QUEUE_DEPTH * Waiting.SIZE), Memory(wire.MAX_MESSAGE + 1)
         self._memory = queue, scratch
         with endpoint.event_lock:
@@ -171,33 +172,34 @@ class Server:
             if status == wire.RAISED:
                 log.info("a handler raised", exc_info=True)
 
-    def _claim(self) -> None:
+    def _claim(self, token: object) -> None:
+        """One atomic step, so whoever holds `token` can tell afterwards whether it took effect."""
         self._check_open()
-        if not self._serving.acquire(blocking=False):
+        if self._claims.setdefault(0, token) is not token:
             raise InUse("the server is already being served. Call shutdown() first.")
         self._endpoint.engine.is_serving = 1  # no sooner, or a client could find a handler missing
 
-    def _serve(self, deadline: float) -> None:
+    def _serve(self, token: object, deadline: float) -> None:
         endpoint, engine = self._endpoint, self._endpoint.engine
 
         def has_work() -> bool:
-            return engine.queue_head != engine.queue_tail or self._must_stop
+            return engine.queue_head != engine.queue_tail or self._stopping is token
 
         try:
+            self._claim(token)
             self._serving_thread = threading.get_ident()
-            while endpoint.wait(has_work, deadline, self._spin) and not self._must_stop:
+            while endpoint.wait(has_work, deadline, self._spin) and self._stopping is not token:
                 self._run_handlers()
                 if time.monotonic() >= deadline:
                     break
-        finally:
-            self._serving_thread, self._must_stop = None, False
-            self._serving.release()
+        finally:  # with no call, at which a signal handler could raise
+            if 0 in self._claims and self._claims[0] is token:
+                self._serving_thread = None
+                del self._claims[0]
 
     def serve(self, seconds: float | None) -> None:
         """Serve for a while. With 0, only what has already come."""
-        deadline = deadline_after(seconds)
-        self._claim()
-        self._serve(deadline)
+        self._serve(object(), deadline_after(seconds))
 
     def serve_forever(self) -> None:
         """Serve until `shutdown` or `close`."""
@@ -205,28 +207,30 @@ class Server:
 
     def start(self) -> Self:
         """Serve in a thread of its own."""
+        token = object()
 
         def run() -> None:
             with suppress(ChannelClosed):
-                self._serve(math.inf)
+                self._serve(token, math.inf)
 
-        self._claim()
-        threading.Thread(target=run, name="tiled-rpc-server", daemon=True).start()
+        def claim_and_start() -> None:
+            self._claim(token)
+            threading.Thread(target=run, name="tiled-rpc-server", daemon=True).start()
+
+        uninterrupted(claim_and_start)
         return self
 
     def shutdown(self) -> None:
         """Stop serving, once the handler that runs has returned. Sessions stay."""
-        if self._serving_thread == threading.get_ident():
-            self._must_stop = True
-            return
-        while not self._serving.acquire(timeout=0.01 if self._must_stop else 0):
-            self._must_stop = True
+        while (token := self._claims.get(0)) is not None:
+            self._stopping = token
+            if self._serving_thread == threading.get_ident():
+                return
             self._endpoint.notify()
-        self._must_stop = False
-        self._serving.release()
+            time.sleep(STOP_POLL_SECONDS)
 
     def close(self) -> None:
         """Stop serving, and tell the clients. The channel stays open."""
-        if not self._endpoint.connection.ended:  # in the child of a fork, no thread would stop
+        if not self._endpoint.port.is_closed:  # in the child of a fork, no thread would stop
             self.shutdown()
         self._retire()

@@ -167,7 +167,11 @@ class Service:
             for interface in readers:
                 await interface.synced()
             await self._manager.caught_up()
-            self.holdings.sockets.closed(sockets)
+            for held in sockets:
+                unread = self.holdings.sockets.count_unread(held, next(iter(self.state.interfaces)))
+                for channel in self.state.on_port.of(held.port[1]) if unread else ():
+                    self.losses.tell_channel(channel, unread)
+            self.holdings.sockets.close(sockets)
 
         for interface in self.interfaces.values():
             interface.close_sockets(sockets)

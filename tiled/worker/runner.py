@@ -26,6 +26,7 @@ from tiled.shm.mapping import Mapping, map_segment
 from tiled.worker.pool import Pool
 
 DRAIN_NS: Final = 1_000_000_000
+LAST_READ_SECONDS: Final = 0.02
 PR_SET_NAME, PR_SET_TIMERSLACK = 15, 29
 
 
@@ -102,6 +103,16 @@ class Runner:
                 time.sleep(pause)
                 pause = min(2 * pause, 0.005)
         del self._edits[:]
+
+    def await_reading(self, sockets: Iterable[int]) -> None:
+        """Give a running tile a moment to empty sockets that it is about to lose."""
+        waiter, deadline = select.poll(), time.monotonic() + LAST_READ_SECONDS
+        for fd in sockets if self._thread and self.outcome is None else ():
+            waiter.register(fd, select.POLLIN)
+        while any(events & select.POLLIN for _, events in waiter.poll(0)):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(100e-6)
 
     def chunk(self, number: int) -> int:
         return self.memory.address + self.pool.offset(number)

@@ -247,9 +247,10 @@ class Wiring:
         kept: list[Any],
     ) -> None:
         runner = self._runner
-        self._rebind(channel, bindings)
         # A port that moves to another channel keeps its socket, which that one may read already.
         old = [each.fd for each in channel.rx_sockets if self._rx_sockets.get(each.fd) is each]
+        runner.await_reading({*old} - {each.fd for each in rx_sockets})
+        self._rebind(channel, bindings)
         for fd in old:
             del self._rx_sockets[fd]
             runner.epoll.unregister(fd)

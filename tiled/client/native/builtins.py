@@ -16,6 +16,7 @@ from tiled.abi.session import (
     Packet,
     Session,
 )
+from tiled.client.native import waiting
 from tiled.client.native.builtins_send import (
     batch_arguments,
     longest,
@@ -24,6 +25,15 @@ from tiled.client.native.builtins_send import (
     send_packets,
     send_rows,
 )
+from tiled.client.native.builtins_session import (
+    has_unread,
+    poll_doorbells,
+    sleep,
+    stop_rings,
+    update_readiness,
+    use_rings,
+    wake_sleepers,
+)
 from tiled.client.native.locking import lock, unlock
 from tiled.client.native.numba_calls import ask_python, receive, send, wait_for_any
 from tiled.jit import cpython as py
@@ -31,19 +41,26 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.cpython import RAISED, Buffer, PyBUF_WRITABLE, argument, get_buffer, integer
 from tiled.ring import reading
-from tiled.ring.reading import ask_to_be_woken, lacking, pending, take
+from tiled.ring.reading import pending, take
 from tiled.wire.addresses import flow_hash, is_link_local, tos_of, unmapped
 
 __all__ = [  # exports of other modules
     "ask_python",
+    "has_unread",
     "longest",
+    "poll_doorbells",
     "receive",
     "send",
     "send_items",
     "send_one",
     "send_packets",
     "send_rows",
+    "sleep",
+    "stop_rings",
+    "update_readiness",
+    "use_rings",
     "wait_for_any",
+    "wake_sleepers",
 ]
 
 PREFETCH: Final = 48  # packets ahead
@@ -85,19 +102,27 @@ def _address(session: Session, words: tuple[int, int, int, int, int], packet: Pa
 
 @export
 def next_datagram(self: int, arguments: int, count: int) -> int:
-    """() -> (payload, address), or 0 if there is none."""
+    """() -> (payload, address), or 0 if there is none.
+
+    With any argument, the caller calls `update_readiness` after its last one.
+    """
     session, packets = Session.at(py.PyLong_AsLongLong(self)), _packet()
     pair = py.PyTuple_New(2)
     if not pair:
         return RAISED
     lock(session)
-    if not reading.take_inline(session, packets, 1):
+    taken = reading.take_inline(session, packets, 1)
+    if not taken:
+        if not count:
+            waiting.update_readiness(session)
         unlock(session)
         py.Py_DecRef(pair)
         return py.PyLong_FromLongLong(0)
     packet = Packet.at(packets)
     payload = py.PyBytes_FromStringAndSize(session.origin + packet.offset, packet.length)
     words = reading.reply_words(session.origin, packet)
+    if not count:
+        waiting.update_readiness(session)
     unlock(session)
     py.PyTuple_SetItem(pair, 0, payload)
     address = _address(session, words, packet) if payload else RAISED
@@ -110,50 +135,30 @@ def next_datagram(self: int, arguments: int, count: int) -> int:
 
 @export
 def next_batch(self: int, arguments: int, count: int) -> int:
-    """(limit) -> the bytes of up to that many `Packet`s."""
-    session = Session.at(py.PyLong_AsLongLong(self))
+    """(limit) -> the bytes of up to that many `Packet`s, their `Frames`, and their generation."""
+    session, found = Session.at(py.PyLong_AsLongLong(self)), py.PyTuple_New(3)
+    if not found:
+        return RAISED
     lock(session)
     wanted = pending(session, integer(arguments, 0))
     packets = py.PyBytes_FromStringAndSize(0, wanted * Packet.SIZE)
     taken = take(session, py.PyBytes_AsString(packets), wanted) if packets else wanted
+    frames, generation = session.frames or session.no_frames, session.generation
+    py.Py_IncRef(frames)
+    waiting.update_readiness(session)
     unlock(session)
-    if taken == wanted:
-        return packets
-    fewer = py.PyBytes_FromStringAndSize(py.PyBytes_AsString(packets), taken * Packet.SIZE)
-    py.Py_DecRef(packets)
-    return fewer
-
-
-@export
-def may_sleep(self: int, arguments: int, count: int) -> int:
-    """(minimum=1) -> whether fewer wait, having asked to be woken."""
-    session = Session.at(py.PyLong_AsLongLong(self))
-    lock(session)
-    is_empty = ask_to_be_woken(session, integer(arguments, 0) if count else 1)
-    unlock(session)
-    return py.PyLong_FromLongLong(is_empty)
-
-
-@export
-def has_unread(self: int, arguments: int, count: int) -> int:
-    """(minimum=1) -> whether that many wait, or a ring is half full."""
-    session = Session.at(py.PyLong_AsLongLong(self))
-    lock(session)
-    unread = lacking(session, integer(arguments, 0) if count else 1) == 0
-    unlock(session)
-    return py.PyLong_FromLongLong(unread)
-
-
-@export
-def use_rings(self: int, arguments: int, count: int) -> int:
-    """(sources, sinks, unreleased, asleep): start to use that many; with zeros, stop."""
-    session = Session.at(py.PyLong_AsLongLong(self))
-    lock(session)
-    session.source_count, session.sink_count = integer(arguments, 0), integer(arguments, 1)
-    session.unreleased, session.asleep = integer(arguments, 2), integer(arguments, 3)
-    session.unannounced = 0
-    unlock(session)
-    return py.PyLong_FromLongLong(0)
+    if taken != wanted:
+        fewer = py.PyBytes_FromStringAndSize(py.PyBytes_AsString(packets), taken * Packet.SIZE)
+        py.Py_DecRef(packets)
+        packets = fewer
+    number = py.PyLong_FromLongLong(generation)
+    py.PyTuple_SetItem(found, 0, packets)
+    py.PyTuple_SetItem(found, 1, frames)
+    py.PyTuple_SetItem(found, 2, number)
+    if packets and number:
+        return found
+    py.Py_DecRef(found)
+    return RAISED
 
 
 @export

@@ -1,6 +1,6 @@
 """What a user's compiled function calls, with or without the interpreter lock.
 
-While packets flow these stay in compiled code. Sleeping, reconnecting and raising are left to
+While packets flow these stay in compiled code. Reconnecting and raising are left to
 `tiled.compiled.callbacks`, in Python.
 """
 
@@ -9,6 +9,7 @@ from typing import Final
 
 from tiled.abi import session as state
 from tiled.abi.session import (
+    ANY_COUNT,
     CLOCK_COARSE,
     FAILED,
     MAX_COMPILED_BATCH,
@@ -20,6 +21,7 @@ from tiled.abi.session import (
     ThreadContext,
     TxRequest,
 )
+from tiled.client.native import waiting
 from tiled.client.native.locking import lock, unlock
 from tiled.jit import cpython as py
 from tiled.jit import intrinsics as raw
@@ -85,6 +87,7 @@ def _take(context: ThreadContext, limit: int) -> int:
         limit = 0
     count = reading.take_inline(session, context.packets, limit)
     context.origin, context.generation = session.origin, session.generation
+    waiting.update_readiness(session)
     unlock(session)
     return count
 
@@ -102,15 +105,13 @@ def receive(context: ThreadContext, limit: int, timeout_ns: int, spin_ns: int, m
     now = context.since = raw.clock_ns(time.CLOCK_MONOTONIC)
     deadline, spin_until = now + timeout_ns, now + min(spin_ns, timeout_ns)
     while True:
-        sleeps = spin_until <= now < deadline
-        has_ended = Session.at(context.session).source_count == 0
-        if (
-            sleeps
-            or has_ended
-            or context.is_offline
-            or now >= context.next_look
-            or (context.has_fileno and now >= deadline)
-        ):
+        session, sleeps = Session.at(context.session), spin_until <= now < deadline
+        asks = sleeps or now >= context.next_look or context.is_offline or not session.source_count
+        if sleeps and waiting.can_sleep(session):
+            has_gil = py.PyGILState_Check() & 0xFFFFFFFF != 0
+            asks = not waiting.sleep(session, context.minimum, deadline - now, ANY_COUNT, has_gil)
+            sleeps = False
+        if asks:
             context.next_look, context.deadline = now + LOOK_NS, deadline if sleeps else 0
             if ask_python(context, state.WAIT_FOR_PACKETS) == FAILED:
                 return FAILED

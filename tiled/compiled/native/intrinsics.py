@@ -28,7 +28,7 @@ def make_batch(_: Any, words: Any) -> Any:
 
 @intrinsic
 def bytes_at(_: Any, address: Any, length: Any) -> Any:
-    """A read-only array that owns nothing. `View.keep_range` makes that safe."""
+    """A read-only array that owns nothing. `Region.keep_range` makes that safe."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         array = make_array(BYTES)(context, builder)

@@ -12,7 +12,7 @@ from numba.extending import overload, overload_attribute, overload_method
 
 from tiled.abi import session as state
 from tiled.abi.layout import IPV6, SEND_HAS_TOS, SEND_TOS_SHIFT, TO_MANY, Send
-from tiled.abi.session import FAILED, Packet, Session, ThreadContext, TxRequest
+from tiled.abi.session import FAILED, MAX_COMPILED_BATCH, Packet, Session, ThreadContext, TxRequest
 from tiled.client.batch import PUBLIC_FLAGS
 from tiled.client.numba_types import BatchType, ChannelType
 from tiled.client.waiting import wait
@@ -57,6 +57,12 @@ def _nanoseconds(seconds: float | None) -> int:
     return int(min(seconds * 1e9, _FOR_EVER_NS))
 
 
+@_inline
+def _bounded(count: Any) -> int:
+    """Of any kind of number. A large unsigned one would turn negative as a word."""
+    return MAX_COMPILED_BATCH if count > MAX_COMPILED_BATCH else int(np.int64(count))
+
+
 @overload_method(ChannelType, "recv_batch", jit_options=_INLINED, strict=False)
 def _recv_batch(
     channel: Any, limit: Any = 1024, timeout: Any = None, spin: Any = 0.0, minimum: Any = 1
@@ -64,11 +70,12 @@ def _recv_batch(
     def recv_batch(
         channel: Any, limit: int = 1024, timeout: Any = None, spin: Any = 0.0, minimum: int = 1
     ) -> Any:
-        if limit < 1 or minimum < 1:
+        if not (limit >= 1 and minimum >= 1):
             raise ValueError("limit and minimum must be at least 1")
+        most, least = _bounded(limit), _bounded(minimum)
         at, context = channel._context, ThreadContext.at(channel._context)
         times = _nanoseconds(timeout), _nanoseconds(spin)
-        count = _checked(raw.call_pointer(context.receive, at, limit, times[0], times[1], minimum))
+        count = _checked(raw.call_pointer(context.receive, at, most, times[0], times[1], least))
         words = at, context.session, context.packets, count, context.origin, context.generation
         return kinds.make_batch(words)
 
@@ -237,8 +244,9 @@ def _scatter(batch: Any, out: Any, rows: Any, offset: Any = 0) -> Any:
     _require(out.mutable, "out must be writable")
 
     def scatter(batch: Any, out: Any, rows: Any, offset: int = 0) -> None:
-        if len(rows) != len(batch) or offset < 0:
-            raise ValueError("give a row for each packet, and an offset of at least 0")
+        if len(rows) != len(batch) or not 0 <= offset <= 0xFFFF:
+            raise ValueError("give a row for each packet, and an offset from 0 to 65535")
+        skipped = int(np.int64(offset))
         start, size = memory_of(out)
         width = size // max(len(out), 1)
         for index in range(len(batch)):
@@ -246,9 +254,9 @@ def _scatter(batch: Any, out: Any, rows: Any, offset: Any = 0) -> Any:
             if row >= len(out) or rows[index] != row:
                 raise IndexError("out has no such row")
             if row >= 0:
-                if packet.length < offset + width:
+                if packet.length < skipped + width:
                     raise ShortPacket("the packet ends before its row does. Look at its length.")
-                raw.copy(start + row * width, batch._origin + packet.offset + offset, width)
+                raw.copy(start + row * width, batch._origin + packet.offset + skipped, width)
         kinds.keep_until_here(out)
 
     return scatter

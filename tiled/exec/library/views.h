@@ -41,7 +41,8 @@ static int use_reply(Attachment *attachment, int link, tiled_message *reply, int
     watch_view(attachment, EPOLL_CTL_DEL);
     if (old && has_asked) {
         if (!view->is_resumed) sort(attachment);
-        tiled_move_to(&attachment->channel, view);
+        tiled_move_to(&attachment->state, view,
+                      view->is_resumed ? TILED_DO_RECONNECT : TILED_DO_START_AFRESH);
         tiled_release(&attachment->channel);
     } else {
         tiled_view_free(old);

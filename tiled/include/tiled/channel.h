@@ -1,17 +1,9 @@
-/* A part of tiled.h: receiving, sending, waiting, and coming back after an outage. */
+/* A part of tiled.h: receiving, sending and waiting. */
 
-#define TILED_MS INT64_C(1000000)
-#define TILED_RETRY_NS (20 * TILED_MS)
 #define TILED_STALLED_NS (10000 * TILED_MS)
 #define TILED_SHORTEST_POLL_NS 20000 /* for what no tile tells us of */
 #define TILED_LONGEST_POLL_NS (5 * TILED_MS)
-#define TILED_LONGEST_WAIT_MS 1000 /* a backstop only: every event has its wake-up */
-
-static inline int64_t tiled_now(void) { return tiled_clock(CLOCK_MONOTONIC); }
-
-static inline int64_t tiled_after(int64_t start, int timeout_ms) {
-    return timeout_ms < 0 ? INT64_MAX : start + timeout_ms * TILED_MS;
-}
+#define TILED_LONGEST_WAIT_MS 250 /* a daemon that is killed wakes nobody */
 
 static inline int tiled_interrupted(tiled_channel *channel) {
     return tiled_fail(channel, EINTR, "a signal ended the wait");
@@ -32,94 +24,10 @@ static inline int tiled_pause(tiled_channel *channel, int64_t since, int64_t dea
 
 static inline int tiled_check_open(tiled_channel *channel) {
     if (!channel->state) return tiled_fail(channel, EBADF, "the channel is closed. Attach again.");
+    if (channel->state->ended == -ECHILD)
+        return tiled_fail(channel, EBADF,
+                          "the channel belongs to the parent process. Attach after the fork.");
     return channel->state->ended; /* `error` still says why */
-}
-
-/* The new daemon did not take over our attachment. What no tile took goes to it all the same. */
-static inline void tiled_start_afresh(tiled_channel *channel, tiled_view *old) {
-    struct tiled_state *state = channel->state;
-    int index;
-    state->lost += tiled_view_lost(old);
-    state->upstream_lost += TILED_LOAD(old->status->upstream_lost, RELAXED);
-    if (tiled_has_unread(old))
-        for (index = 0; index < state->view->reader_count; index++)
-            state->view->readers[index].after_loss = TILED_AFTER_LOSS;
-    state->send_drops += tiled_view_send_drops(old);
-    for (index = 0; index < old->reader_count; index++)
-        state->lost += tiled_unread(&old->readers[index], INT64_MAX);
-    for (index = 0; index < old->writer_count; index++) {
-        const tiled_writer *writer = &old->writers[index];
-        int64_t position = TILED_LOAD(writer->status->send_taken, RELAXED);
-        while (position < writer->head) {
-            const struct tiled_record *record = tiled_record_at(old, writer, position);
-            tiled_address to;
-            memset(&to, 0, sizeof to);
-            memcpy(&to, record, offsetof(struct tiled_record, length));
-            state->send_drops += !tiled_put(state, record + 1, (size_t)record->length, &to);
-            position += tiled_record_size(record->length);
-        }
-    }
-}
-
-static inline void tiled_move_to(tiled_channel *channel, tiled_view *view) {
-    struct tiled_state *state = channel->state;
-    tiled_view *old = state->view;
-    int index;
-    state->view = view;
-    state->down_since = state->is_unheard = 0;
-    if (view->is_resumed) { /* the same rings and the same control block */
-        for (index = 0; index < view->reader_count; index++) {
-            view->readers[index].cursor = view->readers[index].head = old->readers[index].cursor;
-            view->readers[index].dropped_before = old->readers[index].dropped_before;
-            view->readers[index].after_loss = old->readers[index].after_loss;
-        }
-        for (index = 0; index < view->writer_count; index++) {
-            view->writers[index].head = old->writers[index].head;
-            state->unannounced |= (uint64_t)1 << index;
-        }
-    } else {
-        state->unreleased = state->unannounced = 0;
-        tiled_start_afresh(channel, old);
-    }
-    tiled_announce(state);
-    tiled_view_disconnect(old);
-    if (state->retired)
-        tiled_view_free(old);
-    else
-        state->retired = old;
-}
-
-/* Notices an outage, and tries to come back. Fails once that has taken too long. */
-static inline int tiled_mind_the_daemon(tiled_channel *channel) {
-    struct tiled_state *state = channel->state;
-    struct pollfd link = {state->view->link, POLLIN, 0};
-    int64_t now = tiled_now();
-    tiled_view *view = NULL;
-    int result, is_late;
-    if (!state->down_since) {
-        /* The daemon says nothing after its reply, so anything at all is the end. */
-        if (poll(&link, 1, 0) <= 0) return 0;
-        state->down_since = state->next_try = now;
-        state->is_unheard = 1;
-        channel->outages++;
-        tiled_watch_view(state, 0);
-        tiled_settle(state);
-    }
-    is_late = now >= tiled_after(state->down_since, state->reconnect_ms);
-    if (now < state->next_try && !is_late) return 0;
-    result = tiled_view_open(channel, state->run_dir, state->request, state->view, &view);
-    if (!result) {
-        tiled_move_to(channel, view);
-        return 0;
-    }
-    if (result == -ENOENT)
-        result = tiled_fail(channel, EBADF, "the channel was removed from the daemon's config.");
-    if (result == -EBADF || result == -EACCES || result == -EPROTO || result == -EINVAL)
-        return state->ended = result;
-    state->next_try = tiled_now() + TILED_RETRY_NS;
-    if (!is_late) return 0;
-    return tiled_fail(channel, ECONNRESET, "the daemon went away and was not back within %d ms: %s",
-                      state->reconnect_ms, strerror(-result));
 }
 
 static inline int tiled_check_can_receive(tiled_channel *channel) {
@@ -136,23 +44,31 @@ static inline int tiled_sleep(tiled_channel *const *channels, int count, struct 
     struct timespec patience;
     char rings[256];
     int which, index, is_closing = 0;
-    for (which = 0; which < count; which++) {
+    /* No tile wakes an observer. */
+    int uses_futex =
+        count == 1 && !channels[0]->state->scratch && !tiled_is_down(channels[0]->state);
+    for (which = 0; which < count && !uses_futex; which++) {
         struct tiled_state *state = channels[which]->state;
         tiled_view *view = state->view;
-        if (state->down_since || state->scratch) /* no tile wakes an observer */
+        if (tiled_is_down(state) || state->scratch)
             length = tiled_poll_interval(now - since);
         else if (!tiled_ask_to_be_woken(view))
             return 0;
         for (index = 0; index <= view->writer_count; index++, next++) {
             next->fd = index < view->writer_count ? view->writers[index].doorbell : view->link;
             next->events = POLLIN;
-            if (state->down_since) next->fd = -1;
+            if (tiled_is_down(state)) next->fd = -1;
         }
     }
     if (length > deadline - now) length = deadline - now;
     if (length <= 0) return 0;
     patience.tv_sec = (time_t)(length / 1000000000);
     patience.tv_nsec = (long)(length % 1000000000);
+    if (uses_futex) {
+        channels[0]->state->next_look = 0;
+        return tiled_sleep_on_futex(channels[0]->state, &patience) ? tiled_interrupted(channels[0])
+                                                                   : 0;
+    }
     if (ppoll(fds, (nfds_t)(next - fds), &patience, NULL) < 0)
         return tiled_interrupted(channels[0]);
     for (next = fds, which = 0; which < count; which++, next++) {
@@ -171,15 +87,15 @@ static inline int tiled_look(tiled_channel *const *channels, int count, uint8_t 
     int which, result, found = 0;
     for (which = 0; which < count; which++) {
         struct tiled_state *state = channels[which]->state;
-        if (!tiled_has_unread(state->view) && (state->down_since || now >= state->next_look)) {
+        if (!tiled_is_ready(state) && (tiled_is_down(state) || now >= state->next_look)) {
             state->next_look = now + TILED_RETRY_NS;
-            if ((result = tiled_mind_the_daemon(channels[which]))) {
+            if ((result = tiled_reconnect(channels[which]))) {
                 memset(ready, 0, (size_t)count);
                 ready[which] = 1;
                 return result;
             }
         }
-        found += ready[which] = (uint8_t)tiled_has_unread(state->view);
+        found += ready[which] = (uint8_t)tiled_is_ready(state);
     }
     return found;
 }
@@ -206,7 +122,7 @@ TILED_API int tiled_wait_any(tiled_channel *const *channels, int count, uint8_t 
         if ((ready[0] = result != 0)) break;
     }
     if (fds != few) free(fds);
-    for (which = 0; which < count; which++) tiled_settle(channels[which]->state);
+    for (which = 0; which < count; which++) tiled_update_readiness(channels[which]->state);
     return result;
 }
 
@@ -230,7 +146,7 @@ TILED_API int tiled_recv_batch(tiled_channel *channel, tiled_packet *packets, in
     do {
         tiled_release(channel);
         if ((result = tiled_take(channel->state, packets, limit))) {
-            tiled_settle(channel->state);
+            tiled_update_readiness(channel->state);
             break;
         }
     } while ((result = tiled_wait(channel, timeout_ms)) > 0);
@@ -240,7 +156,7 @@ TILED_API int tiled_recv_batch(tiled_channel *channel, tiled_packet *packets, in
 static inline int tiled_wait_for_room(tiled_channel *channel, int64_t since, int64_t deadline) {
     int result;
     tiled_announce(channel->state);
-    if ((result = tiled_mind_the_daemon(channel))) return result;
+    if ((result = tiled_reconnect(channel))) return result;
     if (tiled_now() >= deadline)
         return tiled_fail(channel, ETIMEDOUT, "the tiles did not take what was sent in time");
     return tiled_pause(channel, since, deadline);
@@ -251,7 +167,7 @@ TILED_API int tiled_send(tiled_channel *channel, const void *payload, size_t len
     struct tiled_state *state = channel->state;
     int64_t since = 0;
     int result = tiled_check_open(channel);
-    if (result || (state->is_unheard && (result = tiled_mind_the_daemon(channel)))) return result;
+    if (result || (state->is_unheard && (result = tiled_reconnect(channel)))) return result;
     if (!state->view->writer_count)
         return tiled_fail(channel, EACCES, "an observer cannot send. Attach as a consumer.");
     if (length > (size_t)channel->max_datagram)
@@ -266,7 +182,7 @@ TILED_API int tiled_send(tiled_channel *channel, const void *payload, size_t len
     }
     if (!(flags & TILED_MORE) || ++state->held_back == TILED_ANNOUNCE_EVERY) {
         tiled_announce(state);
-        if (state->is_unheard) tiled_mind_the_daemon(channel); /* the next call has the failure */
+        if (state->is_unheard) tiled_reconnect(channel); /* the next call has the failure */
     }
     return 0;
 }
@@ -282,7 +198,7 @@ static inline int tiled_drain(tiled_channel *channel, int64_t deadline, int64_t 
     int64_t since = 0, before = 0, unsent;
     int result = tiled_check_open(channel);
     while (!result && (unsent = tiled_view_unsent(channel->state->view))) {
-        if (unsent != before || channel->state->down_since) since = tiled_now();
+        if (unsent != before || tiled_is_down(channel->state)) since = tiled_now();
         before = unsent;
         result = tiled_wait_for_room(channel, since, stalled ? since + stalled : deadline);
     }

@@ -4,7 +4,10 @@
 
 static inline void tiled_state_free(tiled_channel *channel) {
     struct tiled_state *state = channel->state;
+    tiled_note_closed(state);
+    tiled_stop_asking(state);
     tiled_close_poller(state);
+    tiled_view_free(state->backlog);
     tiled_view_free(state->view);
     free(state->scratch);
     free(state->request);
@@ -17,9 +20,9 @@ TILED_API void tiled_close(tiled_channel *channel) {
     if (!channel->state) return;
     tiled_drain(channel, INT64_MAX, TILED_STALLED_NS);
     tiled_release(channel);
+    tiled_step(channel, TILED_ON_CLOSED, NULL, 0);
     link.fd = channel->state->view->link;
-    shutdown(link.fd, SHUT_WR);
-    poll(&link, 1, 2000); /* once it hangs up too, the name is free */
+    if (!shutdown(link.fd, SHUT_WR)) poll(&link, 1, 2000); /* once it hangs up, the name is free */
     tiled_state_free(channel);
 }
 
@@ -65,11 +68,17 @@ static inline int tiled_open(tiled_channel *channel, char *request, tiled_option
     if (!state->request || (given.role == TILED_OBSERVER && !state->scratch))
         result = tiled_fail(channel, ENOMEM, "out of memory");
     while (!result) {
-        result = tiled_view_open(channel, state->run_dir, state->request, NULL, &state->view);
+        tiled_message reply;
+        result = tiled_ask_to_attach(channel, state->run_dir, state->request, NULL, &reply);
+        if (result >= 0) result = tiled_view_make(channel, result, &reply, &state->view);
+        tiled_message_free(&reply);
         if ((result != -ECONNREFUSED && result != -ETIMEDOUT) || tiled_now() >= deadline) break;
         result = tiled_pause(channel, 0, deadline);
     }
-    if (result) tiled_state_free(channel);
+    if (result)
+        tiled_state_free(channel);
+    else
+        tiled_note_open(state);
     return result;
 }
 
@@ -113,7 +122,8 @@ TILED_API int tiled_bind(tiled_channel *channel, int port, const char *keys,
     memset(channel, 0, sizeof *channel);
     keys = keys ? keys + strspn(keys, " \t\r\n") : "{}";
     if (port < 0 || port > 0xffff || !(length = tiled_json_object(keys)))
-        return tiled_fail(channel, EINVAL, "give a port from 0 to 65535, and keys as a JSON object");
+        return tiled_fail(channel, EINVAL,
+                          "give a port from 0 to 65535, and keys as a JSON object");
     given.role = TILED_CONSUMER;
     if ((result = tiled_open(channel, tiled_bind_request(port, keys, length), given)))
         return result;
@@ -125,7 +135,7 @@ static inline int tiled_change_groups(tiled_channel *channel, const char *group,
     tiled_message reply;
     char *request, *end;
     int link, result = tiled_check_open(channel);
-    while (!result && !(result = tiled_mind_the_daemon(channel)) && channel->state->down_since)
+    while (!result && !(result = tiled_reconnect(channel)) && tiled_is_down(channel->state))
         result = tiled_pause(channel, 0, INT64_MAX);
     if (result) return result;
     if (!group) return tiled_fail(channel, EINVAL, "give a group");

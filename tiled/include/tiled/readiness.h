@@ -16,23 +16,23 @@ static inline void tiled_watch_view(struct tiled_state *state, int is_wanted) {
     if (state->poller < 0 || state->is_watched == is_wanted) return;
     failed = tiled_watch(state, operation, state->view->link);
     for (index = 0; index < state->view->writer_count; index++)
-        failed |= tiled_watch(state, operation, state->view->writers[index].doorbell) &&
-                  errno != EEXIST;
+        failed |=
+            tiled_watch(state, operation, state->view->writers[index].doorbell) && errno != EEXIST;
     state->is_watched = is_wanted && !(failed && errno != EEXIST);
 }
 
 /* After each receive and each wait. */
-static inline void tiled_settle(struct tiled_state *state) {
+static inline void tiled_update_readiness(struct tiled_state *state) {
     tiled_view *view = state->view;
     char rings[256];
     eventfd_t count;
     int index, is_ready, must_tick;
-    if (state->poller < 0 || (state->is_raised && tiled_has_unread(view))) return;
-    tiled_watch_view(state, !state->down_since);
+    if (state->poller < 0 || (state->is_raised && tiled_is_ready(state))) return;
+    tiled_watch_view(state, state->state == TILED_IS_ATTACHED);
     for (index = 0; index < view->writer_count; index++)
         if (!recv(view->writers[index].doorbell, rings, sizeof rings, MSG_DONTWAIT))
             state->next_look = 0; /* the daemon is going */
-    is_ready = !tiled_ask_to_be_woken(view) || state->ended;
+    is_ready = !tiled_ask_to_be_woken(view) || tiled_is_ready(state) || state->ended;
     if (is_ready && !state->is_raised) eventfd_write(state->flag, 1);
     if (!is_ready && state->is_raised) eventfd_read(state->flag, &count);
     state->is_raised = is_ready;
@@ -60,7 +60,7 @@ static inline int tiled_open_poller(tiled_channel *channel) {
         (state->timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC)) >= 0 &&
         !tiled_watch(state, EPOLL_CTL_ADD, state->flag) &&
         !tiled_watch(state, EPOLL_CTL_ADD, state->timer)) {
-        tiled_settle(state);
+        tiled_update_readiness(state);
         return state->poller;
     }
     code = errno;

@@ -7,34 +7,24 @@
 
 struct tiled_state {
     tiled_view *view;
-    tiled_view *retired; /* an earlier one that the last batch may still look into */
-    uint8_t *scratch;    /* an observer's copies */
+    tiled_view *backlog;              /* of a channel that was remade: its packets come first */
+    tiled_view *retired;              /* an earlier one that the last batch may still look into */
+    uint8_t *scratch;                 /* an observer's copies */
     uint64_t unreleased, unannounced; /* a bit for each reader, and for each writer */
     int held_back, is_unheard;
     int poller, flag, timer, is_raised, is_ticking, is_watched; /* for tiled_fd */
-    int reconnect_ms, ended; /* what every call returns from now on */
-    int64_t lost, upstream_lost, send_drops, down_since, next_try, next_look;
-    char *request;
+    int state, reconnect_ms;
+    int ended; /* what every call returns, once `state` is TILED_IS_ENDED */
+    int64_t lost, upstream_lost, send_drops, down_since, next_try, next_look, ticket;
+    tiled_exchange *asking; /* while it resumes */
+    char *request, *request_end;
+    struct tiled_open_channels *listed_in; /* for the child of a fork to disown */
+    struct tiled_state *next;
     char run_dir[TILED_MAX_PATH];
 };
 
-static inline int64_t tiled_clock(clockid_t clock) {
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
-TILED_API void tiled_release(tiled_channel *channel) {
-    struct tiled_state *state = channel->state;
-    if (!state) return;
-    for (; state->unreleased; state->unreleased &= state->unreleased - 1) {
-        tiled_reader *reader = &state->view->readers[__builtin_ctzll(state->unreleased)];
-        TILED_STORE(*reader->release, reader->cursor, RELEASE); /* after our reads of the chunks */
-    }
-    if (state->retired) {
-        tiled_view_free(state->retired);
-        state->retired = NULL;
-    }
+static inline tiled_view *tiled_reading(const struct tiled_state *state) {
+    return state->backlog ? state->backlog : state->view;
 }
 
 static inline int64_t tiled_unread(tiled_reader *reader, int64_t wanted) {
@@ -49,6 +39,27 @@ static inline int tiled_has_unread(tiled_view *view) {
     for (index = 0; index < view->reader_count; index++)
         if (tiled_unread(&view->readers[index], 1) > 0) return 1;
     return 0;
+}
+
+static inline int tiled_is_ready(const struct tiled_state *state) {
+    return (state->backlog && tiled_has_unread(state->backlog)) || tiled_has_unread(state->view);
+}
+
+TILED_API void tiled_release(tiled_channel *channel) {
+    struct tiled_state *state = channel->state;
+    if (!state) return;
+    for (; state->unreleased; state->unreleased &= state->unreleased - 1) {
+        tiled_reader *reader = &tiled_reading(state)->readers[__builtin_ctzll(state->unreleased)];
+        TILED_STORE(*reader->release, reader->cursor, RELEASE); /* after our reads of the chunks */
+    }
+    if (state->retired) {
+        tiled_view_free(state->retired);
+        state->retired = NULL;
+    }
+    if (state->backlog && !tiled_has_unread(state->backlog)) {
+        tiled_view_free(state->backlog);
+        state->backlog = NULL;
+    }
 }
 
 static inline const struct tiled_slot *tiled_slot_at(const tiled_reader *reader, int64_t sequence) {
@@ -145,7 +156,7 @@ static inline int tiled_oldest_run(tiled_view *view, int limit, int *oldest) {
 }
 
 static inline int tiled_take(struct tiled_state *state, tiled_packet *packets, int limit) {
-    tiled_view *view = state->view;
+    tiled_view *view = tiled_reading(state);
     int count = 0, index, taken;
     size_t used = 0;
     while (count < limit && used + TILED_LONGEST_FRAME <= TILED_OBSERVER_ROOM &&
@@ -168,6 +179,22 @@ static inline int tiled_ask_to_be_woken(tiled_view *view) {
     /* Pairs with the fence between the tile's head and its look at `asleep`. */
     __atomic_thread_fence(__ATOMIC_SEQ_CST);
     return !tiled_has_unread(view);
+}
+
+/* Sleeps until a tile or the daemon wakes it, unless a packet has come. Returns 0 or -EINTR. */
+static inline int tiled_sleep_on_futex(struct tiled_state *state, const struct timespec *patience) {
+    int64_t *futex = &state->view->control->futex, ticket = state->ticket % INT32_MAX + 1;
+    int result = 0;
+    state->ticket = ticket;
+    /* Pairs with the fence between the tile's head and its look at the futex. */
+    if (__atomic_exchange_n(futex, ticket, __ATOMIC_SEQ_CST) != TILED_HUNG_UP) {
+        __atomic_thread_fence(__ATOMIC_SEQ_CST);
+        if (!tiled_has_unread(state->view) &&
+            syscall(SYS_futex, futex, 0 /* FUTEX_WAIT */, ticket, patience) && errno == EINTR)
+            result = -EINTR;
+    }
+    __atomic_compare_exchange_n(futex, &ticket, 0, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    return result;
 }
 
 static inline int tiled_is_link_local(const uint8_t *host) {
@@ -239,7 +266,8 @@ static inline int64_t tiled_record_size(int64_t length) {
 
 static inline struct tiled_record *tiled_record_at(const tiled_view *view,
                                                    const tiled_writer *writer, int64_t position) {
-    void *record = (uint8_t *)(writer->control + 1) + (position & (view->status->send_ring_size - 1));
+    void *record =
+        (uint8_t *)(writer->control + 1) + (position & (view->status->send_ring_size - 1));
     return (struct tiled_record *)record;
 }
 

@@ -1,9 +1,5 @@
 /* A part of tiled.h: one attachment to one daemon, with its descriptors and its memory. */
 
-#define TILED_HUGE_PAGE (2u << 20)
-#define TILED_LOAD(word, order) __atomic_load_n(&(word), __ATOMIC_##order)
-#define TILED_STORE(word, value, order) __atomic_store_n(&(word), value, __ATOMIC_##order)
-
 typedef struct {
     const struct tiled_ring *ring;
     const uint8_t *chunks;
@@ -21,7 +17,7 @@ typedef struct {
 } tiled_writer;
 
 typedef struct {
-    int link, status_fd, control_fd, is_resumed;
+    int link, status_fd, control_fd, is_resumed, is_handed_over;
     char id[64];
     char *reply;
     const struct tiled_consumer_status *status;
@@ -29,26 +25,31 @@ typedef struct {
     int reader_count, writer_count, segment_count;
     tiled_reader readers[TILED_MAX_TILES];
     tiled_writer writers[TILED_MAX_TILES];
-    void *segments[2 + 2 * TILED_MAX_TILES];
-    size_t sizes[2 + 2 * TILED_MAX_TILES];
+    tiled_mapping *segments[2 + 2 * TILED_MAX_TILES]; /* the two blocks first */
+    tiled_mapping own[2 + 2 * TILED_MAX_TILES];
 } tiled_view;
 
-static inline void tiled_view_disconnect(tiled_view *view) {
+/* All but the status block's, whose lock says that we still need the rings. */
+static inline void tiled_view_hang_up(tiled_view *view) {
     while (view->writer_count) close(view->writers[--view->writer_count].doorbell);
-    if (view->status_fd >= 0) {
-        flock(view->status_fd, LOCK_UN); /* so that the next daemon does not wait for us */
-        close(view->status_fd);
-    }
     if (view->control_fd >= 0) close(view->control_fd);
     if (view->link >= 0) close(view->link);
-    view->link = view->status_fd = view->control_fd = -1;
+    view->link = view->control_fd = -1;
+}
+
+static inline void tiled_view_disconnect(tiled_view *view) {
+    if (view->status_fd >= 0) {
+        flock(view->status_fd, LOCK_UN); /* so that no daemon waits for us */
+        close(view->status_fd);
+    }
+    view->status_fd = -1;
+    tiled_view_hang_up(view);
 }
 
 static inline void tiled_view_free(tiled_view *view) {
     if (!view) return;
     tiled_view_disconnect(view);
-    while (view->segment_count--)
-        munmap(view->segments[view->segment_count], view->sizes[view->segment_count]);
+    while (view->segment_count--) tiled_unmap(view->segments[view->segment_count]);
     free(view->reply);
     free(view);
 }
@@ -64,9 +65,8 @@ static inline void *tiled_map(tiled_channel *channel, tiled_view *view, const ti
                               int index, uint32_t kind, int *result) {
     struct tiled_header header;
     struct stat facts;
-    void *memory;
-    size_t size;
-    int fd = index < reply->fd_count ? reply->fds[index] : -1, is_control = kind == TILED_CONTROL;
+    tiled_mapping *mapping = &view->own[view->segment_count];
+    int fd = index < reply->fd_count ? reply->fds[index] : -1;
     int is_ours = !fstat(fd, &facts);
     if (*result) return NULL;
     is_ours = is_ours && pread(fd, &header, sizeof header, 0) == (ssize_t)sizeof header &&
@@ -82,21 +82,14 @@ static inline void *tiled_map(tiled_channel *channel, tiled_view *view, const ti
         *result = tiled_fail(channel, EPROTO, "the daemon sent memory that is not what is due");
         return NULL;
     }
-    /* Huge pages are mapped whole only at an address that is a multiple of their size. */
-    size = (size_t)header.size + TILED_HUGE_PAGE;
-    memory = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (memory != MAP_FAILED) {
-        view->sizes[view->segment_count] = size;
-        view->segments[view->segment_count++] = memory;
-        memory = mmap((char *)memory + (0 - (uintptr_t)memory) % TILED_HUGE_PAGE,
-                      (size_t)header.size, PROT_READ | (is_control ? PROT_WRITE : 0),
-                      MAP_SHARED | MAP_FIXED | (is_control ? 0 : MAP_POPULATE), fd, 0);
-    }
-    if (memory == MAP_FAILED) {
+    mapping = kind == TILED_POOL ? tiled_map_pool(mapping, fd, &facts)
+                                 : tiled_map_into(mapping, fd, &facts, kind == TILED_CONTROL);
+    if (!mapping) {
         *result = tiled_fail(channel, ENOMEM, "cannot map shared memory: %s", strerror(errno));
         return NULL;
     }
-    return memory;
+    view->segments[view->segment_count++] = mapping;
+    return mapping->memory;
 }
 
 static inline void tiled_place_reader(tiled_view *view, tiled_reader *reader, int index) {
@@ -108,18 +101,21 @@ static inline void tiled_place_reader(tiled_view *view, tiled_reader *reader, in
         reader->release = &view->writers[index].control->cursor;
         if (mine->overwritten) reader->after_loss = TILED_AFTER_LOSS;
         reader->first_tile = (uint8_t)mine->first_sibling;
-    } else {
+    } else if (!view->is_handed_over) { /* in a remade channel, an observer starts at 0 */
         reader->cursor = TILED_LOAD(reader->ring->head, ACQUIRE);
         reader->dropped_before = TILED_LOAD(reader->ring->dropped, RELAXED);
     }
+    if (view->status->missed) reader->after_loss = TILED_AFTER_LOSS;
     reader->head = reader->cursor;
 }
 
 static inline int tiled_view_map(tiled_channel *channel, tiled_view *view, tiled_message *reply) {
     const struct tiled_consumer_status *status;
     int result = 0, next = 2, index;
-    status = (struct tiled_consumer_status *)tiled_map(channel, view, reply, 0, TILED_STATUS, &result);
-    view->control = (struct tiled_consumer_control *)tiled_map(channel, view, reply, 1, TILED_CONTROL, &result);
+    status =
+        (struct tiled_consumer_status *)tiled_map(channel, view, reply, 0, TILED_STATUS, &result);
+    view->control =
+        (struct tiled_consumer_control *)tiled_map(channel, view, reply, 1, TILED_CONTROL, &result);
     if (result) return result;
     if (status->tiles > TILED_MAX_TILES || status->rings > TILED_MAX_TILES ||
         next + status->tiles > reply->fd_count)
@@ -161,6 +157,7 @@ static inline int tiled_view_make(tiled_channel *channel, int link, tiled_messag
     }
     view->link = link;
     view->status_fd = view->control_fd = -1;
+    view->is_handed_over = *tiled_json_find(reply->json, "handed_over") == 't';
     if ((result = tiled_view_map(channel, view, reply))) {
         tiled_view_free(view);
         return result;
@@ -175,6 +172,11 @@ static inline int tiled_view_make(tiled_channel *channel, int link, tiled_messag
     return 0;
 }
 
+/* Ends a request that lacks its closing brace, and has room for more. */
+static inline void tiled_close_request(char *end, const tiled_view *earlier) {
+    strcpy(tiled_json_quote(end + sprintf(end, ",\"resume\":"), earlier ? earlier->id : NULL), "}");
+}
+
 /* Returns the link. `request` lacks its closing brace, and has room for more. `earlier` is a view
  * to resume. The caller frees `reply`, whatever this returns. */
 static inline int tiled_ask_to_attach(tiled_channel *channel, char *folder, char *request,
@@ -183,24 +185,16 @@ static inline int tiled_ask_to_attach(tiled_channel *channel, char *folder, char
     int result, link = tiled_connect(channel, folder);
     memset(reply, 0, sizeof *reply);
     if (link < 0) return link;
-    strcpy(tiled_json_quote(end + sprintf(end, ",\"resume\":"), earlier ? earlier->id : NULL), "}");
-    result = tiled_ask(channel, link, request, earlier ? earlier->control_fd : -1, reply, "attached");
+    tiled_close_request(end, earlier);
+    result =
+        tiled_ask(channel, link, request, earlier ? earlier->control_fd : -1, reply, "attached");
     *end = 0;
     if (result) close(link);
     return result ? result : link;
 }
 
-static inline int tiled_view_open(tiled_channel *channel, char *folder, char *request,
-                                  const tiled_view *earlier, tiled_view **opened) {
-    tiled_message reply;
-    int result = tiled_ask_to_attach(channel, folder, request, earlier, &reply);
-    if (result >= 0) result = tiled_view_make(channel, result, &reply, opened);
-    tiled_message_free(&reply);
-    return result;
-}
-
 static inline int64_t tiled_view_lost(const tiled_view *view) {
-    int64_t lost = 0;
+    int64_t lost = TILED_LOAD(view->status->missed, RELAXED);
     int index;
     for (index = 0; index < view->reader_count; index++) {
         const tiled_reader *reader = &view->readers[index];

@@ -36,6 +36,7 @@ BPF_TO_X, BPF_RETURN = 0x07, 0x16
 NETWORK_HEADER: Final = (1 << 32) - 0x100000  # SKF_NET_OFF
 GOLDEN_RATIO: Final = 0x9E3779B1
 RECEIVE_BUFFER: Final = 16 << 20
+MOST_QUEUED: Final = 2 * RECEIVE_BUFFER // 512  # the kernel charges a datagram more than that
 SEND_BUFFER: Final = 4 << 20
 WILDCARDS: Final = ("0.0.0.0", "::")
 
@@ -251,6 +252,27 @@ def set_mtu_discovery(made: socket.socket, discovers: bool) -> None:
     if made.family == socket.AF_INET:
         how = IP_PMTUDISC_WANT if discovers else IP_PMTUDISC_DONT
         made.setsockopt(socket.IPPROTO_IP, IP_MTU_DISCOVER, how)
+
+
+def stop_receiving(made: socket.socket) -> None:
+    """From now on the kernel gives the port's datagrams to another socket, or refuses them."""
+    host, port = made.getsockname()[:2]
+    with suppress(OSError):  # only the socket itself could send from there
+        made.connect(({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port))
+
+
+def discard_queued(made: socket.socket) -> int:
+    """Empty a socket that has stopped receiving. Returns how many datagrams it held."""
+    count = 0
+    for _ in range(MOST_QUEUED):
+        try:
+            made.recv(1, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            break
+        except OSError:  # an ICMP error, which is reported once
+            continue
+        count += 1
+    return count
 
 
 def drops_of(made: socket.socket) -> int:

@@ -125,8 +125,12 @@ class Attachment:
     def _header(self) -> ConsumerStatus:
         return ConsumerStatus.at(self.status.address)
 
+    @property
+    def control_memory(self) -> Mapping | None:
+        return self.connection.control_memory if self.connection else None
+
     def _controls(self) -> list[TileControl]:
-        return tile_controls(self.status, self.connection and self.connection.control_memory)
+        return tile_controls(self.status, self.control_memory)
 
     @property
     def missed(self) -> int:
@@ -187,6 +191,10 @@ class Attachment:
         """The consumer's own word."""
         control = self.connection and ConsumerControl.at(self.connection.control_memory.address)
         return max(0, control.discarded) if control else 0
+
+    @property
+    def upstream_lost(self) -> int:
+        return self._header().upstream_lost
 
     def add_upstream_lost(self, count: int) -> None:
         self._header().upstream_lost += count

@@ -125,20 +125,23 @@ class Holdings:
 
     def _keep_place(self, heir: Consumer, undo: ExitStack) -> None:
         """In a remade channel, from its first packet on."""
-        missed = 0
+        missed = upstream_lost = 0
         if old := self._state.consumers.get(heir.succeeds or ""):  # else adoption has done this
             had, lane = self.attachments[old.id], old.lanes[0].id if old.holds_lane else ""
             held = [map_again(ring) for ring in self.rings.get(lane, {}).values()]
-            control = had.connection and had.connection.control_memory
+            control = had.control_memory
             remnant = Remnant(old.id, old.user, had.status, had.control_identity, held, control)
             remnant.was_read = not old.known_as
             self.remnants[heir.id] = [*self.remnants.get(old.id, ()), remnant]
             undo.callback(self.remnants.pop, heir.id)
             missed = had.missed if old.known_as or old.state == "away" else 0
+            upstream_lost = had.upstream_lost if old.known_as else 0
         identities = {each.id: each.control_identity for each in self.remnants[heir.id]}
         control_identity = identities.get(heir.known_as or "", (0, 0))
         cursors = [0] * len(heir.tiles) * heir.holds_lane
-        self._make_status(heir, cursors, control_identity, undo).missed = missed
+        attachment = self._make_status(heir, cursors, control_identity, undo)
+        attachment.missed = missed
+        attachment.add_upstream_lost(upstream_lost)
 
     def _connect(self, consumer: Consumer, brought: int | None, undo: ExitStack) -> None:
         is_new = consumer.id not in self.attachments
@@ -160,6 +163,8 @@ class Holdings:
             attachment = self._make_status(consumer, earlier.cursors(), identity_of(fd), undo)
             is_away = earlier.last_cursors is not None  # the tile counts what that one missed
             attachment.missed = earlier.missed if is_away else earlier.lost().total()
+            if consumer.known_as:
+                attachment.add_upstream_lost(earlier.upstream_lost)
             for remnant in self.remnants.get(consumer.succeeds or "", ()):
                 if brought is not None and remnant.control_identity == identity_of(brought):
                     remnant.control = Mapping(os.fstat(brought).st_size, brought, writable=False)

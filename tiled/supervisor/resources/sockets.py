@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from ipaddress import ip_address
 from typing import Final
 
 from tiled.abi.counters import GROUP_COUNTS
@@ -43,6 +44,10 @@ class HeldSocket:
     count_index: int | None = None  # of a group's, in each tile's `Counters.groups`
     drops_seen: int = 0
     untold_drops: int = 0  # that its channel's consumers have yet to hear of
+
+    @property
+    def is_unicast(self) -> bool:
+        return not ip_address(self.descriptor.file.getsockname()[0].partition("%")[0]).is_multicast
 
 
 class Sockets:
@@ -139,8 +144,7 @@ class Sockets:
             if held.stored_as:
                 self._inherited[held.stored_as] = held
             else:
-                held.descriptor.close()
-                self.closed([held])
+                self.close([held])
 
     def store(self, key: SocketKey) -> None:
         held = self._open[key]
@@ -157,23 +161,31 @@ class Sockets:
                 self._exclusion.remove(key.place, unused[-1].descriptor.file)
         return unused
 
-    def _close(self, unused: list[HeldSocket]) -> list[HeldSocket]:
+    def _retire(self, unused: list[HeldSocket]) -> list[HeldSocket]:
         for held in unused:
             self._manager.forget(held.stored_as)
-            held.descriptor.close()
+            if held.is_unicast:
+                ports.stop_receiving(held.descriptor.file)
         return unused
 
     def release(self, keys: Iterable[SocketKey]) -> list[HeldSocket]:
-        """Returns those that no channel has any more, for `closed`."""
-        return self._close(self._give_up(keys))
+        """Returns those that no channel has any more, for `close`."""
+        return self._retire(self._give_up(keys))
 
     def release_inherited(self) -> list[HeldSocket]:
         unused, self._inherited = list(self._inherited.values()), {}
-        return self._close(unused)
+        return self._retire(unused)
 
-    def closed(self, released: Iterable[HeldSocket]) -> None:
-        """Workers and systemd have closed their copies too. Until then the ports count as ours."""
+    def count_unread(self, held: HeldSocket, interface: str) -> int:
+        """Drop and count what no tile has read of a socket that was released."""
+        count = ports.discard_queued(held.descriptor.file) if held.is_unicast else 0
+        self._drops[interface] += count
+        return count
+
+    def close(self, released: Iterable[HeldSocket]) -> None:
+        """Once workers and systemd have closed their copies. Until then the ports count as ours."""
         for held in released:
+            held.descriptor.close()
             self._on_port[held.port] -= 1
             if held.place and held.count_index is not None:
                 self._free_counts.append(held.count_index)

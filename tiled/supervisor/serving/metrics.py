@@ -22,7 +22,7 @@ HELP: Final = {
     "accepted_packets_total": "Packets that tiles took from consumers, whether sent or dropped.",
     "dropped_packets_total": "Packets that tiles dropped.",
     "upstream_dropped_packets_total": (
-        "Packets lost before they reached a tile. Unless gro = false, socket_full is a lower bound."
+        "Packets lost before they reached a tile. With gro = true, socket_full is a lower bound."
     ),
     "icmp_errors_total": "ICMP errors that came back for packets that were sent.",
     "kernel_path_packets_total": "Packets sent by the kernel path, by why.",

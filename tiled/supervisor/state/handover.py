@@ -32,7 +32,7 @@ class HandOver:
         lanes: Sequence[Lane],
     ) -> None:
         self._state, self._access, self._change, self._channel = state, access, change, channel
-        self._shared = {(lane.kind, lane.shard): lane for lane in lanes if lane.kind != "copy"}
+        self._shared = {(lane.kind, lane.shard): lane for lane in lanes}
         self._held = {lane.id for lane in lanes if lane.id in state.held_lanes}
 
     def _new_lane(self, kind: LaneKind, shard: int) -> Lane:
