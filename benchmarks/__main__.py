@@ -23,6 +23,7 @@ NAMES = (
     "path",
     "latency",
     "routes",
+    "firewall",
     "daemon",
     "rpc",
     "feeds",

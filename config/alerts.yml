@@ -47,7 +47,7 @@ groups:
       # A full ring has its own alert, which names the consumer. A denied source is as configured.
       - alert: TiledDroppingPackets
         expr: |
-          sum without (tile) (rate(tiled_dropped_packets_total{direction="rx", reason!~"ring_full|source_denied"}[10m]))
+          sum without (tile) (rate(tiled_dropped_packets_total{direction="rx", reason!~"ring_full|source_denied|firewall_denied"}[10m]))
             > ignoring (direction, reason) group_left
           0.001 * sum without (tile, path) (rate(tiled_rx_packets_total[10m]))
           or

@@ -30,6 +30,7 @@ _ERRNO_OF_DROP: Final = {
     "too_large": errno.EMSGSIZE,
     "bad_source": errno.EADDRNOTAVAIL,
     "kernel_refused": errno.EPERM,
+    "firewall_denied": errno.EPERM,
     "port_unreachable": errno.ECONNREFUSED,
     "path_mtu": errno.EMSGSIZE,
     "unreachable": errno.EHOSTUNREACH,

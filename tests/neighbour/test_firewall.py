@@ -1,7 +1,6 @@
-"""NAT, the host's rules, and a channel's own filter."""
+"""Replies under NAT, the two fixed settings of `fast_path`, and a channel's own filter."""
 
 import ipaddress
-import json
 import random
 from socket import AF_INET
 
@@ -11,15 +10,14 @@ from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
 import tiled
-from tests.neighbour.network import advice_of, chain, drain, nft
+from tests.firewall.twins import decisions
+from tests.neighbour.network import chain, drain, nft
 from tests.routing.traffic import ask, mac_of, reach_fast_path, tapped
 from tests.support.daemon import PORT, prepared, running
-from tests.support.needs import need_tool
 from tests.support.providers import FAST, PROVIDERS, rig_for
 from tests.support.rig import HOST, PEER
 from tests.support.waiting import wait_until
 from tiled.config import from_dict
-from tiled.host.firewall import Firewall
 
 REDIRECT = chain("prerouting", f"udp dport 443 redirect to :{PORT}", "nat")
 
@@ -31,7 +29,7 @@ def test_replies_to_translated_datagrams_alone_leave_through_the_kernel(provider
         with rig.peer.socket(family) as direct, rig.peer.socket(family) as translated:
             reach_fast_path(daemon, direct, (HOST[family], PORT), channel)
             nft(rig.host, REDIRECT)
-            wait_until(lambda: "NAT rules (inet t prerouting)" in advice_of(daemon))
+            decisions(daemon)
             translated.connect((HOST[family], 443))
             for _ in range(5):
                 translated.send(b"ping")
@@ -60,10 +58,10 @@ def test_a_flow_that_only_came_by_the_kernel_returns_to_the_fast_path():
 
 
 @pytest.mark.parametrize("provider", FAST)
-def test_a_channel_off_the_fast_path_obeys_the_firewall_every_way(provider):
+def test_fast_path_false_goes_through_the_firewall_and_true_goes_round_it(provider):
     own, peer = HOST[AF_INET], PEER[AF_INET]
     channels = [
-        {"name": "wide", "ports": [PORT, 9001]},
+        {"name": "wide", "ports": [PORT, 9001], "fast_path": True},
         {"name": "test", "ports": PORT, "address": own, "fast_path": False},
     ]
     with rig_for(provider) as rig, running(rig, channels) as daemon, rig.peer.socket() as client:
@@ -74,49 +72,15 @@ def test_a_channel_off_the_fast_path_obeys_the_firewall_every_way(provider):
                 rig.host,
                 chain("input", "udp length 9 drop") + chain("output", "udp length 10 drop"),
             )
-            wait_until(lambda: "filter rules (inet t input, inet t output)" in daemon.log)
+            decisions(daemon)
             for payload in b"1", b"one":
                 client.sendto(payload, (own, PORT))
                 client.sendto(payload, (own, 9001))
                 wide.sendto(payload, (own, PORT))
             assert (drain(guarded), drain(wide)) == ([b"one"] * 2, [b"1", b"one"])
             guarded.send_batch([b"22", b"two"], (peer, 7000))
-            assert drain(client) == [b"two"] and guarded.send_drops == {"kernel_refused": 1}
+            assert drain(client) == [b"two"] and guarded.send_drops == {"firewall_denied": 1}
         assert daemon.settled_books().kernel_path_reasons["fast_path_off"] == 3
-
-        def findings():
-            said = daemon.command("doctor", "-c", daemon.file, "--json", check=False).stdout
-            return [each["level"] for each in json.loads(said) if each["check"] == "firewall"]
-
-        assert findings() == ["advice"]
-        nft(rig.host, "flush ruleset")
-        assert findings() == ["ok"]
-        wait_until(lambda: "rules" not in advice_of(daemon))
-
-
-@pytest.mark.parametrize(
-    ("command", "found"),
-    [
-        ("iptables-nft -A INPUT -p udp -j DROP", [("ip filter INPUT", False)]),
-        ("ip6tables-nft -P OUTPUT DROP", [("ip6 filter OUTPUT", False)]),
-        ("iptables-nft -t nat -A POSTROUTING -j MASQUERADE", [("ip nat POSTROUTING", True)]),
-        ("iptables-nft -A FORWARD -j DROP", []),
-        ("iptables-legacy -A INPUT -p udp -j DROP", [("iptables-legacy filter INPUT", False)]),
-        ("iptables-legacy -P OUTPUT DROP", [("iptables-legacy filter OUTPUT", False)]),
-        ("iptables-legacy -P FORWARD DROP", []),
-        (
-            f"nft {chain('input', 'drop').replace('t { chain', 't { flags dormant; chain')}",
-            [],
-        ),
-    ],
-)
-def test_only_chains_that_act_on_the_hosts_own_packets_count(host, command, found):
-    program, *arguments = command.split()
-    with host.entered():
-        assert (firewall := Firewall()).chains() == ()
-    host.run(need_tool(program), *arguments)
-    with host.entered():
-        assert list(firewall.chains()) == found
 
 
 def random_networks(chance, version, count):

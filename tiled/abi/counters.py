@@ -21,6 +21,7 @@ BATCH_BUCKETS: Final = 10  # up to 1, 2, 4, ... 256 packets, and more
     RX_CARD_ERROR,
     RX_RESTART,
     RX_SOURCE_DENIED,
+    RX_FIREWALL_DENIED,
 ) = range(len(RX_DROPS))
 (
     TX_NO_ROUTE,
@@ -30,6 +31,7 @@ BATCH_BUCKETS: Final = 10  # up to 1, 2, 4, ... 256 packets, and more
     TX_KERNEL_REFUSED,
     TX_CONSUMER_GONE,
     TX_RESTART,
+    TX_FIREWALL_DENIED,
 ) = range(len(TX_DROPS))
 ICMP_PORT_UNREACHABLE, ICMP_PATH_MTU, ICMP_UNREACHABLE = range(len(ICMP_ERRORS))
 GROUP_COUNTS: Final = 8192  # twice the most groups, since a reload has old and new at once

@@ -43,6 +43,7 @@ RX_DROPS: Final = (
     "card_error",
     "restart",
     "source_denied",
+    "firewall_denied",
 )
 TX_DROPS: Final = (
     "no_route",
@@ -52,6 +53,7 @@ TX_DROPS: Final = (
     "kernel_refused",
     "consumer_gone",
     "restart",
+    "firewall_denied",
 )
 ICMP_ERRORS: Final = ("port_unreachable", "path_mtu", "unreachable")  # of datagrams that were sent
 SEND_DROPS: Final = TX_DROPS + ICMP_ERRORS

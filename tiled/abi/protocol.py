@@ -91,6 +91,10 @@ class Route(Message):
     source: str | None = None
 
 
+class Firewall(Message):
+    channel: str | None = None  # every one
+
+
 class Attached(Message):
     """Descriptors: the status and control blocks, each tile's doorbell, each ring and its pool."""
 
@@ -124,7 +128,7 @@ class Refused(Message):
         return error
 
 
-Request = Attach | Bind | Find | Amend | Membership | Status | Reload | Route
+Request = Attach | Bind | Find | Amend | Membership | Status | Reload | Route | Firewall
 Reply = Attached | Report | Refused
 
 

@@ -29,6 +29,7 @@ REASONS: Final = (
     "no_net_admin",  # without CAP_NET_ADMIN, IPsec policies cannot be seen
     "translated",  # NAT may have changed the peer's datagrams, and must change ours back
     "fast_path_off",
+    "firewall",
     "no_route",
     "blackhole",
     "unreachable",
@@ -52,6 +53,7 @@ REASONS: Final = (
     NO_NET_ADMIN,
     TRANSLATED,
     FAST_PATH_OFF,
+    FIREWALL,
     NO_ROUTE,  # this one and those after it come with DROP
     BLACKHOLE,
     UNREACHABLE,

@@ -22,6 +22,8 @@ TARGET_BITS: Final = 12
 IDENTS: Final = 2048
 LAST_SENDERS: Final = 1 << 15
 
+WAITING: Final = -1  # a `Flow.path` beside those of a route: its datagrams stay in their ring
+
 BY_FLOW, BY_PORT, BY_FIELD = range(3)
 
 # The low bits of an entry of `Tile.watchers`. The rest is the record's address.
@@ -87,6 +89,7 @@ class TileChannel(Layout):
     multicast_ttl: I64
     tos: I64
     kernel_only: I64
+    bypasses_firewall: I64
     senders: I64  # the first of a list
     producers: Array[int] = array(I64, MAX_SHARDS)  # the first of each shard
 
@@ -180,7 +183,7 @@ class Target(Layout, size=128):
     key: I64  # the port and the tag, and the epoch
     low: I64  # IPv4's two addresses as they last were, or the second half of IPv6's destination
     shape: I64
-    producer: I64  # the first of the only shard; 0 if the channel has shards or `sources`
+    producer: I64  # the first of the only shard; 0 if there are shards, or sources to check
     too_long: I64
     count: I64  # a GroupCount, or 0
     interface: I64
@@ -188,6 +191,7 @@ class Target(Layout, size=128):
     position: I64
     high: I64
     low_mask: I64
+    denied: I64  # the PeerSet of sources that the firewall drops; 0 for none
 
 
 class Verdict(Layout, size=32):
@@ -221,6 +225,9 @@ class Tile(Layout):
     spin_ns: I64  # how long to poll in vain before sleeping
     epoll: I64
     tables: I64  # of routes; 0 for none
+    inbound_verdicts: I64  # a PeerTable of the sources that the firewall denies; 0 for none
+    outbound_verdicts: I64  # one for all other questions; 0 for a tile with no supervisor
+    redirecting_ports: I64  # a pipe to the control thread; see `tile.firewall`
     has_exact: I64
     last_senders: I64  # LAST_SENDERS words that the worker's tiles share
     secret: I64

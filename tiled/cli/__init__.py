@@ -26,6 +26,7 @@ COMMANDS: Final = (
     "replay",
     "exec",
     "route",
+    "firewall",
     "doctor",
     "devices",
     "selftest",

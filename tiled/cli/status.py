@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import msgspec
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -11,6 +12,7 @@ from rich.text import Text
 from tiled.abi.protocol import Status
 from tiled.cli.options import ConfigFile, Flag, Json, RunDir, print_json, run_dir_of
 from tiled.client import control
+from tiled.firewall.report import Decision
 from tiled.providers.base import Advice
 
 Row = dict[str, Any]
@@ -126,6 +128,9 @@ def main(
         )
     for advice in (each for interface in status["interfaces"] for each in interface["advice"]):
         console.print(str(Advice(**advice)), soft_wrap=True)
+    for channel in (each for each in channels if each["fast_path"]):
+        for decision in msgspec.convert(channel["firewall"], list[Decision]):
+            console.print(f"{channel['name']}: {decision}", soft_wrap=True)
     consumers = [_consumer(channel, each) for channel in channels for each in channel["consumers"]]
     groups = [_group(each, row) for each in channels for row in each.get("subscriptions", ())]
     chunks = [

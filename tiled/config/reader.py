@@ -73,7 +73,7 @@ _CHANNEL: dict[str, Reader[Any]] = {
     "dscp": integer(0, 63),
     "send_rate": values.rate,
     "sources": values.networks,
-    "fast_path": values.boolean,
+    "fast_path": values.boolean_or_auto,
     "unicast": values.boolean,
     "send_burst": values.duration,
 }

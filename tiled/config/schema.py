@@ -19,6 +19,7 @@ MAX_ENTRIES: Final = 2 * MAX_SOURCES  # of any list as it is written, repeats in
 ProviderName = Literal["auto", "mlx5", "xdp", "socket"]
 Wait = Literal["spin", "adaptive", "sleep"]
 Tune = Literal["latency", "rate"]
+FastPath = Literal["auto"] | bool  # where the firewall allows; in spite of it; never
 XdpMode = Literal["auto", "zero-copy", "copy", "generic"]
 
 
@@ -101,7 +102,7 @@ class ChannelConfig(Struct, frozen=True):
     dscp: int = 0
     send_rate: Rate | None = None
     sources: tuple[str, ...] | None = None  # any
-    fast_path: bool = True
+    fast_path: FastPath = "auto"
     unicast: bool | None = None  # see `takes_unicast`
     send_burst: int = 1_000_000  # nanoseconds
     ring_memory: int | None = None  # a `depth` given in bytes, until the daemon has settled it

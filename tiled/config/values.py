@@ -73,6 +73,15 @@ def boolean(value: Any) -> bool:
     return value
 
 
+def boolean_or_auto(value: Any) -> bool | str:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    try:
+        return boolean(value)
+    except Invalid:
+        raise Invalid(f'{shown(value)} is not "auto", true or false.') from None
+
+
 def text(value: Any) -> str:
     if hasattr(value, "__fspath__"):
         value = value.__fspath__()

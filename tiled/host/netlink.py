@@ -23,6 +23,7 @@ SO_RCVBUFFORCE: Final = 33
 
 REPLY_BYTES: Final = 1 << 17
 EVENT_BUFFER_BYTES: Final = 16 << 20  # a limit, not a reservation
+EVENT_HEAD_BYTES: Final = 64
 REPLY_TIMEOUT: Final = 30.0
 
 
@@ -45,13 +46,13 @@ def attribute(kind: int, content: bytes) -> bytes:
     return ATTRIBUTE.pack(size, kind) + content + bytes(-size % 4)
 
 
-def attributes(data: bytes) -> dict[int, bytes]:
+def attributes(data: bytes, start: int = 0) -> dict[int, bytes]:
     """Their contents, by type."""
-    found, start = {}, 0
-    while start + ATTRIBUTE.size <= len(data):
-        size, kind = ATTRIBUTE.unpack_from(data, start)
-        found[kind & NLA_TYPE_MASK] = data[start + ATTRIBUTE.size : start + size]
-        start += max(size + 3 & ~3, ATTRIBUTE.size)
+    found, last, unpack = {}, len(data) - 4, ATTRIBUTE.unpack_from
+    while start <= last:
+        size, kind = unpack(data, start)
+        found[kind & NLA_TYPE_MASK] = data[start + 4 : start + size]
+        start += size + 3 & ~3 or 4
     return found
 
 
@@ -72,11 +73,13 @@ class Netlink:
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def subscribe(self, *groups: int, optional: tuple[int, ...] = ()) -> None:
+    def subscribe(
+        self, *groups: int, optional: tuple[int, ...] = (), buffer_bytes: int = EVENT_BUFFER_BYTES
+    ) -> None:
         try:
-            self.socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, EVENT_BUFFER_BYTES)
+            self.socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, buffer_bytes)
         except PermissionError:
-            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, EVENT_BUFFER_BYTES)
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer_bytes)
         for group in groups:
             self.socket.setsockopt(SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, group)
         for group in optional:
@@ -84,18 +87,21 @@ class Netlink:
                 self.socket.setsockopt(SOL_NETLINK, NETLINK_ADD_MEMBERSHIP, group)
         self.socket.setblocking(False)
 
-    def discard(self) -> bool:
-        """Empty the queue of events. Return whether there were any."""
-        found = False
+    def waiting(self) -> Iterator[bytes]:
+        """Takes the events that wait: the start of each datagram, or nothing for some lost."""
         while True:
             try:
-                self.socket.recv(1)
+                yield self.socket.recv(EVENT_HEAD_BYTES)
             except BlockingIOError:
-                return found
+                return
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     raise
-            found = True
+                yield b""
+
+    def discard(self) -> bool:
+        """Empty the queue of events. Return whether there were any."""
+        return sum(1 for _ in self.waiting()) > 0
 
     def send(self, kind: int, body: bytes, flags: int) -> None:
         self._sequence = self._sequence % 0xFFFFFFFF + 1
@@ -119,6 +125,14 @@ class Netlink:
     def request(self, kind: int, body: bytes, flags: int = 0) -> list[bytes]:
         self.send(kind, body, flags | NLM_F_ACK)
         return list(self._replies())
+
+    def stream(self, kind: int, body: bytes) -> Iterator[bytes]:
+        """A dump, a message at a time. If it is not read to its end, close the socket."""
+        self.send(kind, body, NLM_F_DUMP)
+        for message in self._replies():
+            if message[6] & NLM_F_DUMP_INTR:
+                raise Interrupted(errno.EINTR, "the kernel's table changed while it was being read")
+            yield message
 
     def dump(self, kind: int, body: bytes) -> list[bytes]:
         return self.dump_if_supported(kind, body) or []

@@ -10,7 +10,7 @@ from msgspec import Struct
 from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 
 from tiled.host.links import LinkInfo, with_members
-from tiled.routing.layout import MAPPED
+from tiled.routing.layout import LOOPBACK_INDEX, MAPPED, RT_SCOPE_LINK
 from tiled.routing.messages import decode
 
 WORD: Final = (1 << 64) - 1  # the tables hold an address as two of these
@@ -96,6 +96,24 @@ class Host:
         """The Ethernet link that carries this one's frames: itself, or a VLAN's parent."""
         under = self.links.get(link.parent) if link.parent and not link.in_vrf else link
         return under if under and under.is_ethernet else None
+
+    def expected_on(self, *links: LinkInfo) -> list[bytes]:
+        """The unicast addresses that are expected on `links[0]`: its own, the wider ones of the
+        other links, and service addresses, which belong to no wire."""
+        others = {LOOPBACK_INDEX, *(link.index for link in links[1:])}
+        others.update(
+            each.index for each in self.links.values() if each.kind == "dummy" and each.up
+        )
+        own = [each for each in self.addresses if each.link == links[0].index]
+        # A link without an address of some IP version may have that version turned off.
+        sizes = {4} | {len(each.address) for each in own}
+        wider = [
+            each
+            for each in self.addresses
+            if each.link in others and each.scope < RT_SCOPE_LINK and len(each.address) in sizes
+        ]
+        found = (each.address for each in own + wider)
+        return [each for each in found if each[0] != 127 or len(each) > 4]
 
     def receiving_tunnels(self) -> dict[tuple[bytes, bytes, int], LinkInfo | None]:
         """By (local, remote, key). None where we cannot unwrap exactly as the kernel would."""

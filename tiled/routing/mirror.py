@@ -15,7 +15,6 @@ from typing import Any, Final
 
 from tiled.abi.routes import FAST, MIRROR_BEHIND, PATHS, REASONS, Query, Route
 from tiled.errors import BadAddress, ResourceError
-from tiled.host.firewall import Chain
 from tiled.host.links import LinkInfo
 from tiled.host.netlink import Netlink
 from tiled.jit.layout import address_of
@@ -25,7 +24,7 @@ from tiled.routing.host import Host, number
 from tiled.routing.ipsec import Policy, watch_policies
 from tiled.routing.state import State
 from tiled.routing.tables import Tables
-from tiled.routing.unannounced import Unannounced
+from tiled.routing.unannounced import Unannounced, note_nat
 
 log = logging.getLogger("tiled")
 
@@ -48,7 +47,7 @@ class Mirror:
     """Its work is done in a thread; the callback runs in the event loop that started it.
 
     A rebuild happens in place, while every answer is KERNEL. `on_host_change()` follows each change
-    of links, addresses, IPsec policies or the firewall's chains.
+    of links, addresses or IPsec policies.
 
     Start it in a thread that has CAP_NET_ADMIN. Without that, only local answers are not KERNEL.
     """
@@ -65,7 +64,7 @@ class Mirror:
         self._rebuilds = Counter(dict.fromkeys(CAUSES, 0))
         self._waiting: deque[Future[None]] = deque()
         self._started: Future[None] = Future()
-        self._changed = self._stopping = False
+        self._changed = self._stopping = self._has_nat = False
         self._thread = threading.Thread(target=self._run, name="tiled-mirror", daemon=True)
 
     async def start(self) -> None:
@@ -113,9 +112,11 @@ class Mirror:
     def policies(self) -> tuple[Policy, ...]:
         return self._state.policies
 
-    @property
-    def chains(self) -> tuple[Chain, ...]:
-        return self._state.chains
+    def expect_nat(self, has_rules: bool) -> None:
+        """With NAT rules, a flow that arrives by the kernel may have been translated."""
+        self._has_nat = has_rules
+        if has_rules and not self._stopping:
+            note_nat(self._tables, True)
 
     def link(self, name: str) -> LinkInfo | None:
         return self.host.named(name)
@@ -230,7 +231,9 @@ class Mirror:
             readable.register(events, select.POLLIN)
             if policy_events:
                 readable.register(stack.enter_context(policy_events), select.POLLIN)
-            unannounced = Unannounced(self._tables, lambda: self.host, self._notice_change)
+            unannounced = Unannounced(
+                self._tables, lambda: self.host, lambda: self._has_nat, self._notice_change
+            )
             unannounced.look(everything=True)
             stack.enter_context(unannounced)
             sockets = requests, events, policy_events
@@ -256,7 +259,7 @@ class Mirror:
             if self._changed:
                 self._changed, follower.unpublished = False, True
             pause = follower.turn()
-            if self.host.links and told != (now := (self.host, self.policies, self.chains)):
+            if self.host.links and told != (now := (self.host, self.policies)):
                 if self._started.done():
                     self._loop.call_soon_threadsafe(self._tell_of_change)
                 else:

@@ -8,7 +8,6 @@ from pyroute2.netlink.rtnl.fibmsg import fibmsg
 from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 
-from tiled.host.firewall import Chain
 from tiled.host.links import LinkInfo, parse_link
 from tiled.host.netlink import Netlink
 from tiled.routing import layout
@@ -40,7 +39,6 @@ class State:
         self.policies: tuple[Policy, ...] = ()
         self.blind = False  # to IPsec policies
         self.host = Host()  # as last published
-        self.chains: tuple[Chain, ...] = ()
         self._label_secret = int.from_bytes(os.urandom(7))
 
     def load_links(self, netlink: Netlink) -> None:
@@ -96,4 +94,4 @@ class State:
             source_rules=any(rule.source.mask_high for rule in rules[layout.IPV6] or ()),
         )
         tables.put(layout.SETTINGS, 0, 0, bytes(settings))
-        self.host, self.chains = host, unannounced.chains
+        self.host = host

@@ -1,5 +1,5 @@
 """Watches what the kernel changes without a message: path MTUs, redirects, group members,
-address labels, sysctls and the firewall. It has a thread of its own, since some are slow."""
+address labels, sysctls and translated flows. It has a thread of its own, since some are slow."""
 
 import contextlib
 import ipaddress
@@ -18,7 +18,6 @@ from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
 from tiled.abi.formats import address_words
 from tiled.host import conntrack
-from tiled.host.firewall import Chain, Firewall
 from tiled.host.links import LinkInfo
 from tiled.host.netlink import Interrupted, Netlink
 from tiled.host.proc import forwards_multicast, joined_groups, lines, sysctl
@@ -108,6 +107,13 @@ def parse_exception(message: bytes) -> tuple[int, int]:
     return number(packed(route.get_attr("RTA_DST"))), 0 if redirected or locks & MTU_LOCKED else mtu
 
 
+def note_nat(tables: Tables, translates: bool) -> None:
+    hints = tables.header.hints
+    if translates and not hints.translates.load():
+        hints.any_translated.store(1)
+    hints.translates.store(translates)
+
+
 @dataclass
 class _Poll:
     read: Callable[[], None]
@@ -127,14 +133,18 @@ class Unannounced:
     """Each public attribute is replaced whole, and then `on_change` is called."""
 
     def __init__(
-        self, tables: Tables, host: Callable[[], Host], on_change: Callable[[], None]
+        self,
+        tables: Tables,
+        host: Callable[[], Host],
+        has_nat: Callable[[], bool],
+        on_change: Callable[[], None],
     ) -> None:
         self.members: frozenset[tuple[int, int]] | None = None
         self.exceptions: dict[int, int] = {}
         self.labels = b""
         self.defaults = Defaults()
-        self.chains: tuple[Chain, ...] = ()
-        self._firewall = Firewall()
+        self._has_nat = has_nat
+        note_nat(tables, conntrack.is_tracking())
         self.tunings: dict[LinkInfo, Tuning] = {}
         self._tables, self._host, self._on_change = tables, host, on_change
         self._errors = self._errors_seen = (object(), object())
@@ -144,7 +154,6 @@ class Unannounced:
             self._member_poll,
             _Poll(self._read_settings, 1.0, 2.0, 0.003),
             _Poll(self._read_defaults, TICK, TICK, 0.002),
-            _Poll(self._read_firewall, 1.0, 1.0, 0.002),
             _Poll(self._read_translations, 1.0, 1.0, 0.02),
             _Poll(self._read_errors, TICK, 2.0, 0.002),
             _Poll(self._read_exceptions, TICK, 2.0, 0.01),
@@ -222,28 +231,21 @@ class Unannounced:
     def _read_defaults(self) -> None:
         self._update("defaults", read_defaults())
 
-    def _read_firewall(self) -> None:
-        with contextlib.suppress(PermissionError):  # then nothing takes the fast path out anyway
-            self._update("chains", self._firewall.chains())
-        hints = self._tables.header.hints
-        # Tracking is the only sign of legacy NAT rules that a user other than root can see.
-        translates = any(each.translates for each in self.chains) or conntrack.is_tracking()
-        if translates and not hints.translates.load():
-            hints.any_translated.store(1)
-        hints.translates.store(translates)
-
     def _read_translations(self) -> None:
         """Keep the flows that conntrack confirms. Without its word, all stay on the kernel path."""
-        tables, hints = self._tables, self._tables.header.hints
-        if hints.translates.load() and hints.any_translated.load():
+        tables, hints, has_nat = self._tables, self._tables.header.hints, self._has_nat()
+        note_nat(tables, has_nat or (bool(hints.translates.load()) and conntrack.is_tracking()))
+        if hints.translates.load() and (hints.any_translated.load() or not has_nat):
             hints.any_translated.store(0)
             hints.round.store(current := hints.round.load() + 1)
             with contextlib.suppress(OSError):
-                for flow in conntrack.translated_flows():
+                flows = list(conntrack.translated_flows())
+                for flow in flows:
                     peer = address_words(str(ipaddress.ip_address(flow.destination)))
                     ports = flow.source_port << 16 | flow.destination_port
                     tables.code.note_translated(tables.address, *peer, ports)
                 hints.oldest_round.store(current)
+                note_nat(tables, bool(flows) or self._has_nat())  # a flow outlives its rule
 
     def _read_errors(self) -> None:
         self._errors = read_icmp_errors()

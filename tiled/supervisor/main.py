@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Final
 
 from tiled.config import Config
+from tiled.firewall.legacy import hold_table_lists
 from tiled.providers.xdp.bpf import remember_program_names
 from tiled.providers.xdp.permission import setup_capabilities
 from tiled.supervisor.resources import privileges, run_dir
@@ -33,6 +34,7 @@ def run(
     if has_cards:
         remember_program_names()
     for_cards = ("ipc_lock", *setup_capabilities()) if has_cards else ()
+    hold_table_lists()
     privileges.become(user, ALWAYS_KEPT + for_cards)
 
     async def live(directory: run_dir.RunDirectory) -> None:

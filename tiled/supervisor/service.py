@@ -18,6 +18,7 @@ from tiled.providers.socket.ports import free_port
 from tiled.routing.host import Host
 from tiled.shm import segment
 from tiled.supervisor import plan as planning
+from tiled.supervisor.firewall import Firewall
 from tiled.supervisor.groups import Groups
 from tiled.supervisor.losses import LossReports
 from tiled.supervisor.resources.holdings import Holdings
@@ -40,7 +41,10 @@ InForce = Callable[[], Awaitable[None]]  # waits for the running workers that a 
 
 
 class Service:
-    def __init__(self, state: State, holdings: Holdings, manager: Manager) -> None:
+    def __init__(
+        self, state: State, holdings: Holdings, manager: Manager, firewall: Firewall
+    ) -> None:
+        self.firewall = firewall
         self.state, self.holdings, self._manager = state, holdings, manager
         self.mirror: Mirror | None = None
         self.interfaces: dict[str, Interface] = {}
@@ -93,6 +97,7 @@ class Service:
         """The channel that `bind` asks for."""
         written = channel_from({"name": "unnamed", **keys})
         self.state.access.check_bind(user, written.every_port, lowest_open_port())
+        self.state.access.check_fast_path(user, written.fast_path)
         ports = tuple(port or free_port() for port in written.ports)
         name = keys.get("name") or f"port-{(replace(written, ports=ports).every_port or ports)[0]}"
         if "name" not in keys and name in self.state.channels:
@@ -119,6 +124,9 @@ class Service:
         self.state.apply(change)
         if self.groups.shared or any(each.config.groups for each in change.channels):
             self.look_at_groups()
+        if change.channels or change.dropped_channels:
+            self.firewall.forget(change.dropped_channels)
+            self.ask_firewall()
         for interface in touched:
             interface.update(change)
         freeing = self.close_sockets(closing, touched) if closing else None
@@ -128,12 +136,14 @@ class Service:
             log.warning("%s", warning)
 
         async def in_force() -> None:
+            if change.channels:
+                await self.firewall.judged()
             if self.mirror and any(each.config.groups for each in change.channels):
                 # Older kernels announce no join, and tiles would send past the group's new member.
                 await self.mirror.catch_up(timeout=1.0)
             if freeing:
                 await asyncio.shield(freeing)
-            else:
+            if change.channels or not freeing:
                 for interface in touched:
                     await interface.synced()
 
@@ -192,8 +202,20 @@ class Service:
                 except OSError as error:  # its address may be yet to come
                     log.warning("%s", error)
         self.look_at_groups()
+        self.ask_firewall()
         for interface in self.interfaces.values():
             interface.host_changed()
+
+    def ask_firewall(self) -> None:
+        self.firewall.follow(self.state, self.mirror.host if self.mirror else Host())
+
+    def follow_firewall(self) -> None:
+        """After new verdicts."""
+        if self.mirror:
+            self.mirror.expect_nat(self.firewall.verdicts.has_nat)
+        for interface in self.interfaces.values():
+            interface.follow_firewall()
+        self.firewall.log_changes(self.state.channels.values())
 
     def look_at_groups(self) -> bool:
         """Returns whether the cards need other rules."""

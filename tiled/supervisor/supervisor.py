@@ -18,6 +18,7 @@ from tiled.config import Config
 from tiled.errors import ConfigError, ResourceError, TiledError
 from tiled.supervisor import plan as planning
 from tiled.supervisor.adoption import adopt
+from tiled.supervisor.firewall import Firewall
 from tiled.supervisor.resources import limits, systemd
 from tiled.supervisor.resources.holdings import Holdings
 from tiled.supervisor.resources.labels import ConsumerLabel
@@ -51,6 +52,7 @@ def _read_config(path: Path) -> tuple[Config, Access, list[People | None]]:
 
 class Supervisor:
     service: Service  # made anew for each plan that the start tries
+    _firewall: Firewall
 
     def __init__(self, config: Config, path: Path | None, directory: RunDirectory) -> None:
         self.config, self._path, self._directory = config, path, directory
@@ -178,14 +180,17 @@ class Supervisor:
             for provider in {each.provider for each in plan.interfaces}:
                 warm_loop(provider)
             state = State(plan.interfaces, access_of(self.config.daemon))
-            self.service = service = Service(state, Holdings(state, memory, sockets), self._manager)
+            holdings = Holdings(state, memory, sockets)
+            self.service = service = Service(state, holdings, self._manager, self._firewall)
             service.mirror = self._mirror
             adopt(service, self.config, plan)
             self._interfaces = service.interfaces = {
-                name: Interface(each, state, service.holdings, self._mirror)
+                name: Interface(each, state, holdings, self._mirror, self._firewall)
                 for name, each in state.interfaces.items()
             }
             service.look_at_groups()
+            service.ask_firewall()
+            await self._firewall.start()
             service.losses.tell_all(self._interfaces)  # from here on
             for interface in self._interfaces.values():
                 try:
@@ -273,6 +278,8 @@ class Supervisor:
                 self._metrics = web.listen
             memory = Memory(self._directory.path)
             stack.push_async_callback(self._close_mirror)
+            self._firewall = Firewall(lambda: self.service.follow_firewall())
+            stack.push_async_callback(self._firewall.close)
             bound = [label.bound or {} for label, _ in memory.left(ConsumerLabel)]
             on_interfaces = [
                 *(each.every_interface for each in self.config.channel),

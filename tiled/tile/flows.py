@@ -6,11 +6,13 @@ from tiled.abi import formats as f
 from tiled.abi.counters import TX_BAD_SOURCE, TX_MALFORMED, TX_NO_ROUTE
 from tiled.abi.frames import SEND_CHECKSUM, SEND_HASH_SHIFT, QueueState
 from tiled.abi.layout import Send
+from tiled.abi.peers import SLOW_IN, SLOW_OUT
 from tiled.abi.routes import (
     ABOVE_MTU,
     DROP,
     FAST,
     FAST_PATH_OFF,
+    FIREWALL,
     KERNEL,
     LOCAL,
     LOCAL_LISTENER,
@@ -20,7 +22,7 @@ from tiled.abi.routes import (
     UNKNOWN_SOURCE,
     Route,
 )
-from tiled.abi.tile import FLOWS, IDENTS, Binding, Flow, Tile, TileChannel, TxSockets
+from tiled.abi.tile import FLOWS, IDENTS, WAITING, Binding, Flow, Tile, TileChannel, TxSockets
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
@@ -29,6 +31,7 @@ from tiled.routing.layout import LOOPBACK_INDEX
 from tiled.routing.native.hints import hints_of, is_translated, narrowed
 from tiled.routing.native.lookup import generation, is_local, resolve
 from tiled.tile.delivery import find_binding
+from tiled.tile.firewall import awaits_steering, needs_kernel
 from tiled.wire.addresses import flow_hash, is_ipv4, is_loopback, is_multicast, mapped
 from tiled.wire.build import write_ip, write_ipv4, write_udp
 from tiled.wire.checksum import sum_addresses, sum_plain_ipv4
@@ -177,24 +180,38 @@ def _decide(tile: Tile, channel: TileChannel, flow: Flow) -> None:
     if route.path == DROP:
         flow.reason = TX_NO_ROUTE
         return
+    to = header.destination_high, header.destination_low
+    if awaits_steering(tile, channel, to, ports):
+        flow.path = WAITING
+        return
     flow.path, flow.reason = KERNEL, route.reason if tile.queues else NO_FAST_PATH
     if route.path == KERNEL or (route.path == FAST and not tile.queues):
         return
     _write_template(channel, flow, route)
+    source = route.source_high, route.source_low
+    is_filtered = needs_kernel(tile, channel, SLOW_OUT, route.interface, (source, to), ports)
     if route.path == LOCAL:
         ip = address_of(flow.template) + flow.ip
         flow.binding = find_binding(
             tile, ip, flow.six != 0, header.destination_port, route.interface
         )
         flow.path, flow.reason = (LOCAL if flow.binding else KERNEL), LOCAL_LISTENER
-        if flow.binding and TileChannel.at(Binding.at(flow.binding).channel).kernel_only:
-            flow.path, flow.reason = KERNEL, FAST_PATH_OFF
-        flow.source_high, flow.source_low = route.source_high, route.source_low
+        if flow.binding:
+            receiver = TileChannel.at(Binding.at(flow.binding).channel)
+            its_ports = header.destination_port << 16 | flow.source_port
+            if receiver.kernel_only:
+                flow.path, flow.reason = KERNEL, FAST_PATH_OFF
+            elif is_filtered or needs_kernel(
+                tile, receiver, SLOW_IN, route.interface, (to, source), its_ports
+            ):
+                flow.path, flow.reason = KERNEL, FIREWALL
+        flow.source_high, flow.source_low = source
     elif route.carrier != tile.interface:
         flow.reason = OTHER_INTERFACE
+    elif is_filtered:
+        flow.reason = FIREWALL
     else:
         flow.path, flow.reason = FAST, ABOVE_MTU  # the reason of any that exceed `room`
-        to = header.destination_high, header.destination_low
         longest = min(narrowed(tile.tables, to, route.mtu, tile.now) + flow.ip, tile.max_frame)
         _choose_ident(tile, flow, route)
         flow.room = min(flow.room, longest - flow.header_length)

@@ -96,6 +96,8 @@ def _drop_reason(error: int) -> int:
         return c.TX_NO_ROUTE
     if error == errno.EADDRNOTAVAIL:
         return c.TX_BAD_SOURCE
+    if error == errno.EPERM:
+        return c.TX_FIREWALL_DENIED
     return c.TX_TOO_LARGE if error == errno.EMSGSIZE else c.TX_KERNEL_REFUSED
 
 

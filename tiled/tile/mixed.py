@@ -34,6 +34,7 @@ from tiled.ring.publishing import (
 )
 from tiled.routing.native.lookup import vlan_interface
 from tiled.tile.delivery import admits, find_binding, shard_of
+from tiled.tile.firewall import denied_sources, is_denied
 from tiled.tile.flows import expire_flows
 from tiled.wire.parse import (
     check_udp,
@@ -71,7 +72,9 @@ def _learn(tile: Tile, target: Target, start: int, ip: int, key: int, high: int,
         six * IPV6 | (raw.load8(start) & 1) * TO_MANY,
     )
     target.shape = shape_of(ip - start + ip_back, ip_back, flags)
-    target.producer = channel.producers[0] if channel.shards == 1 and not channel.sources else 0
+    target.denied = denied_sources(tile, channel, ip, six, binding.port, interface)
+    takes_all = not channel.sources and not target.denied
+    target.producer = channel.producers[0] if channel.shards == 1 and takes_all else 0
     target.too_long, target.count = channel.max_datagram + 1, binding.count
     target.interface, target.channel, target.position = interface, binding.channel, binding.position
     return True
@@ -126,6 +129,8 @@ def _classify(
         if not producer:
             channel = TileChannel.at(target.channel)
             if channel.sources and not admits(channel.sources, ip, six):
+                break
+            if target.denied and is_denied(target.denied, ip, six):
                 break
             shard = shard_of(channel, target.position, ip, six, ip + ip_back, length)
             producer = channel.producers[shard]

@@ -17,6 +17,7 @@ from tiled.ring.publishing import Run, announce, publish, shape_of
 from tiled.routing.native.lookup import tunnel_interface, vlan_interface
 from tiled.tile import provider
 from tiled.tile.delivery import Datagram, admits, count_for_group, deliver, find_binding
+from tiled.tile.firewall import count_allowed_ipv4, count_allowed_ipv6, denied_sources, is_denied
 from tiled.tile.mixed import UNUSABLE, take_mixed
 from tiled.wire.addresses import destination_of, is_loopback, is_multicast
 from tiled.wire.ecn import decapsulate
@@ -79,6 +80,12 @@ def _take_any(tile: Tile, frame: Frame, now: int) -> None:
     binding = find_binding(tile, found.ip, six, port, interface) if interface else 0
     if not binding:
         counters.rx_dropped[c.RX_NO_CHANNEL] += 1
+        return
+    denied = denied_sources(
+        tile, TileChannel.at(Binding.at(binding).channel), found.ip, six, port, interface
+    )
+    if denied and is_denied(denied, found.ip, six):
+        counters.rx_dropped[c.RX_FIREWALL_DENIED] += 1
         return
     to_many = is_multicast(high, low) or raw.load8(frame.start) & 1 != 0
     flags = six * IPV6 | to_many * TO_MANY | frame.flags & HARDWARE_TIME
@@ -150,6 +157,30 @@ def _publish_admitted(tile: Tile, binding: Binding, run: Run, six: bool) -> None
 
 
 @inline
+def _publish_run(tile: Tile, binding: Binding, run: Run, six: bool) -> None:
+    count_for_group(binding, run.size, run.now)
+    if raw.unlikely(TileChannel.at(binding.channel).sources != 0):
+        _publish_admitted(tile, binding, run, six)
+    else:
+        publish(tile, TileChannel.at(binding.channel).producers[0], run)
+
+
+@routine
+def _publish_allowed(tile: Tile, binding: Binding, run: Run, six: bool, denied: int) -> None:
+    first = 0
+    while first < run.size:
+        frames, left = run.frames + first * Frame.SIZE, run.size - first
+        if six:
+            count = count_allowed_ipv6(denied, frames, left)
+        else:
+            count = count_allowed_ipv4(denied, frames, left)
+        if count:
+            _publish_run(tile, binding, Run(frames, count, run.shape, run.interface, run.now), six)
+        first += count + 1
+        Counters.at(tile.counters).rx_dropped[c.RX_FIREWALL_DENIED] += first <= run.size
+
+
+@inline
 def _take_run(tile: Tile, frames: int, limit: int, six: bool, now: int) -> int:
     """Publish the frames from here on that are alike. Returns how many; 0 if the first is odd
     or its channel has shards.
@@ -172,11 +203,13 @@ def _take_run(tile: Tile, frames: int, limit: int, six: bool, now: int) -> int:
         run = Run(
             frames, count, shape_of(f.ETHERNET + ip_back, ip_back, flags), tile.interface, now
         )
-        count_for_group(binding, count, now)
-        if raw.unlikely(TileChannel.at(binding.channel).sources != 0):
-            _publish_admitted(tile, binding, run, six)
+        denied = denied_sources(
+            tile, TileChannel.at(binding.channel), ip, six, port, tile.interface
+        )
+        if raw.unlikely(denied != 0):
+            _publish_allowed(tile, binding, run, six, denied)
         else:
-            publish(tile, TileChannel.at(binding.channel).producers[0], run)
+            _publish_run(tile, binding, run, six)
     return count
 
 

@@ -10,7 +10,7 @@ from tiled.abi.frames import SEND_CHECKSUM, QueueState
 from tiled.abi.layout import IPV6, SEND_ALIGN, SENT, Send, TileStatus
 from tiled.abi.mmsg import HEADROOM
 from tiled.abi.routes import DROP, FAST, LOCAL
-from tiled.abi.tile import NEVER, Binding, Flow, Sender, Tile, TileChannel
+from tiled.abi.tile import NEVER, WAITING, Binding, Flow, Sender, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
@@ -39,6 +39,7 @@ from tiled.wire.build import write_headers_before
 
 PACED_HEADERS: Final = f.ETHERNET + f.IPV4 + f.UDP
 PARK_AFTER_NS: Final = 1_000_000
+WAIT_NS: Final = 500_000  # before a flow that waits is looked at again
 ALWAYS_HOT: Final = 8  # polling this few costs less than a doorbell would
 HOT_LINK: Final = offset_of(Tile, "hot")
 NEXT_LINK: Final = offset_of(Sender, "next_hot")
@@ -168,6 +169,9 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
                     after, count, payloads = build_run(flow, first, last, frame, limit, key)
                 end, left = end + after - first, left - count
                 built, built_bytes = built + count, built_bytes + payloads
+        elif raw.unlikely(flow.path == WAITING):
+            sender.not_before = tile.now + WAIT_NS
+            break
         else:
             is_sound = raw.below(length, channel.max_datagram + 1) and flow.path != DROP
             if is_sound and flow.path != LOCAL and (flow.path != FAST or length > flow.room):

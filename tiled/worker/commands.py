@@ -4,7 +4,9 @@ Commands describe state, so a new worker is brought up to date by being sent all
 Where descriptors are "for each tile", that is each of this worker's.
 """
 
-from msgspec import field
+from typing import Annotated
+
+from msgspec import Meta, field
 
 from tiled.abi.protocol import Message, Refused
 from tiled.config import ChannelConfig, InterfaceConfig
@@ -29,6 +31,13 @@ class SetTables(Message):
 
 class Steer(Message):
     steering: Steering
+
+
+class SetVerdicts(Message):
+    """One of the firewall's two tables, as `tiled.abi.peers` lays them out; empty for none."""
+
+    is_inbound: bool
+    table: bytes
 
 
 class AddLane(Message):
@@ -131,6 +140,12 @@ class Advised(Message):
     advice: list[Advice]  # all that holds now
 
 
+class Redirecting(Message):
+    """Datagrams from these ports wait, since NAT may send them elsewhere."""
+
+    ports: list[Annotated[int, Meta(ge=0, le=0xFFFF)]]
+
+
 class Tally(Message):
     """Descriptor: `Card.tally`."""
 
@@ -145,6 +160,7 @@ Command = (
     Prepare
     | SetTables
     | Steer
+    | SetVerdicts
     | AddLane
     | DropLane
     | SetChannel
@@ -159,4 +175,4 @@ Command = (
     | Sync
     | Stop
 )
-Reply = Hello | Opened | Synced | Advised | Tally | Upstream | Refused
+Reply = Hello | Opened | Synced | Advised | Redirecting | Tally | Upstream | Refused

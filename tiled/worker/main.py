@@ -1,5 +1,6 @@
 """The process that holds one interface's tiles. Its main thread is the control thread."""
 
+import ctypes
 import importlib
 import logging
 import os
@@ -50,6 +51,7 @@ class Worker:
         self._losses: dict[str, int] = {}
         self._advice: list[Advice] = []
         self._tile_ended = os.eventfd(0)
+        self._redirecting, self._tiles_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._waiter = select.poll()
 
     def tell(self, reply: Message, *fds: int) -> None:
@@ -58,7 +60,7 @@ class Worker:
 
     def serve(self, signals: int) -> None:
         """Until told to stop. The descriptor `signals` turns readable on SIGTERM."""
-        for fd in self._link.fileno(), self._tile_ended, signals:
+        for fd in self._link.fileno(), self._tile_ended, self._redirecting, signals:
             self._waiter.register(fd, select.POLLIN)
         self.tell(commands.Hello())
         next_check = 0.0
@@ -66,6 +68,10 @@ class Worker:
             ready = {
                 fd for fd, _ in self._waiter.poll(1000 * CHECK_SECONDS if self._card else None)
             }
+            if self._redirecting in ready:
+                ready.remove(self._redirecting)
+                ports = memoryview(os.read(self._redirecting, 1 << 16)).cast("q")
+                self.tell(commands.Redirecting(sorted(set(ports))))
             if self._card and (ready - {self._link.fileno()} or time.monotonic() >= next_check):
                 next_check = time.monotonic() + CHECK_SECONDS
                 self._check(self._card)
@@ -102,6 +108,7 @@ class Worker:
                         Runner(self._loop, command.settings, pool, fds[2 * tile :])
                     )
                     self._runners[-1].tile.last_senders = self._last_senders.address
+                    self._runners[-1].tile.redirecting_ports = self._tiles_end
                     if self._abandoned:
                         self._runners[-1].count_abandoned(self._abandoned)
                 self._wirings = [Wiring(runner) for runner in self._runners]
@@ -115,6 +122,10 @@ class Worker:
                 self._steering = command.steering
                 if self._card:
                     self._steer(self._card)
+            case commands.SetVerdicts():
+                table = ctypes.create_string_buffer(command.table) if command.table else None
+                for wiring in self._wirings:
+                    wiring.set_verdicts(command.is_inbound, table)
             case commands.AddLane():
                 for wiring, fd in zip(self._wirings, fds, strict=True):
                     wiring.add_lane(command, fd)

@@ -91,6 +91,7 @@ def _settings(config: ChannelConfig, interface: int) -> dict[str, int]:
         "tos": config.dscp << 2,
         "burst_ns": config.send_burst,
         "kernel_only": not config.fast_path,
+        "bypasses_firewall": config.fast_path is True,
     }
     if isinstance(by, PayloadField):
         values |= {"shard_by": layout.BY_FIELD, "field_offset": by.offset, "field_bytes": by.bytes}
@@ -130,6 +131,7 @@ class Wiring:
         self._exact_bindings = 0
         self._sender_numbers = itertools.count(1)
         self._retired: dict[int, Mapping] = {}  # by inode
+        self._verdicts: dict[bool, object] = {}
 
     def producers(self) -> list[RingProducer]:
         return [lane.producer for lane in self._lanes.values()]
@@ -143,6 +145,12 @@ class Wiring:
         self._retired = {os.fstat(fd).st_ino: map_segment(fd, RING) for fd in fds}
         for gone in before.keys() - self._retired.keys():
             self._runner.take_back(before[gone].address)
+
+    def set_verdicts(self, is_inbound: bool, table: "ctypes.Array[ctypes.c_char] | None") -> None:
+        name = "inbound_verdicts" if is_inbound else "outbound_verdicts"
+        self._runner.set(self._runner.tile, **{name: address_of(table) if table else 0})
+        self._runner.commit()
+        self._verdicts[is_inbound] = table
 
     def add_lane(self, command: commands.AddLane, fd: int) -> None:
         memory = map_segment(fd, RING, populate=True)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from tiled.cli.checks import claims, host, interfaces, runtime
 from tiled.cli.checks.finding import Finding
+from tiled.cli.checks.firewall import firewall
 from tiled.cli.checks.rdma import rdma
 from tiled.config import Config, InterfaceConfig
 from tiled.errors import ResourceError
@@ -31,9 +32,6 @@ def _candidates(links: HostLinks) -> list[str]:
 def _interface(plan: InterfacePlan, config: Config, tile_cpus: set[int]) -> Iterator[Finding]:
     assert plan.link is not None
     yield from interfaces.provider(plan, config.daemon)
-    is_fast = not config.channel or any(each.fast_path for each in config.channel)
-    if plan.provider != "socket" and is_fast:
-        yield from interfaces.firewall(plan.link.name)
     if plan.provider == "xdp":
         for device in devices_of(plan.link):
             yield from interfaces.queues(device, plan.settings.tiles)
@@ -81,6 +79,7 @@ def examine(config: Config | None, run_dir: Path) -> Iterator[Finding]:
         yield from host.locked_memory(plan)
         yield from host.shared_memory(plan, reclaimable)
         yield from host.huge_pages(config, plan, in_use)
+        yield from firewall(config, plan)
         tile_cpus = {cpu for each in config.interface for cpu in each.cpus}
         for interface in plan.interfaces:
             if interface.link:

@@ -7,11 +7,10 @@ from pathlib import Path
 from tiled.cli.checks.finding import PROC, Finding, cpus_in, listed
 from tiled.config import DaemonConfig, InterfaceConfig
 from tiled.host import sysfs
-from tiled.host.firewall import Firewall
 from tiled.host.names import function_of
 from tiled.providers.xdp import bpf
 from tiled.providers.xdp.device import Device, occupied
-from tiled.supervisor.state.interfaces import InterfacePlan, on_the_firewall
+from tiled.supervisor.state.interfaces import InterfacePlan
 from tiled.words import counted
 
 
@@ -22,21 +21,6 @@ def provider(plan: InterfacePlan, daemon: DaemonConfig) -> Iterator[Finding]:
     for each in *plan.advice(daemon), *plan.needs.advice:
         cure = each.cure and " && ".join(f"sudo {step}" for step in each.cure.split(" && "))
         yield Finding("provider", "advice", each.text, cure)
-
-
-def firewall(name: str) -> Iterator[Finding]:
-    """For an interface with a channel on the fast path."""
-    try:
-        advice = on_the_firewall(name, Firewall().chains())
-    except PermissionError:
-        text = (
-            f"the fast path of {name} bypasses any rules, and only root can see if there are some"
-        )
-        yield Finding("firewall", "advice", text)
-        return
-    yield from (Finding("firewall", "advice", each.text) for each in advice)
-    if not advice:
-        yield Finding("firewall", "ok", f"the fast path of {name} bypasses no rule")
 
 
 def queues(device: Device, tiles: int) -> Iterator[Finding]:

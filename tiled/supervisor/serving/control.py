@@ -15,7 +15,7 @@ from tiled.shm.descriptor import Descriptor
 from tiled.supervisor.links import PATIENCE_SECONDS, drive, ready, refuse_descriptors, reply
 from tiled.supervisor.resources.limits import SPARE_FOR_REQUESTS
 from tiled.supervisor.service import Service
-from tiled.supervisor.serving import hosting
+from tiled.supervisor.serving import hosting, status
 from tiled.supervisor.state import programs
 from tiled.supervisor.state.access import Credentials
 from tiled.supervisor.state.channels import names_an_interface
@@ -133,6 +133,8 @@ class ControlServer:
         elif isinstance(request, protocol.Find):
             found = programs.find(daemon.service.state, request)
             report = {"channel": found.config.name, "shards": found.config.shards} if found else {}
+        elif isinstance(request, protocol.Firewall):
+            report = await status.firewall(daemon.service, request.channel)
         elif isinstance(request, protocol.Reload):
             report = await daemon.reload()
         else:

@@ -41,6 +41,7 @@ HELP: Final = {
     "carrier": "1 while the interface is up and has a carrier.",
     "steering_rules": "Rules that send packets to the fast path.",
     "channel_packets_total": "Packets for the channel, whether its rings took them or not.",
+    "channel_firewall_path": "1 for the worst path that the firewall leaves a channel's datagrams.",
     "group_packets_total": "Packets for one group, source and port on one interface.",
     "group_last_packet_timestamp_seconds": "When the last of them came; 0 if none has.",
     "groups_without_series": "Groups beyond those that have series of their own.",
@@ -115,6 +116,10 @@ def _add_channel(out: _Families, channel: Status) -> None:
     out.add("channel_packets_total", channel["packets"], labels)
     out.add("channel_consumers", roles["consumer"], labels)
     out.add("channel_observers", roles["observer"] + roles["capture"], labels)
+    for direction in "in", "out":
+        paths = {each["path"] for each in channel["firewall"] if each["direction"] == direction}
+        worst = next((each for each in ("closed", "kernel", "partial") if each in paths), "fast")
+        out.add("channel_firewall_path", 1, labels | {"direction": direction, "path": worst})
 
     rows: defaultdict[tuple[int, str], list[Status]] = defaultdict(list)
     rows.update({(shard, "unnamed"): [] for shard in range(channel["shards"])})

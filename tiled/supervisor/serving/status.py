@@ -10,6 +10,7 @@ from tiled.abi.counters import PATHS
 from tiled.abi.layout import ICMP_ERRORS, RX_DROPS, TX_DROPS, Ring
 from tiled.abi.routes import NO_ROUTE, REASONS
 from tiled.config import DaemonConfig
+from tiled.errors import UnknownChannel
 from tiled.supervisor.resources.attachments import Attachment
 from tiled.supervisor.resources.memory import TileSegments
 from tiled.supervisor.service import Service
@@ -149,6 +150,7 @@ def _channel(service: Service, channel: OpenChannel) -> dict[str, Any]:
         "shards": config.shards,
         "max_datagram": config.max_datagram,
         "fast_path": config.fast_path,
+        "firewall": msgspec.to_builtins(service.firewall.slow_decisions(channel)),
         "sources": None if config.sources is None else len(config.sources),
         "owner": channel.owner,
         "packets": sum(ring.head.load() + ring.dropped.load() for ring in firsts),
@@ -161,6 +163,26 @@ def _channel(service: Service, channel: OpenChannel) -> dict[str, Any]:
             }
             for (shard, name), lost in holdings.lost_before.get(channel.id, {}).items()
         ],
+    }
+
+
+async def firewall(service: Service, name: str | None) -> dict[str, Any]:
+    """The answer to `tiled firewall`. When it is given, the tiles act on it."""
+    await service.firewall.catch_up()
+    for interface in list(service.interfaces.values()):
+        await interface.synced()
+    channels = service.state.channels
+    if name is not None and name not in channels:
+        raise UnknownChannel(f"there is no channel {name!r}. `tiled status` lists them.")
+    return {
+        "channels": [
+            {
+                "name": each.config.name,
+                "fast_path": each.config.fast_path,
+                "decisions": msgspec.to_builtins(service.firewall.decisions(each)),
+            }
+            for each in (channels.values() if name is None else [channels[name]])
+        ]
     }
 
 

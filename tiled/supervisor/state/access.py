@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tiled.config import DaemonConfig
+from tiled.config.schema import FastPath
 from tiled.errors import AccessDenied
 
 
@@ -38,6 +39,16 @@ class Access:
 
     def may_bind(self, user: Credentials) -> bool:
         return user in self.binders
+
+    def may_choose(self, user: Credentials, fast_path: FastPath) -> bool:
+        return fast_path is not True or user in self.trusted
+
+    def check_fast_path(self, user: Credentials, fast_path: FastPath) -> None:
+        if not self.may_choose(user, fast_path):
+            raise AccessDenied(
+                "only trusted users may set fast_path to true, which bypasses the firewall. "
+                "Leave it out, and see `tiled firewall` for the rule that makes a port fast."
+            )
 
     def check_bind(self, user: Credentials, ports: Iterable[int] = (), lowest: int = 0) -> None:
         """A port below `lowest` is a privileged one."""

@@ -192,6 +192,10 @@ def reload(state: State, wanted: Sequence[OpenChannel], access: Access) -> Chang
         if each.channel.id not in staying
         or not consumers.may_stay(state, access, staying[each.channel.id], each)
         or (each.bound and not access.may_bind(each.user))
+        or (
+            each.bound
+            and not access.may_choose(each.user, staying[each.channel.id].config.fast_path)
+        )
     ]
     ended = [each for each in state.channels.values() if each.id not in staying]
     return consumers.drop(state, change, revoked, ended)

@@ -1,13 +1,12 @@
 """What was planned for each interface at the start. It holds until the daemon stops."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tiled.abi.layout import PAGE
 from tiled.abi.mmsg import HEADROOM
 from tiled.config import ChannelConfig, DaemonConfig, InterfaceConfig
-from tiled.host.firewall import Chain
 from tiled.jit.layout import round_up
 from tiled.providers.base import Advice, Link, Needs
 from tiled.shm import rings
@@ -59,18 +58,6 @@ class InterfacePlan:
             )
             return [Advice(text)]
         return []
-
-
-def on_the_firewall(name: str, chains: Sequence[Chain]) -> list[Advice]:
-    """For an interface with a channel on the fast path."""
-    kinds = {"NAT" if each.translates else "filter" for each in chains}
-    listed = ", ".join(each.name for each in chains[:3]) + ", ..." * (len(chains) > 3)
-    text = (
-        f"the fast path of {name} bypasses the host's {' and '.join(sorted(kinds, reverse=True))} "
-        f"rules ({listed}). Give channels `sources`, or set fast_path = false on those that need "
-        "the rules."
-    )
-    return [Advice(text)] if chains else []
 
 
 def serving(interfaces: Iterable[InterfacePlan], channel: ChannelConfig) -> list[InterfacePlan]:

@@ -15,10 +15,11 @@ from tiled.abi.counters import Counters
 from tiled.errors import ResourceError, Timeout
 from tiled.providers.base import Advice, Link, Steering
 from tiled.shm.descriptor import Descriptor
+from tiled.supervisor.firewall import Firewall
 from tiled.supervisor.plan import link_of, probe_of
 from tiled.supervisor.resources.holdings import Holdings
 from tiled.supervisor.resources.sockets import HeldSocket
-from tiled.supervisor.state.interfaces import InterfacePlan, on_the_firewall
+from tiled.supervisor.state.interfaces import InterfacePlan
 from tiled.supervisor.state.model import Change, Consumer, State
 from tiled.supervisor.state.phases import STEPS, Event, Phase
 from tiled.supervisor.state.sharing import Shared
@@ -67,8 +68,15 @@ async def _hear_from(worker: WorkerProcess) -> None:
 
 class Interface:
     def __init__(
-        self, plan: InterfacePlan, state: State, holdings: Holdings, mirror: "Mirror | None"
+        self,
+        plan: InterfacePlan,
+        state: State,
+        holdings: Holdings,
+        mirror: "Mirror | None",
+        firewall: Firewall,
     ) -> None:
+        self._firewall = firewall
+        self._tables = {True: b"", False: b""}  # the firewall's, by whether it is the inbound one
         self.plan, self._state, self._holdings, self._mirror = plan, state, holdings, mirror
         self.name, self.tiles = plan.settings.name, plan.tiles
         self.counters: list[Counters] = [holdings.tiles[tile].counters for tile in self.tiles]
@@ -80,7 +88,7 @@ class Interface:
         self.trouble: str | None = None  # why it has only the kernel path
         self.offloads: list[str] = []
         self.advice: list[Advice] = []  # the running worker's
-        self.host_advice: list[Advice] = []  # on the host's firewall and other listeners
+        self.host_advice: list[Advice] = []  # on other listeners
         self.shared_groups: Shared = {}
         self._logged: set[Advice] = set()
         self.steering = Steering()
@@ -150,14 +158,31 @@ class Interface:
     def _steer(self) -> None:
         if self._mirror and self.plan.provider != "socket":
             before, claims = self.steering, self._state.port_sets
-            self.steering = steering_for(self._mirror, self.name, claims, self.shared_groups)
+            steerable = self._firewall.verdicts.steerable
+            self.steering = steering_for(
+                self._mirror, self.name, claims, self.shared_groups, steerable
+            )
             if self.worker and self.steering != before:
                 self.worker.send(commands.Steer(self.steering))
             self._advise_on_host(self._mirror, is_fast=any(each.fast_path for each in claims))
 
+    def _set_verdicts(self, table: bytes | None, *, is_inbound: bool) -> None:
+        if table is not None and table != self._tables[is_inbound]:
+            self._tables[is_inbound] = table
+            if self.worker:
+                self.worker.send(commands.SetVerdicts(is_inbound, table))
+
+    def follow_firewall(self) -> None:
+        """Sources are checked before the card hands them over. A port that NAT concerns has left
+        the card before its datagrams may go."""
+        verdicts = self._firewall.verdicts
+        self._set_verdicts(verdicts.inbound_table, is_inbound=True)
+        self._steer()
+        self._set_verdicts(verdicts.outbound_table, is_inbound=False)
+
     def _advise_on_host(self, mirror: "Mirror", *, is_fast: bool) -> None:
         host, before = mirror.host, set(self.host_advice)
-        self.host_advice = on_the_firewall(self.name, mirror.chains if self.steering.rules else ())
+        self.host_advice = []
         for (index, group), why in self.shared_groups.items() if is_fast else ():
             link = host.links.get(index)
             if link and host.carrier_of(link) == host.named(self.name):
@@ -208,7 +233,7 @@ class Interface:
         return self._mirror and self._mirror.link(self.name)
 
     async def start(self) -> None:
-        self._steer()
+        self.follow_firewall()
         self._sweep_retired()
         try:
             await self._replace(self.plan.link, must_open=True)
@@ -262,6 +287,8 @@ class Interface:
         for tile in self.tiles:
             feed.set_retired(tile)
         feed.add(self._state.everything())
+        for is_inbound, table in self._tables.items():
+            new.send(commands.SetVerdicts(is_inbound, table))
         new.send(commands.Steer(self.steering))
         self.worker, self._feed = new, feed
         self._step(Event.PREPARE)
@@ -274,7 +301,7 @@ class Interface:
 
     async def _replace(self, link: Link | None, *, must_open: bool = False) -> None:
         """The old worker, if it lives, serves until the new one has loaded its code."""
-        new = WorkerProcess(self.plan.provider, self._take_advice)
+        new = WorkerProcess(self.plan.provider, self._take_advice, self._firewall.note_redirecting)
         try:
             await _hear_from(new)
             await self._retire()

@@ -33,8 +33,13 @@ class WorkerGone(Exception):
 
 
 class WorkerProcess:
-    def __init__(self, provider: str, advise: Callable[[list[Advice]], None]) -> None:
-        self._advise = advise
+    def __init__(
+        self,
+        provider: str,
+        advise: Callable[[list[Advice]], None],
+        note_redirecting: Callable[[list[int]], None],
+    ) -> None:
+        self._advise, self._note_redirecting = advise, note_redirecting
         self._link, theirs = socket.socketpair()
         with theirs:
             level = logging.getLogger("tiled").getEffectiveLevel()
@@ -142,6 +147,8 @@ class WorkerProcess:
                     self.losses = losses
                 case commands.Advised(advice=advice):
                     self._advise(advice)
+                case commands.Redirecting(ports=ports):
+                    self._note_redirecting(ports)
                 case answer:
                     self.progress += 1
                     if not (waiter := self._waiting.popleft()).done():
