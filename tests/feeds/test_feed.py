@@ -3,33 +3,22 @@
 import random
 import struct
 import time
-from contextlib import ExitStack
+from itertools import product
 
-import numpy as np
 import pytest
 from scapy.layers.rtp import RTP, RTPExtension
 
 import tiled
-from tests.captures.files import START, channel_of, tshark
+from tests.captures.files import START, tshark
 from tests.client.talk import Talk, example
-from tests.feeds.exchanges import drain, iex, mdp3, mold, rtp
+from tests.feeds import exchanges
+from tests.feeds.days import ENCODERS
+from tests.feeds.exchanges import drain, eobi, memx, miax, mold, receives
 from tests.support.daemon import running
 from tests.support.needs import size
 from tests.support.netns import Namespace
 from tiled import formats
-from tiled.formats import IEX_TP, MDP3, MOLDUDP64
-
-
-@pytest.fixture
-def feed_of(tmp_path):
-    with ExitStack() as stack:
-
-        def make(how, *lines, **options):
-            stack.close()
-            channels = [channel_of(tmp_path / str(n), line) for n, line in enumerate(lines)]
-            return tiled.feed([*map(stack.enter_context, channels)], how, **options)
-
-        yield make
+from tiled.formats import MEMX, MIAX, MOLDUDP64
 
 
 def one(number, session=1):
@@ -91,77 +80,11 @@ def test_a_long_outage_is_one_gap_and_a_retransmission_is_no_reset(feed_of):
     assert feed.gaps == [(3, 10**6 - 3)] and not feed.stats()["resets"]
 
 
-def test_a_feed_that_began_with_a_wild_packet_recovers(feed_of):
-    feed = feed_of(MOLDUDP64, [one(10**15), *((n * 10**5, one(5000 + n)) for n in range(1, 30))])
-    assert numbers(feed)[-15:] == [*range(5015, 5030)]
-
-
-def test_a_line_that_slept_through_a_reset_is_used_again(feed_of):
-    def packet(time, number):
-        return time, mdp3(number, [b"%d" % number])
-
-    a = [packet(n, n) for n in (1, 2, 3)] + [
-        packet(10**4 * n, n) for n in range(1, 301) if n != 290
-    ]
-    b = [packet(n, n) for n in (1, 2)] + [packet(10**4 * n, n) for n in range(280, 301)]
-    feed = feed_of(MDP3, a, b)
-    assert numbers(feed) == [1, 2, 3, *range(1, 301)] and feed.stats()["resets"] == 1
-
-
 def test_what_is_held_is_bounded(feed_of):
     line = [mold(number, [bytes(1000)]) for number in range(1, 3000) if number % 1000 != 5]
     feed = feed_of(MOLDUDP64, line, hold=60, memory=1 << 19)
     assert len(numbers(feed)) == len(line) and feed.gaps == [(5, 1), (1005, 1), (2005, 1)]
     assert feed.stats()["overflows"] >= 3
-
-
-def model(chance, how, encode, lines):
-    """Runs of packets, dealt onto lines; and the messages and gaps that must come of them."""
-    wire, expected, gaps, now = [[] for _ in range(lines)], [], [], 0
-    delays = [chance.randrange(800) for _ in wire]
-    for run in range(chance.randint(1, 4)):
-        number = how.first if run else chance.choice([1, 2**32 - 90, 2**31 - 90])
-        number = chance.choice([65_500, chance.randrange(2**16)]) if how.first is None else number
-        count, after_gap = chance.randint(120, 400), None
-        for index in range(count):
-            messages = [chance.randbytes(chance.randrange(40)) for _ in range(chance.randint(1, 4))]
-            messages = messages[:1] if how is formats.RTP else messages
-            taken = len(messages) if how.numbers == "messages" else 1
-            now += chance.randrange(50, 150)
-            is_edge = index == count - 1 or (index == 0 and (how.first is None or not run))
-            having = [n for n in range(lines) if chance.random() > 0.2 or (is_edge and n == 0)]
-            for line in having:
-                jitter = chance.randrange(300) * (10 < index < count - 10)
-                for _ in range(1 + (chance.random() < 0.02 and index > 10)):
-                    wire[line].append((now + delays[line] + jitter, encode(number, messages, run)))
-            if having:
-                step = taken == len(messages)
-                expected += [(run, number + n * step, each) for n, each in enumerate(messages)]
-            elif after_gap == number:
-                gaps[-1] = gaps[-1][0], gaps[-1][1] + taken
-            else:
-                gaps.append((number, taken))
-            number += taken
-            after_gap = None if having else number
-        if how is MDP3 and number > 2**32:
-            break  # a reset just after a wrap is no jump
-        now += chance.choice([0, 10**7])
-    return [sorted(line, key=lambda each: each[0]) for line in wire], expected, gaps
-
-
-@pytest.mark.parametrize(
-    ("how", "encode"),
-    [(MOLDUDP64, mold), (IEX_TP, iex), (MDP3, mdp3), (formats.RTP, rtp)],
-    ids=["mold", "iex", "mdp3", "rtp"],
-)
-def test_a_model_of_losses_skew_sessions_resets_and_wraps(feed_of, how, encode):
-    for seed in range(size(60, 3000)):
-        chance = random.Random(seed)
-        lines, expected, gaps = model(chance, how, encode, chance.randint(1, 3))
-        feed = feed_of(how, *lines, hold=0.005)
-        found = drain(feed)
-        assert found == expected, seed
-        assert feed.gaps == gaps and feed.stats()["resets"] == expected[-1][0], seed
 
 
 def test_mold_and_rtp_agree_with_tshark(feed_of, tmp_path):
@@ -188,6 +111,14 @@ def test_mold_and_rtp_agree_with_tshark(feed_of, tmp_path):
     assert [[*map(str, row)] for row in zip(*ours, strict=True)] == rows
 
 
+def test_eobi_agrees_with_tshark(feed_of, tmp_path):
+    heartbeat = struct.pack("<HII4x", 13001, 2**32 - 1, 348)
+    found = drain(feed_of(formats.EOBI, [eobi(number, [heartbeat]) for number in (70_000, 70_001)]))
+    options = ["--enable-protocol=eobi", "-dudp.port==9000,eobi"]
+    rows = tshark(tmp_path / "0", "eobi.applseqnum", "eobi.bodylen", options=options)
+    assert rows == [[str(number), f"32,{2 + len(data)}"] for _, number, data in found] != []
+
+
 def test_a_format_of_ones_own(feed_of):
     how = formats.Sequenced(sequence=(1, 3), count=(0, 1), header=4, length=(1, 1), order="little")
     line = [
@@ -201,26 +132,56 @@ def test_a_format_of_ones_own(feed_of):
         formats.Sequenced(sequence=(0, 8), header=4)
 
 
-@pytest.mark.parametrize(
-    ("how", "encode"), [(MOLDUDP64, mold), (IEX_TP, iex), (MDP3, mdp3), (formats.RTP, rtp)]
-)
-def test_fuzzed_packets_give_only_their_own_bytes_in_rising_order(feed_of, how, encode):
-    for seed in range(size(15, 1000)):
-        chance = random.Random(seed)
-        lines = model(chance, how, encode, 2)[0]
-        for line in lines:
-            for index in chance.sample(range(len(line)), len(line) // 3):
-                packet = bytearray(line[index][1])
+@pytest.mark.parametrize("name", [*ENCODERS, "MEMX", "MIAX"])
+def test_fuzzed_packets_give_only_their_own_bytes_in_rising_order(feed_of, name):
+    encode = ENCODERS.get(name) or getattr(exchanges, name.lower())
+    for seed in range(size(8, 1000)):
+        chance, lines = random.Random(seed), ([], [])
+        for number, line in product(range(300), lines):
+            messages = [b"%d" % number * 5] * 2
+            step = 1 + (getattr(formats, name).numbers == "messages")
+            packet = bytearray(encode(1 + step * number, messages))
+            if chance.random() < 0.3:
                 packet[chance.randrange(len(packet))] = chance.choice([0, 1, 128, 191, 255])
-                line[index] = (
-                    line[index][0],
-                    bytes(packet[: chance.choice([None, None, 13, 21, 41])]),
-                )
-        found = drain(feed_of(how, *lines, memory=1 << 19))
+                del packet[chance.choice([999, 999, 13, 21, 41]) :]
+            line.append((number * (1 + seed % 3) ** 10, bytes(packet)))
+        feed, last = feed_of(getattr(formats, name), *lines, memory=1 << 19), {}
         everything = b"".join(packet for line in lines for _, packet in line)
-        assert found and all(data in everything for _, _, data in found), seed
-        steps = np.diff(np.array([row[:2] for row in found]), axis=0)
-        assert ((steps[:, 0] > 0) | (steps[:, 0] == 0) & (steps[:, 1] >= 0)).all(), seed
+        for some in receives(feed):
+            assert all(data in everything for data in some.payloads()), seed
+            for stream, *place in zip(some.streams, some.runs, some.sequences, strict=True):
+                if place[1] and abs(place[1]) < 2**62:
+                    assert place >= last.get(stream, place), seed
+                    last[stream] = place
+        assert last
+
+
+@pytest.mark.parametrize("back", [0, 1], ids=["the next number", "the last number"])
+@pytest.mark.parametrize(("how", "encode"), [(MEMX, memx), (MIAX, miax)], ids=["MEMX", "MIAX"])
+def test_heartbeats_of_a_kind_of_their_own(feed_of, how, encode, back):
+    sent = [encode(0, [], 0), encode(1, [b"a", b""]), encode(3 - back, []), encode(3 - back, [])]
+    sent += [encode(3, [b"c"]), encode(5 - back, [])]
+    feed = feed_of(how, [(3 * 10**6 * index, packet) for index, packet in enumerate(sent)])
+    assert drain(feed) == [(0, 1, b"a"), (0, 2, b""), (0, 3, b"c")] and feed.gaps == [(4, 1)]
+    assert feed.stats()["lines"][0]["heartbeats"] == 4
+
+
+def test_miax_bundles_control_packets_with_messages(feed_of):
+    start, end = miax(0, [], kind=1), miax(3, [], kind=2)
+    skipping = miax(3, [b"x"]) + miax(5, [b"y"])
+    feed = feed_of(MIAX, [start + miax(1, [b"a", b"b"]), skipping, miax(2, [b"b", b"c"]) + end])
+    assert drain(feed) == [(0, 1, b"a"), (0, 2, b"b"), (0, 3, b"c")]
+    assert feed.stats()["lines"][0]["malformed"] == 1
+
+
+def test_a_format_whose_fields_are_bits(feed_of):
+    low, high = formats.Bits(0, 2, bits=12), formats.Bits(0, shift=4)
+    feed = feed_of(
+        formats.Sequenced(sequence=low, stream=high, header=2),
+        [struct.pack(">H", stream << 12 | n % 4096) for n in (4095, 4096) for stream in (3, 15)],
+    )
+    rows = [row for m in receives(feed) for row in zip(m.streams, m.sequences, strict=True)]
+    assert sorted(rows) == [(3, 4095), (3, 4096), (15, 4095), (15, 4096)]
 
 
 def test_live_lines_wait_for_each_other_and_then_give_up():

@@ -6,7 +6,9 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tiled.feeds.layout import Message
+from tiled.feeds.decoding import Tables, decode
+from tiled.feeds.layout import Message, Stream
+from tiled.formats.schema import Schema
 from tiled.port import Builtins, Short, copy_records
 
 MESSAGE: Final = np.dtype(Message)
@@ -16,13 +18,19 @@ _OPAQUE: Final = np.dtype(f"V{Message.SIZE}")  # which NumPy copies far faster
 class Messages:
     """Valid until the feed's next receive. Arrays and bytes that you get from it are yours."""
 
-    __slots__ = ("_calls", "_check", "_rows", "run")
+    __slots__ = ("_calls", "_check", "_rows", "_streams", "run")
 
     def __init__(
-        self, rows: NDArray[Any], run: int, calls: Builtins, check: Callable[[], None]
+        self,
+        rows: NDArray[Any],
+        run: int,
+        calls: Builtins,
+        check: Callable[[], None],
+        streams: Callable[[], list[Stream]],
     ) -> None:
         """`check` raises once they are stale, and keeps their memory."""
         self._rows, self.run, self._calls, self._check = rows, run, calls, check
+        self._streams = streams
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -35,7 +43,7 @@ class Messages:
         some = self._fresh().view(_OPAQUE)[which]
         if np.ndim(some) != 1:
             raise TypeError("give a slice, a mask or an array. For each message, use payloads().")
-        return Messages(some.view(MESSAGE), self.run, self._calls, self._check)
+        return Messages(some.view(MESSAGE), self.run, self._calls, self._check, self._streams)
 
     def _fresh(self) -> NDArray[Any]:
         if len(self._rows):
@@ -62,8 +70,24 @@ class Messages:
 
     @property
     def lines(self) -> NDArray[np.int64]:
-        """The index of the channel that had each one first."""
+        """The index of the channel that had each one first; for a fill, the number of channels."""
         return self._field("line")
+
+    @property
+    def streams(self) -> NDArray[np.int64]:
+        """The value of each one's `stream` field, such as a unit or an SSRC; else 0."""
+        keys = np.array([each.key for each in self._streams()], np.int64)
+        return keys[self._field("stream")]
+
+    @property
+    def runs(self) -> NDArray[np.int64]:
+        """How many resets and new sessions each one's own stream has had."""
+        runs = np.array([max(each.run - 1, 0) for each in self._streams()], np.int64)
+        return runs[self._field("stream")]
+
+    def decode(self, schema: Schema) -> Tables:
+        """A table for each type of message, by `formats.ITCH50` or `formats.sbe(...)`."""
+        return decode(np.ascontiguousarray(self._fresh().view(_OPAQUE)), schema)
 
     def payloads(self) -> list[bytes]:
         found: list[bytes] = self._calls.payloads(self._fresh().tobytes(), 0)

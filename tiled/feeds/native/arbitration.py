@@ -1,196 +1,169 @@
-"""Merges a feed's lines into one stream of messages, in order and each once.
+"""Merges a feed's lines into messages, in order and each once.
 
 Time is the packets' own, so a backlog and a capture give what would have happened live.
 """
 
 from typing import Final
 
-from tiled.abi.session import Packet
+from tiled.abi import session
 from tiled.feeds import layout as k
-from tiled.feeds.layout import Arrival, Feed, Line, Message
+from tiled.feeds.layout import Arrival, Feed, Island, Line, Message, Stream
 from tiled.feeds.native import runs
-from tiled.feeds.native.holding import drop_lowest, held_at, hold, lowest
-from tiled.feeds.native.messages import LIES, read_header, split
+from tiled.feeds.native import streams as s
+from tiled.feeds.native.delivery import is_full, oldest_holder, serve, serve_all
+from tiled.feeds.native.framing import LIES, read_header, split_any
+from tiled.feeds.native.holding import lacks_room
+from tiled.feeds.native.plain import advance, peek, take_any, take_simple
+from tiled.feeds.native.prints import is_on_another_line, next_message
 from tiled.formats.native.fields import unwrapped
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
-from tiled.port.native.inputs import oldest_input, prefetch_ahead
+from tiled.port.native.inputs import oldest_input
 
-ROOM_FOR_TWO: Final = 2 * (Arrival.SIZE + k.LONGEST_PACKET + k.HELD_ALIGN)
+_FEW: Final = 1024  # messages
 _arrival = raw.stack(Arrival.SIZE)
 
 
 @inline
-def _next_message(feed: Feed) -> int:
-    return feed.messages + feed.message_count * Message.SIZE
-
-
-@inline
-def _deliver(feed: Feed, packet: Arrival) -> bool:
-    """What is new in a packet that is not ahead. False if it lies about a length."""
-    counts, seen = Line.at(feed.lines, packet.line).counts, feed.expected - packet.sequence
-    if packet.run < feed.run or not raw.below(seen, packet.count):
-        counts[k.DUPLICATES if packet.count else k.HEARTBEATS] += 1
-        if seen == 0:
-            feed.progressed = feed.now
-        return True
-    count = split(feed.protocol, packet, seen, _next_message(feed))
-    if count == LIES:
+def _is_unnumbered(feed: Feed, stream: Stream, arrival: Arrival) -> bool:
+    """Unless the format says which number stands for none, 0 does where it cannot be a number."""
+    protocol, track = feed.protocol, s.track_of(stream, s.line_index(arrival.packet))
+    if protocol.has_unnumbered:
+        return arrival.number == protocol.unnumbered
+    if arrival.number or protocol.first == 0 or (protocol.first < 0 and arrival.packet.length):
         return False
-    counts[k.WINS] += 1
-    feed.message_count += count
-    feed.expected, feed.progressed = packet.sequence + packet.count, feed.now
-    return True
+    near = track.expected if track.run == stream.newest else stream.highest
+    wrap = unwrapped(0, protocol.sequence.bits, near)
+    return not (wrap and s.is_within(wrap - near, protocol.reorder))
 
 
 @inline
-def _is_ahead(feed: Feed, packet: Arrival) -> bool:
-    return packet.run > feed.run or (packet.run == feed.run and packet.sequence - feed.expected > 0)
+def _deliver_unnumbered(feed: Feed, arrival: Arrival) -> None:
+    if not arrival.packet.length or is_on_another_line(feed, arrival):
+        s.count_packet(feed, arrival.packet, k.DUPLICATES)
+        return
+    s.count_packet(feed, arrival.packet, k.WINS)
+    for index in range(arrival.messages):
+        Message.at(next_message(feed), index).sequence = arrival.number
+    feed.message_count += arrival.messages
+    feed.unnumbered += arrival.messages
 
 
 @routine
-def _receive_unusual(feed: Feed, line: Line, packet: Arrival) -> None:
-    if split(feed.protocol, packet, 0, _next_message(feed)) == LIES:
+def _receive(feed: Feed, index: int) -> bool:
+    """Take a line's next packet, whatever it is. False if the call must end."""
+    line, arrival = Line.at(feed.lines, index), Arrival.at(_arrival())
+    packet = arrival.packet
+    peek(line, index, arrival)
+    packet.sequence, arrival.messages = 0, LIES
+    if read_header(feed.protocol, arrival, False):
+        arrival.messages = split_any(feed.protocol, packet, 0, next_message(feed))
+    if arrival.messages == LIES:
         line.counts[k.MALFORMED] += 1
-        return
-    packet.run, run_before, bits = 0, line.run, feed.protocol.sequence.bits
-    verdict = runs.judge(feed, line, packet)
-    has_caught_up = line.run != run_before
-    is_odd = verdict != runs.USUAL or has_caught_up
-    if line.has_suspect and runs.agrees(feed, line, packet, is_odd):
-        if has_caught_up:
-            line.suspect.sequence = unwrapped(line.suspect.sequence, bits, packet.sequence)
-        elif line.has_suspect == runs.NEW_RUN:
-            runs.start_run(feed, line, line.suspect)
-        runs.note(feed, line, line.suspect)
-        hold(feed, line.suspect)  # which copies it, if only until its turn in this call
-        verdict, packet.run = runs.USUAL, 0
-        packet.sequence = unwrapped(packet.sequence, bits, line.suspect.sequence)
-    elif line.has_suspect:
-        line.counts[k.STRAYS] += 1
-    line.has_suspect = 0
-    if verdict != runs.USUAL:
-        runs.suspect(line, packet, verdict)
-        return
-    if not packet.run:
-        runs.note(feed, line, packet)
-    if _is_ahead(feed, packet):
-        hold(feed, packet)
-    else:
-        _deliver(feed, packet)
-
-
-@inline
-def _receive(feed: Feed, line: Line, packet: Arrival) -> None:
-    if not read_header(feed.protocol, packet):
-        line.counts[k.MALFORMED] += 1
-        return
-    packet.sequence = unwrapped(packet.sequence, feed.protocol.sequence.bits, feed.highest)
-    packet.run = line.run
-    if raw.unlikely(not runs.follows_on(feed, line, packet) or _is_ahead(feed, packet)):
-        _receive_unusual(feed, line, packet)
-    elif _deliver(feed, packet):
-        runs.note(feed, line, packet)
-    else:
-        line.counts[k.MALFORMED] += 1
-
-
-@inline
-def _all_lines_are_in(feed: Feed, run: int) -> bool:
-    behind = 0
-    for index in range(feed.line_count):
-        behind += Line.at(feed.lines, index).run < run
-    return behind == 0
-
-
-@routine
-def _skip_to(feed: Feed, packet: Arrival) -> None:
-    """Give up on what comes before it."""
-    first = feed.expected
-    if packet.run > feed.run:  # the run before may have ended where it did
-        first = feed.protocol.first if feed.run and feed.protocol.first >= 0 else packet.sequence
-    if packet.sequence - first > 0:
-        feed.gaps[2 * feed.gap_count] = first
-        feed.gaps[2 * feed.gap_count + 1] = packet.sequence - first
-        feed.gap_count += 1
-    feed.run, feed.expected = packet.run, packet.sequence
-
-
-@inline
-def _is_full(feed: Feed) -> bool:
-    return feed.message_count >= feed.limit or feed.gap_count == k.GAPS
-
-
-@inline
-def _lacks_room(feed: Feed, kept_from: int) -> bool:
-    """For a packet and its line's suspect, if the store is in use from that position on."""
-    return feed.store_head - kept_from > feed.store_size - ROOM_FOR_TWO
-
-
-@routine
-def _serve_held(feed: Feed, have_all_spoken: bool) -> bool:
-    """Deliver those whose turn has come, or whose time is up. False if the call must end."""
-    while feed.held:
-        packet = lowest(feed)
-        if _is_full(feed):
+        advance(line.input, True)
+        return True
+    at, is_fill = s.find_stream(feed, arrival.stream), index == feed.line_count
+    if not at and not is_fill:
+        at = s.add_stream(feed, arrival.stream)
+        if at == s.LATER:
             return False
-        if not _is_ahead(feed, packet):
-            _deliver(feed, packet)
-            drop_lowest(feed)
-            continue
-        is_first = packet.sequence == feed.protocol.first
-        is_due = feed.now - held_at(feed, feed.oldest).since >= feed.hold
-        if is_due and not have_all_spoken and feed.looked < feed.now:
-            feed.looked = feed.now  # what is missing may have come since its line was read
-            return False
-        has_no_room = _lacks_room(feed, feed.oldest)
-        is_clean = packet.run > feed.run and (is_first or not feed.run)
-        if not (is_due or has_no_room or (is_clean and _all_lines_are_in(feed, packet.run))):
-            break
-        if packet.run > feed.run and (feed.message_count or feed.gap_count):
-            return False  # a call's messages are of one run
-        feed.overflows += has_no_room and not is_due
-        _skip_to(feed, packet)
-    return True
+        feed.refused += at == s.REFUSED
+    advance(line.input, True)
+    line.counts[k.HEARTBEATS] += not packet.length
+    if not at:
+        s.count_packet(feed, packet, k.STRAYS)
+        return True
+    stream = Stream.at(at)
+    stream.used = feed.now
+    packet.tags |= stream.index << s.STREAM_SHIFT
+    if not is_fill and _is_unnumbered(feed, stream, arrival):
+        split_any(feed.protocol, packet, 0, next_message(feed))  # now with its stream
+        _deliver_unnumbered(feed, arrival)
+        return True
+    if is_fill or arrival.is_resent:
+        runs.fill(feed, stream, arrival)
+    else:
+        runs.judge(feed, stream, arrival)
+    return serve(feed, stream)
 
 
-@routine
-def _settle_suspects(feed: Feed) -> None:
-    """Nothing can bear them out any more. One that is only far ahead can now do no harm."""
+@inline
+def _must_stall(feed: Feed) -> bool:
+    """Whether captures wait for a recovery, which needs the other half of the store."""
+    if not feed.can_stall or feed.store_head - feed.oldest <= feed.store_size >> 1:
+        return False
+    stream = oldest_holder(feed)
+    return Island.at(stream.first_island).run <= stream.newest
+
+
+@inline
+def _catch_up(feed: Feed) -> bool:
+    """Do what is due before the next packet. False if the call must end."""
+    feed.is_stalled = _must_stall(feed)
+    is_pressed = feed.is_stalled or feed.has_ended or lacks_room(feed, feed.oldest)
+    if (feed.now >= feed.due or is_pressed) and not serve_all(feed):
+        return False
+    feed.is_stalled = _must_stall(feed)
+    return not is_full(feed) and not lacks_room(feed, feed.in_use)
+
+
+@inline
+def _start_over(feed: Feed) -> None:
+    feed.message_count = feed.gap_count = 0
+    if not feed.held:
+        feed.store_head = feed.oldest = 0
+    feed.in_use = feed.oldest
     for index in range(feed.line_count):
         line = Line.at(feed.lines, index)
-        if line.has_suspect == runs.FAR_AHEAD:
-            if _lacks_room(feed, feed.in_use):
-                return
-            runs.note(feed, line, line.suspect)
-            hold(feed, line.suspect)
-        elif line.has_suspect:
-            line.counts[k.STRAYS] += 1
-        line.has_suspect = 0
+        line.wins_before = line.counts[k.WINS]
+
+
+@inline
+def _can_go_on(feed: Feed) -> bool:
+    """Whether a line has more waiting, and no message lies in a batch that is used up.
+
+    Two lines' batches end a few packets apart, and a receive for those few would cost as much as
+    one for thousands.
+    """
+    has_more = False
+    for index in range(feed.line_count):
+        line = Line.at(feed.lines, index)
+        if line.input.packet >= line.input.end:
+            if line.counts[k.WINS] != line.wins_before:
+                return False
+            has_more |= line.input.has_more != 0
+    return has_more and 0 < feed.message_count < _FEW and not feed.gap_count
 
 
 @export
 def arbitrate(feed: Feed) -> int:
-    """Returns how many messages there are. Before each call, read the lines that are used up."""
-    feed.message_count = feed.gap_count = 0
-    if not feed.held:
-        feed.store_head = feed.oldest = 0
-    feed.in_use, packet = feed.oldest, Arrival.at(_arrival())
-    if feed.has_ended:
-        _settle_suspects(feed)
-    while not _is_full(feed):
+    """Returns how many messages there are. Before each call, read the lines that are used up.
+
+    After a call that sets `goes_on`, the next adds to its messages.
+    """
+    if not feed.goes_on:
+        _start_over(feed)
+    feed.goes_on, fills = 0, Line.at(feed.lines, feed.line_count).input
+    while fills.packet < fills.end:
+        if is_full(feed) or lacks_room(feed, feed.in_use):
+            break
+        if not _receive(feed, feed.line_count):
+            return feed.message_count
+    while _catch_up(feed) and not feed.is_stalled:
+        if feed.stream_count and feed.protocol.is_simple:
+            take_simple(feed)
+        elif feed.stream_count:
+            take_any(feed)
         index, have_all = oldest_input(Line.at(feed.lines).input, Line.SIZE, feed.line_count)
-        line = Line.at(feed.lines, max(index, 0))
-        given = Packet.at(line.input.packet)
-        if index >= 0:
-            feed.now = max(feed.now, given.timestamp)
-        if raw.unlikely(feed.held != 0) and not _serve_held(feed, have_all):
+        if index < 0 or is_full(feed):
+            feed.goes_on = not is_full(feed) and _can_go_on(feed)
             break
-        if index < 0 or _lacks_room(feed, feed.in_use):
+        given = session.Packet.at(Line.at(feed.lines, index).input.packet)
+        now = max(feed.now, given.timestamp)
+        if now >= feed.due and not have_all and feed.looked < now:
+            feed.looked = now  # what is missing may have come since its line was read
             break
-        packet.payload, packet.length = line.input.origin + given.offset, given.length
-        packet.timestamp, packet.line = given.timestamp, index
-        line.input.packet += Packet.SIZE
-        prefetch_ahead(line.input)
-        _receive(feed, line, packet)
+        feed.now = now
+        if now < feed.due and not _receive(feed, index):
+            break
     return feed.message_count

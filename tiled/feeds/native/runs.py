@@ -1,147 +1,277 @@
-"""Follows each line through sessions and resets. A *run* lasts from one of those to the next.
+"""Works out the facts about a packet, and acts on `rules.PACKET_RULES`."""
 
-A packet that would start a run, or open a long gap, is a *suspect*: it is believed only if the
-line's next packet agrees with it.
-"""
-
-from typing import Final
-
-from tiled.feeds.layout import LINE_GAPS, Arrival, Feed, Line
+from tiled.feeds import layout as k
+from tiled.feeds import rules as r
+from tiled.feeds.layout import Arrival, Feed, Line, Stream, Track
+from tiled.feeds.native import doubts
+from tiled.feeds.native.delivery import offer
+from tiled.feeds.native.prints import compare, remember
+from tiled.feeds.native.streams import (
+    clock_lead,
+    count_packet,
+    is_live,
+    is_within,
+    line_index,
+    prints_of,
+    sequence_in_run,
+    start_of,
+    track_of,
+    wrapped,
+)
 from tiled.formats.native.fields import unwrapped
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
 
-SETTLED_NS: Final = 1_000_000_000  # after this, nothing of the run before is still on its way
-USUAL, FAR_AHEAD, NEW_RUN = range(3)
+_SHORT_COUNTER = 16  # bits, with which a start is the number that is nearest to the first packet's
 
 
 @inline
-def _is_of(packet: Arrival, high: int, low: int) -> bool:
-    return packet.session_high == high and packet.session_low == low
+def _is_of(arrival: Arrival, high: int, low: int) -> bool:
+    return arrival.session_high == high and arrival.session_low == low
 
 
 @inline
-def _is_long_ago(feed: Feed, time: int) -> bool:
-    return feed.now - time > max(SETTLED_NS, feed.hold)
-
-
-@inline
-def follows_on(feed: Feed, line: Line, packet: Arrival) -> bool:
-    """Whether it is just what its line was to bring next. Its number must be unwrapped."""
-    is_plain = line.run == feed.newest_run and line.run != 0 and not line.has_suspect
-    is_next = packet.sequence == line.expected
-    return is_plain and is_next and _is_of(packet, line.session_high, line.session_low)
-
-
-@inline
-def note(feed: Feed, line: Line, packet: Arrival) -> None:
-    """It belongs to its line's run."""
-    end = packet.sequence + packet.count
-    packet.run = line.run
-    line.counts[LINE_GAPS] += packet.sequence - line.expected > 0
-    if end - line.expected > 0:
-        line.expected = end
-    if line.run == feed.newest_run and end - feed.highest > 0:
-        feed.highest = end
-
-
-@inline
-def _enter_newest_run(feed: Feed, line: Line, packet: Arrival) -> None:
-    packet.sequence = unwrapped(packet.sequence, feed.protocol.sequence.bits, feed.highest)
-    line.run, line.expected = feed.newest_run, packet.sequence
-    line.session_high, line.session_low = packet.session_high, packet.session_low
-
-
-@inline
-def wrapped(feed: Feed, sequence: int) -> int:
-    return sequence & raw.shift_right(-1, 64 - feed.protocol.sequence.bits)
+def _place(arrival: Arrival, sequence: int) -> None:
+    arrival.packet.sequence, arrival.packet.end = sequence, sequence + arrival.packet.count
 
 
 @routine
-def start_run(feed: Feed, line: Line, packet: Arrival) -> None:
-    """Or go along with the line that was first to see it."""
-    is_known = line.run < feed.newest_run and _is_of(packet, feed.session_high, feed.session_low)
-    if not is_known:
-        feed.newest_run += 1
-        feed.newest_since = feed.progressed = feed.now
-        feed.highest = wrapped(feed, packet.sequence)
-        feed.old_session_high, feed.old_session_low = feed.session_high, feed.session_low
-        feed.session_high, feed.session_low = packet.session_high, packet.session_low
-    _enter_newest_run(feed, line, packet)
+def _facts_of_first(feed: Feed, stream: Stream, arrival: Arrival, is_far: bool) -> int:
+    """NEAR_FIRST and AT_FIRST. A counter that has wrapped around is near them only by a leap."""
+    first, reorder, sequence = feed.protocol.first, feed.protocol.reorder, arrival.packet.sequence
+    is_aged = is_far or (stream.highest != stream.began and feed.now - stream.moved_at > feed.hold)
+    if first < 0:
+        return r.NEAR_FIRST | r.AT_FIRST * (is_aged and sequence == stream.began)
+    number = arrival.number if is_far else sequence
+    if not raw.below(number - first, reorder):
+        return 0
+    is_earlier = sequence < stream.began and stream.began_at < feed.now - feed.quiet
+    return r.NEAR_FIRST | r.AT_FIRST * (is_aged and (number == first or is_far or is_earlier))
+
+
+@routine
+def _facts_of_run(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> int:
+    """How a packet of the newest run's session stands to that run."""
+    reorder, sequence, end = feed.protocol.reorder, arrival.packet.sequence, arrival.packet.end
+    is_joined, is_paused = track.run == stream.newest, feed.now - stream.progressed >= feed.quiet
+    is_known = is_live(feed, stream, track) or (is_joined and sequence == track.expected)
+    back = (
+        track.expected if is_known or (is_joined and not is_paused) else stream.highest
+    ) - sequence
+    steps_back = back > 0 and (is_joined or is_paused)
+    facts = r.STEPS_BACK * steps_back | r.FAR_BACK * (steps_back and back > reorder)
+    if sequence - stream.highest > reorder:
+        is_past_wrap = wrapped(feed, sequence) < wrapped(feed, stream.highest)
+        if is_past_wrap and feed.protocol.first >= 0:
+            return r.FAR_AHEAD | _facts_of_first(feed, stream, arrival, True)
+        return r.FAR_AHEAD
+    if steps_back:
+        facts |= _facts_of_first(feed, stream, arrival, back > reorder)
+    is_open = stream.run < stream.newest or end - stream.expected > 0
+    facts |= r.WANTED * (is_open or end - stream.highest >= (arrival.packet.length != 0))
+    facts |= r.GIVEN_UP * raw.below(sequence - stream.gap_first, stream.gap_end - stream.gap_first)
+    ahead = unwrapped(arrival.number, feed.protocol.sequence.bits, track.replay_expected)
+    is_replayed = raw.below(ahead - track.replay_expected, reorder + 1)
+    facts |= r.REPLAYED * (is_replayed and feed.now < track.replay_until)
+    return facts | compare(feed, prints_of(stream, stream.newest), arrival, sequence)
+
+
+@routine
+def _facts_of_old_run(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> int:
+    """Whether a packet with the session of the run before belongs to that run."""
+    reorder, sequence = feed.protocol.reorder, arrival.packet.sequence
+    old = unwrapped(arrival.number, feed.protocol.sequence.bits, stream.old_highest)
+    age, is_behind = feed.now - stream.began_at, track.run == stream.newest - 1
+    resumes = raw.below(old - stream.old_highest, reorder + 1)
+    away = old - (track.expected if is_behind else stream.old_highest)
+    if not _is_of(arrival, stream.session_high, stream.session_low):
+        is_old = age <= feed.quiet or resumes or (is_behind and raw.below(away, reorder + 1))
+        if not is_old:
+            return r.COPY * (old - stream.old_highest < 0)  # no proof of a new session
+    else:
+        away_from_new = sequence - (
+            track.expected if track.run == stream.newest else stream.highest
+        )
+        is_old = is_within(away, reorder) and not is_within(away_from_new, abs(away))
+        if is_behind:
+            is_old &= age <= feed.quiet or not is_within(away_from_new, reorder)
+        else:
+            is_young = stream.is_unproven != 0 and stream.highest - stream.began <= reorder
+            is_old &= feed.now - stream.old_progressed <= feed.hold or (resumes and is_young)
+            is_old &= not is_within(away_from_new, r.BIAS * abs(away) + r.SLACK)
+        is_old &= compare(feed, prints_of(stream, stream.newest - 1), arrival, old) != r.DIFFERS
+    is_beyond = stream.run == stream.newest and old + arrival.packet.count - stream.old_highest > 0
+    return r.OLD_RUN | r.BEYOND_OLD * is_beyond if is_old else 0
+
+
+@routine
+def _facts_of_doubt(feed: Feed, stream: Stream, track: Track, arrival: Arrival, known: int) -> int:
+    """How a packet with the open doubt's session stands to it. `known` are its other facts."""
+    doubt, reorder, sequence = stream.doubt, feed.protocol.reorder, arrival.packet.sequence
+    number = unwrapped(arrival.number, feed.protocol.sequence.bits, doubt.end)
+    rank = doubts.rank_of(stream, doubt.kind, doubt.seen)
+    is_strong = rank != doubts.WEAK_RANK
+    is_full = doubt.seen & r.AT_FIRST != 0 and doubts.has_caught_up(stream)
+    facts = r.STRONG_DOUBT * is_strong | r.FULL_DOUBT * is_full
+    if not raw.below(number - doubt.low + reorder, doubt.end - doubt.low + 2 * reorder + 1):
+        return facts
+    match = compare(feed, doubts.doubt_prints(stream), arrival, number)
+    if track.is_in_doubt and doubt.kind == r.RESTART and number - track.doubt_expected < 0:
+        is_first = number == doubts.doubt_prints(stream).base and arrival.packet.length != 0
+        is_again = is_first and doubt.packets > 1 and feed.now - doubt.since > feed.hold
+        facts |= r.LAPS_DOUBT * ((match == r.DIFFERS and not known & r.COPY) or is_again)
+    if match == r.DIFFERS:
+        return facts
+    if known & (r.OTHER_SESSION | r.DIFFERS) or (match == r.COPY and not known & r.COPY):
+        return facts | r.FITS_DOUBT
+    own = sequence - (track.expected if track.run == stream.newest else stream.highest)
+    if track.is_in_doubt and rank == doubts.PROVEN_RANK and doubt.packets > 1:
+        away = (abs(number - track.doubt_expected) - r.SLACK - 1) // r.BIAS
+    elif track.is_in_doubt:
+        away = abs(number - track.doubt_expected) - is_strong
+    elif is_live(feed, stream, track) and raw.below(own, reorder + 1):
+        return facts
+    else:
+        away = max(doubt.low - number, number - doubt.end, 0)
+    return facts | r.FITS_DOUBT * (away < 0 or not is_within(own, away))
 
 
 @inline
-def _catches_up(feed: Feed, line: Line, packet: Arrival) -> bool:
-    """Whether a line that has not seen the newest run begin is now in it."""
-    if line.run == feed.newest_run or not _is_of(packet, feed.session_high, feed.session_low):
+def _has_left_run(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> bool:
+    doubt = stream.doubt
+    if not track.is_in_doubt or doubt.packets < 2 or feed.now - stream.progressed <= feed.hold:
         return False
-    if not line.run or not _is_of(packet, line.session_high, line.session_low):
-        return True
-    bits = feed.protocol.sequence.bits
-    back = line.expected - unwrapped(packet.sequence, bits, line.expected)
-    away = abs(unwrapped(packet.sequence, bits, feed.highest) - feed.highest)
-    is_settled = _is_long_ago(feed, feed.newest_since)
-    return 0 <= away < back or (is_settled and raw.below(away, feed.protocol.reorder + 1))
-
-
-@inline
-def _is_near_first(feed: Feed, packet: Arrival) -> bool:
-    first = feed.protocol.first
-    return first >= 0 and raw.below(wrapped(feed, packet.sequence) - first, feed.protocol.reorder)
-
-
-@inline
-def _is_reset(feed: Feed, line: Line, packet: Arrival) -> bool:
-    protocol, back = feed.protocol, line.expected - packet.sequence
-    if protocol.first < 0:
-        return back > protocol.reorder
-    if back > protocol.reorder:  # else it is sent again, unless nothing new comes any more
-        return _is_near_first(feed, packet) or _is_long_ago(feed, feed.progressed)
-    is_first = packet.sequence == protocol.first
-    return back > 0 and is_first and feed.now - feed.newest_since > feed.hold
+    is_back = _is_of(arrival, stream.session_high, stream.session_low)
+    if _is_of(arrival, doubt.session_high, doubt.session_low):
+        is_back &= arrival.packet.sequence == track.expected
+    return not is_back and doubts.rank_of(stream, doubt.kind, doubt.seen) == doubts.PROVEN_RANK
 
 
 @routine
-def judge(feed: Feed, line: Line, packet: Arrival) -> int:
-    """Unwraps its number. For a USUAL one it sets the run."""
-    bits = feed.protocol.sequence.bits
-    if not feed.newest_run:
-        start_run(feed, line, packet)
-    elif _catches_up(feed, line, packet):
-        _enter_newest_run(feed, line, packet)
-        if not raw.below(abs(packet.sequence - feed.highest), feed.protocol.reorder + 1):
-            line.expected = feed.highest if packet.sequence > feed.highest else packet.sequence
-    if not line.run or not _is_of(packet, line.session_high, line.session_low):
-        is_old = feed.newest_run > 1 and _is_of(packet, feed.old_session_high, feed.old_session_low)
-        if not is_old or _is_long_ago(feed, feed.newest_since):
-            return NEW_RUN
-        packet.run = feed.newest_run - 1
-        packet.sequence = unwrapped(packet.sequence, bits, feed.expected)
-        return USUAL
-    highest = feed.highest if line.run == feed.newest_run else line.expected
-    packet.sequence = unwrapped(packet.sequence, bits, highest)
-    if packet.sequence - highest > feed.protocol.reorder:
-        is_past_wrap = wrapped(feed, packet.sequence) < wrapped(feed, highest)
-        return NEW_RUN if is_past_wrap and _is_near_first(feed, packet) else FAR_AHEAD
-    return NEW_RUN if _is_reset(feed, line, packet) else USUAL
+def _facts(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> int:
+    """Also gives the packet its number in the newest run."""
+    if not stream.newest:
+        return r.UNSTARTED
+    _place(arrival, sequence_in_run(feed, stream, track, arrival))
+    facts = r.HEARTBEAT * (not arrival.packet.length)
+    facts |= r.PAUSE * (feed.now - stream.progressed >= feed.quiet)
+    is_near_front = stream.highest - track.expected <= feed.protocol.reorder
+    facts |= r.LEADER * (track.run == stream.newest and is_near_front)
+    if _is_of(arrival, stream.session_high, stream.session_low):
+        facts |= _facts_of_run(feed, stream, track, arrival)
+    else:
+        facts |= r.OTHER_SESSION | r.AT_FIRST * (arrival.number == feed.protocol.first)
+    if stream.newest > 1 and _is_of(arrival, stream.old_session_high, stream.old_session_low):
+        facts |= _facts_of_old_run(feed, stream, track, arrival)
+    if stream.doubt.kind and _is_of(arrival, stream.doubt.session_high, stream.doubt.session_low):
+        facts |= _facts_of_doubt(feed, stream, track, arrival, facts)
+    return facts | r.LEFT_RUN * _has_left_run(feed, stream, track, arrival)
 
 
 @inline
-def agrees(feed: Feed, line: Line, packet: Arrival, is_odd: bool) -> bool:
-    """Whether it bears out the line's suspect. After a short run, it may only look late."""
-    suspect = line.suspect
-    if not _is_of(packet, suspect.session_high, suspect.session_low):
-        return False
-    apart = unwrapped(packet.sequence, feed.protocol.sequence.bits, suspect.sequence)
-    apart -= suspect.sequence
-    is_close = -feed.protocol.reorder <= apart <= feed.protocol.reorder + suspect.count
-    is_odd |= line.has_suspect == NEW_RUN and packet.sequence < line.expected
-    return is_odd and is_close and (apart != 0 or suspect.count == 0)
+def _begin(feed: Feed, stream: Stream, arrival: Arrival) -> None:
+    bits, start, sequence = feed.protocol.sequence.bits, start_of(feed, stream), arrival.number
+    if start >= 0:
+        stream.run, stream.expected = 1, start
+        is_near = is_within(unwrapped(sequence, bits, start) - start, feed.protocol.reorder)
+        if bits <= _SHORT_COUNTER or is_near or wrapped(feed, start) != start:
+            sequence = unwrapped(sequence, bits, start)
+    _place(arrival, sequence)
+    stream.newest, stream.doubt.origin, stream.clock = 1, k.ANYWHERE, arrival.clock
+    stream.session_high, stream.session_low = arrival.session_high, arrival.session_low
+    stream.highest = stream.began = sequence
+    stream.began_at = stream.moved_at = feed.now
+    prints_of(stream, 1).base = feed.protocol.first if feed.protocol.first >= 0 else sequence
 
 
 @routine
-def suspect(line: Line, packet: Arrival, verdict: int) -> None:
-    raw.copy(address_of(line.suspect), address_of(packet), Arrival.SIZE)
-    line.suspect.payload, line.has_suspect = address_of(line.suspect_bytes), verdict
-    raw.copy(line.suspect.payload, packet.payload, packet.length)
+def _take(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> None:
+    """The packet is of the newest run."""
+    packet = arrival.packet
+    if track.run != stream.newest or track.expected - stream.highest > 0:
+        track.run, track.expected = stream.newest, packet.sequence
+    if packet.end - track.expected >= (packet.length != 0):
+        Line.at(feed.lines, line_index(packet)).counts[k.LINE_GAPS] += (
+            packet.sequence - track.expected > 0
+        )
+        track.expected, track.is_in_doubt = packet.end, 0
+    if packet.end - stream.highest >= (packet.length != 0):
+        if stream.highest == stream.began:
+            stream.moved_at = feed.now
+        stream.highest, stream.progressed = packet.end, feed.now
+        stream.clock += max(clock_lead(feed, stream, arrival), 0)
+    remember(feed, prints_of(stream, stream.newest), arrival, packet.sequence)
+    offer(feed, stream, packet, stream.newest)
+
+
+@inline
+def _take_old(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> None:
+    packet = arrival.packet
+    stream.old_highest += max(packet.end - stream.old_highest, 0)
+    if track.run == stream.newest - 1:
+        track.expected += max(packet.end - track.expected, 0)
+    offer(feed, stream, packet, stream.newest - 1)
+
+
+@inline
+def _number_heartbeat(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> None:
+    """Make a heartbeat's number the one that comes next, or let it take its own."""
+    meaning = feed.protocol.heartbeat_number
+    if meaning == k.AUTO and track.run and track.run == stream.newest:
+        is_last = wrapped(feed, arrival.number + 1) == wrapped(feed, track.expected)
+        is_same = _is_of(arrival, stream.session_high, stream.session_low)
+        stream.heartbeat_lacks |= is_last and is_same and feed.now - track.spoke > feed.hold
+    if meaning == k.LAST or stream.heartbeat_lacks:
+        arrival.number = wrapped(feed, arrival.number + 1)
+    arrival.packet.count = meaning == k.OWN
+
+
+@routine
+def judge(feed: Feed, stream: Stream, arrival: Arrival) -> None:
+    """Deal with a line's packet that is well-formed and has a number."""
+    track, bits = track_of(stream, line_index(arrival.packet)), feed.protocol.sequence.bits
+    if not arrival.packet.length:
+        _number_heartbeat(feed, stream, track, arrival)
+    facts, action = 0, r.LAP
+    while action == r.LAP:
+        facts = _facts(feed, stream, track, arrival)
+        action = doubts.look_up(address_of(feed.packet_rules), facts)
+        if action == r.LAP:
+            stream.loops |= facts & r.FULL_DOUBT != 0 and not facts & r.STRONG_DOUBT
+            doubts.believe(feed, stream)
+    track.spoke = feed.now
+    if action in (r.TAKE_OLD, r.RESUME):
+        _place(arrival, unwrapped(arrival.number, bits, stream.old_highest))
+    if action == r.BEGIN:
+        _begin(feed, stream, arrival)
+    if action in (r.BEGIN, r.TAKE):
+        _take(feed, stream, track, arrival)
+    elif action == r.TAKE_OLD:
+        _take_old(feed, stream, track, arrival)
+    elif action == r.IGNORE:
+        number = unwrapped(arrival.number, bits, track.replay_expected)
+        track.replay_expected = number + arrival.packet.count
+        track.replay_until = feed.now + feed.quiet
+        count_packet(feed, arrival.packet, k.DUPLICATES)
+    elif action == r.JOIN:
+        doubts.join(feed, stream, track, arrival, facts)
+    else:
+        doubts.open_doubt(feed, stream, track, arrival, action, facts)
+
+
+@routine
+def fill(feed: Feed, stream: Stream, arrival: Arrival) -> None:
+    """Deal with a retransmission. It is no evidence, and gives nothing that no line showed."""
+    packet, run, highest = arrival.packet, stream.newest, stream.highest
+    if not _is_of(arrival, stream.session_high, stream.session_low):
+        is_old = _is_of(arrival, stream.old_session_high, stream.old_session_low)
+        run, highest = run - 1 if is_old else 0, stream.old_highest
+    near = stream.expected if run == stream.run else highest
+    near += max(highest - near, 0) >> 1
+    _place(arrival, unwrapped(arrival.number, feed.protocol.sequence.bits, near))
+    if run <= 0 or packet.sequence - highest >= 0:
+        count_packet(feed, packet, k.STRAYS)
+    elif packet.length:
+        packet.end += min(highest - packet.end, 0)
+        offer(feed, stream, packet, run)

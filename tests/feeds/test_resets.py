@@ -1,0 +1,165 @@
+"""What is taken for a reset, and what is not. Times are microseconds."""
+
+import pytest
+
+from tests.feeds.exchanges import drain, mdp3, mold, pitch, receives, rtp
+from tiled import formats
+from tiled.formats import MDP3, MOLDUDP64, RTP
+
+SECOND = 10**6
+
+
+def stretch(numbers, at=0, pace=1000, lap=0, session=1, encode=mold):
+    return [
+        (at + pace * index, encode(number, [b"%d %d" % (lap, number)], session))
+        for index, number in enumerate(numbers)
+    ]
+
+
+def merged(*stretches):
+    return sorted((each for part in stretches for each in part), key=lambda each: each[0])
+
+
+def places(feed):
+    return [row[:2] for row in drain(feed)]
+
+
+def of_run(run, numbers):
+    return [(run, number) for number in numbers]
+
+
+@pytest.mark.parametrize("resent", [[1, 2], range(1, 1500), range(1200, 1300), range(1, 2001)])
+@pytest.mark.parametrize("where", ["a third line", "one live line", "both", "the only line"])
+@pytest.mark.parametrize("pace", [1000, 300_000])
+def test_a_retransmission_is_no_reset(feed_of, resent, where, pace):
+    live, again = stretch(range(1, 2101), pace=pace), stretch(resent, 1999 * pace + 5, pace=1)
+    lines = {
+        "a third line": [live, live, again],
+        "one live line": [merged(live, again), live],
+        "both": [merged(live, again)] * 2,
+        "the only line": [merged(live, again)],
+    }
+    feed = feed_of(MOLDUDP64, *lines[where])
+    assert places(feed) == of_run(0, range(1, 2101)) and not feed.gaps
+
+
+@pytest.mark.parametrize("pause", [5000, 5 * SECOND])
+@pytest.mark.parametrize("lost", [0, 1, 7])
+@pytest.mark.parametrize("joins_at", [1, 20])
+def test_a_short_loop_that_loses_its_first_packets_has_a_gap(feed_of, pause, lost, joins_at):
+    laps = [range(joins_at, 51), range(1 + lost, 51), range(1, 51)]
+    line = merged(
+        *(stretch(n, i * (5000 + pause), 100, i, encode=mdp3) for i, n in enumerate(laps))
+    )
+    feed = feed_of(MDP3, line)
+    found = places(feed)
+    gap = range(1, 1 + sum(count for _, count in feed.gaps))
+    laps[1] = range(gap.stop, 51)
+    assert found == [each for run, numbers in enumerate(laps) for each in of_run(run, numbers)]
+    assert len(gap) == lost or joins_at > 1
+
+
+@pytest.mark.parametrize("pause", [5000, 5 * SECOND])
+def test_a_capture_that_is_played_again_is_a_new_run_each_time(feed_of, pause):
+    line = merged(*(stretch(range(1, 51), lap * (5000 + pause), 100) for lap in range(4)))
+    assert places(feed_of(MOLDUDP64, line)) == [(n, k) for n in range(4) for k in range(1, 51)]
+
+
+def test_a_reset_on_one_line_waits_for_a_line_that_dies_and_loses_nothing(feed_of):
+    old = stretch(range(1, 100))
+    feed = feed_of(MOLDUDP64, old + stretch(range(1, 3000), 100_000, lap=1), old)
+    assert places(feed) == of_run(0, range(1, 100)) + of_run(1, range(1, 3000)) and not feed.gaps
+
+
+def test_another_senders_session_on_one_line_does_not_take_the_feed_over(feed_of):
+    live, other = stretch(range(1, 500)), stretch(range(1, 200), 100_500, session=9)
+    feed = feed_of(MOLDUDP64, live, merged(live[:50], other))
+    assert places(feed) == of_run(0, range(1, 500)) and feed.stats()["lines"][1]["strays"] == 199
+
+
+@pytest.mark.parametrize(
+    ("wrong", "session"), [([1, 2], 1), ([1, 2], 9), ([10**12, 10**12 + 1], 1)]
+)
+def test_a_wrong_belief_is_undone_and_nothing_is_lost(feed_of, wrong, session):
+    odd = stretch(wrong, 3 * SECOND, lap=9, session=session)
+    line = stretch(range(5000, 5100)) + odd + stretch(range(5100, 8100), 4 * SECOND)
+    found = drain(feed_of(MOLDUDP64, line))
+    assert [row[1] for row in found] == [*range(5000, 5100), *wrong, *range(5100, 8100)]
+
+
+def test_a_line_that_slept_through_a_reset_is_used_again(feed_of):
+    old = stretch([1, 2, 3], pace=1, encode=mdp3)
+    new = stretch(range(1, 301), 10**4, 10**4, lap=1, encode=mdp3)
+    feed = feed_of(MDP3, old + new[:289] + new[290:], old[:2] + new[279:])
+    assert places(feed) == of_run(0, [1, 2, 3]) + of_run(1, range(1, 301))
+
+
+def test_a_feed_that_began_with_a_wild_packet_recovers(feed_of):
+    feed = feed_of(MOLDUDP64, stretch([10**15, *range(5001, 5030)], pace=10**5))
+    assert places(feed)[1:] == of_run(1, range(5001, 5030))
+
+
+@pytest.mark.parametrize("meaning", ["next", "last", "own", "auto"])
+def test_a_heartbeat_uses_up_no_number_of_data_and_shows_a_gap_at_the_tail(feed_of, meaning):
+    how = formats.Sequenced(
+        order="little", sequence=(0, 4), header=12, length=(0, 2), length_includes_itself=True,
+        first=1, heartbeat_number=meaning,
+    )  # fmt: skip
+    back, own = meaning in ("last", "auto"), meaning == "own"
+    sent = [(1, 1), (2, 1), (3 - back, 0), (3 + own, 1), (4 + own, 1), (6 + own - back, 0)]
+    feed = feed_of(how, [(3 * SECOND * t, mdp3(n, [b"x"] * c)) for t, (n, c) in enumerate(sent)])
+    assert places(feed) == of_run(0, [1, 2, 3 + own, 4 + own]) and feed.gaps == [(5 + own, 1)]
+    assert feed.stats()["lines"][0]["heartbeats"] == 2
+
+
+@pytest.mark.parametrize("unnumbered", [0, None])
+def test_the_number_zero_is_no_reset_and_its_messages_come_once(feed_of, unnumbered):
+    how = formats.Sequenced(**vars(formats.PITCH) | {"unnumbered": unnumbered})
+    zeros = [pitch(0, []), pitch(0, []), pitch(0, [b"one", b"two"]), pitch(0, [b"three"])]
+    idle = [((3 + index) * SECOND, packet) for index, packet in enumerate(zeros)]
+    first, rest = stretch(range(1, 2000), encode=pitch), stretch([2000], 9 * SECOND, encode=pitch)
+    feed = feed_of(how, first + idle[:3] + rest, first + idle + rest)
+    assert drain(feed)[1999:] == [
+        (0, 0, b"one"),
+        (0, 0, b"two"),
+        (0, 0, b"three"),
+        (0, 2000, b"0 2000"),
+    ]
+    assert not feed.gaps and feed.stats()["unnumbered"] == 3
+
+
+def test_zero_is_a_number_where_the_counter_wraps_around(feed_of):
+    numbers = range(2**32 - 3, 2**32 + 3)
+    assert places(feed_of(MDP3, stretch(numbers, encode=mdp3))) == of_run(0, numbers)
+
+
+@pytest.mark.parametrize(("lag", "joins_at"), [(32_768, 0), (40_000, 40_000), (60_000, 70_000)])
+def test_a_line_that_lags_by_most_of_the_counter_fills_in_and_repeats_nothing(
+    feed_of, lag, joins_at
+):
+    sent = [(4 * n, rtp(n, [b"x"], clock=n // 4)) for n in range(joins_at + 70_000)]
+    lost = joins_at + 1000
+    a = [each for n, each in enumerate(sent) if n >= joins_at and n != lost]
+    b = [(time + 4 * lag + 1, packet) for time, packet in sent[max(joins_at - lag, 0) :]]
+    feed = feed_of(RTP, a, b, hold=0.3, memory=1 << 26)
+    found = [number for some in receives(feed) for number in some.sequences.tolist()]
+    assert found == [*range(found[0], found[0] + len(found))] and not feed.gaps
+    assert len(found) == 70_000 + min(lag, joins_at)
+
+
+def test_streams_on_one_line_have_their_own_numbers_resets_and_gaps(feed_of):
+    sent = [(1, 1), (2, 14_003), (1, 2), (3, 47_690), (2, 14_005), (3, 47_691), (2, 14_006)]
+    line = [pitch(number, [b"x"], stream=unit) for unit, number in sent]
+    line += [(5 * SECOND + n, pitch(n, [b"y"], stream=3)) for n in (1, 2)]
+    feed, rows = feed_of(formats.PITCH, line), []
+    for some in receives(feed):
+        rows += zip(some.streams, some.runs, some.sequences, strict=True)
+    assert sorted(rows) == sorted([(u, 0, n) for u, n in sent] + [(3, 1, 1), (3, 1, 2)])
+    assert feed.gaps == [(14_004, 1)] and feed.gaps[0].stream == 2
+
+
+def test_beyond_the_limit_a_stream_is_refused_until_another_is_silent(feed_of):
+    sent = [(0, 2**32 - 1), (1, 256), (2, 512), (SECOND, 256), (5 * SECOND // 2, 512)]
+    feed = feed_of(RTP, [(t, rtp(n, [b"x"], stream=s)) for n, (t, s) in enumerate(sent)], streams=2)
+    found = [stream for some in receives(feed) for stream in some.streams.tolist()]
+    assert found == [2**32 - 1, 256, 256, 512] and feed.stats()["refused"] == 1
