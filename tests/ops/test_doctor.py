@@ -13,7 +13,7 @@ from tiled.cli.checks import interfaces
 from tiled.cli.checks.finding import cpus_in, listed
 from tiled.config import Config, DaemonConfig, InterfaceConfig
 from tiled.providers.base import Needs
-from tiled.providers.xdp.device import KERNEL, Device, Queues
+from tiled.providers.xdp.device import KERNEL, Device, Queues, Tagging
 from tiled.providers.xdp.probe import needs_of
 from tiled.supervisor.plan import Plan
 from tiled.supervisor.state.interfaces import InterfacePlan
@@ -95,7 +95,9 @@ def test_one_interfaces_problem_hides_no_other():
 
 
 def test_queues_and_stripped_tags_get_commands_with_the_name_quoted():
-    card = Device("a;b", 2, "ice", queues=Queues(4, 4, 64, True), hides_vlans=True)
+    card = Device(
+        "a;b", 2, "ice", queues=Queues(4, 4, 64, True), tagging=Tagging(strips=True, has_vlans=True)
+    )
     settings = InterfaceConfig("a;b", tiles=2)
     plan = InterfacePlan(settings, None, "xdp", needs_of([card], settings))
     found = *interfaces.queues(card, 2), *interfaces.provider(plan, DaemonConfig())

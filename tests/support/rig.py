@@ -1,14 +1,23 @@
 """Two hosts and a cable: the daemon's, and its peer's."""
 
+import json
 import socket
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from tests.support.needs import need_tool
 from tests.support.netns import Namespace
 from tests.support.waiting import wait_until
 
 HOST = {socket.AF_INET: "192.0.2.1", socket.AF_INET6: "2001:db8::1"}
 PEER = {socket.AF_INET: "192.0.2.2", socket.AF_INET6: "2001:db8::2"}
+
+
+def show_vlan_tags(host):
+    """Else a veth receives by the kernel path wherever XDP cannot ask for a stripped tag."""
+    for link in json.loads(host.run("ip", "-json", "link", "show", "type", "veth").stdout):
+        if link:
+            host.run(need_tool("ethtool"), "-K", link["ifname"], "rxvlan", "off")
 
 
 @dataclass
@@ -33,6 +42,7 @@ class Rig:
                 f"address add {addresses[socket.AF_INET]}/24 dev {name}",
                 f"address add {addresses[socket.AF_INET6]}/64 dev {name} nodad",
             )
+        show_vlan_tags(self.host)
         for host, name, _ in ends:  # the kernel notices a carrier up to a second late
             wait_until(lambda h=host, n=name: "fe80" in h.ip(f"address show dev {n}"), what=name)
         return self

@@ -92,6 +92,7 @@ def peer(installed):
         run(f"ip link add eth0 type veth peer name wire0 netns {far.path}")
         run("ip address add 192.0.2.1/24 dev eth0")
         run("ip link set eth0 up")
+        run("ethtool -K eth0 rxvlan off")
         far.ip("address add 192.0.2.2/24 dev wire0", "link set wire0 up")
         with far.socket() as made:
             made.settimeout(PATIENCE)

@@ -4,7 +4,7 @@ import random
 import socket
 import threading
 import tracemalloc
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 import pytest
@@ -17,9 +17,10 @@ from tests.support.rig import HOST, veth_rig
 from tests.support.waiting import wait_until
 from tests.xdp.opened import PORT, link_of, opened, tap, unicast_rules
 from tiled.providers.base import Rule, Steering
-from tiled.providers.xdp import program
+from tiled.providers.xdp import btf, device, program
 from tiled.providers.xdp import rules as rule_maps
 from tiled.providers.xdp.device import KERNEL
+from tiled.providers.xdp.drivers import DRIVERS
 from tiled.providers.xdp.geometry import MULTI_BUFFER
 from tiled.routing.host import packed
 
@@ -140,7 +141,6 @@ def test_exactly_the_rules_are_redirected_and_the_kernel_gets_the_rest(
         monkeypatch.setattr(program, "SHORTEST_BUFFER", 1000)
     chance = random.Random(mode)
     with veth_rig("xdp") as rig, tap(rig.peer, "wire0") as wire, tap(rig.host, "eth0") as kernel:
-        rig.host.run("ethtool", "-K", "eth0", "rxvlan", "off")
         kernel.setblocking(False)
         with opened(rig.host, link_of(rig.host, "eth0"), xdp_mode=mode) as (card, [tile]):
             for _ in range(size(10, 200)):
@@ -215,18 +215,72 @@ def test_keys_that_share_a_shortcut_are_all_redirected_until_their_rules_go():
                 assert sort_out(tile, kernel, 3) == dict(enumerate(wanted))
 
 
-def test_a_card_that_strips_tags_leaves_what_it_cannot_tell_apart_to_the_kernel():
-    group = Datagram(4, "232.1.1.1", "192.0.2.2", PORT, GROUP_MAC, -1, None)
-    alone = replace(group, port=PORT + 2)
-    rules = tuple(each.rule(from_any=True) for each in (group, replace(group, vlan=100), alone))
-    with veth_rig("xdp") as rig, tap(rig.peer, "wire0") as wire, tap(rig.host, "eth0") as kernel:
-        kernel.setblocking(False)
+@contextmanager
+def stripping_rig():
+    """The peer's kernel takes a tag out of each frame that it bridges, as a card would.
+
+    Yields the rig, a socket to send frames with, and one that gets what reaches the host's kernel.
+    """
+    with veth_rig("xdp") as rig:
+        rig.host.run("ethtool", "-K", "eth0", "rxvlan", "on")
+        rig.peer.ip(
+            "link add switch up type bridge mcast_snooping 0",
+            "link add port up master switch type veth peer name feed",
+            "link set feed up",
+            "link set wire0 master switch",
+        )
+        wait_until(lambda: rig.peer.run("bridge", "link").stdout.count("forwarding") == 2)
+        with tap(rig.peer, "feed") as wire, tap(rig.host, "eth0") as kernel:
+            kernel.setblocking(False)
+            yield rig, wire, kernel
+
+
+GROUP = Datagram(4, "232.1.1.1", "192.0.2.2", PORT, GROUP_MAC, -1, None)
+
+
+def paths_by_vlan(wire, tile, kernel):
+    """Of an untagged frame, one with only a priority, and one of another VLAN."""
+    for number, vlan in enumerate((-1, 0, 100)):
+        wire.send(replace(GROUP, vlan=vlan).frame(number))
+    return [path for _, path in sorted(sort_out(tile, kernel, 3).items())]
+
+
+def test_the_drivers_hint_keeps_another_vlans_frames_from_passing_as_untagged():
+    need(KERNEL >= (6, 8), "Linux 6.8")
+    with stripping_rig() as (rig, wire, kernel):
         with opened(rig.host, link_of(rig.host, "eth0")) as (card, [tile]):
-            card.steer(Steering(rules))
-            wire.send(group.frame(0))
-            wire.send(alone.frame(1))
-            assert sort_out(tile, kernel, 2) == {0: "kernel", 1: "tile"}
-            assert [each.cure for each in card.advice] == ["ethtool -K eth0 rxvlan off"]
+            card.steer(Steering((GROUP.rule(from_any=True),)))
+            assert paths_by_vlan(wire, tile, kernel) == ["tile", "tile", "kernel"]
+            assert card.advice == []
+
+
+@pytest.mark.parametrize("mode", ["generic", "copy"])
+def test_with_no_hint_a_card_that_strips_tags_receives_by_the_kernel(mode, monkeypatch):
+    monkeypatch.setattr(btf, "function_id", lambda name: 1)  # which the kernel refuses
+    with stripping_rig() as (rig, wire, kernel):
+        with opened(rig.host, link_of(rig.host, "eth0"), xdp_mode=mode) as (card, [tile]):
+            card.steer(Steering((GROUP.rule(from_any=True),)))
+            assert paths_by_vlan(wire, tile, kernel) == ["kernel"] * 3
+            (advice,) = (each for each in card.advice if "strips VLAN tags" in each.text)
+
+            rig.host.run("sh", "-c", advice.cure)
+            rig.peer.run("ethtool", "-K", "wire0", "txvlan", "off")
+            card.check()
+            assert paths_by_vlan(wire, tile, kernel) == ["tile", "kernel", "kernel"]
+            assert advice not in card.advice
+
+
+def test_a_card_that_filters_vlans_stays_fast_until_it_is_promiscuous(monkeypatch):
+    monkeypatch.setitem(DRIVERS, "veth", DRIVERS["veth"]._replace(filters_vlans=True))
+    monkeypatch.setattr(device, "_is_on", lambda _, name, feature: feature == b"rx-vlan-filter")
+    with stripping_rig() as (rig, wire, kernel):
+        with opened(rig.host, link_of(rig.host, "eth0"), xdp_mode="generic") as (card, [tile]):
+            card.steer(Steering((GROUP.rule(from_any=True),)))
+            for setting, path in ("off", "tile"), ("on", "kernel"), ("off", "tile"):
+                rig.host.ip(f"link set eth0 promisc {setting}")
+                card.check()
+                wire.send(GROUP.frame(0))
+                assert sort_out(tile, kernel, 1) == {0: path}
 
 
 def test_rules_beyond_the_maps_stay_with_the_kernel():

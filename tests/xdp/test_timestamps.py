@@ -11,7 +11,7 @@ import pytest
 from tests.support.rig import veth_rig
 from tests.xdp.opened import link_of, opened
 from tiled.providers.clock import CardClock
-from tiled.providers.xdp import device, timestamps
+from tiled.providers.xdp import btf, device, timestamps
 from tiled.providers.xdp.device import Device
 from tiled.providers.xdp.drivers import DRIVERS
 from tiled.providers.xdp.features import Features
@@ -26,7 +26,8 @@ def monotonic_card(monkeypatch):
 def test_a_kernel_that_refuses_the_stamping_program_costs_only_the_stamps(
     monotonic_card, monkeypatch
 ):
-    monkeypatch.setattr(timestamps, "function_id", lambda: 1)  # a type, and no function
+    real = btf.function_id  # 1 is a type, and no function
+    monkeypatch.setattr(btf, "function_id", lambda name: 1 if name == btf.TIMESTAMP else real(name))
     with veth_rig("xdp") as rig, opened(rig.host, link_of(rig.host, "eth0")) as (card, _):
         assert (card.mode, "receive timestamps" in card.offloads) == ("copy", False)
         assert "timestamps on eth0 are the host's, since the kernel says" in card.advice[0].text

@@ -92,6 +92,7 @@ class Worker:
                 raise CardFault(card.explain(number))
         card.check()
         self._report_losses(card)
+        self._report_advice(card)
 
     def _report_losses(self, card: Card) -> None:
         if (losses := card.upstream()) != self._losses:

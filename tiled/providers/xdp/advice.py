@@ -26,9 +26,20 @@ NO_ROOM: Final = (
 )
 
 
-def on_vlans(device: Device) -> Advice:
-    text = f"{device.name} strips VLAN tags before XDP sees them, so tagged packets take the"
-    return Advice(f"{text} kernel path.", f"ethtool -K {device.quoted} rxvlan off")
+def on_vlans(device: Device, *, sees_tags: bool) -> Iterator[Advice]:
+    """`sees_tags` says whether the program can ask the driver for them."""
+    text, cure = (
+        f"{device.name} strips VLAN tags before XDP sees them",
+        f"ethtool -K {device.quoted} rxvlan off",
+    )
+    if device.admits_stripped_frames and not sees_tags:
+        peer = " If its peer has VLANs, turn `txvlan` off there too." * (device.driver == "veth")
+        consequence = (
+            "another VLAN's frames would pass as untagged. So it receives by the kernel path"
+        )
+        yield Advice(f"{text}, and {consequence}.{peer}", cure)
+    elif device.tagging.has_vlans:
+        yield Advice(f"{text}, so tagged packets take the kernel path.", cure)
 
 
 def _on_long_frames(device: Device, framing: Framing) -> Iterator[Advice]:
@@ -81,7 +92,5 @@ def advise(
             )
         yield from _on_long_frames(device, framing)
         yield from _on_queues(device, mode, settings.tiles)
-        if device.hides_vlans:
-            yield on_vlans(device)
         if mode != "generic":
             yield from timestamps.obstacles(device)

@@ -26,13 +26,21 @@ from tiled.providers.base import (
     TileQueues,
 )
 from tiled.providers.clock import CardClock
-from tiled.providers.xdp import bpf, geometry, modes, program, sockets, timestamps
+from tiled.providers.xdp import bpf, btf, geometry, modes, program, sockets, timestamps
 from tiled.providers.xdp.advice import NO_ROOM, advise, on_vlans
-from tiled.providers.xdp.device import KERNEL, Device, describe, devices_of, occupied, read_queues
+from tiled.providers.xdp.device import (
+    KERNEL,
+    Device,
+    describe,
+    devices_of,
+    occupied,
+    read_queues,
+    read_tagging,
+)
 from tiled.providers.xdp.modes import Mode
 from tiled.providers.xdp.permission import not_permitted
 from tiled.providers.xdp.probe import check_device
-from tiled.providers.xdp.rules import RuleMaps, without_vlan_twins
+from tiled.providers.xdp.rules import RuleMaps
 from tiled.providers.xdp.tile import RETRY_SECONDS, Setup, TileSockets
 from tiled.words import counted
 
@@ -83,6 +91,9 @@ class XdpCard:
             advise(setup.devices, setup.settings, setup.mode, setup.framing, refused)
         )
         self._advice_on_rules: list[Advice] = []
+        self._advice_on_vlans: list[Advice] = []
+        self._sees_tags: set[int] = set()  # the devices whose program asks for stripped tags
+        self._active: set[int] = set()
         # Closed after the programs are gone, so that the kernel takes over with no gap.
         socket_stack = stack.enter_context(ExitStack())
         # With its maps empty the program passes everything, and some drivers want it there first.
@@ -113,7 +124,7 @@ class XdpCard:
 
     @property
     def advice(self) -> list[Advice]:
-        return list(dict.fromkeys(self._advice + self._advice_on_rules))
+        return list(dict.fromkeys(self._advice + self._advice_on_vlans + self._advice_on_rules))
 
     def _load(self, device: Device, limits: program.Limits) -> int:
         offset = list(self._socket_maps).index(device.index) * TALLY_BYTES
@@ -121,7 +132,19 @@ class XdpCard:
         code = program.assemble(self._rules, self._socket_maps[device.index].fd, tally, limits)
         # At any MTU, or the driver would refuse to raise it later.
         flags = bpf.F_XDP_HAS_FRAGS if KERNEL >= PROGRAMS_FOR_JUMBO_FRAMES else 0
-        return bpf.load_program(code, flags, device=device.index * bool(limits.timestamp_function))
+        calls_driver = bool(limits.timestamp_function or limits.vlan_function)
+        return bpf.load_program(code, flags, device=device.index * calls_driver)
+
+    def _with_tags(self, device: Device, limits: program.Limits) -> program.Limits:
+        """For a program that asks for stripped tags, if it must and can. A veth gets tags beside
+        its frames whatever its own settings are."""
+        if device.tells_of_tags(self.mode) and (device.tagging.strips or device.driver == "veth"):
+            with suppress(OSError):
+                asking = replace(limits, vlan_function=btf.function_id(btf.VLAN_TAG))
+                os.close(self._load(device, asking))
+                self._sees_tags.add(device.index)
+                return asking
+        return limits
 
     def _load_stamping(
         self, stack: ExitStack, device: Device, limits: program.Limits
@@ -131,7 +154,7 @@ class XdpCard:
             if (clock := timestamps.open_clock(stack, device)) is None:
                 return None
             loaded = self._load(
-                device, replace(limits, timestamp_function=timestamps.function_id())
+                device, replace(limits, timestamp_function=btf.function_id(btf.TIMESTAMP))
             )
         except OSError as error:
             self._advice.append(timestamps.from_the_host(device, f"the kernel says: {error}"))
@@ -153,6 +176,7 @@ class XdpCard:
         if is_native and KERNEL >= geometry.MULTI_BUFFER:
             copies = bpf.Map(bpf.MAP_TYPE_PERCPU_ARRAY, 4, 1, value_size=program.HEADERS_COPY)
             limits = replace(limits, copies=stack.enter_context(closing(copies)).fd)
+        limits = self._with_tags(device, limits)
         loaded = self._load_stamping(stack, device, limits) if is_native else None
         loaded = self._load(device, limits) if loaded is None else loaded
         try:
@@ -177,14 +201,12 @@ class XdpCard:
         return (xsk for tile in self.tile_sockets for xsk in tile.sockets)
 
     def steer(self, steering: Steering) -> None:
-        self._use(set(steering.active_members if self._link.members else self._socket_maps))
-        rules = list(steering.rules)
-        stripping = [device for device in self._devices if device.strips_vlan_tags]
+        self._active = set(steering.active_members if self._link.members else self._socket_maps)
+        for tile in self.tile_sockets:
+            tile.send_through(self._active)
+        self._choose_receivers()
         self._advice_on_rules = []
-        if stripping and any(rule.vlan >= 0 for rule in rules):
-            rules = without_vlan_twins(rules)
-            self._advice_on_rules += map(on_vlans, stripping)
-        if left_out := self._rules.replace(rules):
+        if left_out := self._rules.replace(steering.rules):
             text = (
                 f"{counted(left_out, 'pair')} of address and port on {self._link.name} will not "
                 "fit the XDP maps, and so will take the kernel path. "
@@ -192,10 +214,22 @@ class XdpCard:
             )
             self._advice_on_rules.append(Advice(text))
 
-    def _use(self, active: set[int]) -> None:
-        """A bond's idle member passes everything, and the kernel drops what it would have."""
+    def _choose_receivers(self) -> None:
+        """The others pass everything to the kernel: a bond's idle members, and a card on which
+        another VLAN's frames would look untagged."""
+        active, self._advice_on_vlans = set(self._active), []
+        for device in self._devices:
+            sees_tags = device.index in self._sees_tags
+            with suppress(OSError):  # renamed, or being reset
+                if not sees_tags:
+                    names = device.name, device.index, self._link.index
+                    device = replace(
+                        device, tagging=read_tagging(self._control, self._kernel, *names)
+                    )
+            if device.admits_stripped_frames and not sees_tags:
+                active.discard(device.index)
+            self._advice_on_vlans += on_vlans(device, sees_tags=sees_tags)
         for tile in self.tile_sockets:
-            tile.send_through(active)
             for (device, queue), xsk in zip(tile.places, tile.sockets, strict=True):
                 socket_map, key = self._socket_maps[device.index], struct.pack("=I", queue)
                 if device.index in active - self._receiving:
@@ -211,6 +245,7 @@ class XdpCard:
             xsk.notice_driver_queue()
         with suppress(OSError):  # a card that is being reset
             self._update_clocks()
+        self._choose_receivers()
         for device, resets in self._resets.items():
             try:
                 was_reset = carrier_losses(self._kernel, device.index) != resets

@@ -13,10 +13,20 @@ from typing import Final
 
 from tiled.errors import ResourceError
 from tiled.host import sysfs
-from tiled.host.links import HostLinks, attributes_of, message_of, parse_link
-from tiled.host.netlink import attributes
+from tiled.host.links import (
+    IFLA_LINK,
+    IFLA_LINKINFO,
+    INFO_KIND,
+    LINK_HEAD,
+    RTM_GETLINK,
+    attributes_of,
+    message_of,
+    parse_link,
+)
+from tiled.host.netlink import Netlink, attribute, attributes
 from tiled.providers.base import Link
 from tiled.providers.xdp import bpf
+from tiled.providers.xdp.btf import KERNEL_TYPES
 from tiled.providers.xdp.drivers import DRIVERS, UNKNOWN, Driver, Version
 from tiled.providers.xdp.features import Features, read_features
 
@@ -29,7 +39,7 @@ HWTSTAMP_FILTER_ALL: Final = 1
 VIRTIO_F_ACCESS_PLATFORM: Final = 33
 _DRVINFO: Final = struct.Struct("=4x32s64x32s64x")  # the driver, and the address on its bus
 
-IFLA_STATS64, IFLA_XDP = 23, 43
+IFLA_STATS64, IFLA_PROMISCUITY, IFLA_XDP = 23, 30, 43
 IFLA_XDP_DRV_PROG_ID, IFLA_XDP_SKB_PROG_ID = 5, 6
 _RX_ERRORS, _RX_MISSED_ERRORS = 4, 15  # in struct rtnl_link_stats64
 
@@ -42,6 +52,15 @@ class Queues:
     send: int = 1
     most: int = 1  # that `ethtool -L` could give
     combined: bool = False
+
+
+@dataclass(frozen=True)
+class Tagging:
+    """What a card does with the frames of VLANs."""
+
+    strips: bool = False  # before XDP sees them. The rest is not asked of a card that does not.
+    has_vlans: bool = False
+    has_filter_on: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,8 +79,7 @@ class Device:
     has_lro: bool = False
     has_hardware_gro: bool = False
     has_dma_api: bool = True
-    hides_vlans: bool = False  # it has some, and strips their tags before XDP sees them
-    strips_vlan_tags: bool = False
+    tagging: Tagging = Tagging()
     clock: int = -1  # the number of its PTP clock
     stamps_all: bool = False  # the card has been told to put a time on every frame
     program: int = 0  # the id of the XDP program on it
@@ -77,6 +95,17 @@ class Device:
         versions = known.native, known.multi_buffer, known.zero_copy
         redirects, multi_buffer, zero_copy = (self.kernel >= each for each in versions)
         return self.reported or Features(redirects, multi_buffer, zero_copy)
+
+    def tells_of_tags(self, mode: str) -> bool:
+        """Whether a program in that mode can ask the driver for a frame's stripped tag."""
+        return mode != "generic" and self.features.vlan_tags and KERNEL_TYPES.exists()
+
+    @property
+    def admits_stripped_frames(self) -> bool:
+        """Whether a frame of some VLAN may come in with no tag in it."""
+        tagging = self.tagging
+        refuses_all = self.known.filters_vlans and tagging.has_filter_on and not tagging.has_vlans
+        return tagging.strips and not refuses_all
 
     @property
     def quoted(self) -> str:
@@ -151,8 +180,21 @@ def _is_on(control: socket.socket, name: str, feature: bytes) -> bool:
     return bool(struct.unpack_from("=8xI", states, 8 + 16 * block)[0] >> bit & 1)
 
 
-def _has_vlans(index: int) -> bool:
-    return any(link.parent == index for link in HostLinks().all)
+def read_tagging(
+    control: socket.socket, kernel: Netlink, name: str, index: int, upper: int
+) -> Tagging:
+    """It opens nothing, so a worker may ask again. `upper` is the device's bond, or itself."""
+    if not _ethtool(control, name, ETHTOOL_GFLAGS, 2)[1] & ETH_FLAG_RXVLAN:
+        return Tagging()
+    only_vlans = attribute(IFLA_LINKINFO, attribute(INFO_KIND, b"vlan\0"))
+    has_vlans = False
+    for message in kernel.dump(RTM_GETLINK, LINK_HEAD.pack(0, 0, 0) + only_vlans):
+        under = int.from_bytes(attributes_of(message).get(IFLA_LINK, b""), "little")
+        has_vlans |= under == upper and bool((link := parse_link(message)) and link.kind == "vlan")
+    (own,) = kernel.request(RTM_GETLINK, LINK_HEAD.pack(0, index, 0))
+    is_promiscuous = any(attributes_of(own).get(IFLA_PROMISCUITY, b""))
+    filters = _is_on(control, name, b"rx-vlan-filter") and not _is_on(control, name, b"rx-all")
+    return Tagging(True, has_vlans, filters and not is_promiscuous)
 
 
 def describe(index: int, upper: int = 0) -> Device:
@@ -163,7 +205,7 @@ def describe(index: int, upper: int = 0) -> Device:
     name = interface.name
     xdp = attributes(attributes_of(message).get(IFLA_XDP, b""))
     program = xdp.get(IFLA_XDP_DRV_PROG_ID) or xdp.get(IFLA_XDP_SKB_PROG_ID) or b""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control, Netlink() as kernel:
         about = _DRVINFO.unpack(_ioctl(control, name, SIOCETHTOOL, ETHTOOL_GDRVINFO, _DRVINFO.size))
         driver, bus_address = (os.fsdecode(text.partition(b"\0")[0]) for text in about)
         flags = _ethtool(control, name, ETHTOOL_GFLAGS, 2)[1]
@@ -182,8 +224,7 @@ def describe(index: int, upper: int = 0) -> Device:
             has_lro=bool(flags & ETH_FLAG_LRO),
             has_hardware_gro=_is_on(control, name, b"rx-gro-hw"),
             has_dma_api=not known.needs_dma_api or _offers_access_platform(bus_address),
-            hides_vlans=bool(flags & ETH_FLAG_RXVLAN) and _has_vlans(upper or index),
-            strips_vlan_tags=bool(flags & ETH_FLAG_RXVLAN),
+            tagging=read_tagging(control, kernel, name, index, upper or index),
             clock=_ethtool(control, name, ETHTOOL_GET_TS_INFO, 11)[2] if has_clock else -1,
             stamps_all=has_clock and _stamps_all(control, name),
             program=int.from_bytes(program, "little"),

@@ -35,6 +35,10 @@ class Driver(NamedTuple):
     refuses_merging: bool = False  # LRO and hardware GRO must be off
     passes_program_on: bool = False  # to a VF, whose frames our sockets reject with no count
 
+    # With rx-vlan-filter on, it refuses VLANs that were not added. i40e and ice, for example, do
+    # so only from the first that is.
+    filters_vlans: bool = False
+
     unfinished_checksums: bool = False  # they come only from this machine, and are accepted
     paravirtual: bool = False  # it may bring unfinished checksums and bad ones alike
     # In copy mode the kernel gives a frame no header offsets, and most drivers need them for this.
@@ -60,7 +64,7 @@ _NO_XDP: Final = Driver("no ndo_bpf", native=NEVER)
 DRIVERS: Final = {
     "bnxt_en": Driver("bnxt_xdp_set", largest_mtu=3502, multi_buffer=(6, 1)),
     "e1000": _NO_XDP,
-    "e1000e": _NO_XDP,
+    "e1000e": _NO_XDP._replace(filters_vlans=True),
     "ena": Driver(
         "ena_xdp_allowed, ena_xdp_execute",
         native=(5, 11),
@@ -91,6 +95,7 @@ DRIVERS: Final = {
         largest_mtu=_INTEL_3K,
         zero_copy=(6, 18),
         rounds_chunks=True,
+        filters_vlans=True,
     ),
     "igc": Driver(
         "igc_xdp_set_prog, igc_configure_rx_ring",
@@ -106,6 +111,7 @@ DRIVERS: Final = {
         rounds_chunks=True,
         sends_when_polled=True,
         refuses_merging=True,
+        filters_vlans=True,
     ),
     "ixgbevf": Driver("ixgbevf_run_xdp", native=NEVER, drops_redirects=True),
     "mlx4_en": Driver("mlx4_en_process_rx_cq", native=(6, 1), drops_redirects=True),
@@ -118,6 +124,7 @@ DRIVERS: Final = {
         refuses_merging=True,
         sums_copied_frames=True,
         sums_by_session=True,
+        filters_vlans=True,
     ),
     "nfp": Driver("nfp_nfd3_rx", native=NEVER, drops_redirects=True),
     "nicvf": Driver("nicvf_xdp_rx", native=NEVER, drops_redirects=True),
@@ -145,6 +152,7 @@ DRIVERS: Final = {
         native=(6, 12),
         largest_mtu=3494,
         forgets_program=True,
+        filters_vlans=True,
     ),
 }
 

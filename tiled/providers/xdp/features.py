@@ -12,7 +12,7 @@ GENL_ID_CTRL, CTRL_CMD_GETFAMILY, CTRL_ATTR_FAMILY_ID, CTRL_ATTR_FAMILY_NAME = 1
 NETDEV_CMD_DEV_GET, DEV_IFINDEX = 1, 1
 DEV_XDP_FEATURES, DEV_XDP_ZC_MAX_SEGS, DEV_XDP_RX_METADATA_FEATURES, DEV_XSK_FEATURES = 3, 4, 5, 6
 XDP_ACT_REDIRECT, XDP_ACT_XSK_ZEROCOPY, XDP_ACT_RX_SG = 2, 8, 32
-XDP_RX_METADATA_TIMESTAMP, XSK_FLAGS_TX_CHECKSUM = 1, 2
+XDP_RX_METADATA_TIMESTAMP, XDP_RX_METADATA_VLAN_TAG, XSK_FLAGS_TX_CHECKSUM = 1, 4, 2
 
 
 class Features(NamedTuple):
@@ -22,6 +22,7 @@ class Features(NamedTuple):
     zero_copy_pieces: int = 1  # the most chunks that one frame may take
     zero_copy_checksums: bool = False
     timestamps: bool = False
+    vlan_tags: bool = False  # a program can ask for the tag that the card stripped
 
 
 def _ask(kernel: Netlink, family: int, command: int, question: bytes) -> dict[int, int]:
@@ -48,4 +49,5 @@ def read_features(index: int) -> Features | None:
         zero_copy_pieces=found.get(DEV_XDP_ZC_MAX_SEGS, 1),
         zero_copy_checksums=bool(found.get(DEV_XSK_FEATURES, 0) & XSK_FLAGS_TX_CHECKSUM),
         timestamps=bool(found.get(DEV_XDP_RX_METADATA_FEATURES, 0) & XDP_RX_METADATA_TIMESTAMP),
+        vlan_tags=bool(found.get(DEV_XDP_RX_METADATA_FEATURES, 0) & XDP_RX_METADATA_VLAN_TAG),
     )

@@ -9,7 +9,7 @@ from tiled.config.schema import InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.providers.base import Link, Needs
 from tiled.providers.xdp import bpf, geometry
-from tiled.providers.xdp.advice import NO_ROOM, advise
+from tiled.providers.xdp.advice import NO_ROOM, advise, on_vlans
 from tiled.providers.xdp.device import KERNEL, Device, devices_of, occupied, read_losses
 from tiled.providers.xdp.layout import AF_XDP, EVENTS
 from tiled.providers.xdp.modes import expected_mode
@@ -86,7 +86,14 @@ def needs_of(devices: Sequence[Device], settings: InterfaceConfig, is_lean: bool
         keeps_pool_private=mode == "zero-copy" and settings.xdp_mode == "auto",
         kernel_memory=geometry.kernel_memory(attached, mode, stride, settings),
         mode=mode,
-        advice=tuple(advise(devices, settings, mode, framing, NO_ROOM * is_lean)),
+        advice=(
+            *advise(devices, settings, mode, framing, NO_ROOM * is_lean),
+            *(
+                each
+                for device in devices
+                for each in on_vlans(device, sees_tags=device.tells_of_tags(mode))
+            ),
+        ),
         is_lean=is_lean,
         setup_capabilities=setup_capabilities(),
         steering_capabilities=() if KERNEL >= MAP_UPDATES_WITHOUT_CAP_BPF else ("bpf",),

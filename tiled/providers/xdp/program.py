@@ -63,6 +63,7 @@ class Limits:
     pass_unfinished: bool  # leave to the kernel a checksum that is only the pseudo-header's sum
     only_device: int = 0  # leave to the kernel the frames of any other that runs the program
     timestamp_function: int = 0  # put what this gives in front of each frame for a tile
+    vlan_function: int = 0  # leave to the kernel a frame for which this gives a VLAN
     copies: int = 0  # a map with HEADERS_COPY bytes for each CPU, if sockets take frames in pieces
 
 
@@ -93,6 +94,8 @@ class _Program(Assembler):
             self.reads_copy = False
 
         self.place(self.to_tile)
+        if limits.vlan_function:
+            self.pass_if_tag_was_stripped()
         if limits.timestamp_function:
             self.stamp()
         self.load_map(R1, sockets)
@@ -305,6 +308,19 @@ class _Program(Assembler):
         self.point(R2, Register.FRAME_POINTER, key)
         self.call(MAP_LOOKUP_ELEM)
         self.jump_if(R0, "!=", 0, self.to_tile)
+
+    def pass_if_tag_was_stripped(self) -> None:
+        """A tag with only a priority names no VLAN. The driver fails if there was no tag."""
+        self.push(SHORT_KEY, 0)
+        self.do(R1, "=", CONTEXT)
+        self.point(R2, Register.FRAME_POINTER, SHORT_KEY)  # for its protocol
+        self.point(R3, Register.FRAME_POINTER, SHORT_KEY + 4)
+        self.call_kernel(self.limits.vlan_function)
+        self.do(R0, "<<=", 32)  # it is an int
+        with self.when(R0, "==", 0):
+            self.load(R1, 2, Register.FRAME_POINTER, SHORT_KEY + 4)
+            self.do(R1, "&=", 0xFFF)
+            self.jump_if(R1, "!=", 0, self.to_kernel)
 
     def read_time(self) -> None:
         """Onto the stack, where the key was. The driver leaves the 0 if it has no time."""

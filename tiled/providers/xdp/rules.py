@@ -142,24 +142,3 @@ class RuleMaps:
                 return False
             self._present[pattern] |= 1 << port
         return True
-
-
-def without_vlan_twins(rules: Iterable[Rule]) -> list[Rule]:
-    """For a card that strips tags, whose frames all look untagged.
-
-    An untagged rule would then also catch the same group and port on a VLAN, so it is left out.
-    """
-    rules = list(rules)
-    tagged: dict[bytes, list[Rule]] = {}
-    for rule in rules:
-        if rule.vlan >= 0:
-            tagged.setdefault(rule.address, []).append(rule)
-    return [
-        rule
-        for rule in rules
-        if rule.vlan >= 0
-        or not any(
-            twin.first_port <= rule.last_port and rule.first_port <= twin.last_port
-            for twin in tagged.get(rule.address, ())
-        )
-    ]
