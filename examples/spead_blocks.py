@@ -8,7 +8,7 @@ import tiled
 
 heaps = tiled.formats.spead(time=0x1600, step=4096, source=0x4101, sources=4)
 with tiled.attach(sys.argv[1]) as channel:
-    blocks = tiled.assemble(channel, heaps, packets=64, payload=8192, timeout=None)
+    blocks = tiled.assemble(channel, heaps, packets=64)
     print("waiting for heaps, until each antenna has sent its stop", flush=True)
     for block in blocks:
         np.savez(f"{sys.argv[2]}/{block.index:012}", data=block.data, present=block.present)

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import tiled
-from tests.captures.files import channel_of
+from tests.captures.files import START, channel_of, udp_frame, write_frames
+from tests.client.talk import Talk
+from tests.support.daemon import running
 from tests.support.needs import size
 from tiled import formats
 
@@ -101,6 +103,172 @@ def test_a_sender_that_lags_is_not_taken_for_a_restart(assembled):
     assert numbers(found) == [*range(201)] and stats["late"] == 25
 
 
+def stamped(number, run, width=8, source=b""):
+    return number.to_bytes(width) + source + bytes([run]) * 16
+
+
+def runs_in(found):
+    """For each block: its run, the runs that its rows were sent in, and how many rows it has."""
+    return [(run, {*data[has, 0].tolist()}, int(has.sum())) for run, _, data, has in found]
+
+
+@pytest.mark.parametrize("pause", [0, 10**6])
+@pytest.mark.parametrize(("length", "lost"), [(3, None), (6, 0), (6, 1), (300, 7), (1500, 1499)])
+def test_a_restart_inside_an_open_block_mixes_nothing(assembled, length, lost, pause):
+    first = [(n, stamped(n, 1)) for n in range(length) if n != lost]
+    again = [(length + pause + n, stamped(n, 2)) for n in range(2048)]
+    found, stats = assembled(first + again, packets=256, window=4)
+    assert all(sent_in == {run + 1} for run, sent_in, _ in runs_in(found))
+    assert stats["placed"] == len(first) + 2048 and stats["restarts"] == 1
+    assert stats.get("missing", 0) == (lost is not None and lost < length - 1)
+
+
+@pytest.mark.parametrize("pause", [0, 10**6])
+@pytest.mark.parametrize("width", [1, 2, 4])
+def test_a_narrow_counter_restarts_from_anywhere(assembled, width, pause):
+    whole = 256**width
+    for start in range(0, whole * 13 // 16, whole // 16):
+        first = [(10 * n, stamped(start + n, 1, width)) for n in range(24)]
+        again = [(240 + pause + 10 * n, stamped(n, 2, width)) for n in range(200)]
+        found, stats = assembled(first + again, formats.counter(0, width), packets=8)
+        assert all(sent_in == {run + 1} for run, sent_in, _ in runs_in(found)), start
+        assert stats == {"placed": 224, "restarts": 1, "blocks": 28}, start
+
+
+@pytest.mark.parametrize("after", [65_536, 66_000, 100_000])
+def test_an_outage_that_takes_a_counter_round_is_loss_when_the_time_says_so(assembled, after):
+    sent = [*range(50_000, 50_100), *range(after, after + 100)]
+    timed = [(100 * n, (n % 65536).to_bytes(2) + packet(n)[8:]) for n in sent]
+    found, stats = assembled(timed, formats.counter(0, 2))
+    assert numbers(found) == sent and stats["missing"] == after - 50_100
+
+
+@pytest.mark.parametrize("buffers", [None, 2])
+@pytest.mark.parametrize("to", [0, 10**6])
+def test_one_source_leaves_the_others_and_comes_back_and_nothing_is_lost(assembled, to, buffers):
+    sent = [
+        stamped(tick - 1100 + to if away else tick, 1 + away, source=bytes([source]))
+        for tick in range(1000, 1300)
+        for source in range(3)
+        for away in [source == 1 and 1100 <= tick < 1200]
+    ]
+    how = formats.counter(source=(8, 1), sources=3)
+    found, stats = assembled(sent, how, packets=12, buffers=buffers)
+    assert all(sent_in == {run + 1} for run, sent_in, _ in runs_in(found))
+    assert stats.pop("blocks") == 100 or buffers  # with too few, one goes early and comes again
+    assert stats == {"placed": 900, "restarts": 1}
+
+
+def test_more_runs_at_once_than_are_kept_open_lose_nothing(assembled):
+    sent = [
+        stamped(10**6 * source + tick, 1, source=bytes([source]))
+        for tick in range(100)
+        for source in range(40)
+    ]
+    found, _ = assembled(sent, formats.counter(source=(8, 1), sources=40), packets=160)
+    assert sum(rows for *_, rows in runs_in(found)) == 4000
+
+
+def test_bit_fields_and_a_header_that_stays_in_the_data(assembled):
+    for order in "big", "little":
+        word = [
+            (0b101 << 13 | n // 2 % 512 << 4 | n % 2 << 2 | 3).to_bytes(2, order)
+            for n in range(1200)
+        ]
+        how = formats.counter(
+            formats.Bits(1, 2, shift=4, bits=9),
+            source=formats.Bits(1, 2, shift=2, bits=2),
+            sources=2,
+            order=order,
+            header=0,
+        )
+        sent = [b"\xff" + each + bytes(13) for each in word]
+        found, _ = assembled(sent, how)
+        assert b"".join(data.tobytes() for _, _, data, _ in found) == b"".join(sent)
+
+
+def test_rows_are_as_long_as_the_longest_data_and_keep_their_length_time_and_header(tmp_path):
+    lengths = [5, 9000, 1, 24_000, 7, 24_000]
+    with channel_of(tmp_path / "f", [packet(n, size) for n, size in enumerate(lengths)]) as channel:
+        blocks = [block.keep() for block in tiled.assemble(channel, formats.counter(), packets=4)]
+    assert [block.data.shape for block in blocks] == [(4, 24_000)] * 2
+    for number, length in enumerate([*lengths, 0, 0]):
+        block, row = blocks[number // 4], number % 4
+        assert bytes(block.data[row]) == packet(number, length)[8:].ljust(24_000, b"\0")
+        assert block.lengths[row] == length and block.present[row] == bool(length)
+        assert block.timestamps[row] == (START + 1000 * number) * bool(length)
+        assert bytes(block.headers[row]) == (packet(number)[:8] if length else bytes(8))
+
+
+@pytest.mark.parametrize(
+    ("short", "rows"), [(None, [0, 2, 3]), (True, [0, 1, 2, 3]), (False, [0, 2])]
+)
+def test_with_a_given_payload_only_a_frames_last_packet_may_be_short(assembled, short, rows):
+    (found,), _ = assembled([0, packet(1, 3), 2, packet(3, 5)], short=short)
+    assert np.flatnonzero(found[3]).tolist() == rows and not found[2][3, 5:].any()
+
+
+def test_buffers_alone_give_the_payload_and_cut_nothing(assembled, caplog):
+    found, stats = assembled(
+        [0, 1, packet(2, 17), 3], payload=None, buffers=[bytearray(64) for _ in "ab"]
+    )
+    assert numbers(found) == [0, 1, 3] and stats["misplaced"] == 1
+    assert "17 bytes for a row of 16" in caplog.text
+
+
+def test_place_may_see_the_sender_the_time_and_its_state_and_give_a_length(tmp_path):
+    @numba.njit
+    def by_arrival(payload, packet, counts):
+        row = packet.source.port - 5000
+        counts[row] += 1
+        counts[2] = packet.timestamp
+        return counts[row] - 1, row, 1, payload[0]
+
+    frames = [udp_frame(bytes([1 + n % 3]) + b"abcd", source_port=5000 + n % 2) for n in range(8)]
+    counts = np.zeros(3, np.int64)
+    with tiled.open_pcap(write_frames(tmp_path / "f", enumerate(frames))) as channel:
+        found = [
+            each.data.tobytes() for each in tiled.assemble(channel, by_arrival, 2, 3, state=counts)
+        ]
+    assert found[:3] == [b"a\0\0ab\0", b"abca\0\0", b"ab\0abc"] and len(found) == 4
+    assert counts.tolist() == [4, 4, START + 7]
+
+
+@pytest.mark.parametrize(
+    ("how", "reason", "cure"),
+    [
+        (formats.counter(step=4096), "off_step", "give first=577"),
+        (formats.counter(source=(8, 1), sources=2), "unknown_source", "such as 7. Check source="),
+        (formats.counter(step=4096, first=577, header=10), "too_short", "14 bytes for a row of 16"),
+        (formats.counter(order="little"), "stray", "order="),
+        (formats.spead(), "malformed", "well-formed SPEAD"),
+    ],
+)
+def test_packets_that_fit_nowhere_are_explained(tmp_path, caplog, how, reason, cure):
+    sent = [struct.pack(">Q", 1_000_001 + 4096 * n) + b"\7" * 16 for n in range(100)]
+    with channel_of(tmp_path / "f", sent) as channel:
+        blocks = tiled.assemble(channel, how, payload=16)
+        assert not any(block.present.sum() > 1 for block in blocks)
+    assert blocks.misplaced[reason] >= 99 and cure in caplog.text
+
+
+def test_quiet_hands_over_the_open_blocks_and_the_loop_goes_on(host):
+    with running(host) as daemon, Talk(daemon) as talk, daemon.attach() as channel:
+        blocks = tiled.assemble(channel, formats.counter(), packets=8)
+        late = threading.Timer(1.5, talk.send, [packet(n) for n in range(3)])  # after the old limit
+        late.start()
+        assert np.flatnonzero(next(blocks).present).tolist() == [0, 1, 2]
+        late.join()
+        talk.send(*map(packet, [2, *range(3, 16)]))
+        rest = [(each.index, int(each.present.sum())) for each in (next(blocks), next(blocks))]
+    assert rest == [(0, 5), (1, 8)]
+    assert {key: count for key, count in blocks.stats().items() if count} == {
+        "placed": 16,
+        "duplicate": 1,
+        "blocks": 3,
+    }
+
+
 def test_a_narrow_counter_wraps_and_sources_interleave(assembled):
     how = formats.counter(
         2, 1, source=(0, 2), order="little", header=8, step=2, first=6, sources=2, first_source=7
@@ -171,6 +339,8 @@ def test_a_cut_capture_gives_its_open_blocks_and_then_its_error(tmp_path):
     [
         ({"place": lambda payload: (0, 0, 0)}, TypeError, "njit"),
         ({"place": numba.njit(lambda payload: (0.5, 0, 0))}, TypeError, "three integers"),
+        ({"place": numba.njit(lambda payload, packet, state: (0, 0, 0))}, TypeError, "state="),
+        ({"state": np.zeros(1)}, TypeError, "of your own"),
         ({"packets": 0}, tiled.ConfigError, "packets must be"),
         ({"payload": 70_000}, tiled.ConfigError, "one packet"),
         ({"buffers": 1}, tiled.ConfigError, "as many buffers"),

@@ -1,5 +1,6 @@
 """SPEAD beside spead2, and VDIF beside baseband."""
 
+import functools
 import random
 import socket
 from itertools import chain
@@ -15,6 +16,7 @@ from spead2.numba import intp_to_voidptr
 from spead2.recv.numba import chunk_place_data
 
 import tiled
+from tests.blocks.instrument import spead_heap, spead_stop, vita49_packet
 from tests.captures.files import channel_of, udp_frame, write_frames
 from tests.client.talk import example
 from tests.support.daemon import PORT, running
@@ -56,22 +58,30 @@ def packets_of(source, ticks, payload, packet_size, *, repeats=True, is_plain=Fa
     ]
 
 
-def chunk_stream(payload, rows=ROWS, window=4, chunks=64, in_order=False):
+@functools.cache
+def chunk_placer(payload, rows, sources):
     @numba.cfunc(numba.void(numba.types.CPointer(chunk_place_data), numba.uintp), nopython=True)
     def place(pointer, _):
         data = numba.carray(pointer, 1)[0]
         items = numba.carray(intp_to_voidptr(data.items), 3, dtype=np.int64)
         if items[0] >= 0 and items[1] >= 0 and items[2] == payload:
-            data.chunk_id, data.heap_index = divmod(items[0] // STEP * SOURCES + items[1], rows)
+            data.chunk_id, data.heap_index = divmod(items[0] // STEP * sources + items[1], rows)
             data.heap_offset = data.heap_index * payload
 
+    return place
+
+
+def chunk_stream(
+    payload, rows=ROWS, window=4, chunks=64, in_order=False, sources=SOURCES, heaps=64
+):
+    place = chunk_placer(payload, rows, sources)
     function = scipy.LowLevelCallable(place.ctypes, signature="void (void *, size_t)")
     items = [TIME, ANTENNA, spead2.HEAP_LENGTH_ID]
     rings = spead2.recv.ChunkRingbuffer(64), spead2.recv.ChunkRingbuffer(64)
     stream = spead2.recv.ChunkRingStream(
         spead2.ThreadPool(),
         spead2.recv.StreamConfig(
-            max_heaps=4 if in_order else 64,
+            max_heaps=4 if in_order else heaps,
             stop_on_stop_item=False,
             allow_out_of_order=not in_order,
         ),
@@ -187,6 +197,37 @@ def test_senders_may_count_their_heaps_alike(tmp_path):
         )
 
 
+def test_the_interleaved_heaps_of_256_senders_all_arrive(tmp_path):
+    frames = []
+    for tick in range(0, 32, 4):  # each has four heaps under way
+        heaps = [
+            (source, spead_heap(1 + time, time, source, bytes([source]) * 256, pieces=2))
+            for time in range(tick, tick + 4)
+            for source in range(256)
+        ]
+        frames += [udp_frame(heap[part], sender=1 + n) for part in (0, 1) for n, heap in heaps]
+    how = formats.spead(TIME, source=ANTENNA, sources=256)
+    with tiled.open_pcap(write_frames(tmp_path / "f", enumerate(frames))) as channel:
+        rows = np.concatenate([block.data.copy() for block in tiled.assemble(channel, how, 1024)])
+    assert rows.shape == (32 * 256, 256) and (np.arange(32 * 256) % 256 == rows.T).all()
+
+
+@pytest.mark.parametrize("sources", [1, 2])
+def test_a_senders_stops_end_only_that_sender(tmp_path, sources):
+    def heap(sender, tick):
+        time = tick if sources == 2 else 2 * tick + sender - 1
+        return sender, spead_heap(time, time, (sender - 1) % sources, bytes(64))[0]
+
+    wire = [heap(sender, tick) for tick in range(8) for sender in (1, 2)]
+    wire += [(1, spead_stop(100)), (1, spead_stop(101)), (3, spead_stop(100))]
+    wire += [*(heap(2, tick) for tick in range(8, 16)), (2, spead_stop(100)), heap(2, 16)]
+    frames = [udp_frame(packet, sender=sender) for sender, packet in wire]
+    with tiled.open_pcap(write_frames(tmp_path / "f", enumerate(frames))) as channel:
+        blocks = tiled.assemble(channel, formats.spead(TIME, source=ANTENNA, sources=sources), 8)
+        assert sum(block.present.sum() for block in blocks) == 24
+    assert blocks.stats()["missing"] == 0 or sources == 1
+
+
 def test_vdif_agrees_with_baseband(tmp_path):
     from baseband import data, vdif
 
@@ -210,7 +251,15 @@ def test_vdif_agrees_with_baseband(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "how", [HOW, formats.spead(stops=0), formats.vdif(25, 4), formats.counter(0, 2)]
+    "how",
+    [
+        HOW,
+        formats.spead(stops=0),
+        formats.vdif(25, 4),
+        formats.counter(0, 2),
+        formats.vita49(1000, 4),
+        formats.vita49(),
+    ],
 )
 def test_fuzzed_packets_write_nothing_outside_the_buffers(how, tmp_path):
     chance, placed = random.Random(2), 0
@@ -223,7 +272,8 @@ def test_fuzzed_packets_write_nothing_outside_the_buffers(how, tmp_path):
     seeds += [
         np.array([9, n // 4, 67, n % 4 << 16, *[0] * 130], "<u4").tobytes() for n in range(100)
     ]
-    for _ in range(size(10, 500)):
+    seeds += [vita49_packet(n // 4, n // 4 * 10**9, bytes(504), n % 4) for n in range(100)]
+    for round_ in range(size(10, 500)):
         packets = []
         for seed in seeds:
             packet = bytearray(seed[: chance.choice([None] * 9 + [chance.randrange(100)])])
@@ -232,7 +282,9 @@ def test_fuzzed_packets_write_nothing_outside_the_buffers(how, tmp_path):
             packets.append(bytes(packet))
         memory = np.full((9, 8 * 504), 0xAA, np.uint8)
         with channel_of(tmp_path / "f", packets) as channel:
-            blocks = tiled.assemble(channel, how, 8, 504, buffers=list(memory[1::2]))
+            blocks = tiled.assemble(
+                channel, how, 8, 504 if round_ % 2 else None, buffers=list(memory[1::2])
+            )
             placed += sum(block.present.sum() for block in blocks)
         assert (memory[::2] == 0xAA).all()
     assert placed

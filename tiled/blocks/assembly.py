@@ -1,19 +1,22 @@
 """`assemble`: a channel's packets as blocks of rows."""
 
+import time
+from collections import Counter as Tally
 from collections.abc import Iterable
 from typing import Any, Final, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tiled.blocks import layout as b
-from tiled.blocks.block import Block, Buffer, Buffers
-from tiled.blocks.layout import Assembly, OpenBlock
+from tiled.blocks.accounts import Account
+from tiled.blocks.block import Block, Buffer, Buffers, Notes
+from tiled.blocks.layout import Assembly, OpenBlock, Source, Span
 from tiled.blocks.library import library
-from tiled.blocks.placers import placer_of
-from tiled.errors import BadCapture, EndOfCapture
-from tiled.formats.fields import whole_number
-from tiled.formats.rows import Spead
+from tiled.blocks.placers import Placer
+from tiled.blocks.reasons import Reasons
+from tiled.errors import BadCapture, ConfigError, EndOfCapture
+from tiled.formats.fields import LONGEST, whole_number
+from tiled.formats.rows import Counter, Spead, Vita49
 from tiled.jit.layout import address_of, round_up
 from tiled.port import Batch, Channel, deadline_after, place_of, port_of
 from tiled.port.inputs import packets_at
@@ -21,6 +24,43 @@ from tiled.shm.mapping import Mapping
 
 GATHER_PACKETS, GATHER_SECONDS = 1024, 0.01  # a wake-up costs as much as many packets do
 LONGEST_PATIENCE: Final = 10.0  # for a buffer
+QUIET_SECONDS, LONGEST_QUIET = 1.0, 60.0  # after which open blocks are handed over
+QUIET_GAPS: Final = 4  # a slow stream is quiet only after this many of its own gaps
+LARGEST_GUESS: Final = 1 << 30  # of a block whose rows take their width from the packets
+MOST_PATIENCE: Final = 1024
+TELL_EVERY: Final = 0.25
+
+
+def _new_state(placer: Placer, packets: int, window: int) -> tuple[Mapping, Assembly]:
+    """An `Assembly`, followed by its tables. Pages that are never used cost nothing."""
+    form = placer.format
+    history = 1 << min(max((4 * window * packets - 1).bit_length(), 12), 22)
+    sizes = [
+        Assembly.SIZE,
+        b.HELD_ROOM + 2 * (LONGEST + 1),
+        8 * history,
+        Source.SIZE * (b.SENDERS if placer.is_users else form.sources),
+        *[OpenBlock.SIZE * window, Span.SIZE * form.sources] * b.RUNS,
+    ]
+    memory = Mapping(sum(sizes))
+    state = Assembly.at(memory.address)
+    starts = iter((memory.address + np.cumsum(sizes)).tolist())
+    state.room, state.history, state.source_states = next(starts), next(starts), next(starts)
+    for run in state.runs:
+        run.blocks, run.spans = next(starts), next(starts)
+    state.packets, state.window, state.history_mask = packets, window, history - 1
+    state.first, state.step, state.sources = form.first, form.step, form.sources
+    state.last_tick, state.by_sender = b.FURTHEST // form.sources, placer.is_users
+    if isinstance(form, Spead):
+        state.stops, state.stops_by_sender = form.stops or 0, form.stops is None
+    return memory, state
+
+
+def _set_counter_width(state: Assembly, bits: int) -> None:
+    rows, quarter = state.window * state.packets, 1 << min(bits - 2, 60)
+    ticks = -(-rows // state.sources)
+    state.bits, state.reach = bits, min((ticks + 1) * state.step, max(quarter, 2 * state.step))
+    state.patience = max(min(rows, MOST_PATIENCE, quarter // state.step * state.sources), 3)
 
 
 class Blocks:
@@ -29,30 +69,26 @@ class Blocks:
     def __init__(
         self,
         channel: Channel,
-        place: Any,
-        shape: tuple[int, int],
-        window: int,
+        placer: Placer,
+        memory: tuple[Mapping, Assembly],
         buffers: Buffers,
         timeout: float | None,
     ) -> None:
-        self._channel, self._buffers, self._timeout = channel, buffers, timeout
-        self._place = placer_of(place, *shape)
-        self._fill = library().fill_blocks
-        self._memory = Mapping(Assembly.SIZE + b.SUSPECT_ROOM)
-        self._state = state = Assembly.at(self._memory.address)
-        state.packets, state.payload, state.window = *shape, window
-        state.suspect_data = self._memory.address + Assembly.SIZE
-        state.stops_left = (place.stops if isinstance(place, Spead) else 0) or -1
-        if isinstance(place, Spead):  # only heaps come in pieces
-            state.piece_stride = round_up(8 + state.payload // b.GRANULE + 2, 8)
-        self._pieces = np.zeros((window, state.packets * state.piece_stride), np.uint8)
-        self._slots = (OpenBlock * window)()
-        state.blocks = address_of(self._slots)
-        self._open: dict[int, tuple[Buffer, NDArray[np.bool_]]] = {}
+        self._channel, self._placer, self._buffers, self._timeout = (
+            channel,
+            placer,
+            buffers,
+            timeout,
+        )
+        self._memory, self._state = memory
+        self._fill, self._reasons = library().fill_blocks, Reasons(channel.name, memory[1], placer)
+        self._open: dict[tuple[int, int], tuple[Buffer, Notes]] = {}  # by run and index
+        self._accounts: dict[int, Account] = {}
         self._batch: Batch | None = None
         self._last: Block | None = None
-        self._handed_over = self._missing = 0
+        self._handed_over = self._missing_before = 0
         self._ending: Exception | None = None
+        self._is_quiet, self._next_telling = True, 0.0
 
     def __iter__(self) -> Self:
         return self
@@ -66,86 +102,161 @@ class Blocks:
                 place_of(self._batch)  # raises if someone else has received
             wants = self._fill(self._memory.address)
             if wants == b.HAND_OVER:
-                return self._hand_over(state.oldest)
+                return self._hand_over(state.wanted_run, state.wanted)
             if wants == b.WANTS_BUFFER:
-                self._open_block(state.wanted)
-            elif not self._ending:
-                self._ending = self._receive() if wants == b.WANTS_PACKETS else StopIteration()
-                if self._ending:
-                    library().settle_suspects(self._memory.address)
-            elif self._open:
-                return self._hand_over(min(self._open))
-            else:
+                if crowded := self._open_block(state.wanted_run, state.wanted):
+                    return self._hand_over(*crowded)
+            elif wants == b.WANTS_WIDER_ROWS:
+                self._widen()
+            elif wants == b.RUN_ENDED:
+                if account := self._accounts.pop(state.wanted_run, None):
+                    self._missing_before += account.missing(state, state.runs[state.wanted_run])
+            elif self._ending:
+                self._reasons.tell(is_quiet=True)
                 ending, self._ending = self._ending, StopIteration()
                 raise ending
+            else:
+                state.cursor = state.count = 0
+                self._ending = self._receive() if wants == b.WANTS_PACKETS else StopIteration()
+                if self._ending:
+                    state.occasion = b.FINAL
+
+    def _quiet_seconds(self) -> float:
+        state = self._state
+        gap = state.pace / 1e9 if state.packets > state.sources else 0.0
+        return min(max(QUIET_GAPS * gap, QUIET_SECONDS), LONGEST_QUIET)
 
     def _receive(self) -> Exception | None:
         """Returns what is to end the loop, if the stream has ended."""
-        state, channel = self._state, self._channel
-        state.cursor = state.count = 0
+        state, channel, timeout = self._state, self._channel, self._timeout
+        if self._is_quiet or time.monotonic() >= self._next_telling:
+            self._reasons.tell(is_quiet=self._is_quiet)
+            self._next_telling = time.monotonic() + TELL_EVERY
         try:
             batch = channel.recv_batch(b.BATCH, GATHER_SECONDS, GATHER_PACKETS)
-            while not batch:
-                batch = channel.recv_batch(b.BATCH, self._timeout or 1.0 * (self._timeout is None))
-                if not batch and self._timeout is not None:
-                    return StopIteration()
+            if not batch:
+                self._reasons.tell(is_quiet=False)
+                batch = channel.recv_batch(
+                    b.BATCH, self._quiet_seconds() if timeout is None else timeout
+                )
         except EndOfCapture:
             return StopIteration()
         except BadCapture as error:
             return error
+        if not batch:
+            if timeout is not None:
+                return StopIteration()
+            state.occasion, self._is_quiet = 0 if self._is_quiet else b.QUIET, True
+            return None
         packets, origin = packets_at(batch)
-        self._place(packets, len(batch), origin, address_of(state.placements))
-        self._batch, state.count = batch, len(batch)
+        self._placer.run(packets, len(batch), origin, address_of(state.placements))
+        if state.bits != self._placer.bits:
+            _set_counter_width(state, self._placer.bits)
+        self._batch, state.count, self._is_quiet = batch, len(batch), False
         return None
 
-    def _open_block(self, index: int) -> None:
-        state = self._state
-        buffer = self._buffers.take(LONGEST_PATIENCE if self._timeout is None else self._timeout)
-        present, pieces = np.zeros(state.packets, np.bool_), self._pieces[index % state.window]
-        pieces.fill(0)
-        self._open[index] = buffer, present
-        addresses = buffer[1].ctypes.data, present.ctypes.data, pieces.ctypes.data
-        self._slots[index % state.window] = OpenBlock(*addresses)
-        state.open_count += 1
+    def _slot(self, which: int, index: int) -> OpenBlock:
+        return OpenBlock.at(self._state.runs[which].blocks, index % self._state.window)
 
-    def _hand_over(self, index: int) -> Block:
-        state = self._state
-        buffer, present = self._open.pop(index)
-        if absent := state.packets - self._slots[index % state.window].rows:
-            buffer[1][~present] = 0
-        if self._last and state.has_handed_over:
-            absent += (index - self._last.index - 1) * state.packets
-        self._slots[index % state.window] = OpenBlock()
-        state.oldest, state.open_count, state.has_handed_over = index + 1, len(self._open), 1
-        self._missing, self._handed_over = self._missing + absent, self._handed_over + 1
-        self._last = Block(index, state.counts[b.RESTARTS], buffer, present, self._buffers)
-        return self._last
+    def _lend(self, which: int, index: int, buffer: Buffer, notes: Notes) -> None:
+        self._open[which, index], slot = (buffer, notes), self._slot(which, index)
+        slot.data, slot.notes = buffer[1].ctypes.data, notes.memory.ctypes.data
+        slot.pieces = 0 if notes.pieces is None else notes.pieces.ctypes.data
+
+    def _open_block(self, which: int, index: int) -> tuple[int, int] | None:
+        """Where several runs crowd too few buffers, returns a block that must make room first."""
+        state, runs = self._state, len({which, *self._accounts, *(run for run, _ in self._open)})
+        if len(self._open) >= state.window and not self._buffers.has_free(runs):
+            ((fullest, _),) = Tally(run for run, _ in self._open).most_common(1)
+            return min(key for key in self._open if key[0] == fullest)
+        buffer = self._buffers.take(
+            runs, LONGEST_PATIENCE if self._timeout is None else self._timeout
+        )
+        self._lend(which, index, buffer, Notes(state.packets, state.header, state.piece_stride))
+        state.runs[which].open_count += 1
+        return None
+
+    def _widen(self) -> None:
+        """Make room in every open block for the longer data or header of a packet that waits."""
+        state, payload, header = self._state, self._state.wanted_payload, self._state.wanted_header
+        stride = round_up(16 + payload // b.GRANULE + 2, 8) * state.wants_pieces
+        self._buffers.widen(payload)
+        wider = {
+            key: (self._buffers.widened(buffer), notes.widened(header, stride))
+            for key, (buffer, notes) in self._open.items()
+        }
+        for key, parts in wider.items():
+            self._lend(*key, *parts)
+        state.payload, state.header, state.piece_stride = payload, header, stride
+
+    def _hand_over(self, which: int, index: int) -> Block:
+        run, slot = self._state.runs[which], self._slot(which, index)
+        slot.data, slot.was_handed_over, run.has_handed_over = 0, 1, 1
+        run.open_count -= 1
+        buffer, notes = self._open.pop((which, index))
+        self._last = block = Block(index, run.number - 1, buffer, notes, self._buffers)
+        rows = int(np.count_nonzero(block.present))
+        if rows < len(block.present):
+            block.data[~block.present] = block.headers[~block.present] = 0
+        account = self._accounts.setdefault(which, Account(index, index))
+        account.first, account.last = min(account.first, index), max(account.last, index)
+        account.rows += rows
+        self._handed_over += 1
+        return block
+
+    @property
+    def misplaced(self) -> dict[str, int]:
+        """The packets that `stats` counts as misplaced, by reason."""
+        return self._reasons.counts()
 
     def stats(self) -> dict[str, int]:
         """Packets by what became of them; and rows that are `missing`, `blocks` and `restarts`."""
-        counts = dict(zip(b.COUNTS, self._state.counts, strict=True))
-        return counts | {"missing": self._missing, "blocks": self._handed_over}
+        state = self._state
+        missing = sum(each.missing(state, state.runs[run]) for run, each in self._accounts.items())
+        return dict(zip(b.COUNTS, state.counts, strict=False)) | {
+            "misplaced": sum(self.misplaced.values()),
+            "restarts": max(state.run_count - 1, 0),
+            "missing": self._missing_before + missing,
+            "blocks": self._handed_over,
+        }
 
 
 def assemble(
     channel: Channel,
     place: Any,
     packets: int = 256,
-    payload: int = 8192,
+    payload: int | None = None,
     window: int = 4,
     buffers: int | Iterable[Any] | None = None,
-    timeout: float | None = 1.0,
+    timeout: float | None = None,
+    *,
+    short: bool | None = None,
+    state: Any = None,
 ) -> Blocks:
     """Blocks of `packets` rows of `payload` bytes, in rising order, `window` of them open at once.
 
-    `place` is from `tiled.formats`, or an `@njit` function from a payload to (block, row, start).
-    The loop ends after `timeout` quiet seconds, or at a capture's end.
+    `place` is from `tiled.formats`, or an `@njit` function from a payload to (block, row, start),
+    which may also take the packet and `state`. Without `payload`, rows are as long as the longest
+    data. `short` says whether any row may have less. The loop ends at a capture's end, when every
+    sender has stopped, or after `timeout` quiet seconds.
     """
     port_of(channel).check_can_receive()
     deadline_after(timeout)
-    shape = (
-        whole_number("packets", packets, 1, 1 << 24),
-        whole_number("payload", payload, 1, 1 << 30),
-    )
+    packets = whole_number("packets", packets, 1, 1 << 24)
+    payload = None if payload is None else whole_number("payload", payload, 1, 1 << 30)
     window = whole_number("window", window, 1, 4096)
-    return Blocks(channel, place, shape, window, Buffers(buffers, *shape, window), timeout)
+    if not isinstance(place, Spead) and (payload or 0) > LONGEST:
+        raise ConfigError(f"payload is the data of one packet, and {payload} bytes fit in none.")
+    pool = Buffers(buffers, packets, payload, window)
+    placer = Placer(place, packets, pool.payload, state)
+    memory, made = _new_state(placer, packets, window)
+    _set_counter_width(made, placer.bits)
+    made.payload = pool.payload
+    made.widest = pool.payload or max(LARGEST_GUESS // packets, LONGEST)
+    states_no_length = placer.is_users or isinstance(place, Counter)
+    made.cuts = payload is not None and states_no_length
+    if short or (short is None and payload is None):
+        made.short = b.ANYWHERE
+    elif short is None and (states_no_length or isinstance(place, Vita49)):
+        made.short = b.AT_FRAME_END
+    return Blocks(channel, placer, (memory, made), pool, timeout)

@@ -3,7 +3,7 @@
 from tiled.formats.fields import Bits
 from tiled.formats.itch import ITCH50
 from tiled.formats.requests import MoldRequests
-from tiled.formats.rows import counter, spead, vdif
+from tiled.formats.rows import counter, spead, vdif, vita49
 from tiled.formats.sbe_schema import sbe
 from tiled.formats.schema import Schema
 from tiled.formats.sequenced import (
@@ -38,4 +38,5 @@ __all__ = [
     "sbe",
     "spead",
     "vdif",
+    "vita49",
 ]
