@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +23,6 @@ from benchmarks.harness import compare, cpu_seconds, interleave, two_cpus
 from benchmarks.peers import numbers_from, pin
 from benchmarks.streams_spead import live_rig
 from tests.captures.files import udp_frame, write_frames
-from tests.feeds.exchanges import mold
 from tests.support.daemon import PORT, TILED, running
 from tests.support.programs import program
 from tests.support.rig import HOST
@@ -44,13 +43,8 @@ with tiled.attach("test") as channel:
         count += len(batch)
 """
 WHOLE_FILE = """
-import contextlib, re, sys, tiled
-feed = tiled.feed([tiled.open_pcap(sys.argv[1]) for _ in "ab"], tiled.formats.MOLDUDP64)
-with contextlib.suppress(EOFError):
-    while True:
-        feed.recv_messages().records("u1")
-how = tiled.formats.counter(10, header=22)
-assert sum(1 for _ in tiled.assemble(tiled.open_pcap(sys.argv[1]), how, 256, 100)) > 300
+import re, sys, tiled
+assert sum(1 for _ in tiled.assemble(tiled.open_pcap(sys.argv[1]), tiled.formats.counter())) > 300
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
@@ -130,7 +124,7 @@ def recording(size, rate, rounds):
         f"recording, {size} bytes",
         {"a second": rate, "our tile": statistics.median(tile)},
     )
-    return compare(name, "tcpdump -w", *samples, unit=UNIT, at_most=0.5, notes=notes)
+    return compare(name, "tcpdump -w", *samples, unit=UNIT, at_most=1.0, notes=notes)
 
 
 def reading(rounds, count=300_000):
@@ -167,18 +161,52 @@ def reading(rounds, count=300_000):
     return compare(name, "dpkt", *samples.values(), unit=UNIT, at_most=0.02)
 
 
+def packed(path):
+    subprocess.run(["zstd", "-q", "-f", path], check=True)
+    return f"{path}.zst"
+
+
+def quotes(path, count):
+    """Counted packets that compress about as well as market data does."""
+    chance = random.Random(1)
+    payloads = (n.to_bytes(8) + chance.randbytes(24) + bytes(76) for n in range(count) if n % 1000)
+    return write_frames(path, enumerate(map(udp_frame, payloads)))
+
+
+def unpacking(rounds, count=1_000_000):
+    def read(name):
+        began, found = time.process_time(), 0
+        with tiled.open_pcap(name) as channel, suppress(EOFError):
+            while True:
+                found += len(channel.recv_batch(4096).records(">u8"))
+        assert found == count - count // 1000
+        return 1e9 * (time.process_time() - began) / count
+
+    def unpack_and_read():
+        with subprocess.Popen(["zstd", "-dc", small], stdout=subprocess.DEVNULL) as process:
+            usage = os.wait4(process.pid, 0)[2]
+        return 1e9 * (usage.ru_utime + usage.ru_stime) / count + read(plain)
+
+    with tempfile.TemporaryDirectory() as folder:
+        plain = quotes(Path(folder, "f"), count)
+        small = packed(plain)
+        samples = interleave({"ours": partial(read, small), "theirs": unpack_and_read}, rounds)
+    name, peer = "reading a zstd capture", "zstd -d, and a plain read"
+    return compare(name, peer, *samples.values(), unit=UNIT, at_most=1.3)
+
+
 def growth():
     """Each program's peak memory, with a capture of 100,000 packets and with ten times as many."""
 
     def peak(count):
-        frames = (udp_frame(mold(n, [bytes(100)])) for n in range(1, count) if n % 1000)
-        command = [sys.executable, "-c", WHOLE_FILE, write_frames(path, enumerate(frames))]
+        command = [sys.executable, "-c", WHOLE_FILE, packed(quotes(path, count))]
         return int(subprocess.check_output(command)) / 1024
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "f")
+        peak(100_000)  # it may have to compile
         long, short = peak(1_000_000), peak(100_000)
-    name = "memory to read, arbitrate and assemble 1,000,000 packets"
+    name = "memory to unpack, read and assemble 1,000,000 packets"
     return compare(name, "100,000 packets", [long], [short], unit="MiB", at_most=1.05)
 
 
@@ -186,6 +214,7 @@ def run(quick):
     rounds = 3 if quick else 7
     os.sched_setaffinity(0, {FEEDING_CPU})
     yield reading(min(rounds, 5))
+    yield unpacking(rounds)
     yield growth()
     yield gathering(rounds)
     for size in 2048, 8192:

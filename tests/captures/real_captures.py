@@ -1,4 +1,4 @@
-"""Checks tiled against tshark on other people's captures: see docs/testing.md.
+"""Checks open_pcap against tshark on other people's captures: see docs/testing.md.
 
 python -m tests.captures.real_captures FILE...
 """
@@ -12,39 +12,69 @@ from contextlib import suppress
 import tiled
 from tests.captures.files import tshark
 
-PLAIN = {"frame", "eth", "ethertype", "vlan", "ieee8021ad", "sll", "null", "raw", "ip", "ipv6"}
 QUOTING = {"icmp", "icmpv6", "tcp", "pim"}  # their messages may have a copy of a datagram
+TUNNELS = {"vxlan", "geneve"}  # that open_pcap opens, though they are UDP
 
 
-def check_udp(path):
-    """A frame is well-formed if tshark finds all of the payload that its headers announce."""
-    fields = "udp.length", "udp.payload", "frame.protocols", "frame.cap_len", "frame.len"
-    options = ["-Y", "udp", "-E", "occurrence=f"]
-    with suppress(subprocess.CalledProcessError):
-        rows = tshark(path, *fields, options=options)
-        rows = [row for row in rows if not QUOTING & {*row[2].partition(":udp")[0].split(":")}]
-        if not rows:
-            return "no UDP"
-        if any(int(row[0] or 0) - 8 != len(row[1]) // 2 or row[3] != row[4] for row in rows):
-            return "ill-formed"
-        ours = []
-        with suppress(EOFError, tiled.BadCapture), tiled.open_pcap(path) as channel:
-            while True:
-                ours += channel.recv_batch().payloads()
-        if ours == [bytes.fromhex(row[1]) for row in rows]:
-            return "agrees"
-        layers = {name for row in rows for name in row[2].partition(":udp")[0].split(":")}
-        return f"DIFFERS: {len(ours)} of {len(rows)}, under {sorted(layers - PLAIN)}"
-    return "ill-formed"
+class Remarks(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.said = []
+
+    def emit(self, record):
+        self.said.append(record.getMessage())
+
+
+def by_tshark(path):
+    """Each frame's datagram, outside of all but TUNNELS. None if its headers announce more."""
+    fields = "frame.protocols", "udp.length", "udp.payload"
+    found = []
+    for layers, lengths, payloads in tshark(path, *fields, options=["-Y", "udp"]):
+        outside, *inside = f"{layers}:".split(":udp:")
+        depth = 0
+        while depth < len(inside) and inside[depth].split(":")[0] in TUNNELS:
+            outside, depth = f"{outside}:{inside[depth]}", depth + 1
+        if depth < len(inside) and not QUOTING & {*outside.split(":")}:
+            length, payload = ((each.split(",") + [""] * 9)[depth] for each in (lengths, payloads))
+            found.append(
+                bytes.fromhex(payload) if int(length or 0) - 8 == len(payload) // 2 else None
+            )
+    return found
+
+
+def check(path, remarks):
+    try:
+        theirs = by_tshark(path)
+    except subprocess.CalledProcessError:
+        return "tshark refuses it"
+    ours, remarks.said, copies = [], [], 0
+    try:
+        with tiled.open_pcap(path, direction="both") as channel:
+            with suppress(EOFError):
+                while True:
+                    ours += channel.recv_batch().payloads()
+            copies = channel.stats()["copies"]
+    except tiled.BadCapture as error:
+        remarks.said.append(str(error))
+    whole = [each for each in theirs if each is not None]
+    if ours == whole:
+        return "agrees" if ours else "neither finds whole UDP"
+    left = iter(whole)
+    is_part = all(each in left for each in ours)
+    if is_part and len(ours) + copies >= len(whole):
+        return "agrees, but for copies"
+    if is_part and remarks.said:
+        return f"names what it passed over: {len(ours)} of {len(whole)}, {remarks.said}"
+    return f"DIFFERS: {len(ours)} and {len(whole)} of {len(theirs)}, {remarks.said}"
 
 
 def main(*paths):
-    logging.disable()
+    logging.getLogger("tiled").addHandler(remarks := Remarks())
     totals = Counter()
     for path in paths:
-        found = check_udp(path)
-        if found.startswith("DIFFERS"):
-            print(path, found)
+        found = check(path, remarks)
+        if ":" in found:
+            print(path, found, flush=True)
         totals[found.partition(":")[0]] += 1
     print(dict(totals))
     return "DIFFERS" in totals

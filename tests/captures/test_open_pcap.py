@@ -26,10 +26,16 @@ from scapy.packet import Raw
 import tiled
 from tests.captures.files import (
     START,
+    block,
     by_tiled,
     by_tshark,
     channel_of,
+    cooked,
     datagrams,
+    packet_block,
+    section,
+    statistics_block,
+    tshark,
     udp_frame,
     write_frames,
 )
@@ -79,6 +85,27 @@ def ethernet_frames():
     ]
 
 
+def wrapped_frames():
+    """Behind switches' timestamps and tags, and in tunnels. Each has one datagram."""
+    macs, inner = bytes(Ether(**MACS))[:12], bytes(Ether(**MACS) / FOUR / udp(30))
+
+    def tunnel(port, header):
+        return bytes(Ether(**MACS) / SIX / UDP(sport=50000, dport=port) / bytes.fromhex(header))
+
+    tags = "d28b 0001 0010 6553f100 00000007", "d28b 0001 0120 f100 00000007", "8926 80010002"
+    tags += "893f 000000010002", "8909 0101 0001 0005", "f1c1 00000009", "892f 00340001"
+    bridges = "88e7 00000101", "22f3 0020 00010002", "8847 00063140 00000000"
+    return [
+        *(macs + bytes.fromhex(tag) + inner[12:] for tag in tags),
+        *(macs + bytes.fromhex(header) + inner for header in bridges),
+        tunnel(4789, "08000000 00000700" + inner.hex()),
+        tunnel(4790, "0c000001 00000700" + inner[14:].hex()),
+        tunnel(6081, "02006558 00000700 01020301 00000000" + inner.hex()),
+        tunnel(6081, "00000800 00000700" + inner[14:].hex()),
+        bytes(Ether(**MACS) / IP(src="192.0.2.2", dst="192.0.2.1", proto=97) / (b"\x30\0" + inner)),
+    ]
+
+
 def timed(frames):
     return [(1_234_567_891 * number // 10, frame) for number, frame in enumerate(frames)]
 
@@ -98,11 +125,6 @@ def test_each_file_format_gives_what_tshark_finds(kind, tmp_path):
     elif kind != "big":
         path = converted(path, kind)
     assert by_tiled(path) == by_tshark(path) and len(by_tiled(path)) == 16
-
-
-def block(order, kind, body):
-    body += bytes(-len(body) % 4)
-    return struct.pack(f"{order}II{len(body)}sI", kind, len(body) + 12, body, len(body) + 12)
 
 
 def test_sections_of_either_byte_order_with_any_resolution_and_blocks_of_any_kind(tmp_path):
@@ -144,6 +166,39 @@ def test_links_other_than_ethernet(link, tmp_path):
         assert bytes(Ether(bytes(batch.frame(2)))[UDP].payload) == batch.payloads()[2]
 
 
+def test_switch_headers_and_tunnels_are_read_through(tmp_path):
+    path = write_frames(tmp_path / "f", timed(wrapped_frames()))
+    theirs = tshark(
+        path, "udp.payload", options=["-E", "occurrence=l", "-d", "mpls.label==99,pwethcw"]
+    )
+    found = [row[3] for row in by_tiled(path)]
+    assert found == [bytes.fromhex(row[0]) for row in theirs] == [bytes(udp(30).payload)] * 15
+
+
+def test_a_tunnels_port_gives_its_own_packets_if_asked_for_or_if_they_are_no_tunnel(tmp_path):
+    path = write_frames(tmp_path / "f", timed([*wrapped_frames(), udp_frame(bytes(40), 4789)]))
+    assert [len(row[3]) for row in by_tiled(path, ports=4789)] == [80, 40]
+    assert by_tiled(path)[-1][2:] == (4789, bytes(40))
+
+
+def test_frames_that_cannot_be_looked_into_are_named_and_are_no_empty_capture(tmp_path, caplog):
+    hidden = [bytes(12) + b"\x88\xb5" + udp_frame(b"x")[14:]] * 3
+    hidden += [bytes(Ether(**MACS) / IP(src="192.0.2.2", dst="192.0.2.1", proto=50) / bytes(20))]
+    plain = [bytes(Ether(**MACS) / FOUR / TCP())]
+    with pytest.raises(tiled.BadCapture, match="3 frames of EtherType 0x88b5, 1 frame of IPsec"):
+        by_tiled(write_frames(tmp_path / "f", timed(hidden + plain)))
+    caplog.clear()
+    with tiled.open_pcap(
+        write_frames(tmp_path / "f", timed([*hidden, *plain, udp_frame(b"")]))
+    ) as channel:
+        assert len(datagrams(channel)) == 1
+        assert channel.passed_over == {"EtherType 0x88b5": 3, "IPsec ESP": 1, "TCP": 1}
+    assert "EtherType 0x88b5" in caplog.text and "TCP" not in caplog.text
+    assert (
+        not by_tiled(write_frames(tmp_path / "f", timed(plain))) and "1 frame of TCP" in caplog.text
+    )
+
+
 def test_ports_and_groups_choose_by_destination(tmp_path):
     places = [(host, port) for host in ("239.1.1.1", "239.1.1.2", "192.0.2.1") for port in (7, 8)]
     frames = [bytes(Ether(**MACS) / IP(src="192.0.2.2", dst=h) / UDP(dport=p)) for h, p in places]
@@ -158,8 +213,17 @@ def test_ports_and_groups_choose_by_destination(tmp_path):
     assert chosen(ports=[8]) == chosen(ports=np.array([8])) == chosen(ports="8-9") == [1, 3, 5]
     assert chosen(groups=["239.1.1.1+1"]) == [0, 1, 2, 3]
     assert chosen(groups=["239.1.1.1:8", "239.1.1.2"], ports=7) == [1, 2]
-    with pytest.raises(tiled.ConfigError, match=r"open_pcap.*70000"):
-        chosen(ports=[70000])
+    assert chosen(groups={"group": "239.1.1.2", "source": "192.0.2.2"}) == [2, 3]
+    assert chosen(groups={"group": "239.1.1.2", "source": "192.0.2.3"}) == []
+    assert chosen(sources="192.0.2.0/30", ports=7) == [0, 2, 4]
+    assert chosen(sources=["192.0.2.3", "2001:db8::/32"]) == []
+    for wrong in {"ports": [70000]}, {"ports": 0}, {"groups": []}, {"sources": []}:
+        with pytest.raises(tiled.ConfigError, match="open_pcap"):
+            chosen(**wrong)
+    named = {"groups": {"group": "239.1.1.2", "interface": "eth0"}}
+    for unanswerable in named, {"interface": "eth0"}, {"interface": 1}, {"direction": "out"}:
+        with pytest.raises(tiled.ConfigError, match="does not"):
+            chosen(**unanswerable)
 
 
 @pytest.mark.parametrize("kind", ["pcap", "pcapng", "gzip"])
@@ -199,7 +263,7 @@ def test_what_cannot_be_read_is_counted_and_said(tmp_path, caplog):
         assert len(datagrams(channel)) == 1
         counted = {key for key, count in channel.stats().items() if count == 1}
     assert counted == {"datagrams", "truncated", "fragments", "incomplete", "malformed"}
-    assert "1 frames cut short" in caplog.text and "lack fragments" in caplog.text
+    assert "1 frame cut short" in caplog.text and "lack fragments" in caplog.text
 
 
 def test_a_long_file_of_the_smallest_and_of_fragmented_datagrams(tmp_path):
@@ -259,8 +323,13 @@ def test_fuzzed_files_give_only_bytes_that_are_there(tmp_path):
         random.Random(1),
         0,
     )
-    seeds = path.read_bytes(), converted(path, "pcapng").read_bytes()
-    for _ in range(size(600, 30_000)):
+    seeds = [path.read_bytes(), converted(path, "pcapng").read_bytes()]
+    seeds.append(write_frames(path, timed(wrapped_frames())).read_bytes())
+    on_any = [cooked(frame[14:], n) for frame in ethernet_frames()[:8] for n in (2, 3)]
+    seeds.append(write_frames(path, enumerate(on_any), 276).read_bytes())
+    noted = [packet_block(udp_frame(b"x"), dropped=3, way=1), statistics_block(9, 9)] * 5
+    seeds.append(section("eth0", program="tiled 1") + b"".join(noted))
+    for _ in range(size(1000, 30_000)):
         content = bytearray(chance.choice(seeds))
         for _ in range(chance.choice([1, 10, 200])):
             at = int(len(content) * chance.random() ** 3)

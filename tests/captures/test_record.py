@@ -1,5 +1,6 @@
 """tiled record and tiled replay."""
 
+import os
 import random
 import re
 import signal
@@ -9,29 +10,24 @@ import time
 from contextlib import contextmanager
 from socket import AF_INET, AF_INET6
 
+import numpy as np
 import pytest
 
-from tests.captures.files import by_tiled, by_tshark, channel_of, tshark
+import tiled
+from tests.captures.files import by_tiled, by_tshark, channel_of, datagrams, tshark
 from tests.client.talk import Talk, numbered, started
 from tests.support.daemon import PORT, TILED, running
 from tests.support.needs import need_tool
-from tests.support.netns import Namespace
 from tests.support.providers import PROVIDERS, rig_for
 from tests.support.rig import HOST, PEER, veth_rig
 from tests.support.waiting import wait_until
-
-
-@pytest.fixture
-def host():
-    with Namespace() as made:
-        yield made
 
 
 @contextmanager
 def recording(daemon, *arguments, before=()):
     command = *before, *TILED, "record", *map(str, arguments)
     with started(daemon, *command, stderr=subprocess.PIPE) as process:
-        assert "recording" in process.stderr.readline()
+        assert any(line.startswith("recording") for line in iter(process.stderr.readline, ""))
         yield process
 
 
@@ -121,6 +117,101 @@ def test_what_a_recording_loses_is_in_the_file(host, tmp_path):
         talk.send(b"after")
         assert stop(process) == (65, 36)
     assert tshark(tmp_path / "f", "frame.drop_count") == [[""]] * 64 + [["36"]]
+    with tiled.open_pcap(tmp_path / "f") as channel:
+        assert np.flatnonzero(channel.recv_batch().flags & tiled.AFTER_LOSS).tolist() == [64]
+        assert channel.lost == 36
+
+
+def test_rotation_by_time_and_on_sighup_into_compressed_files(host, tmp_path):
+    def files():
+        return sorted(tmp_path.glob("day_*.pcapng.zst"))
+
+    options = "-w", tmp_path / "day.pcapng.zst", "--rotate", "0.2 s", "--rotate", "1 GiB"
+    with (
+        running(host) as daemon,
+        Talk(daemon) as talk,
+        recording(daemon, "test", *options) as process,
+    ):
+        talk.send(*numbered(100, size=1000))
+        wait_until(lambda: len(files()) > 1)
+        count = len(files())
+        process.send_signal(signal.SIGHUP)
+        wait_until(lambda: len(files()) > count)
+        talk.send(*numbered(100, 100, size=1000))
+        assert stop(process) == (200, 0)
+    assert sum(file.stat().st_size for file in files()) < 20_000
+    assert payloads_in(*files()) == numbered(200, size=1000)
+    assert [row[3] for row in by_tiled(tmp_path / "day_*")] == numbered(200, size=1000)
+
+
+def test_sighup_opens_a_single_file_anew_and_overwrites_nothing(host, tmp_path):
+    file = tmp_path / "f.pcapng"
+    with (
+        running(host) as daemon,
+        Talk(daemon) as talk,
+        recording(daemon, "test", "-w", file) as process,
+    ):
+        talk.send(b"a")
+        file.rename(tmp_path / "moved")
+        process.send_signal(signal.SIGHUP)
+        wait_until(file.exists)
+        talk.send(b"b")
+        process.send_signal(signal.SIGHUP)
+        wait_until((tmp_path / "f_00001.pcapng").exists)
+        talk.send(b"c")
+        assert stop(process) == (3, 0)
+    assert payloads_in(tmp_path / "moved", file, tmp_path / "f_00001.pcapng") == [b"a", b"b", b"c"]
+
+
+def test_a_file_that_stalls_costs_no_packet(host, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with (
+        open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe,
+        running(host, depth=256) as daemon,
+        Talk(daemon) as talk,
+        recording(daemon, "test", "-w", tmp_path / "pipe") as process,
+    ):
+        for first in range(0, 2000, 100):  # far more than the pipe and the ring hold
+            talk.send(*numbered(100, first, 1400))
+            wait_until(lambda: not daemon.status()["channels"][0]["consumers"][0]["lag"])
+        process.send_signal(signal.SIGINT)
+        os.set_blocking(pipe.fileno(), True)
+        with tiled.open_pcap(pipe) as channel:
+            assert [row[3] for row in datagrams(channel)] == numbered(2000, size=1400)
+
+
+def test_a_recording_follows_the_shards_of_a_reload_and_counts_what_it_missed(host, tmp_path):
+    def reload(shards):
+        daemon.config["channel"][0].update(shards=shards)
+        daemon.write_config()
+        daemon.command("reload")
+
+    def is_following(shards):
+        return sum(each["role"] == "consumer" for each in daemon.consumers()) == shards
+
+    with (
+        running(host, shards=2, shard_by={"offset": 0, "bytes": 1}) as daemon,
+        Talk(daemon) as talk,
+        recording(daemon, "test", "-w", tmp_path / "f") as process,
+    ):
+        process.send_signal(signal.SIGSTOP)
+        reload(4)
+        talk.send(*numbered(100))
+        process.send_signal(signal.SIGCONT)
+        wait_until(lambda: is_following(4))
+        talk.send(*numbered(100, 100))
+        wait_until(lambda: len(by_tiled(tmp_path / "f")) == 150)
+        reload(3)
+        talk.send(*numbered(50, 200))
+        wait_until(lambda: len(by_tiled(tmp_path / "f")) == 200)
+        assert stop(process) == (200, 50)
+    with tiled.open_pcap(tmp_path / "f") as channel:
+        assert len(datagrams(channel)) == 200 and channel.lost == 50
+
+
+def test_a_recording_leaves_the_ring_with_no_copy_to_a_later_consumer(host, tmp_path):
+    with running(host) as daemon, recording(daemon, "test", "-w", tmp_path / "f"), daemon.attach():
+        assert [each["zero_copy"] for each in daemon.consumers()] == [False, True]
 
 
 def test_rotation_keeps_the_last_files_and_leaves_earlier_recordings(host, tmp_path):
@@ -164,7 +255,16 @@ def test_replay_keeps_the_pace_and_the_destinations(tmp_path):
     with veth_rig("socket") as rig, running(rig.peer) as daemon, rig.host.socket() as listener:
         listener.bind((HOST[AF_INET], PORT))
         with started(
-            daemon, *TILED, "replay", tmp_path / "f", "test", "--speed", "2", "--loop", "2"
+            daemon,
+            *TILED,
+            "replay",
+            tmp_path / "f",
+            "test",
+            "--original-destinations",
+            "--speed",
+            "2",
+            "--loop",
+            "2",
         ) as process:
             listener.setsockopt(socket.SOL_SOCKET, 35, 1)  # SO_TIMESTAMPNS
             process.finish()
@@ -174,6 +274,19 @@ def test_replay_keeps_the_pace_and_the_destinations(tmp_path):
     assert second[0] - first[0] + (second[1] - first[1]) / 1e9 > 0.2
 
 
+def test_replay_takes_several_files_and_loops_until_it_is_stopped(host, tmp_path):
+    channel_of(tmp_path / "a", [b"a", (20_000, b"b")]).close()
+    channel_of(tmp_path / "b", [(40_000, b"c")]).close()
+    command = "replay", tmp_path / "a", tmp_path / "b", "test", "127.0.0.1:7000", "--loop", "0"
+    with running(host) as daemon, host.socket() as listener:
+        listener.bind(("127.0.0.1", 7000))
+        listener.settimeout(60)
+        with started(daemon, *TILED, *command, stderr=subprocess.PIPE) as process:
+            assert b"".join(listener.recv(9) for _ in range(12)) == b"abc" * 4
+            process.send_signal(signal.SIGINT)
+            assert process.wait(20) == 130 and "packets sent" in process.stderr.read()
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "text"),
     [
@@ -181,8 +294,11 @@ def test_replay_keeps_the_pace_and_the_destinations(tmp_path):
         ("record test -w f --rotate soon", 2, "not a size"),
         ("record test -w - --rotate 1MiB", 2, "cannot be rotated"),
         ("record test tset -w f", 1, "no channel"),
-        ("replay f test --speed 0", 2, "--speed"),
-        ("replay /etc/passwd test", 1, "is no capture"),
+        ("replay f test", 2, "--original-destinations"),
+        ("replay f test 127.0.0.1:7 --original-destinations", 2, "not both"),
+        ("replay f test 127.0.0.1:7 --speed 0", 2, "--speed"),
+        ("replay - test 127.0.0.1:7 --loop 0", 2, "only once"),
+        ("replay /etc/passwd test 127.0.0.1:7", 1, "is no capture"),
         ("replay f test 127.0.0.1:7", 1, "max_datagram"),
     ],
 )

@@ -118,7 +118,10 @@ def test_the_wheel_ships_the_header(tmp_path):
 
 
 def test_the_manual_names_all_that_is_public():
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("consumers", "streams"))
+    manual = "".join(
+        (ROOT / f"docs/{page}.md").read_text()
+        for page in ("consumers", "blocks", "captures", "feeds")
+    )
     kinds = tiled.Channel, *tiled.Channel.__bases__, tiled.Batch, tiled.Embedded
     kinds += tiled.Block, tiled.Feed, tiled.Messages
     names = [name for kind in kinds for name in vars(kind) if not name.startswith("_")]

@@ -1,99 +1,116 @@
 """Where a recording goes: a file, a numbered series of them, or standard output."""
 
 import ctypes
-import errno
 import os
 import re
 import stat
 import sys
 from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
+from tiled.captures.compression import by_name
+from tiled.captures.pcapng import whole_blocks
 from tiled.errors import ResourceError
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.writev.restype = ctypes.c_ssize_t
-_libc.writev.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int]
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 FALLOC_FL_KEEP_SIZE: Final = 1
 MOST_AHEAD: Final = 64 << 20
 
 
+@dataclass(frozen=True)
+class Rotation:
+    """When a recording goes on to its next file, and how many of its files stay."""
+
+    size: int | None = None  # before compression
+    seconds: float | None = None
+    keep: int | None = None
+
+
 class CaptureFiles:
-    """A write that fails is undone, so a file always ends with a whole block."""
+    """A file always ends with a whole block, even after a write that failed.
 
-    def __init__(self, name: str, rotate: int | None = None, keep: int | None = None) -> None:
-        self.name, self.limit, self._keep = name, rotate or sys.maxsize, keep or sys.maxsize
-        self.size, self._reserved, self._fd = 0, 0, -1
-        self._series = Path(name) if rotate else None
+    If the name ends as a compressed file's does, each write is a compressed stream of its own.
+    """
+
+    def __init__(self, name: str, rotation: Rotation | None = None) -> None:
+        self.name, self.rotation = name, rotation or Rotation()
+        self._size, self._reserved, self._fd = 0, 0, -1
+        self.compression = by_name(name)
+        self._library = self.compression and self.compression.load()
+        self._path, self._is_numbered = Path(name), rotation is not None
+        packed = self._path.suffix if self.compression else ""
+        plain = Path(self._path.name.removesuffix(packed))
+        self._stem, self._suffix = plain.stem, plain.suffix + packed
         self._made: deque[str] = deque()
-        self._number = self._highest_number(self._series) if self._series else 0
+        self._number = 0
+        self.salvaged = 0  # the packets of a failed write that are in the file
 
-    @staticmethod
-    def _highest_number(series: Path) -> int:
+    @property
+    def can_rotate(self) -> bool:
+        """False for a pipe or a device."""
+        return self.name != "-" and stat.S_ISREG(os.fstat(self._fd).st_mode)
+
+    def _highest_number(self) -> int:
         """An earlier recording's files stay as they are."""
-        form = re.compile(f"{re.escape(series.stem)}_([0-9]+){re.escape(series.suffix)}")
-        found = filter(None, map(form.fullmatch, os.listdir(series.parent)))
+        form = re.compile(f"{re.escape(self._stem)}_([0-9]+){re.escape(self._suffix)}")
+        found = filter(None, map(form.fullmatch, os.listdir(self._path.parent)))
         return max((int(each[1]) for each in found), default=0)
 
     def open_next(self) -> None:
+        """A single file is followed by its own name if it was moved away, else by a number."""
+        is_first = self._fd < 0
         self.close()
-        if self._series:
-            self._number += 1
-            self.name = str(self._series.with_stem(f"{self._series.stem}_{self._number:05}"))
+        if self._is_numbered or (not is_first and os.path.lexists(self._path)):
+            self._number = (self._number or self._highest_number()) + 1
+            self.name = str(self._path.with_name(f"{self._stem}_{self._number:05}{self._suffix}"))
             self._made.append(self.name)
-            while len(self._made) > self._keep:
+            while len(self._made) > (self.rotation.keep or sys.maxsize):
                 Path(self._made.popleft()).unlink(missing_ok=True)
-        flags = os.O_WRONLY | os.O_CREAT | (os.O_EXCL if self._series else os.O_TRUNC)
+        elif not is_first:
+            self.name = str(self._path)
+        replaces = is_first and not self._is_numbered
+        flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if replaces else os.O_EXCL)
         self._fd = os.dup(1) if self.name == "-" else os.open(self.name, flags, 0o666)
-        self.size = self._reserved = 0
+        self._size = self._reserved = 0
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1
         if fd >= 0:
             with suppress(OSError):  # a pipe or a device, which has no space to give back
                 if self._reserved:
-                    os.ftruncate(fd, self.size)
+                    os.ftruncate(fd, self._size)
             os.close(fd)
 
     def _reserve(self, end: int) -> None:
         """Only a wish. On ext4, writing into blocks that are already there takes far less CPU."""
         if end > self._reserved and self.name != "-":
-            self._reserved = max(end, min(end + min(end, MOST_AHEAD), self.limit))
-            _libc.fallocate(self._fd, FALLOC_FL_KEEP_SIZE, self.size, self._reserved - self.size)
+            ahead = min(end + min(end, MOST_AHEAD), self.rotation.size or sys.maxsize)
+            self._reserved = max(end, ahead)
+            _libc.fallocate(self._fd, FALLOC_FL_KEEP_SIZE, self._size, self._reserved - self._size)
 
-    def write(self, data: bytes) -> None:
-        buffer = ctypes.create_string_buffer(data)
-        vector = (ctypes.c_int64 * 2)(ctypes.addressof(buffer), len(data))
-        self.write_vectors(ctypes.addressof(vector), 1, len(data))
-
-    def write_vectors(self, vectors: int, count: int, length: int) -> None:
-        """`vectors` is an array of `iovec`, which this may change."""
-        self._reserve(self.size + length)
-        left = length
-        while left:
-            done = _libc.writev(self._fd, vectors, count)
-            if done < 0 and (code := ctypes.get_errno()) != errno.EINTR:
-                raise self._undo(length - left, code)
-            left -= max(done, 0)
-            while left and done > 0:
-                vector = (ctypes.c_int64 * 2).from_address(vectors)
-                step = min(done, vector[1])
-                vector[0], vector[1], done = vector[0] + step, vector[1] - step, done - step
-                if not vector[1]:
-                    vectors, count = vectors + ctypes.sizeof(vector), count - 1
-        self.size += length
-
-    def _undo(self, written: int, code: int) -> OSError:
-        if code == errno.EPIPE:
-            return BrokenPipeError(code, os.strerror(code))
-        with suppress(OSError):
-            if stat.S_ISREG(os.fstat(self._fd).st_mode):
-                os.ftruncate(self._fd, os.lseek(self._fd, -written, os.SEEK_CUR))
-        return ResourceError(
-            f"cannot write to {self.name!r}: {os.strerror(code)}. It ends with a whole packet. "
-            "Make room, or bound the recording with --rotate and --keep."
-        )
+    def write(self, data: memoryview) -> None:
+        if self.compression:
+            data = memoryview(self.compression.compress(self._library, data))
+        self._reserve(self._size + len(data))
+        done = 0
+        try:
+            while done < len(data):
+                done += os.write(self._fd, data[done:])
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            kept, self.salvaged = (0, 0) if self.compression else whole_blocks(data[:done])
+            self._size += kept
+            with suppress(OSError):
+                if stat.S_ISREG(os.fstat(self._fd).st_mode):
+                    os.ftruncate(self._fd, os.lseek(self._fd, kept - done, os.SEEK_CUR))
+            raise ResourceError(
+                f"cannot write to {self.name!r}: {error.strerror}. It ends with a whole packet. "
+                "Make room, or bound the recording with --rotate and --keep."
+            ) from None
+        self._size += done

@@ -1,14 +1,13 @@
 """`open_pcap`: a channel whose ring is filled from a file."""
 
-import os
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, cast
+from typing import Any, Literal, cast
 
+from tiled.captures.filters import Filters
+from tiled.captures.inputs import Input, name_of, series_of
 from tiled.captures.layout import SLOTS
 from tiled.captures.reader import RING_SIZE, CaptureReader
-from tiled.config import values
-from tiled.config.groups import groups as read_groups
 from tiled.errors import ConfigError
 from tiled.port import Channel, OfflinePort, Sent, open_offline
 
@@ -20,6 +19,11 @@ class CaptureChannel(Channel):
         """What has become of the frames that were read so far."""
         return cast(CaptureReader, self._port.reader).stats()
 
+    @property
+    def passed_over(self) -> dict[str, int]:
+        """The frames so far that showed no UDP, by the type of the last header that was read."""
+        return cast(CaptureReader, self._port.reader).passed_over()
+
     def join(self, *_: Any, **__: Any) -> None:
         raise ConfigError("a capture cannot join or leave. Give open_pcap its groups=.")
 
@@ -27,23 +31,22 @@ class CaptureChannel(Channel):
 
 
 def open_pcap(
-    path: str | os.PathLike[str],
+    path: Input | Iterable[Input],
     *,
     ports: int | str | Iterable[int | str] | None = None,
     groups: Any = None,
+    sources: Any = None,
+    interface: str | int | None = None,
+    direction: Literal["in", "out", "both"] = "in",
     sent: Sent | None = None,
 ) -> CaptureChannel:
     """A channel that gives a capture's UDP datagrams, and raises EOFError after the last.
 
+    `path` is a name, a pattern, "-", a binary file, or a list of those to read as one stream.
     `ports` and `groups` choose by destination. What is sent on it is added to `sent`, or dropped.
     """
-    name = os.fsdecode(path)
-    try:
-        is_many = isinstance(ports, Iterable) and not isinstance(ports, str)
-        wanted = values.ports([*map(str, ports)] if is_many else str(ports)) if ports else ()  # type: ignore[arg-type]
-        joined = read_groups(groups) if groups else ()
-    except values.Invalid as error:
-        raise ConfigError(f"open_pcap: {error}") from None
-    own = dict.fromkeys([*wanted, *(each.port for each in joined if each.port)])
-    open_reader = partial(CaptureReader, name, ports=wanted, groups=joined)
+    filters, files = Filters(ports, groups, sources, interface, direction), series_of(path)
+    own = dict.fromkeys([*filters.ports, *(each.port for each in filters.groups if each.port)])
+    open_reader = partial(CaptureReader, files, filters=filters)
+    name = name_of(files[0])
     return CaptureChannel(open_offline(name, [*own], SLOTS, RING_SIZE, open_reader, sent))

@@ -8,8 +8,6 @@ from typing import Final
 from tiled.captures import layout as c
 from tiled.version import __version__
 
-_SHB_USERAPPL: Final = 4
-_ISB_IFRECV, _ISB_IFDROP, _ISB_OSDROP = 4, 5, 7
 _NANOSECONDS: Final = b"\x09"
 
 
@@ -22,7 +20,7 @@ def _block(kind: int, body: bytes, options: dict[int, bytes]) -> bytes:
 
 def start(names: Iterable[str]) -> bytes:
     """A section, with an Ethernet interface for each name."""
-    program = {_SHB_USERAPPL: f"tiled {__version__}".encode()}
+    program = {c.SHB_USERAPPL: f"tiled {__version__}".encode()}
     section = _block(c.SECTION, struct.pack("<IHHq", c.BYTE_ORDER, 1, 0, -1), program)
     link = struct.pack("<HHI", c.ETHERNET, 0, 0)
     return section + b"".join(
@@ -31,9 +29,22 @@ def start(names: Iterable[str]) -> bytes:
     )
 
 
-def statistics(interface: int, written: int, ring_full: int, overwritten: int) -> bytes:
+def statistics(interface: int, began: int, written: int, ring_full: int, overwritten: int) -> bytes:
+    """The counts are since `began`, which is in nanoseconds since the epoch."""
     total = written + ring_full + overwritten
-    counts = {_ISB_IFRECV: total, _ISB_IFDROP: ring_full, _ISB_OSDROP: overwritten}
-    options = {code: struct.pack("<Q", count) for code, count in counts.items()}
+    counts = {c.ISB_IFRECV: total, c.ISB_IFDROP: ring_full, c.ISB_OSDROP: overwritten}
+    options = {c.ISB_STARTTIME: struct.pack("<II", *divmod(began, 1 << 32))}
+    options |= {code: struct.pack("<Q", count) for code, count in counts.items()}
     when = divmod(time.time_ns(), 1 << 32)
     return _block(c.STATISTICS, struct.pack("<III", interface, *when), options)
+
+
+def whole_blocks(data: memoryview) -> tuple[int, int]:
+    """How many bytes of our own blocks are whole in what may be cut short, and how many packets."""
+    end = packets = 0
+    while end + 8 <= len(data):
+        kind, length = struct.unpack_from("<II", data, end)
+        if end + length > len(data):
+            break
+        end, packets = end + length, packets + (kind == c.PACKET)
+    return end, packets

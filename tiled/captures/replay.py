@@ -15,6 +15,12 @@ class Replayer:
         """Without `to`, each goes to its own destination. `speed` may be infinite."""
         self.sent = self.skipped = 0
         self._sink, self._to, self._speed = sink, to, speed
+        self._is_interrupted = False
+
+    def interrupt(self, *_: object) -> None:
+        """Handles Ctrl-C. It is noted too, as Python drops what is raised in a finalizer."""
+        self._is_interrupted = True
+        raise KeyboardInterrupt
 
     def _sendable(self, batch: Batch) -> Batch:
         if not self._to:
@@ -32,6 +38,8 @@ class Replayer:
         first, began = None, time.monotonic()
         with suppress(EndOfCapture):
             while True:
+                if self._is_interrupted:
+                    raise KeyboardInterrupt
                 batch = self._sendable(capture.recv_batch())
                 times, done = np.maximum.accumulate(batch.timestamps), 0
                 if first is None and len(batch):

@@ -1,49 +1,45 @@
 """Finds the UDP datagram in a captured frame.
 
-Unlike the tile's parser it takes any link and any tunnel that it can undo, and checks no checksum:
-a capture made on the sending host has those that were left to the card.
+Unlike the tile's parser it takes any link and any tunnel that it can undo, and checks no checksum
+of a whole frame: a capture made on the sending host has those that were left to the card.
 """
 
 from typing import Final
 
 from tiled.abi import formats as f
-from tiled.abi.layout import CHUNK_SHIFT, IPV6, TO_MANY, Ring, Slot
+from tiled.abi.layout import AFTER_LOSS, CHUNK_SHIFT, IPV6, TO_MANY, Ring, Slot
 from tiled.captures import layout as c
-from tiled.captures.layout import Reader, Wanted
+from tiled.captures.layout import BY_VERSION, Reader
+from tiled.captures.native.choosing import choose_frame, is_copy, is_wanted
 from tiled.captures.native.fragments import reassemble
-from tiled.captures.native.links import BY_VERSION, after_gre, after_header, after_link
+from tiled.captures.native.links import (
+    BRIDGED,
+    MPLS,
+    TUNNEL_PORTS,
+    after_gre,
+    after_header,
+    after_link,
+    inside_udp,
+)
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.wire.addresses import destination_of, is_multicast
+from tiled.wire.checksum import fold, sum_addresses, sum_bytes
 
-HOP_BY_HOP, IP_IN_IP, IPV6_IN_IP, ROUTING, FRAGMENT, AUTHENTICATION, OPTIONS = (
-    0,
-    4,
-    41,
-    43,
-    44,
-    51,
-    60,
-)
+HOP_BY_HOP, ROUTING, FRAGMENT, AUTHENTICATION, OPTIONS = 0, 43, 44, 51, 60
+IP_IN_IP, IPV6_IN_IP, ETHER_IP, MPLS_IN_IP, ETHERNET_IN_IP = 4, 41, 97, 137, 143
 BROADCAST_LOW: Final = f.V4_MAPPED | -1 << 32
+NESTED_FRAGMENTS: Final = 2  # a tunnel's packets, and those inside
 
 
 @inline
-def _is_wanted(reader: Reader, high: int, low: int, port: int) -> bool:
-    for index in range(reader.group_count):
-        group = Wanted.at(reader.groups, index)
-        is_its_port = group.port == port if group.port else reader.ports[port] != 0
-        if group.low == low and group.high == high and is_its_port:
-            return True
-    return reader.group_count == 0 and reader.ports[port] != 0
-
-
-@inline
-def _publish(reader: Reader, frame: int, ip: int, six: bool, udp: int) -> int:
+def _publish(reader: Reader, frame: int, ip: int, six: bool, udp: int, end: int) -> int:
     """`frame` is 0 if it needs an Ethernet header. A record's own header leaves room for that."""
     high, low = destination_of(ip, six)
-    if not _is_wanted(reader, high, low, raw.load_be16(udp + f.UDP_DESTINATION)):
+    if not is_wanted(reader, ip, six, raw.load_be16(udp + f.UDP_DESTINATION)):
         return c.FILTERED
+    if reader.place and is_copy(reader, ip, six, udp, end, False):
+        return c.COPY
     payload = udp + f.UDP
     if payload - ip > 0xFF:  # too far for a slot, so the extension headers go
         raw.move(udp - (f.IPV6 if six else f.IPV4), ip, f.IPV6 if six else f.IPV4)
@@ -58,7 +54,8 @@ def _publish(reader: Reader, frame: int, ip: int, six: bool, udp: int) -> int:
     slot.payload = payload - reader.ring - (slot.chunk << CHUNK_SHIFT)
     slot.frame_back, slot.ip_back = payload - frame, payload - ip
     slot.flags = six * IPV6 | (is_multicast(high, low) or low == BROADCAST_LOW) * TO_MANY
-    reader.head += 1
+    slot.flags |= reader.after_loss * AFTER_LOSS
+    reader.head, reader.after_loss = reader.head + 1, 0
     return c.DATAGRAM
 
 
@@ -88,8 +85,35 @@ def _after_extensions(protocol: int, at: int, end: int, six: bool) -> tuple[int,
 
 
 @inline
+def _has_bad_checksum(ip: int, six: bool, udp: int, end: int) -> bool:
+    """No card finishes the checksum of a datagram in fragments, so a wrong one shows a splice."""
+    pseudo_header = sum_addresses(ip, six) + raw.load16(udp + f.UDP_LENGTH)
+    is_wrong = fold(pseudo_header + sum_bytes(udp, end - udp)) != 0xFFFF
+    return is_wrong and raw.load16(udp + f.UDP_CHECKSUM) != 0
+
+
+@inline
+def _inside_ip(protocol: int, at: int) -> tuple[int, int]:
+    if protocol == f.PROTOCOL_GRE:
+        return after_gre(at)
+    if protocol in (ETHER_IP, ETHERNET_IN_IP):
+        return BRIDGED, at + 2 * (protocol == ETHER_IP)
+    if protocol in (IP_IN_IP, IPV6_IN_IP):
+        return BY_VERSION, at
+    return MPLS[0] if protocol == MPLS_IN_IP else ~(c.IP_PROTOCOL + protocol), at
+
+
+@inline
+def _may_be_tunnel(reader: Reader, port: int) -> bool:
+    """Whoever names the port wants the tunnel's own packets, as did a recorded channel."""
+    return (
+        port in TUNNEL_PORTS and not reader.is_ours and not (reader.has_ports & reader.ports[port])
+    )
+
+
+@inline
 def _find(reader: Reader, kind: int, frame: int, at: int, end: int, too_short: int) -> int:
-    is_reassembled = False
+    joined = joined_ip = 0
     while kind >= 0 and at < end:
         if kind not in (f.TYPE_IPV4, f.TYPE_IPV6):
             kind, at = after_header(kind, at)
@@ -101,45 +125,55 @@ def _find(reader: Reader, kind: int, frame: int, at: int, end: int, too_short: i
         if protocol < 0:
             return c.MALFORMED
         protocol, at = _after_extensions(protocol, at, min(end, ip_end) if six else at, six)
-        if (
-            protocol == FRAGMENT
-            if six
-            else raw.load_be16(ip + f.IPV4_FRAGMENT) & f.IS_FRAGMENT != 0
-        ):
-            if ip_end > end or is_reassembled:
-                return c.MALFORMED if is_reassembled else too_short
+        has_offset = raw.load_be16(ip + f.IPV4_FRAGMENT) & f.IS_FRAGMENT != 0
+        if protocol == FRAGMENT if six else has_offset:
+            if ip_end > end or at + 8 * six > ip_end or joined == NESTED_FRAGMENTS:
+                return too_short if ip_end > end else c.MALFORMED
+            if reader.place and is_copy(reader, ip, six, at, ip_end, True):
+                return c.COPY
             at, end = reassemble(reader, ip, six, at, ip_end)
             if not at:
                 return end
-            frame, is_reassembled, too_short = 0, True, c.MALFORMED
+            frame, joined, joined_ip, too_short = 0, joined + 1, at, c.MALFORMED
             continue
         protocol, at = _after_extensions(protocol, at, min(end, ip_end), six)
-        if protocol == f.PROTOCOL_UDP:
-            if at + f.UDP > end:
-                return too_short
-            udp_end = at + raw.load_be16(at + f.UDP_LENGTH)
-            if not at + f.UDP <= udp_end <= ip_end:
-                return c.MALFORMED
-            return too_short if udp_end > end else _publish(reader, frame, ip, six, at)
-        end = min(end, ip_end)
-        if protocol == f.PROTOCOL_GRE and at < end:
-            kind, at = after_gre(at)
-        else:
-            kind = BY_VERSION if protocol in (IP_IN_IP, IPV6_IN_IP) else -1
-    return c.NOT_UDP if kind < 0 else too_short
+        if protocol != f.PROTOCOL_UDP:
+            end = min(end, ip_end)
+            kind, at = _inside_ip(protocol, min(at, end))
+            continue
+        if at + f.UDP > end:
+            return too_short
+        udp, port = at, raw.load_be16(at + f.UDP_DESTINATION)
+        udp_end = udp + raw.load_be16(udp + f.UDP_LENGTH)
+        if not udp + f.UDP <= udp_end <= ip_end:
+            return c.MALFORMED
+        if raw.unlikely(ip == joined_ip) and _has_bad_checksum(ip, six, udp, udp_end):
+            return c.BAD_CHECKSUM
+        kind = -1
+        if raw.unlikely(_may_be_tunnel(reader, port)):
+            kind, at = inside_udp(port, udp + f.UDP, min(end, udp_end))
+        if kind < 0:
+            return too_short if udp_end > end else _publish(reader, frame, ip, six, udp, udp_end)
+        end = min(end, udp_end)
+    if kind >= 0:
+        return too_short
+    reader.passed_over[~kind] += 1
+    return c.UNKNOWN_LINK if c.LINK_TYPE <= ~kind < c.PPP_PROTOCOL else c.NOT_UDP
 
 
 @routine
-def offer_frame(reader: Reader, link: int, frame: int, length: int, original: int) -> None:
-    """It may read a few bytes past the frame, and makes nothing of them."""
-    if link in c.PKTAP and 12 <= raw.load32(frame) <= length:  # macOS's, around the real link
-        header = raw.load32(frame)
-        link, frame = raw.load32(frame + 8), frame + header
-        length, original = length - header, original - header
-    kind, at = after_link(link, frame)
-    if kind < 0:
-        reader.unknown_link, verdict = link, c.UNKNOWN_LINK
-    else:
-        too_short = c.TRUNCATED if length < original else c.MALFORMED
-        verdict = _find(reader, kind, frame * (link == c.ETHERNET), at, frame + length, too_short)
+def offer_frame(reader: Reader, number: int, frame: int, length: int, original: int) -> None:
+    """`number` is its interface's. This may read a few bytes past it, and makes nothing of them."""
+    interface = reader.interfaces[number]
+    link, verdict = interface.link, choose_frame(reader, interface, number, frame)
+    interface.packets += 1
+    reader.first_timestamp = reader.first_timestamp or reader.timestamp
+    if verdict == c.DATAGRAM:
+        too_short, end = c.TRUNCATED if length < original else c.MALFORMED, frame + length
+        if link in c.PKTAP and 12 <= raw.load32(frame) <= length:  # macOS's, around the real link
+            link, frame = raw.load32(frame + 8), frame + raw.load32(frame)
+        elif link == c.PPI and 8 <= raw.load16(frame + 2) <= length:
+            link, frame = raw.load32(frame + 4), frame + raw.load16(frame + 2)
+        kind, at = after_link(link, frame)
+        verdict = _find(reader, kind, frame * (link == c.ETHERNET), at, end, too_short)
     reader.counts[verdict] += 1

@@ -1,6 +1,4 @@
-"""Turns batches into pcapng's packet blocks, as vectors for one `writev`."""
-
-from typing import Final
+"""Turns batches into pcapng's packet blocks."""
 
 from tiled.abi import formats as f
 from tiled.abi.layout import AFTER_LOSS, IPV6, KERNEL_PATH, SENT
@@ -9,14 +7,11 @@ from tiled.captures import layout as c
 from tiled.captures.layout import Recorder, Source
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
-from tiled.jit.layout import address_of
 from tiled.port.native.inputs import oldest_input, prefetch_ahead
 from tiled.wire.addresses import destination_of, is_multicast
 from tiled.wire.checksum import fold, sum_addresses, sum_bytes, udp_checksum
 
-COPIED_BELOW: Final = 1024  # a longer payload goes from the ring to the kernel
 HEAD, TAIL, DROP_COUNT = 28, 16, 12  # the bytes of a block around its frame
-LONGEST_STAGED: Final = 1 << 17
 
 
 @inline
@@ -31,8 +26,8 @@ def _address_frame(frame: int, ip: int, six: bool) -> None:
 
 
 @inline
-def _finish(frame: int, packet: Packet, payload: int) -> None:
-    """In the copy of its headers, set what was left to a card, or the kernel did not show us."""
+def _finish(frame: int, packet: Packet) -> None:
+    """In its copy, set what was left to a card, or the kernel did not show us."""
     udp, six = frame + packet.frame_back - f.UDP, packet.flags & IPV6 != 0
     ip = udp + f.UDP - packet.ip_back
     is_local = raw.load64(frame) | raw.load32(frame + 8) == 0
@@ -42,17 +37,12 @@ def _finish(frame: int, packet: Packet, payload: int) -> None:
     is_unfinished = raw.load16(udp + f.UDP_CHECKSUM) == fold(pseudo_header)
     if is_local or is_unfinished or packet.flags & (SENT | KERNEL_PATH):
         total = pseudo_header + raw.load32(udp) + raw.load16(udp + f.UDP_LENGTH)
-        raw.store16(udp + f.UDP_CHECKSUM, udp_checksum(total + sum_bytes(payload, packet.length)))
+        raw.store16(
+            udp + f.UDP_CHECKSUM, udp_checksum(total + sum_bytes(udp + f.UDP, packet.length))
+        )
         if not six:
             raw.store16(ip + f.IPV4_CHECKSUM, 0)
             raw.store16(ip + f.IPV4_CHECKSUM, fold(sum_bytes(ip, udp - ip)) ^ 0xFFFF)
-
-
-@inline
-def _add_vector(recorder: Recorder, start: int, length: int) -> None:
-    recorder.vectors[2 * recorder.vector_count] = start
-    recorder.vectors[2 * recorder.vector_count + 1] = length
-    recorder.vector_count += 1
 
 
 @inline
@@ -76,11 +66,9 @@ def _write_tail(at: int, size: int, was_sent: bool, lost: int) -> int:
 
 @export
 def write_blocks(recorder: Recorder) -> int:
-    """Returns how many packets the vectors hold. The batches must last until those are written."""
-    start = at = address_of(recorder.staging)
-    last, count = at + c.STAGING - LONGEST_STAGED, 0
-    recorder.vector_count = recorder.length = 0
-    while count < recorder.packets_left and at < last and recorder.vector_count < c.VECTORS - 2:
+    """Add blocks from `cursor` on, and return how many."""
+    at, room, count = recorder.cursor, recorder.room, 0
+    while count < recorder.packets_left and at < recorder.last:
         index, _ = oldest_input(
             Source.at(recorder.sources).input, Source.SIZE, recorder.source_count
         )
@@ -88,27 +76,22 @@ def write_blocks(recorder: Recorder) -> int:
             break
         source = Source.at(recorder.sources, index)
         packet = Packet.at(source.input.packet)
-        payload, length = source.input.origin + packet.offset, packet.frame_back + packet.length
-        lost = source.lost if packet.flags & AFTER_LOSS else 0
+        frame = source.input.origin + packet.offset - packet.frame_back
+        length = packet.frame_back + packet.length
+        lost = source.lost if packet.flags & AFTER_LOSS | source.is_after_loss else 0
         size = HEAD + (length + 3 & ~3) + TAIL + DROP_COUNT * (lost != 0)
-        if recorder.length + size > recorder.room and recorder.file_packets + count:
+        if size > room and recorder.file_packets + count:
             recorder.is_file_full = 1
             break
         _write_head(at, size, source.interface, packet.timestamp, length)
-        copied = length if packet.length < COPIED_BELOW else packet.frame_back
-        raw.copy(at + HEAD, payload - packet.frame_back, copied)
-        _finish(at + HEAD, packet, payload)
-        at += HEAD + copied
-        if copied < length:
-            _add_vector(recorder, start, at - start)
-            _add_vector(recorder, payload, packet.length)
-            start = at
+        raw.copy(at + HEAD, frame, length)
+        _finish(at + HEAD, packet)
+        at += HEAD + length
         raw.store32(at, 0)
         at = _write_tail(at + (-length & 3), size, packet.flags & SENT != 0, lost)
-        source.lost -= lost
+        source.lost, source.is_after_loss = source.lost - lost, 0
         source.input.packet += Packet.SIZE
         prefetch_ahead(source.input)
-        recorder.length += size
-        count += 1
-    _add_vector(recorder, start, at - start)
+        room, count = room - size, count + 1
+    recorder.cursor, recorder.room = at, room
     return count
