@@ -7,11 +7,11 @@ import sys
 from dataclasses import replace
 
 from benchmarks.harness import Result
-from tests.compat.versions import RELEASE, check_out_release
+from tests.compat.versions import RELEASE, check_out
 
 
 def results_of_release(name, quick):
-    release = check_out_release()
+    release = check_out(RELEASE)
     command = [sys.executable, "-m", "benchmarks", "--here", name, *["--quick"] * quick]
     environment = os.environ | release.variables
     done = subprocess.run(command, cwd=release.root, env=environment, stdout=subprocess.PIPE)

@@ -74,7 +74,7 @@ def test_a_client_sends_exactly_these_bytes(fake):
 
 
 def test_a_server_sends_exactly_these_bytes(stranger, server):
-    to_us = bytes.fromhex("00 000000 4d000000 05000000000000c0")
+    to_us = bytes.fromhex("01 000000 4d000000 05000000000000c0")
     stranger.send(hello())
     challenge = stranger.sock.recv(100)
     assert (challenge[:24], len(challenge)) == (to_us + bytes.fromhex("02 010000 00000000"), 32)

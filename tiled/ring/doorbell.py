@@ -29,8 +29,8 @@ def wake_futex(word: int, waiters: int) -> None:
 
 
 @inline
-def timespec_of(nanoseconds: int) -> int:
-    timespec = _timespec()
+def as_timespec(timespec: int, nanoseconds: int) -> int:
+    """Fill in those 16 bytes, and return their address."""
     raw.store64(timespec, nanoseconds // 1_000_000_000)
     raw.store64(timespec + 8, nanoseconds % 1_000_000_000)
     return timespec
@@ -39,4 +39,6 @@ def timespec_of(nanoseconds: int) -> int:
 @inline
 def wait_on_futex(word: int, value: int, nanoseconds: int) -> int:
     """Sleep if the word's low half still has that value. Returns 0, or minus the errno."""
-    return raw.syscall(SYS_FUTEX, word, FUTEX_WAIT, value, timespec_of(nanoseconds), 0, 0)
+    return raw.syscall(
+        SYS_FUTEX, word, FUTEX_WAIT, value, as_timespec(_timespec(), nanoseconds), 0, 0
+    )

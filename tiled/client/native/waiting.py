@@ -21,7 +21,7 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
 from tiled.jit.machine import syscall_number
-from tiled.ring.doorbell import timespec_of, wait_on_futex, wake_futex
+from tiled.ring.doorbell import as_timespec, wait_on_futex, wake_futex
 from tiled.ring.reading import has_gained, lacking, share_of, wanted_head
 
 SYS_PPOLL, SYS_RECVFROM = syscall_number("ppoll"), syscall_number("recvfrom")
@@ -30,7 +30,7 @@ DONTWAIT, POLLIN = int(socket.MSG_DONTWAIT), int(select.POLLIN)
 EVERY_WAITER = LAST_TICKET = (1 << 31) - 1
 RINGS_AT_ONCE: Final = 4096
 
-_rings, _count = raw.stack(RINGS_AT_ONCE), raw.stack(8)
+_rings, _count, _timespec = raw.stack(RINGS_AT_ONCE), raw.stack(8), raw.stack(16)
 
 
 @inline
@@ -183,7 +183,7 @@ def poll_doorbells(sessions: int, count: int, minimum: int, nanoseconds: int, fd
         raw.store64(sessions + 16 * index + 8, watched)
         unlock(session)
     thread = py.PyEval_SaveThread()
-    raw.syscall(SYS_PPOLL, fds, watched, timespec_of(nanoseconds), 0, 0)
+    raw.syscall(SYS_PPOLL, fds, watched, as_timespec(_timespec(), nanoseconds), 0, 0)
     py.PyEval_RestoreThread(thread)
     first = every_event = 0
     for index in range(count):
