@@ -6,11 +6,18 @@ from tests.card import layout
 from tests.card.layout import CompletionQueue, Region, WorkQueue
 from tests.connectx.events import EventQueue
 from tests.connectx.objects import BAD_PARAMETER, BAD_STATE, LIMIT_EXCEEDED, Refused, Thing
-from tiled.jit.layout import address_of
+from tiled.jit.layout import address_of, round_up
 
 RESET, READY, FAILED = 0, 1, 3
 STATES = {RESET: layout.OFF, READY: layout.READY, FAILED: layout.BROKEN}
-MOVES = {(RESET, READY), (READY, READY), (READY, FAILED), (READY, RESET), (FAILED, RESET)}
+MOVES = {
+    (RESET, RESET),
+    (RESET, READY),
+    (READY, READY),
+    (READY, FAILED),
+    (READY, RESET),
+    (FAILED, RESET),
+}
 LINKED, CYCLIC, LINKED_STRIDES, CYCLIC_STRIDES = range(4)
 MINI_FORMATS = {0: layout.MINI_HASH, 1: layout.MINI_SUM, 3: layout.MINI_STRIDE_INDEX}
 SETS_STRIPPING, SETS_COUNTERS = 1 << 1, 1 << 3
@@ -37,7 +44,7 @@ class QueueCommands:
     def create_mkey(self, request, answer):
         context, listed = request.memory_key_mkey_entry, bytes(request.tail())
         mode = context.access_mode_4_2 << 2 | context.access_mode_1_0
-        size = SEGMENT * context.translations_octword_size
+        size = round_up(SEGMENT * context.translations_octword_size, BLOCK)
         if (
             mode > layout.FIXED_KEY_LIST
             or SEGMENT * request.translations_octword_actual_size > size

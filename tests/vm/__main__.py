@@ -64,6 +64,11 @@ def main():
     environment = os.environ | machine.COMPILER_ENVIRONMENT
     if subprocess.run([sys.executable, "-m", "tests.warm"], env=environment).returncode:
         return 1
+    if not options.run:  # and so does pytest's rewriting of the tests, which it caches
+        collect = [*PYTEST, *tests, *for_pytest, "--collect-only"]
+        subprocess.run(
+            collect, env=environment | {"PYTHONDONTWRITEBYTECODE": ""}, stdout=subprocess.DEVNULL
+        )
     command, failed = options.run or [*PYTEST, *tests, *for_pytest], 0
     for kernel in [options.kernel] if options.kernel else kernels:
         print(f"test-vm: {', '.join([kernel, *cards])}", flush=True)

@@ -165,6 +165,7 @@ def run(command, *, kernel, cards=(), systemd=False, timeout=1100, memory=3072):
         options = "console=ttyS0 quiet loglevel=2 panic=-1 mitigations=off systemd.show_status=no"
         options += "".join(f" systemd.mask={unit}" for unit in SLOW_UNITS)
         options += " mlx5_core.prof_sel=1"  # or mlx5_ib makes thousands of keys in advance
+        options += " init_on_alloc=0"  # the emulated CPU is slow to clear pages
         models, plugs = _models(stack, job, cards)  # first, since this may fetch packages
         share = "local,security_model=none,multidevs=remap,mount_tag="
         qemu = [

@@ -284,7 +284,7 @@ def test_a_card_that_lacks_a_capability_is_refused_by_name(card):
     with card_rig(card, provider="mlx5") as rig:
         try:
             with rig.unbound():
-                rig.nic.change_capabilities(log_max_rq=0)
+                rig.nic.change_capabilities(log_max_rqt_size=0)
             with prepared(rig) as daemon:
                 daemon.launch()
                 assert daemon.process.wait(4 * PATIENCE) == 1
