@@ -198,6 +198,16 @@ def test_a_live_gap_waits_only_within_memory(daemon):
     assert found == [*range(2, 602)] and feed.gaps == [(1, 1)] and feed.stats()["overflows"] == 1
 
 
+def test_time_alone_decides_a_doubt_on_a_live_line(daemon):
+    with Talk(daemon) as talk, daemon.attach("a") as a:
+        feed = tiled.feed(a, MOLDUDP64)
+        talk.send(*line(2500, 2501))
+        assert feed.recv_messages(20).sequences.tolist() == [2500, 2501]
+        talk.send(*line(1, 2))
+        messages = feed.recv_messages(20)
+        assert (messages.run, messages.sequences.tolist()) == (1, [1, 2])
+
+
 def test_the_example_recovers_gaps_and_keeps_the_best_prices(daemon):
     stock = b"ABC     "
     day = [

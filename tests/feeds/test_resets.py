@@ -1,5 +1,7 @@
 """What is taken for a reset, and what is not. Times are microseconds."""
 
+from itertools import groupby
+
 import pytest
 
 from tests.feeds.exchanges import drain, mdp3, mold, pitch, receives, rtp
@@ -83,8 +85,94 @@ def test_another_senders_session_on_one_line_does_not_take_the_feed_over(feed_of
 def test_a_wrong_belief_is_undone_and_nothing_is_lost(feed_of, wrong, session):
     odd = stretch(wrong, 3 * SECOND, lap=9, session=session)
     line = stretch(range(5000, 5100)) + odd + stretch(range(5100, 8100), 4 * SECOND)
-    found = drain(feed_of(MOLDUDP64, line))
+    found = drain(feed := feed_of(MOLDUDP64, line))
+    assert found[-1][0] not in [gap.run for gap in feed.gaps]
     assert [row[1] for row in found] == [*range(5000, 5100), *wrong, *range(5100, 8100)]
+
+
+OLD, LATE = stretch(range(1, 101), pace=100), stretch(range(5000, 5010))
+LONG = stretch(range(1, 3001), pace=100)
+STORIES = {  # each has the lines, and then each run's first and last number
+    "two quick laps after a late start": (
+        [LATE + stretch(range(1, 11), 20_000, lap=1) + stretch(range(1, 11), 40_000, lap=2)],
+        [(5000, 5009), (1, 10), (1, 10)],
+    ),
+    "two new sessions while a dead line is awaited": (
+        [OLD + stretch([1, 2], 20_000, session=2) + stretch([1, 2], 30_000, session=3), OLD],
+        [(1, 100), (1, 2), (1, 2)],
+    ),
+    "a late packet behind a retransmission": (
+        [stretch([1, 2]) + stretch([4, 5, 1, 2, 3], 10_000, 100)],
+        [(1, 5)],
+    ),
+    "the old session's last packet comes late": (
+        [[*OLD[:99], *stretch([1, 2], 9900, 10, session=2), (10_000, OLD[99][1])]],
+        [(1, 100), (1, 2)],
+    ),
+    "a long retransmission outlasts the live line": (
+        [LONG + stretch(range(1100, 2900), 300_000, 2000), stretch(range(1, 3100), pace=100)],
+        [(1, 3099)],
+    ),
+    "a line returns at once from what we never had": (
+        [LATE + stretch([1, 2, 5010], 10_000, 100) + stretch([5011], 3 * SECOND)],
+        [(5000, 5011)],
+    ),
+    "a last packet far ahead": ([stretch([1, 2, 5000])], [(1, 5000)]),
+    "a new session's middle, on one line of two": (
+        [OLD + stretch([5, 6], 20_000, session=2), OLD],
+        [(1, 100), (5, 6)],
+    ),
+    "a new session of one packet": ([OLD + stretch([1], 20_000, session=2)], [(1, 100), (1, 1)]),
+    "a reset after a late start, on one line of two": (
+        [LATE + stretch([1, 2], 20_000), LATE],
+        [(5000, 5009), (1, 2)],
+    ),
+    "a capture is played twice": ([OLD + stretch(range(1, 101), 3 * SECOND)], [(1, 100)] * 2),
+    "and much of it a second time": (
+        [LONG + stretch(range(1, 1500), 3 * SECOND, 100)],
+        [(1, 3000), (1, 1499)],
+    ),
+    "a reset whose first numbers are all lost": (
+        [LONG + stretch(range(1100, 2200), 300_000, 100, lap=1)],
+        [(1, 3000), (1100, 2199)],
+    ),
+}
+
+
+def runs_of(feed):
+    runs = [[*rows] for _, rows in groupby(places(feed), key=lambda place: place[0])]
+    return [(rows[0][1], rows[-1][1]) for rows in runs]
+
+
+@pytest.mark.parametrize("story", STORIES)
+def test_the_runs_of_a_story(feed_of, story):
+    lines, runs = STORIES[story]
+    feed = feed_of(MOLDUDP64, *lines)
+    assert runs_of(feed) == runs and all(first == 1 or n > 1000 for first, n in feed.gaps)
+
+
+def test_a_reset_from_the_upper_half_of_a_counter_is_no_jump(feed_of):
+    line = stretch([3 * 10**9, 3 * 10**9 + 1, 1, 2], encode=mdp3)
+    assert runs_of(feed_of(MDP3, line)) == [(3 * 10**9, 3 * 10**9 + 1), (1, 2)]
+
+
+def test_a_loop_of_the_same_messages_is_told_by_its_headers_and_a_pause(feed_of):
+    sent = [(0, 1), (0, 2), (0, 3), (5, 2), (5, 3)]
+    feed = feed_of(MDP3, [(at * SECOND + n, mdp3(n, [b"same"], clock=at)) for at, n in sent])
+    assert runs_of(feed) == [(1, 3), (2, 3)] and feed.gaps == [(1, 1)]
+
+
+def test_what_a_pending_gap_lacks_is_a_fill_even_from_the_first_number(feed_of):
+    feed = feed_of(MOLDUDP64, stretch([2000, 2001, *range(1, 2000)]), hold=10, start=1)
+    assert places(feed) == of_run(0, range(1, 2002)) and not feed.gaps
+
+
+@pytest.mark.parametrize(("lines", "wait"), [(1, 110_000), (2, 5000)])
+def test_a_reset_on_every_line_is_believed_soon(feed_of, lines, wait):
+    """Another unit's packet shows the time."""
+    line = [*stretch([5000, 5001, 1, 2], encode=pitch), (wait + 2000, pitch(1, [b"x"], stream=9))]
+    found = [number for _, number, _ in drain(feed_of(formats.PITCH, *[line] * lines))]
+    assert found == [5000, 5001, 1, 2, 1]
 
 
 def test_a_line_that_slept_through_a_reset_is_used_again(feed_of):

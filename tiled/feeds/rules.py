@@ -67,10 +67,9 @@ PACKET_RULES: Final = (
     Rule(STEPS_BACK | AT_FIRST | COPY, REPLAYED | FAR_BACK, RESTART),
     Rule(WANTED, 0, TAKE),
     Rule(REPLAYED, HEARTBEAT, IGNORE),
-    # The numbers go on inside a long gap, so the jump over it may have been a wrong belief.
-    Rule(GIVEN_UP, NEAR_FIRST | STEPS_BACK, RETURN),
     Rule(STEPS_BACK | AT_FIRST, 0, RESTART),
     Rule(STEPS_BACK | NEAR_FIRST | PAUSE, 0, RESTART),
+    # The numbers go on inside a long gap, so the jump over it may have been a wrong belief.
     Rule(GIVEN_UP, 0, RETURN),
     Rule(STEPS_BACK | FAR_BACK, 0, RESTART),
     Rule(0, 0, TAKE),  # a duplicate, a line that lags, or a retransmission
