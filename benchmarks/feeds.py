@@ -128,7 +128,7 @@ def decoding(rounds, repeats=40):
         return 1e9 * (time.thread_time() - began) / times / len(payloads)
 
     chance, parse = random.Random(1), MessageParser().get_message_type
-    kinds = chance.choices([*itch.MIX], itch.MIX.values(), k=16_000)
+    kinds = chance.choices([*itch.MIX], itch.MIX.values(), k=8000)
     day = [itch.random_message(chance, kind) for kind in kinds]
     peer = ctypes.CDLL(build_c("feeds_itch.c", "-shared"))
     with tempfile.TemporaryDirectory() as folder:

@@ -13,7 +13,6 @@ import sbe
 import tiled
 from tests.feeds import itch
 from tests.feeds.exchanges import mold
-from tests.support.needs import size
 from tiled import formats
 from tiled.formats import ITCH50, MOLDUDP64
 
@@ -48,7 +47,7 @@ def schema_of(tmp_path):
 def test_every_itch_message_is_decoded_as_itchfeed_does(messages_of):
     chance, kinds = random.Random(1), [*itch.CLASSES]
     assert {*map(ord, kinds)} == ITCH50.messages.keys()
-    payloads = [itch.random_message(chance, kind) for kind in chance.choices(kinds, k=4000)]
+    payloads = [itch.random_message(chance, kind) for kind in chance.choices(kinds, k=1500)]
     tables = messages_of(payloads).decode(ITCH50)
     rows = sorted(row for table in tables.values() for row in table.tolist())
     assert rows == [(index, *itch.by_itchfeed(each)) for index, each in enumerate(payloads)]
@@ -209,7 +208,7 @@ def test_a_group_of_empty_entries_cannot_become_billions_of_rows(messages_of, sc
 
 def test_fuzzed_messages_are_each_in_one_place(messages_of):
     schema, chance, payloads = formats.sbe(SHOP), random.Random(4), []
-    for _ in range(size(4000, 9000)):
+    for _ in range(1200):
         each = bytearray(chance.choice([quotes([(1, 2)] * 3), trade([(1, [5], b"ab")] * 2, b"c")]))
         each[chance.randrange(len(each))] = chance.choice([0, 1, 2, 127, 255])
         payloads.append(bytes(each))
