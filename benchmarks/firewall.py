@@ -91,8 +91,8 @@ def _load_kube_proxy(host, chance):
 
 
 def _per_change(title, load, rounds):
-    """From a change of one element until the tiles act on the whole ruleset, read anew."""
-    chance, took, slowest = random.Random(1), [], []
+    """First with nothing kept. Then from a change of one element until the tiles act on it."""
+    chance, afresh, took, slowest = random.Random(1), [], [], []
     with veth_rig("xdp") as rig, running(rig) as daemon, ThreadPoolExecutor(1) as pool:
 
         def until_known():
@@ -106,6 +106,12 @@ def _per_change(title, load, rounds):
         nft(rig.host, chain("input", "ip saddr @s drop"))
         load(rig.host, chance)
         until_known()
+        with rig.host.entered():
+            request = Request(read_host(), (rig.interface,), 1 << PORT)
+            for _ in range(rounds):
+                began = time.monotonic()
+                assert read_once(request).inbound_table
+                afresh.append(time.monotonic() - began)
         for number in range(rounds):
             time.sleep(1)
             nft(rig.host, f"add element inet t s {{ 10.0.0.{number} }}")
@@ -118,14 +124,18 @@ def _per_change(title, load, rounds):
                 time.sleep(0.05)
             took.append(known.result() - began)
             slowest.append(max(waits))
-    name = f"following a change among {ADDRESSES:,} addresses and {RULES:,} rules of {title}"
+    what = f"{ADDRESSES:,} addresses and {RULES:,} rules of {title}"
+    yield compare(
+        f"reading and judging {what}", "a second", afresh, [1] * rounds, unit="s", at_most=1
+    )
+    name = f"following a change among {what}"
     notes = {"slowest answer to status meanwhile, s": statistics.median(slowest)}
-    return compare(name, "a second", took, [1] * rounds, unit="s", at_most=1, notes=notes)
+    yield compare(name, "a second", took, [1] * rounds, unit="s", at_most=1, notes=notes)
 
 
 def run(quick):
     for title, load in ("a blocklist", _load_blocklist), ("kube-proxy", _load_kube_proxy):
-        yield _per_change(title, load, 3 if quick else 9)
+        yield from _per_change(title, load, 3 if quick else 9)
     loop.driver()
     os.sched_setaffinity(0, {two_cpus()[0]})
     for tool in ["firewalld"] if quick else list(TOOLS)[:4]:

@@ -2,18 +2,21 @@
 
 import asyncio
 import ctypes
+import ipaddress
 import json
 import os
 import random
 import re
+import signal
 import socket
 import struct
 import threading
 from pathlib import Path
-from socket import AF_INET
+from socket import AF_INET, AF_INET6
 
 import pytest
 from scapy.layers.inet import IP, UDP
+from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import Ether
 
 import tiled
@@ -21,6 +24,7 @@ from tests.daemon.test_access import ALLOWED, TRUSTED, outcomes
 from tests.exec.running import python, started, under
 from tests.firewall.twins import decisions
 from tests.neighbour.network import chain, drain, nft
+from tests.neighbour.test_firewall import random_networks
 from tests.routing.traffic import ask, echo_once, exchange_fast, mac_of, reach_fast_path, tapped
 from tests.support.daemon import PORT, TILED, prepared, running
 from tests.support.needs import need, need_tool
@@ -407,3 +411,35 @@ def test_only_a_trusted_user_may_bypass_and_only_while_trusted(host):
             daemon.write_config()
             daemon.command("reload")
             assert "port-9100" not in decisions(daemon)
+
+
+@pytest.mark.parametrize("shards", [1, 2])  # a channel with shards takes no runs
+@pytest.mark.parametrize("version", [4, 6])
+def test_in_a_burst_from_many_sources_just_those_of_a_set_are_dropped(version, shards):
+    chance = random.Random(version)
+    networks = list(ipaddress.collapse_addresses(random_networks(chance, version, 300)))
+    edges = [
+        edge + step
+        for each in chance.sample(networks, 60)
+        for edge in (each[0], each[-1])
+        for step in (-2, -1, 0, 1, 2)
+    ]
+    allowed = [str(edge) for edge in edges if not any(edge in each for each in networks)]
+    header, family, name = (IP, AF_INET, "ip") if version == 4 else (IPv6, AF_INET6, "ip6")
+    with rig_for("xdp") as rig, running(rig, shards=shards, shard_by="port") as daemon:
+        nft(rig.host, chain("input", f"{name} saddr {{ {', '.join(map(str, networks))} }} drop"))
+        decisions(daemon)
+        ethernet = Ether(src=mac_of(rig.peer, rig.wire), dst=mac_of(rig.host, rig.interface))
+        frames = [
+            bytes(ethernet / header(src=str(each), dst=HOST[family]) / UDP(dport=PORT) / str(each))
+            for each in edges
+        ]
+        with daemon.attach(shard=0) as channel, tapped(rig.peer, rig.wire) as wire:
+            os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)  # so that batches are full
+            for frame in frames:
+                wire.send(frame)
+            os.kill(worker, signal.SIGCONT)
+            wait_until(lambda: daemon.settled_books().received == len(frames))
+            assert [each.decode() for each in drain(channel, 0)] == allowed
+        assert daemon.books().rx_dropped == {"firewall_denied": len(edges) - len(allowed)}
+    assert 100 < len(allowed) < 500

@@ -25,6 +25,7 @@ def test_set_operations_agree_with_pythons(one, other, third):
     assert ranges.intersection(left, right) == as_ranges(one & other)
     assert ranges.difference(left, right) == as_ranges(one - other)
     assert ranges.union([left, right, as_ranges(third)]) == as_ranges(one | other | third)
+    assert ranges.from_sorted(sorted(one), [each + 1 for each in sorted(one)]) == left
     assert ranges.complement(ranges.complement(left)) == left and ranges.size(left) == len(one)
     for pair in ranges.pairs(right):
         ranges.remove(left, list(pair))

@@ -259,3 +259,13 @@ def test_a_vlan_and_a_tunnel_pass_the_rules_of_what_carries_them(rig, text, want
     assert {
         each.interface: each.path for each in rows if each.path != "fast" and each.direction == "in"
     } == wanted
+
+
+def test_a_long_list_of_rules_is_judged_as_each_of_them_says(rig):
+    listed = [f"ip saddr 10.0.{each}.1 udp dport 9000 drop" for each in range(200)]
+    listed[100], listed[101] = "ip saddr 10.0.150.0/23 accept", "ip saddr 10.1.0.1 udp dport 1 drop"
+    nft(rig.host, chain("input", "; ".join(listed)))
+    verdicts, request = surveyed(rig)
+    span = verdicts.at(request.host.named("eth0").index, socket.inet_aton("192.0.2.1"), 9000)
+    dropped = (f"10.0.{each}.1" for each in range(200) if each not in (100, 101, 150, 151))
+    assert span.verdict.denied == ranges.networks(*dropped)

@@ -4,6 +4,7 @@ The numbers are from linux/netfilter/nf_tables.h.
 """
 
 import os
+import re
 import socket
 import struct
 from collections.abc import Callable, Iterator
@@ -22,6 +23,10 @@ Effect = Callable[[Registers], tuple[Step, ...]]
 
 LENGTH: Final = struct.Struct("=H")
 COUNTER: Final = b"counter\0"
+USUAL_CMP: Final = re.compile(  # its register, its operator, and its data with their size
+    rb"\x08\0\x01\0cmp\0.\0\x02.\x08\0\x01\0\0\0\0(.)\x08\0\x02\0\0\0\0(.).\0\x03.(.)\0\x01\0(.{4,16})",
+    re.DOTALL,
+)
 CACHED: Final = 4096
 NETWORK_HEADER, TRANSPORT_HEADER = 1, 2
 # Fields that are the same for all `Packets`.
@@ -96,10 +101,13 @@ def verdict_of(data: bytes) -> Action:
     return VERDICTS.get(code) or rules.not_understood(f"the verdict {code}")
 
 
-def _register(found: Attributes, kind: int) -> int:
+def _word_of(register: int) -> int:
     """The first of its words of 4 bytes. The verdict's is 0."""
-    number = int.from_bytes(found[kind])
-    return 4 * number if number < 8 else number - 4
+    return 4 * register if register < 8 else register - 4
+
+
+def _register(found: Attributes, kind: int) -> int:
+    return _word_of(int.from_bytes(found[kind]))
 
 
 def _value(found: Attributes, kind: int) -> bytes:
@@ -194,6 +202,9 @@ class Decoder:
         return rules.steps_until_never(steps)
 
     def _decode(self, expression: bytes) -> Effect:
+        if usual := USUAL_CMP.fullmatch(expression):  # in a long chain, each rule has a new one
+            register, operator, size, data = usual.groups()
+            return self._comparing(_word_of(register[0]), operator[0], data[: size[0] - 4])
         outer = attributes(expression)
         name, found = text_of(outer[1]), attributes(outer.get(2, b""))
         try:

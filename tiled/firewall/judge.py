@@ -220,10 +220,12 @@ class Judge:
             self._answers[key] = ByPeer((*classes, (rest, others)))
         return self._answers[key]
 
-    def _ask_routes(self, site: Site, inbound: bool, fib: Fib) -> Value:
+    def _ask_routes(self, site: Site, inbound: bool, hook: Hook | None, fib: Fib) -> Value:
         is_peer, link = (fib.address == rules.SOURCE) == inbound, site.link.index
         if fib.result == "type":
             return self._type_of(site, fib, is_peer, inbound)
+        if link == LOOPBACK_INDEX and hook == "prerouting":  # the kernel does not look
+            return native(LOOPBACK_INDEX)
         if not inbound or not is_peer or link == LOOPBACK_INDEX:
             return None
         local = 0 if site.is_group and site.size == 4 else site.address
@@ -261,7 +263,7 @@ class Judge:
             known[rules.CT_DIRECTION] = 0 if state == rules.NEW else None
         if inbound and device.mac and site.address is not None:
             known[rules.PACKET_TYPE] = PACKET_MULTICAST if site.is_group else PACKET_HOST
-        return Facts(known, port, functools.partial(self._ask_routes, site, inbound))
+        return Facts(known, port, functools.partial(self._ask_routes, site, inbound, chain.hook))
 
     def peers_of(self, site: Site, inbound: bool) -> Ranges:
         everyone = [0, 1 << 8 * site.size]
@@ -339,12 +341,12 @@ class Judge:
         reachable = self.peers_of(site, False)
         if not site.is_group:
             outward = self._passage(site, False, port, protocol, basis)
-            clients = difference(
-                peers, NO_CLIENTS * (site.size == 16 and site.link.index != LOOPBACK_INDEX)
-            )
-            about_clients = (each for each in outward.tracked if not _names_services(each))
-            slow_in = [*slow_in, *_for_conntrack(about_clients, difference(clients, inward.denied))]
-            slow_out = [*outward.obstacles, *_for_conntrack(iter(inward.tracked), reachable)]
+            tracked, clients = outward.tracked, difference(peers, inward.denied)
+            if site.link.index != LOOPBACK_INDEX:  # there a tile checks the peer's port too
+                tracked = [each for each in tracked if not _names_services(each)]
+                clients = difference(clients, NO_CLIENTS * (site.size == 16))
+            slow_in = [*slow_in, *_for_conntrack(tracked, clients)]
+            slow_out = [*outward.obstacles, *_for_conntrack(inward.tracked, reachable)]
         accepted_by = inward.accepted_by, outward.accepted_by
         return Verdict(
             peers,
@@ -374,7 +376,7 @@ def _names_services(obstacle: Outcome) -> bool:
     return ranges.size(obstacle.ports) <= 1024 and ranges.size(obstacle.addresses) <= 1 << 16
 
 
-def _for_conntrack(tracked: Iterator[Outcome], peers: Ranges) -> Iterator[Outcome]:
+def _for_conntrack(tracked: list[Outcome], peers: Ranges) -> Iterator[Outcome]:
     """Obstacles of the other direction, as obstacles of this one."""
     for each in tracked:
         if addresses := intersection(each.addresses, peers):

@@ -6,6 +6,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
 from tiled.firewall import rules
@@ -41,6 +42,7 @@ IP_HOOKS: Final[dict[int, Hook]] = {
 NETDEV_HOOKS: Final[dict[int, Hook]] = {0: "ingress", 1: "egress"}
 
 TableKey = tuple[int, bytes]  # the family and the name
+SetKey = tuple[TableKey, bytes]
 Stamp = tuple[bytes, ...]
 RawRules = list[tuple[bytes, bytes]]  # each one's handle and expressions
 
@@ -71,7 +73,7 @@ class Reading:
     def __init__(self, earlier: "Reading | None" = None) -> None:
         self._tables: dict[TableKey, Table] = {}
         self._rules: defaultdict[tuple[int, bytes, bytes], RawRules] = defaultdict(list)
-        self._sets: list[NftSet] = []
+        self._sets: dict[SetKey, NftSet] = {}
         self._decoders: dict[tuple[Packets, str], Decoder] = {}
         for key, old in earlier._decoders.items() if earlier else ():
             self._decoders.setdefault(key, Decoder(*key)).inherit(old)
@@ -83,13 +85,7 @@ class Reading:
                 if family in FAMILIES and not number_of(found, TABLE_FLAGS) & DORMANT:
                     table = Table(FAMILIES[family], text_of(found[TABLE]))
                     self._tables[family, found[TABLE]] = table
-            every_rule = b""
-            if self._tables:
-                every_rule = self._read_rules(kernel)
-                self._read_chains(kernel)
-                self._read_sets(
-                    kernel, self._filled_by_packets() if b"dynset\0" in every_rule else set()
-                )
+            every_rule = self._read_tables(kernel, earlier) if self._tables else b""
             if stamp_of(kernel) != self.stamp:
                 raise Interrupted(errno.EINTR, "the ruleset changed while it was being read")
         self.ruleset = Ruleset.of(
@@ -98,7 +94,7 @@ class Reading:
 
     def expiry(self) -> float:
         """When an element that was looked at times out, which the kernel does not announce."""
-        return self._began + min((each.lifetime for each in self._sets), default=math.inf)
+        return self._began + min((each.lifetime for each in self._sets.values()), default=math.inf)
 
     def _listed(self, kernel: Netlink, kind: int) -> Iterator[tuple[TableKey, Attributes]]:
         for message in kernel.stream(kind, NFGENMSG.pack(0)):
@@ -141,7 +137,7 @@ class Reading:
                 chain.is_nat = text_of(found[CHAIN_TYPE]) == "nat"
                 chain.devices = tuple(_devices(hook))
 
-    def _filled_by_packets(self) -> set[tuple[TableKey, bytes]]:
+    def _filled_by_packets(self) -> set[SetKey]:
         """The sets that rules add to. No message tells of such an element."""
         return {
             ((family, table), attributes(expression[2])[1])
@@ -152,19 +148,33 @@ class Reading:
             if expression[1] == b"dynset\0"
         }
 
-    def _read_sets(self, kernel: Netlink, unknowable: set[tuple[TableKey, bytes]]) -> None:
-        room = MAX_SET_BYTES
-        for key, found in list(self._listed(kernel, GET_SET)):
-            name, lists = found[SET_NAME], None
-            if (key, name) not in unknowable:
-                lists = []
-                request = (
-                    NFGENMSG.pack(key[0]) + attribute(TABLE, key[1]) + attribute(SET_NAME, name)
-                )
-                for message in kernel.stream(GET_ELEMENTS, request):
+    def _read_sets(self) -> dict[SetKey, NftSet]:
+        room, sets = MAX_SET_BYTES, {}
+        with Netlink(NETLINK_NETFILTER) as kernel:
+            for key, found in list(self._listed(kernel, GET_SET)):
+                names, lists = attribute(TABLE, key[1]) + attribute(SET_NAME, found[SET_NAME]), []
+                for message in kernel.stream(GET_ELEMENTS, NFGENMSG.pack(key[0]) + names):
                     lists.append(attributes_of(message).get(ELEMENTS, b""))
                     if (room := room - len(lists[-1])) < 0:
                         raise Unreadable(f"nftables has over {MAX_SET_BYTES >> 20} MiB of sets")
-            has_intervals = bool(number_of(found, SET_FLAGS) & SET_INTERVAL)
-            self._sets.append(NftSet(number_of(found, SET_KEY_LENGTH), has_intervals, lists))
-            self._tables[key].sets[text_of(name)] = self._sets[-1]
+                has_intervals = bool(number_of(found, SET_FLAGS) & SET_INTERVAL)
+                sets[key, found[SET_NAME]] = NftSet(
+                    number_of(found, SET_KEY_LENGTH), has_intervals, lists
+                )
+        return sets
+
+    def _read_tables(self, kernel: Netlink, earlier: "Reading | None") -> bytes:
+        """Returns the expressions of all rules."""
+        with ThreadPoolExecutor(1) as helper:  # the kernel takes as long over sets as we over rules
+            sets = helper.submit(self._read_sets)
+            every_rule = self._read_rules(kernel)
+            self._read_chains(kernel)
+        unknowable = self._filled_by_packets() if b"dynset\0" in every_rule else set()
+        for key, new in sets.result().items():
+            old = earlier._sets.get(key) if earlier else None
+            self._sets[key] = (
+                old if old and old.lifetime == math.inf and new.is_same_as(old) else new
+            )
+            self._sets[key].is_known = key not in unknowable
+            self._tables[key[0]].sets[text_of(key[1])] = self._sets[key]
+        return every_rule

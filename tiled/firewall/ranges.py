@@ -4,6 +4,8 @@
 """
 
 import ipaddress
+import itertools
+import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from typing import Final
@@ -38,6 +40,16 @@ def merged(spans: Iterable[tuple[int, int]]) -> Ranges:
         elif end > found[-1]:
             found[-1] = end
     return found
+
+
+def from_sorted(firsts: list[int], ends: list[int]) -> Ranges:
+    """Of many ranges that are in order, and at most touch. Few do, and only those take a step."""
+    both, found, start = [0] * (2 * len(firsts)), [], 0
+    both[::2], both[1::2] = firsts, ends
+    for touching in itertools.compress(itertools.count(), map(operator.eq, ends, firsts[1:])):
+        found += both[start : 2 * touching + 1]
+        start = 2 * touching + 3
+    return found + both[start:]
 
 
 def networks(*texts: str) -> Ranges:
@@ -101,5 +113,6 @@ def union(sets: Iterable[Ranges]) -> Ranges:
     if not ordered:
         return []
     longest = ordered.pop()
-    rest = merged(pair for each in ordered if each != longest for pair in pairs(each))
+    others = list(itertools.chain.from_iterable(each for each in ordered if each != longest))
+    rest = merged(pairs(others))
     return complement(difference(complement(longest), rest)) if rest else longest

@@ -200,18 +200,18 @@ def _outbound(verdict: Verdict, size: int) -> tuple[Path, Outcome | None, bool]:
 
 
 def _ends(
-    config: ChannelConfig, request: Request, link: LinkInfo
+    config: ChannelConfig, link: LinkInfo, addresses: list[bytes], is_card: bool
 ) -> Iterator[tuple[Direction, bytes, tuple[int, ...]]]:
     """The channel's own addresses and groups on that link, with their ports."""
     is_here = not config.interfaces or link.name in config.interfaces
     own = packed(config.address) if config.address else b""
-    for address in request.addresses_on(link) if is_here else ():
+    for address in addresses if is_here else ():
         if own in (b"", address, bytes(len(address))):
             if config.takes_unicast:
                 yield "in", address, config.ports
             yield "out", address, config.every_port
     for group, _, port, name in config.subscriptions:
-        if name == link.name or (name is None and link.name in request.cards):
+        if name == link.name or (name is None and is_card):
             yield "in", packed(group), (port,)
 
 
@@ -219,8 +219,11 @@ class Reporter:
     """For one set of verdicts."""
 
     def __init__(self, verdicts: Verdicts, request: Request) -> None:
-        self._verdicts, self._request = verdicts, request
-        self._links = [stack[0] for stack in request.stacks()]
+        self._verdicts = verdicts
+        self._links = [
+            (stack[0], request.addresses_on(stack[0]), request.is_card(stack[0]))
+            for stack in request.stacks()
+        ]
         self._paths: dict[tuple[Verdict, Direction, bool], tuple[Path, Outcome | None, bool]] = {}
 
     def _decide(
@@ -249,8 +252,8 @@ class Reporter:
         addresses: defaultdict[tuple[object, ...], dict[bytes, None]] = defaultdict(dict)
         ports: defaultdict[tuple[object, ...], int] = defaultdict(int)
         decided = {}
-        for link in self._links:
-            for direction, address, some in _ends(config, self._request, link):
+        for link, own, is_card in self._links:
+            for direction, address, some in _ends(config, link, own, is_card):
                 left = sum(1 << port for port in some)
                 while left:
                     span = self._verdicts.at(link.index, address, (left & -left).bit_length() - 1)
@@ -276,7 +279,7 @@ class Reporter:
         return sorted(
             found,
             key=lambda each: (
-                each.interface == self._links[0].name,
+                each.interface == self._links[0][0].name,
                 each.interface,
                 each.direction,
             ),

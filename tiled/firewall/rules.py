@@ -4,15 +4,17 @@ A rule is a sequence of steps: tests of a packet's fields, and actions. A field'
 number that its bytes spell in big-endian order, which is how nftables compares them.
 """
 
+import itertools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Final, Literal, NamedTuple, Protocol
+from typing import Final, Literal, NamedTuple, Protocol, cast
 
 from tiled.firewall import ranges
 from tiled.firewall.ranges import Ranges
 
 MAX_RULES: Final = 100_000
+JOINED_FROM: Final = 64  # rules in a row that differ only in an address
 
 Hook = Literal["ingress", "prerouting", "input", "output", "postrouting", "egress"]
 Kind = Literal[
@@ -153,6 +155,32 @@ def steps_until_never(steps: Iterable[Step]) -> tuple[Step, ...]:
     return tuple(found[:end])
 
 
+def _without_address(rule: Rule) -> object:
+    """Equal for rules that accept, or that drop, and differ in one address alone."""
+    steps, found = rule.steps, -1
+    for at, step in enumerate(steps[:-1]):
+        if type(step) is not Test:
+            return rule
+        if found < 0 and step.field in (SOURCE, DESTINATION) and step.mask < 0:
+            found = at
+    if found < 0 or steps[-1] not in (ACCEPT, DROP):
+        return rule
+    return found, steps[found][0], steps[:found], steps[found + 1 :]
+
+
+def _with_lists_joined(listed: list[Rule]) -> Iterator[Rule]:
+    """A long list of addresses, with a rule for each, becomes its first rule with them all."""
+    for key, group in itertools.groupby(listed, _without_address):
+        first, *others = alike = list(group)
+        if len(others) < JOINED_FROM:
+            yield from alike
+            continue
+        at, steps = cast("tuple[int, ...]", key)[0], first.steps
+        tests = cast("list[Test]", [each.steps[at] for each in alike])
+        joined = tests[0]._replace(values=ranges.union(each.values for each in tests))
+        yield first._replace(steps=(*steps[:at], joined, *steps[at + 1 :]))
+
+
 class Elements(Protocol):
     """A set or a map."""
 
@@ -196,7 +224,7 @@ class Chain:
 
     def rules_for(self, packets: Packets) -> list[Rule]:
         if packets not in self._decoded:
-            self._decoded[packets] = self.decode(packets)
+            self._decoded[packets] = list(_with_lists_joined(self.decode(packets)))
         return self._decoded[packets]
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import math
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -30,14 +31,19 @@ class _Details(NamedTuple):
 
 
 class NftSet:
-    def __init__(self, key_size: int, has_intervals: bool, lists: list[bytes] | None) -> None:
-        """`lists` are the kernel's lists of elements; None if they cannot be known."""
-        self.key_size, self.is_known = key_size, lists is not None
-        self._has_intervals, self._lists = has_intervals, lists or []
+    def __init__(self, key_size: int, has_intervals: bool, lists: list[bytes]) -> None:
+        """`lists` are the kernel's lists of elements."""
+        self.key_size, self.is_known = key_size, True
+        self._has_intervals, self._lists = has_intervals, lists
         self.has_limits = any(b"limit\0" in each or b"quota\0" in each for each in self._lists)
         self.lifetime = math.inf  # of the first element to expire, in seconds from the reading
         self._by_verdict: Mapping[Action | None, Ranges] | None = None
         self._rows: dict[tuple[int, ...], list[Row]] = {}
+
+    def is_same_as(self, other: "NftSet") -> bool:
+        """So that the other, which may be parsed already, can stand for this one."""
+        mine, others = ((each.key_size, each._has_intervals, each._lists) for each in (self, other))
+        return mine == others
 
     def _details(self, data: bytes) -> _Details:
         found = attributes(data)
@@ -48,7 +54,7 @@ class NftSet:
         return _Details(verdict_of(verdict) if verdict else None, number_of(found, FLAGS), last)
 
     def _keys(self) -> dict[_Details, list[int]]:
-        """The catch-all element's key is -1."""
+        """Sorted. The catch-all element's key is -1."""
         found: defaultdict[_Details, list[int]] = defaultdict(list)
         by_tail: dict[bytes, list[int]] = {}  # most elements differ only in their key
         key_end, tail_at = KEY_AT + self.key_size, KEY_AT + (self.key_size + 3 & ~3)
@@ -70,7 +76,9 @@ class NftSet:
                 else:
                     found[self._details(data[at + 4 : at + size])].append(-1)
                 at += size + 3 & ~3
-        if any(len(set(keys)) < len(keys) for keys in found.values()):
+        for keys in found.values():
+            keys.sort()
+        if any(any(map(operator.eq, keys, keys[1:])) for keys in found.values()):
             # A hash table that grows during a dump shows some elements twice, and others never.
             raise Interrupted(errno.EINTR, "a set was resized while it was being read")
         return found
@@ -81,17 +89,13 @@ class NftSet:
             every = sorted({key for some in keys.values() for key in some})
             ends = dict(zip(every, [*every[1:], 1 << 8 * self.key_size], strict=False))
         for details, some in keys.items():
-            if not details.flags & (INTERVAL_END | CATCH_ALL):
-                found: Ranges = []
-                for key in sorted(some):
-                    end = ends.get(key) or key + 1
-                    if details.last_key is not None:
-                        end = details.last_key + 1
-                    if found and key <= found[-1]:
-                        found[-1] = end
-                    else:
-                        found += key, end
-                yield details.verdict, found
+            if details.flags & (INTERVAL_END | CATCH_ALL):
+                continue
+            if details.last_key is not None:
+                stops = [details.last_key + 1] * len(some)
+            else:
+                stops = [ends[key] for key in some] if ends else [key + 1 for key in some]
+            yield details.verdict, ranges.from_sorted(some, stops)
 
     def by_verdict(self) -> Mapping[Action | None, Ranges]:
         if self._by_verdict is None:

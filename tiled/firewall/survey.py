@@ -73,6 +73,9 @@ class Request:
         )
         return [(loopback,), *map(self._with_lower, served)]
 
+    def is_card(self, link: LinkInfo) -> bool:
+        return link in map(self.host.named, self.cards)
+
     def addresses_on(self, link: LinkInfo) -> list[bytes]:
         host = self.host
         if link.index == LOOPBACK_INDEX:
@@ -83,7 +86,7 @@ class Request:
         return list(dict.fromkeys(found))
 
     def groups_on(self, link: LinkInfo) -> Iterator[tuple[bytes, int]]:
-        is_card = link.name in self.cards
+        is_card = self.is_card(link)
         for (group, name), ports in self.groups.items():
             if name == link.name or (name is None and is_card):
                 yield group, ports
@@ -136,7 +139,7 @@ class Verdicts:
         for place in (link, bytes(len(address))), (link, address):
             if found := _span_with(self.spans.get(place, []), port):
                 return found
-        return Span(port, port + 1, self._unknown[len(address)])
+        return Span(port, port + 1 if self.spans else 1 << 16, self._unknown[len(address)])
 
     def steerable(self, link: int, address: bytes, ports: int) -> Iterator[tuple[bytes, int]]:
         """Those of the ports that a card may hand to the tiles, by source; empty for any."""

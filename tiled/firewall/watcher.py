@@ -42,7 +42,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 def read_once(request: Request) -> Verdicts:
     """For a process that follows nothing. Raises OSError."""
-    with closing(Reader()) as reader:
+    with closing(Reader()) as reader, _without_garbage_collection():
         try:
             reader.has_changed(request)
             return Surveyor(reader.snapshot()).survey(request)

@@ -5,7 +5,7 @@ from typing import Final
 from tiled.abi import formats as f
 from tiled.abi.formats import Words
 from tiled.abi.frames import Frame
-from tiled.abi.peers import DENIED, REDIRECTED, Box, Entry
+from tiled.abi.peers import DENIED, REDIRECTED, SIGN, Box, Entry
 from tiled.abi.tile import Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
@@ -15,7 +15,6 @@ from tiled.wire.peers import (
     find_entry,
     holds,
     in_order,
-    is_below,
     lists_peer,
     narrow_bound,
     narrow_rank,
@@ -69,18 +68,23 @@ def count_allowed_ipv4(denied: int, frames: int, limit: int) -> int:
 
 @routine
 def count_allowed_ipv6(denied: int, frames: int, limit: int) -> int:
-    first, end, last_high, last_low = (0, 0), (0, 0), -1, -1  # a group is no source
+    """As for IPv4. What a search finds is kept as a part of one /64, and a span of whole ones."""
+    subnet = first = size = first_subnet = subnets = 0
     for index in range(limit):
         at = _source_at(frames, index, f.IPV6_SOURCE)
-        high, low = raw.load64(at), raw.load64(at + 8)
-        if raw.likely((high ^ last_high) | (low ^ last_low) == 0):
+        if raw.likely(raw.load64(at) == subnet and raw.below(raw.load_be64(at + 8) - first, size)):
             continue
-        last_high, last_low, source = high, low, in_order(high, low)
-        if raw.unlikely(is_below(source, first) or not is_below(source, end)):
-            rank = wide_rank(denied, source)
-            if rank & 1:
-                return index
-            first, end = wide_bound(denied, rank), wide_bound(denied, rank + 1)
+        if raw.likely(raw.below(raw.load_be64(at) - first_subnet, subnets)):
+            continue
+        subnet, source = raw.load64(at), in_order(raw.load64(at), raw.load64(at + 8))
+        rank = wide_rank(denied, source)
+        if rank & 1:
+            return index
+        below, above = wide_bound(denied, rank), wide_bound(denied, rank + 1)
+        first = below[1] ^ SIGN if below[0] == source[0] else 0
+        size = (above[1] ^ SIGN if above[0] == source[0] else -1) - first
+        first_subnet = (below[0] ^ SIGN) + 1
+        subnets = above[0] - below[0] - 1 if above[0] != below[0] else 0
     return limit
 
 

@@ -57,7 +57,7 @@ def in_order(high: int, low: int) -> Words:
 
 
 @inline
-def is_below(one: Words, other: Words) -> bool:
+def _is_below(one: Words, other: Words) -> bool:
     return (one[0] < other[0]) | ((one[0] == other[0]) & (one[1] < other[1]))
 
 
@@ -73,7 +73,9 @@ def wide_rank(peers: int, value: Words) -> int:
     while first < end:
         middle = (first + end) >> 1
         first, end = (
-            (first, middle) if is_below(value, wide_bound(peers, middle + 1)) else (middle + 1, end)
+            (first, middle)
+            if _is_below(value, wide_bound(peers, middle + 1))
+            else (middle + 1, end)
         )
     return first
 
