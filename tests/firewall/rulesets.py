@@ -177,7 +177,7 @@ class _Nft(_Writer):
         )
         return f"chain translate {{ type nat hook {hook} priority -100; {rule}; }}"
 
-    def write(self):
+    def write(self, with_nat):
         chains = []
         for inbound in True, False:
             for depth in reversed(range(CHAINS)):
@@ -200,7 +200,7 @@ class _Nft(_Writer):
             chains.append(
                 f"chain wire {{ type filter hook ingress device IFACE priority 0; {rule}; }}"
             )
-        if self.sometimes(0.25):
+        if with_nat:
             chains.append(self.nat())
         body = "\n".join(self.sets + chains)
         return f"flush ruleset\ntable inet t {{\n{body}\n}}\n"
@@ -254,7 +254,7 @@ class _Iptables(_Writer):
             f"-p udp {matches} {action}" if self.sometimes(0.9) else "-p tcp --dport 9000 -j DROP"
         )
 
-    def write(self):
+    def write(self, with_nat):
         lines, rules = ["*filter"], []
         for name, inbound in ("INPUT", True), ("OUTPUT", False):
             lines.append(
@@ -274,12 +274,14 @@ class _Iptables(_Writer):
             f"-A OUTPUT -p udp {one} -j DNAT --to {NAT_TARGET[version]}",
             f"-A POSTROUTING -o IFACE {peers} -j SNAT --to {NAT_SOURCE[version]}",
         ]
-        nat = [self.pick(translations)] * self.sometimes(0.2)
+        nat = [self.pick(translations)] * with_nat
         return "\n".join([*lines, *rules, "COMMIT", "*nat", *nat, "COMMIT", ""])
 
 
-def random_ruleset(chance, tool):
+def random_ruleset(chance, tool, with_nat):
     if tool == "nft":
-        return Ruleset(tool, {"nft": _Nft(chance).write()})
+        return Ruleset(tool, {"nft": _Nft(chance).write(with_nat)})
     programs = {4: f"{tool}-restore", 6: f"{tool.replace('ip', 'ip6')}-restore"}
-    return Ruleset(tool, {name: _Iptables(chance, each).write() for each, name in programs.items()})
+    return Ruleset(
+        tool, {name: _Iptables(chance, each).write(with_nat) for each, name in programs.items()}
+    )

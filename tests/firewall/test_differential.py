@@ -26,7 +26,7 @@ from tests.support.providers import FAST
 from tests.support.rig import HOST
 
 FIRST_SEED = int(os.environ.get("TILED_TEST_SEED", "0"))
-RUN = 50  # rulesets, after which the tool changes
+RUN = 100  # rulesets, after which the tool changes
 TOOLS = ["nft", "iptables-nft", "nft", "iptables-legacy", "nft"]
 EMPTY = "*filter\n:INPUT ACCEPT [0:0]\n:OUTPUT ACCEPT [0:0]\nCOMMIT\n*nat\nCOMMIT\n"
 EXCHANGES = 4  # a datagram, its reply, the reply to that, and so on
@@ -132,11 +132,13 @@ def change_under_a_stream(plain, ours, ruleset, chance):
 @pytest.mark.parametrize("provider", FAST)
 def test_channels_get_and_send_what_sockets_do(provider, record_property):
     count = size(500 if provider == "xdp" else 30, 2000)
-    tally, last = Counter(), None
+    tally, last, run = Counter(), None, min(RUN, count // len(TOOLS))
     with twins(provider) as (plain, ours):
         for seed in range(FIRST_SEED, FIRST_SEED + count):
             chance = random.Random(seed)
-            ruleset = random_ruleset(chance, TOOLS[seed // min(RUN, count // 5 or 1) % len(TOOLS)])
+            # For a second after NAT rules, replies take the kernel path whatever else holds.
+            with_nat = seed % run >= 0.8 * run
+            ruleset = random_ruleset(chance, TOOLS[seed // run % len(TOOLS)], with_nat)
             if last and last.tool != ruleset.tool:
                 load(
                     (plain, ours),

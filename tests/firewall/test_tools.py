@@ -39,8 +39,8 @@ def test_an_open_port_is_fast_and_a_closed_one_gets_nothing(tool, provider):
                     assert (after.tx_packets - before.tx_packets)["fast"] > 495
                     assert after.published - before.published == 500 and drain(closed, 0) == []
 
-            local = (each for each in decisions(daemon)["open"] if each["interface"] == "lo")
-            assert {each["path"] for each in local} <= {"fast", "partial"}
+            local = (each for each in decisions(daemon)["open"] if "::1" in each["addresses"])
+            assert {each["path"] for each in local} == {"fast"}
             rows = decisions(daemon)["closed"]
             for cure in {each["cure"] for each in rows if each["interface"] != "lo"} - {None}:
                 assert cure.split()[0] in opening
