@@ -162,3 +162,49 @@ def test_a_compiled_handler_reuses_buffers_but_never_a_python_handlers(client, s
         requests = [chance.randbytes(chance.choice((0, 1, 50, 900, 2000))) for _ in range(30)]
         assert client.call_many(2, requests) == [(each * 2)[1:] for each in requests]
         assert client.call_many(3, requests[:9]) == [bytearray(b"kept by the program") * 9] * 9
+
+
+def test_calls_that_share_a_job_end_and_are_given_up_each_by_itself(daemon, near):
+    async def main(client, server):
+        def answer(*numbers):
+            for number in numbers:
+                sock.sendto(
+                    header(1, 1, server.theirs, indices[number], 2) + b"%d" % number, server.peer
+                )
+
+        timeouts = [None, None, None, None, None, 0.01, None]
+        tasks = [
+            asyncio.create_task(client.call_async(1, b"%d" % n, t)) for n, t in enumerate(timeouts)
+        ]
+        await asyncio.sleep(0)
+        tasks[4].cancel()  # before its job is made
+        for _ in range(3):
+            await asyncio.sleep(0)
+        assert len(client._endpoint.jobs) <= 3  # the first call, and one for each time-out
+        indices = {}
+        while len(indices) < 6:
+            packet = server.expect(0)
+            for at in range(0, len(packet), 17):
+                indices[int(packet[at + 16 : at + 17])] = int.from_bytes(
+                    packet[at + 8 : at + 16], "little"
+                )
+        assert 4 not in indices
+        answer(3)
+        assert await tasks[3] == b"3" and not tasks[1].done()
+        with pytest.raises(tiled.Timeout):
+            await tasks[5]
+        tasks[2].cancel()
+        await asyncio.wait([tasks[2]])
+        assert client.stats()["in_flight"] == 3
+        answer(6, 2, 1, 0)
+        assert await asyncio.gather(tasks[0], tasks[1], tasks[6]) == [b"0", b"1", b"6"]
+        assert not client._endpoint.jobs and not client._endpoint.drivers
+
+    with daemon.host.socket() as sock, ThreadPoolExecutor(1) as pool:
+        server = HandServer(sock)
+        with tiled.rpc.Client(near, server.address, peer_timeout=30) as client:
+            connected = pool.submit(client.connect)
+            server.accept(window=8)
+            connected.result()
+            client._link.timeout = 10**10  # so that nothing comes as a repeat
+            asyncio.run(main(client, server))

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import operator
 import weakref
 from collections.abc import Iterable
 from types import ModuleType
@@ -15,7 +16,7 @@ from tiled.port import Buffer, Channel, Place, deadline_after, port_of
 from tiled.rdma.paths import path_to
 from tiled.rpc import layout, wire
 from tiled.rpc.endpoint import CREDITS, SPIN_SECONDS, Endpoint, compiled, nanoseconds, whole
-from tiled.rpc.jobs import Calls, Rows, call_error, session_error
+from tiled.rpc.jobs import Calls, Rows, as_bytes, call_error, session_error
 from tiled.rpc.pairing import ClientPairing
 
 Array = NDArray[Any]
@@ -25,6 +26,11 @@ PROBES_BEFORE_DEATH: Final = 8  # at the least, so the time-out stops growing at
 @functools.cache
 def _loops() -> ModuleType:
     return importlib.import_module("tiled.rpc.loops")  # asyncio is slow to import
+
+
+@functools.cache
+def _groups() -> ModuleType:
+    return importlib.import_module("tiled.rpc.groups")
 
 
 def _retire(endpoint: Endpoint, session: int, pairing: ClientPairing | None) -> None:
@@ -93,6 +99,17 @@ class Client:
             compiled.cancel(self._endpoint.address, self._session, calls.address)
             self._endpoint.notify()
         self._endpoint.jobs.discard(calls)
+
+    def _withdraw_one(self, calls: Calls, place: int) -> None:
+        compiled.cancel_call(self._endpoint.address, self._session, calls.address, place)
+        self._endpoint.notify()
+
+    def _error_of(self, calls: Calls, place: int) -> Exception:
+        """Of a call that failed by itself, or with its session."""
+        if status := calls.statuses[place]:
+            text = (calls.results[place] or b"").decode(errors="replace")
+            return call_error(self._name, calls.job.request_type, status, text)
+        return self._session_error(calls.job)
 
     def _late(self, timeout: float | None) -> Timeout:
         return Timeout(
@@ -203,8 +220,30 @@ class Client:
     async def call_async(
         self, request_type: int, request: Buffer = b"", timeout: float | None = None
     ) -> bytes:
-        """`call`, for asyncio."""
-        response: bytes = (await self.call_many_async(request_type, (request,), timeout))[0]
+        """`call`, for asyncio. The calls of one pass of the event loop leave together."""
+        if type(request) is not bytes:
+            request = as_bytes(request)
+        if len(request) > wire.MAX_MESSAGE or not 0 <= request_type < wire.REQUEST_TYPES:
+            Calls(self._endpoint, request_type, (request,))  # which says what is wrong
+        if timeout is not None and not timeout >= 0:
+            deadline_after(timeout)  # likewise
+        driver, key = _loops().Driver.of(self._endpoint), (self._session, request_type, timeout)
+        group, is_first = driver.gathering.get(key), False
+        if group is None:
+            group = _groups().CallGroup(self, driver, operator.index(request_type), timeout)
+            if not (is_first := not driver.will_flush()):  # which waits for no other
+                driver.gathering[key] = group
+        place, future = len(group.futures), driver.loop.create_future()
+        group.futures.append(future)
+        group.requests.append(request)
+        if is_first:
+            group.submit(more_may_follow=False)
+        try:
+            response: bytes = await future
+        except BaseException:
+            if future.cancel() or future.cancelled():
+                group.cancel(place)
+            raise
         return response
 
     async def call_many_async(

@@ -17,7 +17,7 @@ from tiled.rpc.errors import NoHandler, PeerDead, PeerRestarted, ReadFailed, Rem
 from tiled.words import counted
 
 
-def _as_bytes(request: Any) -> bytes:
+def as_bytes(request: Any) -> bytes:
     try:
         return request if type(request) is bytes else memoryview(request).tobytes()
     except TypeError:
@@ -42,7 +42,7 @@ class Rows:
 class Calls:
     """A `Job`, with all that it points to."""
 
-    __slots__ = ("_requests", "_statuses", "address", "job", "kept", "results")
+    __slots__ = ("_requests", "address", "job", "kept", "results", "statuses")
 
     def __init__(
         self, endpoint: Endpoint, request_type: int, requests: Iterable[Any] | Rows
@@ -51,7 +51,7 @@ class Calls:
             raise ValueError(f"a request type is from 0 to 255, not {request_type}")
         items = () if isinstance(requests, Rows) else tuple(requests)
         if (longest := compiled.longest_request(endpoint.address, id(items))) < 0:
-            items = tuple(map(_as_bytes, items))
+            items = tuple(map(as_bytes, items))
             longest = max(map(len, items))
         count = len(items)
         if isinstance(requests, Rows):
@@ -62,10 +62,10 @@ class Calls:
                 "Send it in parts."
             )
         self._requests: list[object] = [items, requests]
-        self._statuses = bytearray(count + 1)
+        self.statuses = bytearray(count + 1)
         self.results: list[Any] = [None] * count
         self.kept: object = None  # whatever else the job is made to point to
-        statuses = ctypes.addressof(ctypes.c_char.from_buffer(self._statuses))
+        statuses = ctypes.addressof(ctypes.c_char.from_buffer(self.statuses))
         self.job = layout.Job(
             request_type, count, count or 1, id(items), id(self.results), statuses
         )
@@ -90,6 +90,10 @@ class Calls:
             self.job.lengths = lengths.ctypes.data
         self._requests += out, lengths
 
+    def give_up(self, place: int) -> None:
+        """Before it is submitted, and only with `Job.ended`: that call never starts."""
+        self.statuses[place] = layout.GIVEN_UP
+
     def is_over(self) -> bool:
         return not self.job.pending
 
@@ -99,7 +103,7 @@ class Calls:
 
     def failures(self) -> Iterable[tuple[int, int, str]]:
         """The place, status and text of each call that failed by itself."""
-        for place, status in enumerate(self._statuses):
+        for place, status in enumerate(self.statuses):
             if status:
                 yield place, status, (self.results[place] or b"").decode(errors="replace")
 

@@ -25,7 +25,7 @@ FREE, ASKING, PULLING, QUEUED, RUNNING, ANSWERED, FINISHED = range(7)
 
 # Job.error, beyond the reasons that a server gives; and the status of a call that failed here.
 SILENT, CANCELLED, CLIENT_CLOSED, SKIPPED, NO_MEMORY, WRONG_LENGTH = range(128, 134)
-NOT_PINNED_HERE, NO_RDMA_HERE = range(134, 136)
+NOT_PINNED_HERE, NO_RDMA_HERE, GIVEN_UP = range(134, 137)
 
 # Reader.stage, of a client in its handshake. Python makes the queue pair, and then connects it.
 UNMADE, MADE, CONNECTED = range(3)
@@ -172,6 +172,9 @@ class Job(Layout):
     out: I64  # if not 0, the responses go here side by side
     out_length: I64
     lengths: I64  # if not 0, a word for each response's length, which may then be shorter
+    ended: I64  # if not 0, a word for each call: their places, in the order that they end
+    ended_count: I64
+    is_reported: I64  # with `ended`: the token is in `Engine.finished`, and Python has yet to look
     started: I64
     failures: I64
     error: I64  # what ended all of it

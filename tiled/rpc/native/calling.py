@@ -40,9 +40,21 @@ TARGET_SIZE: Final = 16  # an entry of `Job.into`
 
 
 @inline
-def _settle(engine: Engine, link: Link, slot: Slot, status: int, result: int) -> None:
+def _count_call(engine: Engine, job: Job) -> None:
+    """One more of its calls has ended. A job with `ended` reports that, and any other its end."""
+    job.pending -= 1
+    if not job.pending:
+        end_job(engine, job, 0)
+    elif job.ended and not job.is_reported:
+        job.is_reported = 1
+        c.append(engine.finished, job.token)
+        engine.events += 1
+
+
+@inline
+def _end_call(engine: Engine, link: Link, slot: Slot, status: int, result: int) -> None:
     """Takes over the reference to `result`, which may be 0."""
-    job = Job.at(slot.job)
+    job, item = Job.at(slot.job), slot.item
     if result:
         py.PyList_SetItem(job.results, slot.item, result)
     if raw.unlikely(status != wire.OK):
@@ -52,9 +64,10 @@ def _settle(engine: Engine, link: Link, slot: Slot, status: int, result: int) ->
         raw.store64(job.lengths + 8 * slot.item, slot.size)
     slot.state = ASKING  # any pull has stopped
     release(engine, link, slot)
-    job.pending -= 1
-    if not job.pending:
-        end_job(engine, job, 0)
+    if job.ended:
+        raw.store64(job.ended + 8 * job.ended_count, item)
+        job.ended_count += 1
+    _count_call(engine, job)
 
 
 @inline
@@ -78,7 +91,7 @@ def _launch(engine: Engine, link: Link, job: Job) -> None:
         and not is_small(link, slot.length)
         and not pin(link, slot, slot.data, slot.length, ACCESS_REMOTE_READ)
     ):
-        _settle(engine, link, slot, layout.NOT_PINNED_HERE, 0)
+        _end_call(engine, link, slot, layout.NOT_PINNED_HERE, 0)
         return
     send_message(engine, link, slot)
     links.start_timer(engine, link, slot)
@@ -95,6 +108,11 @@ def pump(engine: Engine, link: Link) -> None:
             end_job(engine, job, layout.SKIPPED)
         elif not job.count:
             end_job(engine, job, 0)
+        elif job.ended and raw.load8(job.statuses + job.started):  # given up before its turn
+            job.started += 1
+            _count_call(engine, job)
+            if job.started < job.count:
+                continue
         else:
             if link.first_free == NONE and not links.grow(engine, link, link.capacity):
                 if not link.in_flight:
@@ -108,7 +126,7 @@ def pump(engine: Engine, link: Link) -> None:
 
 @inline
 def _complete(engine: Engine, link: Link, slot: Slot, status: int, result: int) -> None:
-    _settle(engine, link, slot, status, result)
+    _end_call(engine, link, slot, status, result)
     if link.first_job:
         pump(engine, link)
 
@@ -281,6 +299,28 @@ def submit(engine: Engine, session: int, job: Job, more_may_follow: int) -> None
 @export
 def send_held(engine: Engine) -> None:
     flush(engine)
+
+
+@export
+def cancel_call(engine: Engine, session: int, job: Job, item: int) -> None:
+    """Give up one call of a job that has `ended`."""
+    link = links.link_of(engine, session)
+    if not job.pending:
+        return
+    if item >= job.started:
+        raw.store8(job.statuses + item, layout.GIVEN_UP)
+        return
+    engine.now = clock()
+    for number in range(link.capacity):
+        slot = Slot.at(link.slots, number)
+        if slot.state != FREE and slot.job == address_of(job) and slot.item == item:
+            send_step(engine, link, slot.index, wire.DONE, 0)
+            release(engine, link, slot)
+            _count_call(engine, job)
+            pulling.spend_credits(engine, link)
+            pump(engine, link)
+            flush(engine)
+            return
 
 
 @export

@@ -26,6 +26,7 @@ from tiled.rpc.layout import (
 )
 from tiled.rpc.native.calling import (
     cancel,
+    cancel_call,
     longest_request,
     send_held,
     submit,
@@ -47,6 +48,7 @@ __all__ = [  # exports of other modules
     "accept",
     "answer_failure",
     "cancel",
+    "cancel_call",
     "close_client",
     "greet_again",
     "longest_request",
