@@ -134,7 +134,7 @@ def test_a_fragmented_datagram_arrives_though_the_card_sees_its_first_ports():
 
 @pytest.mark.parametrize(("tune", "victim"), [("latency", "worker"), ("rate", "supervisor")])
 def test_what_a_queue_held_when_its_worker_died_is_counted(tune, victim):
-    with open_bench("newer", tune=tune) as bench, running(bench.rig) as daemon:
+    with open_bench("newer", tune=tune, striding=True) as bench, running(bench.rig) as daemon:
         with daemon.attach(name="steady") as channel:
             bench.put_on_wire(bench.numbered(30))
             wait_until(lambda: daemon.books().published == 30)

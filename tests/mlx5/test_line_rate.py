@@ -56,7 +56,7 @@ def test_frames_cross_whole_round_the_end_of_each_ring(bench, striding):
 
 @pytest.mark.parametrize(
     "keys",
-    [{}, {"tune": "rate", "striding": False}, {"tune": "rate"}],
+    [{}, {"tune": "rate"}, {"tune": "rate", "striding": True}],
     ids=["plain", "chunks", "strides"],
 )
 def test_the_frames_that_wait_can_be_counted_from_the_pool_at_any_point(bench, keys):
@@ -70,13 +70,13 @@ def test_the_frames_that_wait_can_be_counted_from_the_pool_at_any_point(bench, k
                 ours.receive(chance.randint(max(0, sent - read - 10), sent - read), PATIENCE)
             )
             wait_until(lambda r=read, s=sent: ours.do(inside.abandoned, r) == s - r, PATIENCE)
-    assert (bench.nic.counters()["fillers"] > 0) == (keys == {"tune": "rate"})
+    assert (bench.nic.counters()["fillers"] > 0) == ("striding" in keys)
 
 
 def test_a_fillers_index_is_not_relied_on(bench):
     bench.nic.scramble_fillers()
     frames = 300 * [bench.datagram(bytes(1400))]
-    with bench.ours(tune="rate") as ours:
+    with bench.ours(tune="rate", striding=True) as ours:
         bench.put_on_wire(frames)
         assert [each.data for each in ours.receive(300, PATIENCE)] == frames
     assert bench.nic.counters()["fillers"]
@@ -137,16 +137,16 @@ def test_lent_payloads_cross_whole(each_bench):
 
 
 @pytest.mark.parametrize(
-    ("profile", "mtu", "lacks"),
+    ("profile", "keys", "lacks"),
     [
-        ("newer", 1500, ()),
-        ("newer", 9000, ["striding queues"]),
-        ("older", 1500, ["multi-packet sends"]),
+        ("newer", {"striding": True}, ()),
+        ("newer", {}, ["striding queues"]),
+        ("older", {"striding": True}, ["multi-packet sends"]),
     ],
-    ids=["newer", "jumbo", "older"],
+    ids=["strides", "chunks", "older"],
 )
-def test_status_shows_what_is_in_use(profile, mtu, lacks):
-    with mlx5_rig(profile=profile, mtu=mtu, tune="rate") as rig, running(rig) as daemon:
+def test_status_shows_what_is_in_use(profile, keys, lacks):
+    with mlx5_rig(profile=profile, tune="rate", **keys) as rig, running(rig) as daemon:
         (interface,), text = daemon.status()["interfaces"], daemon.command("status").stdout
     assert set(interface["offloads"]) - {
         "send checksums",

@@ -17,7 +17,7 @@ def rig_for(name, *, queues=None, **settings):
         return card_rig(name, **settings)
     provider, _, variant = name.partition("-")
     if name == "mlx5-rate":
-        return mlx5_rig(tune="rate", **settings)
+        return mlx5_rig(tune="rate", striding=True, **settings)
     if provider == "mlx5":
         return mlx5_rig(profile=variant or USUAL_PROFILE, **{"tune": USUAL_TUNE} | settings)
     if variant:

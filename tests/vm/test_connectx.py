@@ -73,7 +73,7 @@ def test_the_self_test_passes(card):
 
 @TUNES
 def test_auto_takes_the_card_and_echoes_beside_the_hosts_own_traffic(card, tune):
-    with card_rig(card, provider="auto", tune=tune) as rig:
+    with card_rig(card, provider="auto", tune=tune, striding=True) as rig:
         check_host(rig)
         before = idle_objects(rig)
         with running(rig, max_datagram=4000) as daemon, echoing(daemon):
@@ -210,7 +210,10 @@ def test_after_each_fault_tiled_is_back_and_every_frame_and_object_is_accounted_
         books = daemon.settled_books()
         return books.published + books.rx_dropped.total()
 
-    with card_rig(card, provider="mlx5", tune=tune, rx_depth=256) as rig, prepared(rig) as daemon:
+    with (
+        card_rig(card, provider="mlx5", tune=tune, striding=True, rx_depth=256) as rig,
+        prepared(rig) as daemon,
+    ):
         idle = idle_objects(rig)
         daemon.start()
         with echoing(daemon, reconnect=10 * PATIENCE):

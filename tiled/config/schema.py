@@ -21,6 +21,7 @@ Wait = Literal["spin", "adaptive", "sleep"]
 Tune = Literal["latency", "rate"]
 FastPath = Literal["auto"] | bool  # where the firewall allows; in spite of it; never
 XdpMode = Literal["auto", "zero-copy", "copy", "generic"]
+MAX_DELAY: Final = 200_000  # the default
 
 
 class DaemonConfig(Struct, frozen=True):
@@ -45,6 +46,7 @@ class InterfaceConfig(Struct, frozen=True):
     cpus: tuple[int, ...] = ()
     wait: Wait = "adaptive"
     spin_us: int = 100
+    max_delay: int = MAX_DELAY  # nanoseconds
     xdp_mode: XdpMode = "auto"
     busy_poll: bool = True
     rx_depth: int = 2048
@@ -53,11 +55,12 @@ class InterfaceConfig(Struct, frozen=True):
     huge_pages: bool = True
     gro: bool = False
     tune: Tune = "latency"
-    striding: bool | None = None  # see `wants_strides`
+    striding: bool = False
 
-    def wants_strides(self, mtu: int) -> bool:
-        """A frame that lands in strides is copied, which jumbo frames do not repay."""
-        return self.tune == "rate" and (mtu <= 1500 if self.striding is None else self.striding)
+    @property
+    def wants_strides(self) -> bool:
+        """Only on request, since the tile must copy a frame that lands in strides."""
+        return self.tune == "rate" and self.striding
 
 
 class Group(Struct, frozen=True):
@@ -139,7 +142,7 @@ class ChannelConfig(Struct, frozen=True):
     def every_port(self) -> tuple[int, ...]:
         """That it has a socket on. The first is the usual source port."""
         uses_own = self.takes_unicast or any(not each.port for each in self.groups)
-        others = (each.port for each in self.groups if each.port)
+        others = [each.port for each in self.groups if each.port]
         return tuple(dict.fromkeys((*self.ports * uses_own, *others)))
 
 

@@ -80,7 +80,7 @@ class Mlx5Card:
         in_use |= {"sends from send rings": can.checksums}
         self.offloads = [name for name, used in in_use.items() if used]
         lacks = [name for name, used in for_rate.items() if tuning.for_rate and not used]
-        lacks = [name for name in lacks if name != "striding queues" or not can.strides]
+        lacks = [name for name in lacks if name != "striding queues"]
         text = f'{link.name} has no {" or ".join(lacks)}, so tune = "rate" gains less on it.'
         self.advice: Sequence[Advice] = [Advice(text)] if lacks else []
 
@@ -172,7 +172,7 @@ def open_card(
                 f"{link.name} spreads flows over at most {limits.max_table} queues, and "
                 f'{len(tiles)} tiles need one each. Lower tiles, or set provider = "xdp".'
             )
-        tuning, pins = tuning_for(link, settings, limits), Pins(stack, port.device)
+        tuning, pins = tuning_for(settings, limits), Pins(stack, port.device)
         made = [TileVerbs(stack, port, tuning, needs, each, at) for at, each in enumerate(tiles)]
         if not tuning.for_rate and os.environ.get("MLX5_SHUT_UP_BF", "0") == "0":
             _allow_blueflame(made)

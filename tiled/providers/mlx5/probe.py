@@ -47,7 +47,7 @@ def probe(link: Link, settings: InterfaceConfig) -> Needs:
     find_port(link)
     verbs.library("mlx5dv")
     stride = odd_stride(link.mtu + TAGGED_HEADER + CHUNK_SLACK)
-    requests = mlx5.striding_requests(settings.rx_depth, stride) * settings.wants_strides(link.mtu)
+    requests = mlx5.striding_requests(settings.rx_depth, stride) * settings.wants_strides
     completions = backlog.room_for(max(settings.rx_depth, requests << mlx5.STRIDES_SHIFT))
     for_completions = -(-completions // stride)
     return Needs(

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from tiled.config.schema import InterfaceConfig
-from tiled.providers.base import Link
 from tiled.providers.mlx5.device import Capabilities
 
 
@@ -19,11 +18,11 @@ class Tuning(NamedTuple):
         return not (self.compression or self.strides)
 
 
-def tuning_for(link: Link, settings: InterfaceConfig, can: Capabilities) -> Tuning:
+def tuning_for(settings: InterfaceConfig, can: Capabilities) -> Tuning:
     rate = settings.tune == "rate"
     return Tuning(
         rate,
         rate and can.compression,
-        settings.wants_strides(link.mtu) and can.strides,
+        settings.wants_strides and can.strides,
         rate and can.multi_packet,
     )
