@@ -1,4 +1,4 @@
-/* A receive ring with its tile, its consumer and an observer, and the consumer's sleep.
+/* A receive ring with its tile, its consumer and an observer, and the consumer's doorbell.
  * It follows tiled/ring/publishing.py and tiled/ring/reading.py.
  * Each -DNO_... removes one step. */
 

@@ -10,9 +10,10 @@ import pytest
 from tests.support.needs import need_tool
 
 HERE = Path(__file__).parent
+MODELS = "ring", "sender", "waking"
 OMISSIONS = [
     (model, step)
-    for model in ("ring", "sender")
+    for model in MODELS
     for step in re.findall(r"#ifndef (NO_\w+)", (HERE / f"{model}.pml").read_text())
 ]
 
@@ -23,7 +24,7 @@ def verify(folder, model, *flags):
     for command in (
         [need_tool("spin"), *flags, "-a", f"{model}.pml"],
         [need_tool("cc"), "-w", "-DSAFETY", "-o", "pan", "pan.c"],
-        ["./pan", "-w22"],
+        ["./pan", "-w24"],
     ):
         report = subprocess.run(
             command, cwd=folder, capture_output=True, text=True, check=True
@@ -31,7 +32,7 @@ def verify(folder, model, *flags):
     return report
 
 
-@pytest.mark.parametrize("model", ["ring", "sender"])
+@pytest.mark.parametrize("model", MODELS)
 def test_no_interleaving_tears_a_packet_or_loses_a_wake_up(tmp_path, model):
     report = verify(tmp_path, model)
     assert (

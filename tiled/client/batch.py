@@ -1,5 +1,6 @@
 """Many packets at once, with no Python object for each."""
 
+import functools
 import operator
 from typing import Any, Final, Literal, NoReturn
 
@@ -66,6 +67,16 @@ def _too_short(packets: bytes, index: int, end: int) -> ShortPacket:
     )
 
 
+def _plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    made = np.dtype(dtype)
+    if made.hasobject or not made.itemsize:
+        raise TypeError(f"{made} has no fixed layout in bytes. Use numbers or sized strings.")
+    return made
+
+
+_named_dtype = functools.lru_cache(64)(_plain_dtype)
+
+
 def copy_records(
     calls: Builtins,
     packets: bytes,
@@ -75,16 +86,13 @@ def copy_records(
     out: NDArray[Any] | None,
     short: Short,
 ) -> NDArray[Any]:
-    if not isinstance(dtype, np.dtype):
-        dtype = np.dtype(dtype)
-    count, offset = len(packets) // _PACKET_SIZE, operator.index(offset)
-    if dtype.hasobject or not dtype.itemsize:
-        raise TypeError(f"{dtype} has no fixed layout in bytes. Use numbers or sized strings.")
-    _check_offset(offset, short)
+    dtype = _named_dtype(dtype) if type(dtype) is str else _plain_dtype(dtype)
+    if type(offset) is not int or offset or short != "raise":
+        _check_offset(offset := operator.index(offset), short)
+    count, size = len(packets) // _PACKET_SIZE, dtype.itemsize
     out = np.empty(count, dtype) if out is None else _first_items(out, dtype, count)
-    first_short = calls.records(packets, origin, out, dtype.itemsize, offset)
-    if first_short >= 0 and short == "raise":
-        raise _too_short(packets, first_short, offset + dtype.itemsize)
+    if (first_short := calls.records(packets, origin, out, size, offset)) >= 0 and short == "raise":
+        raise _too_short(packets, first_short, offset + size)
     return out
 
 
@@ -213,7 +221,8 @@ class Batch:
         With `out`, they go to its first items. A packet that ends too soon raises ShortPacket,
         or with `short="zero"` is filled up with zeros.
         """
-        return copy_records(self._calls, *self._place(), dtype, offset, out, short)
+        packets, origin = self._place()
+        return copy_records(self._calls, packets, origin, dtype, offset, out, short)
 
     def scatter(
         self, out: NDArray[Any], rows: Any, offset: int = 0, short: Short = "raise"

@@ -40,6 +40,10 @@ class Channel(SocketMethods):
         self._connection, self._calls = connection, connection.calls
         self._session = connection.session
         self._next_datagram: Callable[[], Any] = self._calls.next_datagram
+        self._await_datagram, self._await_batch = (
+            self._calls.await_datagram,
+            self._calls.await_batch,
+        )
         self._send_one = self._calls.send_one
         self._daemon: object = None  # an embedded one
 
@@ -157,6 +161,11 @@ class Channel(SocketMethods):
     def _wait_for_datagram(self, bufsize: int, timeout: float | None) -> Any:
         if isinstance(bufsize, float):
             raise TypeError("recvfrom takes its time-out by name: recvfrom(timeout=...)")
+        is_plain = timeout is None and self._timeout is None and not self._peer
+        if is_plain:
+            if found := self._await_datagram():
+                return found
+            self._port.wait_for_packets(0.0, 0.0)  # sees to whatever ended the sleep
         deadline, since = self._deadline(timeout), time.monotonic()
         while self._port.wait_for_packets(deadline, since):
             if found := self._next_datagram():
@@ -172,11 +181,18 @@ class Channel(SocketMethods):
 
         On time-out the batch has what there is, which may be nothing.
         """
-        if (limit := min(operator.index(limit), MAX_BATCH)) < 1:
-            raise ValueError(f"limit must be at least 1, not {limit}")
+        if type(limit) is not int or not 0 < limit <= MAX_BATCH:
+            limit = min(operator.index(limit), MAX_BATCH)
+            if limit < 1:
+                raise ValueError(f"limit must be at least 1, not {limit}")
         port = self._port
         if minimum != 1:
             return self._gather(limit, timeout, min(operator.index(minimum), limit))
+        if timeout is None and self._timeout is None and not port.is_offline:
+            packets, frames, generation = self._await_batch(limit)
+            if packets:
+                return Batch(packets, frames, generation, self._calls)
+            port.wait_for_packets(0.0, 0.0)  # sees to whatever ended the sleep
         if (batch := port.take(limit))._packets:
             return batch
         deadline, since = self._deadline(timeout), time.monotonic()

@@ -32,6 +32,7 @@ Py_IncRef = external("Py_IncRef")
 
 # These may let other threads in. Py_DecRef does not if the object is bytes or an int.
 PyBuffer_Release = external("PyBuffer_Release")
+PyErr_CheckSignals = external("PyErr_CheckSignals")
 PyErr_NormalizeException = external("PyErr_NormalizeException")
 PyEval_RestoreThread = external("PyEval_RestoreThread")
 PyEval_SaveThread = external("PyEval_SaveThread")

@@ -9,6 +9,7 @@ from typing import Final
 
 from tiled.abi.layout import IPV6, TO_MANY, Send
 from tiled.abi.session import (
+    ANY_COUNT,
     CACHED_ADDRESSES,
     HEADER_BYTES,
     KEY_WORDS,
@@ -100,12 +101,8 @@ def _address(session: Session, words: tuple[int, int, int, int, int], packet: Pa
     return _new_address(session, key, index)
 
 
-@export
-def next_datagram(self: int, arguments: int, count: int) -> int:
-    """() -> (payload, address), or 0 if there is none.
-
-    With any argument, the caller calls `update_readiness` after its last one.
-    """
+@inline
+def _next_datagram(self: int, more_follow: int) -> int:
     session, packets = Session.at(py.PyLong_AsLongLong(self)), _packet()
     pair = py.PyTuple_New(2)
     if not pair:
@@ -113,7 +110,7 @@ def next_datagram(self: int, arguments: int, count: int) -> int:
     lock(session)
     taken = reading.take_inline(session, packets, 1)
     if not taken:
-        if not count:
+        if not more_follow:
             waiting.update_readiness(session)
         unlock(session)
         py.Py_DecRef(pair)
@@ -121,7 +118,7 @@ def next_datagram(self: int, arguments: int, count: int) -> int:
     packet = Packet.at(packets)
     payload = py.PyBytes_FromStringAndSize(session.origin + packet.offset, packet.length)
     words = reading.reply_words(session.origin, packet)
-    if not count:
+    if not more_follow:
         waiting.update_readiness(session)
     unlock(session)
     py.PyTuple_SetItem(pair, 0, payload)
@@ -134,13 +131,21 @@ def next_datagram(self: int, arguments: int, count: int) -> int:
 
 
 @export
-def next_batch(self: int, arguments: int, count: int) -> int:
-    """(limit) -> the bytes of up to that many `Packet`s, their `Frames`, and their generation."""
+def next_datagram(self: int, arguments: int, count: int) -> int:
+    """() -> (payload, address), or 0 if there is none.
+
+    With any argument, the caller calls `update_readiness` after its last one.
+    """
+    return _next_datagram(self, count)
+
+
+@routine
+def _next_batch(self: int, limit: int) -> int:
     session, found = Session.at(py.PyLong_AsLongLong(self)), py.PyTuple_New(3)
     if not found:
         return RAISED
     lock(session)
-    wanted = pending(session, integer(arguments, 0))
+    wanted = pending(session, limit)
     packets = py.PyBytes_FromStringAndSize(0, wanted * Packet.SIZE)
     taken = take(session, py.PyBytes_AsString(packets), wanted) if packets else wanted
     frames, generation = session.frames or session.no_frames, session.generation
@@ -159,6 +164,39 @@ def next_batch(self: int, arguments: int, count: int) -> int:
         return found
     py.Py_DecRef(found)
     return RAISED
+
+
+@export
+def next_batch(self: int, arguments: int, count: int) -> int:
+    """(limit) -> the bytes of up to that many `Packet`s, their `Frames`, and their generation."""
+    return _next_batch(self, integer(arguments, 0))
+
+
+@routine
+def _await_packet(session: Session) -> bool:
+    """One sleep, unless a packet waits. False if a signal's handler raised, before any is taken."""
+    lock(session)
+    is_empty = pending(session, 1) == 0
+    if is_empty:
+        take(session, 0, 0)  # releases the last batch
+    unlock(session)
+    if is_empty:
+        waiting.sleep(session, 1, session.longest_wait, ANY_COUNT, True)
+    return not is_empty or py.PyErr_CheckSignals() & 1 == 0
+
+
+@export
+def await_datagram(self: int, arguments: int, count: int) -> int:
+    """(): `next_datagram` for a receive with no time-out. It may still find none."""
+    is_awake = _await_packet(Session.at(py.PyLong_AsLongLong(self)))
+    return _next_datagram(self, 0) if is_awake else RAISED
+
+
+@export
+def await_batch(self: int, arguments: int, count: int) -> int:
+    """(limit): likewise for `next_batch`."""
+    is_awake = _await_packet(Session.at(py.PyLong_AsLongLong(self)))
+    return _next_batch(self, integer(arguments, 0)) if is_awake else RAISED
 
 
 @export

@@ -45,19 +45,23 @@ def _futex(session: Session) -> int:
 
 
 @inline
-def _pass_on_wake_up(session: Session) -> None:
-    """Whoever first sees that the ticket is gone wakes those who still sleep on it."""
-    if session.has_unwoken and raw.load64_once(_futex(session)) != session.ticket:
+def _pass_on_wake_up(session: Session) -> int:
+    """Whoever first sees that the ticket is gone wakes those who still sleep on it.
+
+    Returns the futex as it saw it. A second look could find the ticket gone, and those unwoken.
+    """
+    found = raw.load64_once(_futex(session))
+    if session.has_unwoken and found != session.ticket:
         session.has_unwoken = 0
         if session.sleepers:
             wake_futex(_futex(session), EVERY_WAITER)
+    return found
 
 
 @inline
 def _ask_for_futex(session: Session, share: int) -> bool:
     """Returns whether to sleep on `session.ticket`."""
-    _pass_on_wake_up(session)
-    found = raw.load64_once(_futex(session))
+    found = _pass_on_wake_up(session)
     joins = session.sleepers > 0 and found == session.ticket
     for index in range(session.source_count):
         source = RxRing.at(session.sources, index)
@@ -95,8 +99,8 @@ def sleep(session: Session, minimum: int, nanoseconds: int, interrupts: int, has
             lock(session)
             session.sleepers -= 1
         if session.control:
-            _pass_on_wake_up(session)
-            if not session.sleepers and raw.load64_once(_futex(session)) == session.ticket:
+            found = _pass_on_wake_up(session)
+            if not session.sleepers and found == session.ticket:
                 raw.compare_and_swap(_futex(session), session.ticket, 0)
         share = lacking(session, minimum)
     unlock(session)
