@@ -14,6 +14,7 @@ from benchmarks import release
 from benchmarks.harness import Result
 
 NAMES = (
+    "host",
     "loop",
     "consumer",
     "socket",

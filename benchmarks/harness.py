@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -94,6 +95,16 @@ def cpu_seconds(pid: int) -> float:
     """User and kernel time of a process's living threads, to the scheduler's last update."""
     files = Path(f"/proc/{pid}/task").glob("*/schedstat")
     return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
+
+def busy_seconds(*cpus: int) -> float:
+    """For differences: the time that those cores were not idle, interrupts and all.
+
+    The kernel times idleness exactly, and tells it in hundredths of a second.
+    """
+    rows = {row[0]: row for row in map(str.split, Path("/proc/stat").read_text().splitlines())}
+    idle = sum(int(rows[f"cpu{cpu}"][4]) + int(rows[f"cpu{cpu}"][5]) for cpu in cpus)
+    return len(cpus) * time.monotonic() - idle / os.sysconf("SC_CLK_TCK")
 
 
 def two_cpus() -> tuple[int, int]:

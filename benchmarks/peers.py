@@ -27,7 +27,7 @@ def started(host, cpu, *command):
 
 
 def udp_peer(host, cpu, *arguments):
-    return started(host, cpu, build_c("udp_peer.c", "-pthread"), *arguments)
+    return started(host, cpu, build_c("udp_peer.c", "-pthread", "-lm"), *arguments)
 
 
 def numbers_from(host, cpu, *arguments):

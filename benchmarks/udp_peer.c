@@ -3,6 +3,12 @@
  *   drain PORT [SIZE]   reads with recvmmsg; for each line on its input, prints the count and
  *                       the sum of the payloads' first words. Given their size, it takes
  *                       datagrams merged.
+ *   follow PORT NAP     reads with recvmmsg, and naps for NAP microseconds once it has caught up.
+ *                       For each line on its input, it prints the count, and the median and the
+ *                       99th percentile of the delays since the last line, in ns.
+ *   trickle HOST PORT SIZE RATE SECONDS
+ *                       sends single datagrams at random times, each starting with its time.
+ *                       Prints how many, and the ns that it spent in the kernel.
  *   echo PORT           answers on a blocking socket
  *   ping HOST PORT N [PAUSE]
  *                       prints the median and the 99th percentile of N round trips, in ns.
@@ -13,11 +19,13 @@
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <netinet/udp.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <time.h>
 #include <unistd.h>
@@ -118,6 +126,66 @@ static void ping(int fd, long trips, int pause)
     printf("%ld %ld\n", times[trips / 2], times[trips * 99 / 100]);
 }
 
+enum { DELAYS = 1 << 20 };
+static int64_t delays[DELAYS];
+
+static void *report_delays(void *unused)
+{
+    uint64_t told = 0;
+    for (char line[16]; fgets(line, sizeof line, stdin); fflush(stdout)) {
+        uint64_t total = count, new = total - told;
+        int64_t *sorted = calloc(new + 1, sizeof *sorted);
+        for (uint64_t i = 0; i < new; i++)
+            sorted[i] = delays[(told + i) % DELAYS];
+        qsort(sorted, new, sizeof *sorted, by_value);
+        printf("%lu %ld %ld\n", told = total, sorted[new / 2], sorted[new * 99 / 100]);
+        free(sorted);
+    }
+    exit(0);
+}
+
+static void follow(int fd, int nap)
+{
+    struct mmsghdr messages[BATCH];
+    struct iovec vectors[BATCH];
+    struct sockaddr_in names[BATCH];
+    pthread_t reporter;
+    pthread_create(&reporter, NULL, report_delays, NULL);
+    prctl(PR_SET_TIMERSLACK, 1000);
+    memset(delays, 0, sizeof delays);
+    for (int i = 0; i < BATCH; i++) {
+        vectors[i] = (struct iovec){buffers[i], LARGEST};
+        messages[i].msg_hdr = (struct msghdr){&names[i], sizeof names[i], &vectors[i], 1};
+    }
+    for (;;) {
+        int got = recvmmsg(fd, messages, BATCH, MSG_WAITFORONE, NULL);
+        int64_t sent, arrived = now();
+        for (int i = 0; i < got; i++) {
+            memcpy(&sent, buffers[i], sizeof sent);
+            delays[(count + i) % DELAYS] = arrived - sent;
+        }
+        count += got > 0 ? got : 0;
+        if (nap && got < BATCH)
+            usleep(nap);
+    }
+}
+
+static void trickle(int fd, int size, double rate, double seconds)
+{
+    long sent = 0;
+    int64_t due = now(), end = due + seconds * 1e9, in_kernel = 0, time;
+    for (; due < end; due -= log(1 - drand48()) * 1e9 / rate) {
+        while ((time = now()) < due)
+            ;
+        if (time > due + 1000000) /* it was kept from its core, and does not catch up */
+            due = time;
+        memcpy(buffers, &time, sizeof time);
+        sent += send(fd, buffers, size, 0) > 0;
+        in_kernel += (time = now() - time) < 1000000 ? time : 0;
+    }
+    printf("%ld %ld\n", sent, in_kernel);
+}
+
 static void flood(int fd, int size, double rate, double seconds)
 {
     long sent = 0, merged = 64000 / size < BATCH ? 64000 / size : BATCH;
@@ -132,6 +200,10 @@ int main(int count, char **words)
 {
     if (count >= 3 && !strcmp(words[1], "drain"))
         drain(open_socket(NULL, words[2]), count > 3 ? atoi(words[3]) : 0);
+    else if (count == 4 && !strcmp(words[1], "follow"))
+        follow(open_socket(NULL, words[2]), atoi(words[3]));
+    else if (count == 7 && !strcmp(words[1], "trickle"))
+        trickle(open_socket(words[2], words[3]), atoi(words[4]), atof(words[5]), atof(words[6]));
     else if (count == 3 && !strcmp(words[1], "echo"))
         echo(open_socket(NULL, words[2]));
     else if (count >= 5 && !strcmp(words[1], "ping"))

@@ -173,3 +173,23 @@ def test_a_dict_may_give_its_cpus_as_a_tuple():
 def test_every_key_is_in_the_manual():
     manual = (Path(__file__).parents[1] / "docs/config.md").read_text()
     assert [key for _, key in KEYS if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("written", "nanoseconds"),
+    [
+        (0, 0),
+        ("0 us", 0),
+        ("50 \N{MICRO SIGN}s", 50_000),
+        ("50 \N{GREEK SMALL LETTER MU}s", 50_000),
+        ("0.1s", 10**8),
+        *((wrong, None) for wrong in (200, True, "soon", "-1 us", "1 us", "1 s", [0])),
+    ],
+)
+def test_max_delay_is_0_or_a_time_that_a_nap_can_take(written, nanoseconds):
+    keys = {"interface": [{"name": "eth0", "max_delay": written}]}
+    if nanoseconds is None:
+        with pytest.raises(ConfigError, match=r"max_delay.*not 0 or a time from 20 us to 100 ms"):
+            from_dict(keys)
+    else:
+        assert from_dict(keys).interface[0].max_delay == nanoseconds

@@ -8,6 +8,7 @@ import pytest
 
 from tests.compat.versions import HERE
 from tests.support.netns import Namespace
+from tests.support.programs import ROOT
 
 POSITIONAL = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"
 
@@ -48,6 +49,15 @@ def broken_calls(old, new):
             yield f"{name} is new, and has no default"
 
 
+def has_upgrade_step(path, fault):
+    """For a changed default: one that names the function, and says what to give it."""
+    newest = (ROOT / "CHANGELOG.md").read_text().split("### ")[1]
+    function, parameter = path.rpartition(".")[2], fault.removesuffix(" has another default")
+    return any(
+        f"`{function}`" in step and f"`{parameter}=" in step for step in newest.split("\n- ")
+    )
+
+
 def test_every_public_name_is_there_and_takes_the_same_calls(described):
     old, new = (each["names"] for each in described)
     assert {"tiled.Channel.recvfrom", "tiled.rpc.Client()", "tiled.compiled.peer"} <= old.keys()
@@ -59,7 +69,7 @@ def test_every_public_name_is_there_and_takes_the_same_calls(described):
         found += [f"is no {base}" for base in was.get("bases", []) if base not in now["bases"]]
         if "value" in was and was["value"] != now.get("value"):
             found.append(f"was {was['value']}")
-        faults += [f"{path}: {fault}" for fault in found]
+        faults += [f"{path}: {fault}" for fault in found if not has_upgrade_step(path, fault)]
     assert faults == []
 
 

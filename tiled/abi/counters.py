@@ -65,6 +65,8 @@ class Counters(Layout):
     tx_bytes: Array[int] = array(I64, len(PATHS))
     batches: Array[int] = array(I64, BATCH_BUCKETS)
     sleeps: I64
+    naps: I64
+    nap_ns: I64  # the interface's `max_delay`, as far as the tile's buffers allow
     missed_wakeups: I64  # frames were there when a sleep timed out
     consumer_wakeups: I64
     unfinished_checksums: I64

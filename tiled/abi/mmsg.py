@@ -10,6 +10,7 @@ HEADROOM: Final = 64  # in front of a payload, for the headers that the tile wri
 LARGEST: Final = 1 << 16  # what one call can return, merged datagrams included
 OVERFLOW_STRIDE: Final = LARGEST + PAGE
 OVERFLOWS_IN_A_WORKER: Final = 512  # merged datagrams touch them all, so this bounds its memory
+WHOLE_MESSAGES: Final = 4  # in one call, so that they are still in the cache when we cut them
 MAX_SEGMENTS: Final = 64  # UDP_MAX_SEGMENTS on the oldest kernel that we run on
 MAX_MERGED_BYTES: Final = 65000
 
@@ -112,7 +113,8 @@ class Outgoing(Layout):
 class Inbox(Layout):
     """Each message lands in `parts` chunks, `piece` bytes in each, and goes on in an overflow area.
 
-    So merged datagrams of that size each get a chunk with no copy of ours.
+    So large merged datagrams each get a chunk with no copy of ours. Small ones land in one piece,
+    with no parts. A plain socket's messages need no overflow, and the kernel likes one vector best.
     """
 
     messages: I64  # MAX_BATCH of them, in memory that outlives the tile
@@ -125,6 +127,8 @@ class Inbox(Layout):
     overflow_count: I64
     parts: I64
     piece: I64
+    is_plain: I64
+    unused_vector: Vector  # for a landing that no message points to
     limit: I64  # messages in one call
 
 

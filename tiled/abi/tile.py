@@ -116,7 +116,8 @@ class RxSocket(Layout):
     fd: I64
     six: I64
     takes_broadcast: I64  # every socket on a port gets a copy, and only one may deliver it
-    parts: I64  # how many merged datagrams to expect, and their size; else 0
+    is_plain: I64  # it merges nothing, and what no chunk holds is too large for its channel
+    parts: I64  # how its next messages land: see `Inbox`
     piece: I64
     drops: I64  # the socket's count when the last datagram came; below 0 before the first
     cost_ns: I64  # of one message in its last turn, if that left more behind; else 0
@@ -223,7 +224,9 @@ class Tile(Layout):
     max_frame: I64
     batch: I64
     spin_ns: I64  # how long to poll in vain before sleeping
+    nap_ns: I64  # how long a stream may gather; 0 for never
     epoll: I64
+    nap_epoll: I64  # has only the doorbells and the mailbox
     tables: I64  # of routes; 0 for none
     inbound_verdicts: I64  # a PeerTable of the sources that the firewall denies; 0 for none
     outbound_verdicts: I64  # one for all other questions; 0 for a tile with no supervisor
@@ -247,6 +250,15 @@ class Tile(Layout):
     epoch: I64  # flows of another epoch are stale
     epoch_ends: I64
     generation: I64
+    idle_since: I64  # 0 while it has work. See `tile.idling` for these.
+    streak: I64
+    is_gathering: I64  # it has napped, and announces only once it has caught up
+    no_nap_until: I64
+    is_spinning: I64
+    sent_last: I64
+    spin_hopes: Array[int] = array(I64, 2)  # by `sent_last`
+    next_yield: I64
+    no_spin_until: I64
     last_channel: I64  # see `tile.fairness`
     crowded_until: I64
     ready_count: I64

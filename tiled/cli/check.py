@@ -37,6 +37,10 @@ def _rate(rate: Rate | None) -> int | str | None:
     return f"{rate.per_second} bit/s" if rate.unit == "bits" else rate.per_second
 
 
+def _time(nanoseconds: int) -> str:
+    return f"{nanoseconds / 1e6:f}".rstrip("0").rstrip(".") + " ms"
+
+
 def _channel(channel: ChannelConfig) -> dict[str, Any]:
     keys: dict[str, Any] = msgspec.to_builtins(channel)
     del keys["ring_memory"]
@@ -44,7 +48,7 @@ def _channel(channel: ChannelConfig) -> dict[str, Any]:
         list(_ranges(channel.ports)) or None,
         _rate(channel.send_rate),
     )
-    return keys | {"send_burst": f"{channel.send_burst / 1e6:f}".rstrip("0").rstrip(".") + " ms"}
+    return keys | {"send_burst": _time(channel.send_burst)}
 
 
 def _effective(config: Config, plan: Plan, folder: Path) -> dict[str, Any]:
@@ -53,7 +57,8 @@ def _effective(config: Config, plan: Plan, folder: Path) -> dict[str, Any]:
         "daemon": msgspec.to_builtins(config.daemon) | {"run_dir": str(folder)},
         "metrics": msgspec.to_builtins(config.metrics),
         "interface": [
-            msgspec.to_builtins(each.settings) | {"provider": each.provider}
+            msgspec.to_builtins(each.settings)
+            | {"provider": each.provider, "max_delay": _time(each.settings.max_delay)}
             for each in plan.interfaces
             if each.link
         ],

@@ -84,6 +84,7 @@ _INTERFACE: dict[str, Reader[Any]] = {
     "cpus": several(integer(0, 8191)),
     "wait": choice(*get_args(schema.Wait)),
     "spin_us": integer(0, 1_000_000),
+    "max_delay": values.delay,
     "xdp_mode": choice(*get_args(schema.XdpMode)),
     "busy_poll": values.boolean,
     "rx_depth": values.power_of_two(64, 32768),

@@ -240,15 +240,27 @@ def size(value: Any) -> int:
     return min(int(number * (1000 if unit == "b" else 1024) ** power), 1 << 62)
 
 
-def duration(value: Any) -> int:
-    """In nanoseconds."""
+def _nanoseconds(value: Any) -> int:
+    """Below 0 if it is no time."""
     parts = re.fullmatch(
         r"([0-9]{1,15}(?:\.[0-9]+)?)\s*([num]?)s",
-        str(value).strip().lower().replace("\N{MICRO SIGN}", "u"),
+        str(value).strip().casefold().replace("\N{GREEK SMALL LETTER MU}", "u"),
     )
-    found = round(float(parts[1]) * 1000 ** ["n", "u", "m", ""].index(parts[2])) if parts else 0
-    if not 1000 <= found <= 10 * 10**9:
+    return round(float(parts[1]) * 1000 ** ["n", "u", "m", ""].index(parts[2])) if parts else -1
+
+
+def duration(value: Any) -> int:
+    """In nanoseconds."""
+    if not 1000 <= (found := _nanoseconds(value)) <= 10 * 10**9:
         raise Invalid(f'{shown(value)} is not a time from 1 us to 10 s, such as "20 ms".')
+    return found
+
+
+def delay(value: Any) -> int:
+    """In nanoseconds."""
+    found = 0 if str(value) == "0" else _nanoseconds(value)
+    if found and not 20_000 <= found <= 100 * 10**6:
+        raise Invalid(f'{shown(value)} is not 0 or a time from 20 us to 100 ms, such as "200 us".')
     return found
 
 

@@ -3,7 +3,7 @@
 from typing import Final, NamedTuple
 
 from tiled.abi.counters import RX_RING_FULL, Counters
-from tiled.abi.frames import Frame
+from tiled.abi.frames import MAX_BATCH, Frame
 from tiled.abi.layout import (
     AFTER_LOSS,
     CHUNK_SHIFT,
@@ -225,3 +225,10 @@ def announce(tile: Tile) -> None:
             # Keeps the status block's copy of the cursor close, for the daemon that comes after us.
             if producer.limit - producer.head < producer.mask - (producer.mask >> 3):
                 read_cursor(producer)
+
+
+@inline
+def end_batch(tile: Tile) -> None:
+    """After a nap, a consumer that was woken too soon would run before the tile has caught up."""
+    if tile.touched and (not tile.is_gathering or tile.delivered + tile.batch > MAX_BATCH):
+        announce(tile)

@@ -85,9 +85,11 @@ class Tables:
 
     def replace(self, kind: int, records: Records) -> None:
         """Make these the only records of their kind."""
+        before = self._records.get(kind, {})
         for key, content in records.items():
-            self.put(kind, *key, content)
-        for key in self._records.get(kind, {}).keys() - records.keys():
+            if self.unplaced or before.get(key) != content:
+                self.put(kind, *key, content)
+        for key in before.keys() - records.keys():
             self.put(kind, *key, None)
 
     def count(self, kind: int) -> int:

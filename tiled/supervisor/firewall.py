@@ -53,10 +53,13 @@ class Firewall:
             if not (self.verdicts.is_open and same_links):
                 self._looked = self._watcher.look_now()
 
-    def follow(self, state: State, host: Host) -> None:
-        """After a change of the channels or of the host's links."""
+    def follow(self, state: State, host: Host, only: frozenset[bytes] | None = None) -> None:
+        """After a change of the channels or of the host's links, or only of these groups."""
         cards = tuple(name for name, plan in state.interfaces.items() if plan.provider != "socket")
-        request = request_for(host, cards, state.port_sets)
+        request = request_for(host, cards, state.claims_on(only))
+        if only:
+            rest = {key: ports for key, ports in self._request.groups.items() if key[0] not in only}
+            request = replace(request, ports=self._request.ports, groups=rest | {**request.groups})
         self._ask(replace(request, redirecting=self._request.redirecting & request.ports))
 
     def note_redirecting(self, ports: Iterable[int]) -> None:

@@ -17,20 +17,29 @@ class Groups:
         self.shared: Shared = {}
         self._failing: set[tuple[int, bytes]] = set()
 
-    def look(self, host: Host) -> bool:
+    def look(self, host: Host, only: frozenset[bytes] | None = None) -> bool:
         """Returns whether `shared` has changed. The kernel announces no change of a count."""
         before, members = self.shared, self._sockets.members
-        ours = {key: len(sockets) for key, sockets in members.items()}
+        endings = only and {group[-2:] for group in only}  # groups of one MAC address end alike
+        ours = {
+            key: len(held) for key, held in members.items() if not endings or key[1][-2:] in endings
+        }
         try:
-            found = proc.read_memberships() if ours else proc.Memberships({}, {})
+            found = proc.read_memberships(endings) if ours else proc.Memberships({}, {})
         except OSError as error:
-            self.shared = dict.fromkeys(ours, f"its other listeners cannot be known ({error})")
+            shared = dict.fromkeys(ours, f"its other listeners cannot be known ({error})")
         else:
-            self.shared = shared_groups(host, found, ours)
+            shared = shared_groups(host, found, ours)
             if ours and proc.forwards_multicast():
-                self.shared = dict.fromkeys(ours, "this host routes multicast")
-            self._restore(host, found.groups)
-        return self.shared != before
+                shared = dict.fromkeys(ours, "this host routes multicast")
+            if not only:
+                self._restore(host, found.groups)
+        if only:  # the next full look sees to the others
+            shared = {key: why for key, why in before.items() if key[1] not in only} | {
+                key: why for key, why in shared.items() if key[1] in only
+            }
+        self.shared = shared
+        return shared != before
 
     def _restore(self, host: Host, joined: proc.Joined) -> None:
         """A link loses its groups when it visits another namespace, or loses an IP version."""

@@ -122,11 +122,12 @@ class Service:
                 self.losses.tell_channel(channel)  # those drops are not the newcomer's
         closing = self.holdings.commit(change)
         self.state.apply(change)
-        if self.groups.shared or any(each.config.groups for each in change.channels):
-            self.look_at_groups()
+        addresses = change.part.addresses if change.part else None
+        if self.groups.shared or addresses or any(each.config.groups for each in change.channels):
+            self.look_at_groups(addresses)
         if change.channels or change.dropped_channels:
             self.firewall.forget(change.dropped_channels)
-            self.ask_firewall()
+            self.ask_firewall(addresses)
         for interface in touched:
             interface.update(change)
         freeing = self.close_sockets(closing, touched) if closing else None
@@ -206,8 +207,8 @@ class Service:
         for interface in self.interfaces.values():
             interface.host_changed()
 
-    def ask_firewall(self) -> None:
-        self.firewall.follow(self.state, self.mirror.host if self.mirror else Host())
+    def ask_firewall(self, only: frozenset[bytes] | None = None) -> None:
+        self.firewall.follow(self.state, self.mirror.host if self.mirror else Host(), only)
 
     def follow_firewall(self) -> None:
         """After new verdicts."""
@@ -217,9 +218,9 @@ class Service:
             interface.follow_firewall()
         self.firewall.log_changes(self.state.channels.values())
 
-    def look_at_groups(self) -> bool:
+    def look_at_groups(self, only: frozenset[bytes] | None = None) -> bool:
         """Returns whether the cards need other rules."""
-        has_changed = self.groups.look(self.mirror.host if self.mirror else Host())
+        has_changed = self.groups.look(self.mirror.host if self.mirror else Host(), only)
         for interface in self.interfaces.values():
             interface.shared_groups = self.groups.shared
         return has_changed

@@ -13,7 +13,7 @@ from tiled.abi.tile import Binding, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
-from tiled.ring.publishing import Run, announce, publish, shape_of
+from tiled.ring.publishing import Run, end_batch, publish, shape_of
 from tiled.routing.native.lookup import tunnel_interface, vlan_interface
 from tiled.tile import provider
 from tiled.tile.delivery import Datagram, admits, count_for_group, deliver, find_binding
@@ -246,6 +246,6 @@ def receive_fast(tile: Tile) -> int:
         counters.rx_packets[c.BY_FAST] += count
         count_batch(counters, count)
         _take_frames(tile, count, raw.clock_ns(time.CLOCK_REALTIME))
-        announce(tile)
+        end_batch(tile)
         provider.refill(tile.queues, address_of(tile.frames), count)
     return count

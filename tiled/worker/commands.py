@@ -63,6 +63,7 @@ class SetChannel(Message):
     new_sockets: list[int]
     interfaces: list[int] = field(default_factory=list)  # to take unicast from; none for any
     groups: list[tuple[Place, int]] = field(default_factory=list)  # and where each is counted
+    replaces: list[Place] | None = None  # if given, only the groups and their sockets count
 
 
 class CloseSockets(Message):
@@ -97,6 +98,10 @@ class DropConsumer(Message):
 
 class NoteLoss(Message):
     """Packets were lost before the tiles, and nobody knows whose."""
+
+
+class SetLineRate(Message):
+    bits: int  # a second; 0 where no wire sets it
 
 
 class Open(Message):
@@ -170,6 +175,7 @@ Command = (
     | SetConsumer
     | DropConsumer
     | NoteLoss
+    | SetLineRate
     | Open
     | Start
     | Sync

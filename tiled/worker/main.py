@@ -18,12 +18,14 @@ from tiled.abi import protocol
 from tiled.abi import tile as layout
 from tiled.abi.layout import PAGE, STATUS
 from tiled.abi.protocol import Message, Refused
+from tiled.config.schema import MAX_DELAY
 from tiled.errors import ResourceError, TiledError
 from tiled.host.capabilities import prctl
 from tiled.logs import configure_logging
 from tiled.providers.base import Advice, Card, CardFault, Steering
 from tiled.shm.mapping import Mapping, map_segment
 from tiled.worker import commands, sandbox
+from tiled.worker.moderation import Moderation, Nap
 from tiled.worker.runner import Runner, load_loop
 from tiled.worker.wiring import Wiring
 
@@ -50,6 +52,8 @@ class Worker:
         self._card: Card | None = None
         self._losses: dict[str, int] = {}
         self._advice: list[Advice] = []
+        self._nap: Nap | None = None
+        self._is_started = False
         self._tile_ended = os.eventfd(0)
         self._redirecting, self._tiles_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._waiter = select.poll()
@@ -92,7 +96,7 @@ class Worker:
                 raise CardFault(card.explain(number))
         card.check()
         self._report_losses(card)
-        self._report_advice(card)
+        self._report_advice()
 
     def _report_losses(self, card: Card) -> None:
         if (losses := card.upstream()) != self._losses:
@@ -103,7 +107,7 @@ class Worker:
         """Takes out of `fds` those that must stay open."""
         match command:
             case commands.Prepare():
-                self._prepared = command
+                self._prepared, self._moderation = command, Moderation(command.settings)
                 for tile, pool in enumerate(command.pools):
                     self._runners.append(
                         Runner(self._loop, command.settings, pool, fds[2 * tile :])
@@ -130,16 +134,22 @@ class Worker:
             case commands.AddLane():
                 for wiring, fd in zip(self._wirings, fds, strict=True):
                     wiring.add_lane(command, fd)
+                self._moderation.add_lane(command.lane, self._wirings[0].depth_of(command.lane))
             case commands.DropLane():
                 for wiring in self._wirings:
                     wiring.drop_lane(command.lane)
+                self._moderation.drop_lane(command.lane)
             case commands.SetChannel():
                 pacer = Mapping(PAGE, fds[-1]) if command.config.send_rate else None
                 self._sockets.update(zip(command.new_sockets, fds, strict=False))
+                if command.new_sockets:
+                    self._moderation.add_socket(fds[0])
                 del fds[: len(command.new_sockets)]
                 for tile, wiring in enumerate(self._wirings):
                     wiring.set_channel(command, tile, self._sockets, pacer)
             case commands.DropChannel():
+                for lane in self._wirings[0].lanes_of(command.channel):
+                    self._moderation.drop_lane(lane)
                 for wiring in self._wirings:
                     wiring.drop_channel(command.channel)
             case commands.CloseSockets():
@@ -157,11 +167,15 @@ class Worker:
             case commands.NoteLoss():
                 for wiring in self._wirings:
                     wiring.note_loss()
+            case commands.SetLineRate():
+                self._moderation.line_rate = command.bits
+                self._moderate()
             case commands.Open():
                 self._open(command)
             case commands.Start():
                 self._start(command)
             case commands.Sync():
+                self._moderate()
                 self.tell(commands.Synced(self._audit() if command.audit else []))
 
     def _steer(self, card: Card) -> None:
@@ -171,10 +185,23 @@ class Worker:
             raise
         except ResourceError as error:
             logging.warning("some packets will come by the kernel path: %s", error)
-        self._report_advice(card)
+        self._report_advice()
 
-    def _report_advice(self, card: Card) -> None:
-        if (advice := list(card.advice)) != self._advice:
+    def _moderate(self) -> None:
+        self._moderation.has_queues = self._card is not None
+        if self._is_started and (nap := self._moderation.nap()) != self._nap:
+            self._nap = nap
+            for runner in self._runners:
+                runner.set_nap(nap.nanoseconds)
+            if nap.why_shorter and self._prepared.settings.max_delay == MAX_DELAY:
+                logging.getLogger("tiled").info("%s", nap.why_shorter)
+            self._report_advice()
+
+    def _report_advice(self) -> None:
+        advice = list(self._card.advice) if self._card else []
+        if self._nap and self._nap.why_shorter and self._prepared.settings.max_delay != MAX_DELAY:
+            advice.append(Advice(self._nap.why_shorter))
+        if advice != self._advice:
             self._advice = advice
             self.tell(commands.Advised(advice))
 
@@ -232,7 +259,7 @@ class Worker:
                 trouble = str(error)
             else:
                 self._card = card
-                self._report_advice(card)
+                self._report_advice()
                 for runner, queues in zip(self._runners, card.tiles, strict=True):
                     runner.connect(queues, command.link.index, queues.max_frame or needs.max_frame)
                 for consumer in self._send_rings:
@@ -244,6 +271,7 @@ class Worker:
 
     def _start(self, command: commands.Start) -> None:
         settings, needs = self._prepared.settings, self._prepared.needs
+        self._is_started = True
         self._stack.callback(self._stop_tiles)  # before the card closes
         prepare = sandbox.drop_thread_capabilities if command.sandbox else lambda: None
         for number, runner in enumerate(self._runners):

@@ -43,7 +43,7 @@ class Runner:
         self, loop: jit.Library, settings: InterfaceConfig, pool: Pool, fds: list[int]
     ) -> None:
         """`fds` are the pool and the counters. The pool's lock lasts as long as its mapping."""
-        self.loop, self.pool = loop, pool
+        self.loop, self.settings, self.pool = loop, settings, pool
         fcntl.flock(fds[0], fcntl.LOCK_EX)
         self.memory = map_segment(fds[0], POOL, populate=True)
         self._counters = map_segment(fds[1], COUNTERS)
@@ -54,16 +54,17 @@ class Runner:
 
         self._memory = Mapping(Tile.SIZE)
         self.tile = tile = Tile.at(self._memory.address)
-        self.epoll = select.epoll()
+        self.epoll, self.nap_epoll = select.epoll(), select.epoll()
         tile.counters, tile.inbox.messages = self._counters.address, address_of(counters.inbox)
         tile.secret = int.from_bytes(os.urandom(7))
         tile.batch, tile.epoll, tile.epoch = settings.batch, self.epoll.fileno(), 1
-        self._tiles = settings.tiles
+        tile.nap_epoll = self.nap_epoll.fileno()
         spins = {"spin": NEVER, "adaptive": 1000 * settings.spin_us, "sleep": 0}
         tile.spin_ns = spins[settings.wait]
         self._mail = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         tile.watchers[self._mail] = layout.MAIL
-        self.epoll.register(self._mail, select.EPOLLIN)
+        for epoll in self.epoll, self.nap_epoll:
+            epoll.register(self._mail, select.EPOLLIN)
 
         self._edits = array("q")
         self._thread: threading.Thread | None = None
@@ -104,6 +105,11 @@ class Runner:
                 pause = min(2 * pause, 0.005)
         del self._edits[:]
 
+    def set_nap(self, nanoseconds: int) -> None:
+        self.counters.nap_ns = nanoseconds
+        self.set(self.tile, nap_ns=nanoseconds)
+        self.commit()
+
     def await_reading(self, sockets: Iterable[int]) -> None:
         """Give a running tile a moment to empty sockets that it is about to lose."""
         waiter, deadline = select.poll(), time.monotonic() + LAST_READ_SECONDS
@@ -133,7 +139,7 @@ class Runner:
         if strays or len(free) < pool.staged + pool.receiving:
             raise ResourceError("a pool is damaged. Stop the daemon, and run `tiled clean`.")
         staged, self.spare = free[: pool.staged], free[pool.staged :]
-        self._overflow = prepare_inbox(self.tile.inbox, staged, pool.stride, self._tiles)
+        self._overflow = prepare_inbox(self.tile.inbox, staged, pool.stride, self.settings.tiles)
         for_card, events = self.spare[: pool.receiving], address_of(self.counters.events)
         whole, received = (self.memory.address, self.memory.size), self.counters.rx_packets[BY_FAST]
         return TileMemory(*whole, for_card, self.chunk(0), events, received)

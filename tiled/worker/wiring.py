@@ -27,6 +27,7 @@ from tiled.abi.layout import (
     TileControl,
     TileStatus,
 )
+from tiled.abi.mmsg import HEADROOM
 from tiled.abi.networks import table_of
 from tiled.abi.tile import (
     NEVER,
@@ -47,6 +48,7 @@ from tiled.worker import commands
 from tiled.worker.runner import Runner
 
 Chain = tuple[str, int]  # a table of `Tile`, and an index into it
+Bindings = dict[Place, tuple[Chain, Binding]]
 
 
 @dataclass
@@ -62,8 +64,9 @@ class _Lane:
 class _Channel:
     record: TileChannel = field(default_factory=TileChannel)
     lanes: list[_Lane] = field(default_factory=list)
-    bindings: list[tuple[Chain, Binding]] = field(default_factory=list)
-    rx_sockets: list[RxSocket] = field(default_factory=list)
+    positions: dict[int, int] = field(default_factory=dict)  # of its ports
+    bindings: Bindings = field(default_factory=dict)
+    rx_sockets: dict[Place, RxSocket] = field(default_factory=dict)
     kept: list[Any] = field(default_factory=list)
 
 
@@ -203,7 +206,7 @@ class Wiring:
 
     def _binder(self, command: commands.SetChannel) -> Callable[[Place], Binding]:
         channel, groups = self._channels[command.channel], dict(command.groups)
-        positions = {port: position for position, port in enumerate(command.config.every_port)}
+        positions = channel.positions
 
         def binding_for(place: Place) -> Binding:
             made = Binding(interface=place.device, port=place.port, position=positions[place.port])
@@ -216,7 +219,9 @@ class Wiring:
 
         return binding_for
 
-    def _bindings(self, command: commands.SetChannel) -> Iterator[tuple[Chain, Binding]]:
+    def _bindings(
+        self, command: commands.SetChannel
+    ) -> Iterator[tuple[Place, tuple[Chain, Binding]]]:
         binding_for, config = self._binder(command), command.config
         unicast = itertools.product(
             unicast_addresses(config), config.ports, command.interfaces or [0]
@@ -224,13 +229,15 @@ class Wiring:
         for place in *itertools.starmap(Place, unicast), *(place for place, _ in command.groups):
             binding = binding_for(place)
             if place.address in EVERY_ADDRESS:
-                yield ("wildcards", 2 * place.port + (":" in place.address)), binding
+                yield place, (("wildcards", 2 * place.port + (":" in place.address)), binding)
             else:
                 bucket = self._runner.loop.bucket_of(binding.high, binding.low, place.port)
-                yield ("exact", bucket), binding
+                yield place, (("exact", bucket), binding)
 
-    def _rebind(self, channel: _Channel, bindings: list[tuple[Chain, Binding]]) -> None:
-        runner, old = self._runner, channel.bindings
+    def _rebind(
+        self, old: list[tuple[Chain, Binding]], bindings: list[tuple[Chain, Binding]]
+    ) -> None:
+        runner = self._runner
         for chain, binding in old:
             self._chains[chain] = [other for other in self._chains[chain] if other is not binding]
             self._exact_bindings -= chain[0] == "exact"
@@ -250,15 +257,20 @@ class Wiring:
     def _replace(
         self,
         channel: _Channel,
-        bindings: list[tuple[Chain, Binding]],
-        rx_sockets: list[RxSocket],
-        kept: list[Any],
+        places: list[Place] | None,
+        bindings: Bindings,
+        sockets: dict[Place, RxSocket],
     ) -> None:
-        runner = self._runner
+        """What the channel has at those places, or anywhere for None."""
+        runner, rx_sockets = self._runner, sockets.values()
+        if places is None:
+            places = list(channel.bindings.keys() | channel.rx_sockets.keys())
+        unbound = [channel.bindings.pop(each) for each in places if each in channel.bindings]
+        unread = [channel.rx_sockets.pop(each) for each in places if each in channel.rx_sockets]
         # A port that moves to another channel keeps its socket, which that one may read already.
-        old = [each.fd for each in channel.rx_sockets if self._rx_sockets.get(each.fd) is each]
+        old = [each.fd for each in unread if self._rx_sockets.get(each.fd) is each]
         runner.await_reading({*old} - {each.fd for each in rx_sockets})
-        self._rebind(channel, bindings)
+        self._rebind(unbound, list(bindings.values()))
         for fd in old:
             del self._rx_sockets[fd]
             runner.epoll.unregister(fd)
@@ -270,20 +282,15 @@ class Wiring:
             if each.fd not in self._rx_sockets:
                 runner.epoll.register(each.fd, select.EPOLLIN)
             self._rx_sockets[each.fd] = each
-        channel.bindings, channel.rx_sockets, channel.kept = bindings, rx_sockets, kept
+        channel.bindings.update(bindings)
+        channel.rx_sockets.update(sockets)
 
-    def set_channel(
+    def _configure(
         self, command: commands.SetChannel, tile: int, fds: dict[int, int], pacer: Mapping | None
-    ) -> None:
-        """`fds` are the sockets, by number. The caller keeps them open while a channel has them."""
+    ) -> list[Any]:
+        """Returns what the channel's record will point to."""
         channel = self._channels[command.channel]
-        binding_for = self._binder(command)
-
-        def rx_socket(number: int, place: Place, takes_broadcast: bool) -> RxSocket:
-            made = RxSocket(binding_for(place), fds[number], six=":" in place.address, drops=-1)
-            made.takes_broadcast = takes_broadcast
-            return made
-
+        channel.positions = {port: place for place, port in enumerate(command.config.every_port)}
         tx_sockets = (TxSockets * len(command.tx_sockets[tile]))(
             *(
                 TxSockets(port, *(fds[number] if number >= 0 else -1 for number in numbers))
@@ -299,14 +306,40 @@ class Wiring:
             pacer=pacer.address if pacer else 0,
             **_settings(command.config, command.interface),
         )
-        rx_sockets = [rx_socket(*each) for each in command.rx_sockets[tile]]
-        self._replace(
-            channel, list(self._bindings(command)), rx_sockets, [tx_sockets, pacer, sources]
+        return [tx_sockets, pacer, sources]
+
+    def set_channel(
+        self, command: commands.SetChannel, tile: int, fds: dict[int, int], pacer: Mapping | None
+    ) -> None:
+        """`fds` are the sockets, by number. The caller keeps them open while a channel has them."""
+        channel = self._channels[command.channel]
+        kept = (
+            channel.kept
+            if command.replaces is not None
+            else self._configure(command, tile, fds, pacer)
         )
+        binding_for = self._binder(command)
+        largest, capacity = command.config.max_datagram or 0, self._runner.pool.stride - HEADROOM
+
+        def rx_socket(number: int, place: Place, takes_broadcast: bool) -> RxSocket:
+            made = RxSocket(binding_for(place), fds[number], six=":" in place.address, drops=-1)
+            made.takes_broadcast, made.parts, made.piece = takes_broadcast, 1, capacity
+            made.is_plain = not self._runner.settings.gro and largest <= capacity
+            return made
+
+        rx_sockets = {each[1]: rx_socket(*each) for each in command.rx_sockets[tile]}
+        self._replace(channel, command.replaces, dict(self._bindings(command)), rx_sockets)
+        channel.kept = kept
+
+    def lanes_of(self, channel: str) -> list[str]:
+        return [lane.id for lane in self._channels[channel].lanes]
+
+    def depth_of(self, lane: str) -> int:
+        return self._lanes[lane].producer.mask + 1
 
     def drop_channel(self, id: str) -> None:
         channel = self._channels.pop(id)
-        self._replace(channel, [], [], [])
+        self._replace(channel, None, {}, {})
         for lane in channel.lanes:
             del self._lanes[lane.id]
 
@@ -345,7 +378,8 @@ class Wiring:
         runner.commit()
         if sender is not None:
             # Edge-triggered: a consumer that closes its end must not keep the tile awake.
-            runner.epoll.register(doorbell, select.EPOLLIN | select.EPOLLET)
+            for epoll in runner.epoll, runner.nap_epoll:
+                epoll.register(doorbell, select.EPOLLIN | select.EPOLLET)
         self._consumers[command.consumer] = _Consumer(memory, producer, sender)
 
     def set_key(self, consumer: str, key: int) -> None:
@@ -359,7 +393,8 @@ class Wiring:
             action = layout.FREEZE if command.ends_lane else layout.RELEASE
             runner.post(action, address_of(consumer.producer))
         if consumer.sender is not None:
-            runner.epoll.unregister(consumer.sender.doorbell)
+            for epoll in runner.epoll, runner.nap_epoll:
+                epoll.unregister(consumer.sender.doorbell)
             runner.set_item(runner.tile.watchers, consumer.sender.doorbell, 0)
             runner.post(layout.REMOVE_SENDER, address_of(consumer.sender), command.keeps_unsent)
         runner.commit()

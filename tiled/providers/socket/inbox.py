@@ -26,7 +26,7 @@ def prepare_inbox(inbox: Inbox, chunks: Sequence[int], stride: int, tiles: int) 
     """Returns the overflow areas, for the caller to keep."""
     for index in range(MAX_BATCH):
         Message.at(inbox.messages, index).length = UNUSED
-    inbox.capacity, inbox.chunks = stride - HEADROOM, len(chunks)
+    inbox.capacity, inbox.chunks, inbox.parts = stride - HEADROOM, len(chunks), -1
     inbox.overflow_count = min(len(chunks), OVERFLOWS_IN_A_WORKER // tiles)
     overflow = Mapping(inbox.overflow_count * OVERFLOW_STRIDE)
     inbox.overflows = overflow.address

@@ -247,6 +247,12 @@ def set_options(made: socket.socket, options: Options) -> None:
     made.setsockopt(SOL_UDP, UDP_GRO, options.merges)
 
 
+def is_merging(made: socket.socket) -> bool:
+    with suppress(OSError):  # Linux tells since 5.13
+        return bool(made.getsockopt(SOL_UDP, UDP_GRO))
+    return False
+
+
 def set_mtu_discovery(made: socket.socket, discovers: bool) -> None:
     """A socket reads ip_no_pmtu_disc only as it is made."""
     if made.family == socket.AF_INET:
@@ -262,7 +268,7 @@ def stop_receiving(made: socket.socket) -> None:
 
 
 def discard_queued(made: socket.socket) -> int:
-    """Empty a socket that has stopped receiving. Returns how many datagrams it held."""
+    """Empty a socket. Returns how many datagrams it held."""
     count = 0
     for _ in range(MOST_QUEUED):
         try:

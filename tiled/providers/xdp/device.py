@@ -1,8 +1,5 @@
 """Facts about a network device, from netlink and ethtool: /sys may show another namespace."""
 
-import ctypes
-import errno
-import fcntl
 import os
 import re
 import shlex
@@ -13,6 +10,7 @@ from typing import Final
 
 from tiled.errors import ResourceError
 from tiled.host import sysfs
+from tiled.host.ethtool import SIOCETHTOOL, ask_driver
 from tiled.host.links import (
     IFLA_LINK,
     IFLA_LINKINFO,
@@ -30,7 +28,7 @@ from tiled.providers.xdp.btf import KERNEL_TYPES
 from tiled.providers.xdp.drivers import DRIVERS, UNKNOWN, Driver, Version
 from tiled.providers.xdp.features import Features, read_features
 
-SIOCETHTOOL, SIOCGHWTSTAMP = 0x8946, 0x89B1
+SIOCGHWTSTAMP: Final = 0x89B1
 ETHTOOL_GDRVINFO, ETHTOOL_GRINGPARAM, ETHTOOL_GFLAGS = 0x03, 0x10, 0x25
 ETHTOOL_GCHANNELS, ETHTOOL_GET_TS_INFO = 0x3C, 0x41
 ETHTOOL_GSTRINGS, ETHTOOL_GFEATURES, ETH_SS_FEATURES = 0x1B, 0x3A, 4
@@ -118,23 +116,8 @@ class Device:
         return f"ethtool -L {self.quoted} {counts}"
 
 
-def _ioctl(
-    control: socket.socket, name: str, request: int, command: int, size: int, rest: bytes = b""
-) -> bytes:
-    """The answer, or zeros if the driver has none."""
-    answer = ctypes.create_string_buffer(struct.pack("=I", command) + rest, size)
-    try:
-        fcntl.ioctl(
-            control, request, struct.pack("16sP16x", os.fsencode(name), ctypes.addressof(answer))
-        )
-    except OSError as error:
-        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-            raise
-    return answer.raw
-
-
 def _ethtool(control: socket.socket, name: str, command: int, words: int) -> tuple[int, ...]:
-    return struct.unpack(f"={words}i", _ioctl(control, name, SIOCETHTOOL, command, 4 * words))
+    return struct.unpack(f"={words}i", ask_driver(control, name, SIOCETHTOOL, command, 4 * words))
 
 
 def read_queues(control: socket.socket, name: str) -> Queues:
@@ -160,7 +143,7 @@ def _offers_access_platform(bus_address: str) -> bool:
 def _stamps_all(control: socket.socket, name: str) -> bool:
     """ice answers EIO while its PTP is not ready, and idpf EPERM while the link is down."""
     try:
-        _, _, receive_filter = struct.unpack("=3i", _ioctl(control, name, SIOCGHWTSTAMP, 0, 12))
+        _, _, receive_filter = struct.unpack("=3i", ask_driver(control, name, SIOCGHWTSTAMP, 0, 12))
     except OSError:
         return False
     return bool(receive_filter == HWTSTAMP_FILTER_ALL)
@@ -170,13 +153,13 @@ def _is_on(control: socket.socket, name: str, feature: bytes) -> bool:
     """Each kernel numbers its features anew, so their names are asked for too."""
     blocks = _ethtool(control, name, ETHTOOL_GFEATURES, 2)[1]
     head = struct.pack("=I", ETH_SS_FEATURES)
-    texts = _ioctl(control, name, SIOCETHTOOL, ETHTOOL_GSTRINGS, 12 + 32 * 32 * blocks, head)
+    texts = ask_driver(control, name, SIOCETHTOOL, ETHTOOL_GSTRINGS, 12 + 32 * 32 * blocks, head)
     names = [text.rstrip(b"\0") for (text,) in struct.iter_unpack("32s", texts[12:])]
     if feature not in names:
         return False
     block, bit = divmod(names.index(feature), 32)
     head = struct.pack("=I", blocks)
-    states = _ioctl(control, name, SIOCETHTOOL, ETHTOOL_GFEATURES, 8 + 16 * blocks, head)
+    states = ask_driver(control, name, SIOCETHTOOL, ETHTOOL_GFEATURES, 8 + 16 * blocks, head)
     return bool(struct.unpack_from("=8xI", states, 8 + 16 * block)[0] >> bit & 1)
 
 
@@ -206,7 +189,9 @@ def describe(index: int, upper: int = 0) -> Device:
     xdp = attributes(attributes_of(message).get(IFLA_XDP, b""))
     program = xdp.get(IFLA_XDP_DRV_PROG_ID) or xdp.get(IFLA_XDP_SKB_PROG_ID) or b""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control, Netlink() as kernel:
-        about = _DRVINFO.unpack(_ioctl(control, name, SIOCETHTOOL, ETHTOOL_GDRVINFO, _DRVINFO.size))
+        about = _DRVINFO.unpack(
+            ask_driver(control, name, SIOCETHTOOL, ETHTOOL_GDRVINFO, _DRVINFO.size)
+        )
         driver, bus_address = (os.fsdecode(text.partition(b"\0")[0]) for text in about)
         flags = _ethtool(control, name, ETHTOOL_GFLAGS, 2)[1]
         known = DRIVERS.get(driver, UNKNOWN)

@@ -62,7 +62,7 @@ class Holdings:
         """All of it or none. `control` is the control block that a returning process brings."""
         with ExitStack() as undo:
             with self.sockets.binding():
-                for channel in change.channels:
+                for channel in change.new_channels:
                     self._reserve_channel(channel, undo)
             for lane in (lane for lane in change.lanes if lane.id not in self.rings):
                 self.rings[lane.id] = {}
@@ -78,7 +78,7 @@ class Holdings:
                 attachment = self.attachments[consumer.id]
                 label = labels.of_consumer(consumer, attachment.control_identity)
                 attachment.status.relabel(label.encode(), status_size(consumer))
-            for channel in change.channels:  # last, since open sockets show it at once
+            for channel in change.new_channels:  # last, since open sockets show it at once
                 for key in channel.arrangement.sockets:
                     merges = self._state.interfaces[key.reader.interface].settings.gro
                     self.sockets.set_options(key, options_of(channel.config, merges), undo)
@@ -263,9 +263,9 @@ class Holdings:
                 pacer.close()
         for channel in change.channels:
             if (old := self._state.channels.get(channel.config.name)) and old.id == channel.id:
-                before.append(old)
+                before.append(change.part.before if change.part else old)
         closing = self.sockets.release(key for each in before for key in each.arrangement.sockets)
-        for channel in change.channels:
+        for channel in change.new_channels:
             for key in channel.arrangement.sockets:
                 self.sockets.store(key)
         return closing

@@ -122,8 +122,12 @@ class Sockets:
         held = self._open[key]
         if options != (before := held.options):
             undo.callback(self._restore_options, held, before)
-            held.options = options
-            ports.set_options(held.descriptor.file, options)
+            held.options, made = options, held.descriptor.file
+            was_merging = before is None and held.stored_as and ports.is_merging(made)
+            ports.set_options(made, options)
+            if was_merging and not options.merges:  # what it holds can no longer be cut apart
+                self._drops[key.reader.interface] += (count := ports.discard_queued(made))
+                held.untold_drops += count
 
     @staticmethod
     def _restore_options(held: HeldSocket, before: ports.Options | None) -> None:

@@ -17,7 +17,7 @@ from tiled.errors import InUse, ProtocolError
 from tiled.supervisor.links import ready, reply
 from tiled.supervisor.resources.attachments import Connection, identity_of
 from tiled.supervisor.service import InForce, Service
-from tiled.supervisor.state import channels, consumers
+from tiled.supervisor.state import channels, consumers, regrouping
 from tiled.supervisor.state.access import Credentials
 from tiled.supervisor.state.model import Change, Consumer
 from tiled.supervisor.users import allowed_on
@@ -109,13 +109,17 @@ async def change_keys(
     service: Service, request: Membership | Amend, user: Credentials
 ) -> dict[str, Any]:
     state = service.state
-    owner = channels.owner_of(state, request.id, user)
+    owner = regrouping.owner_of(state, request.id, user)
     if isinstance(request, Amend):
-        keys = channels.amended(owner, request.keys)
+        keys = regrouping.amended(owner, request.keys)
+    elif change := regrouping.regroup_part(state, owner, request.groups, join=request.join):
+        assert change.part
+        await service.apply(change)()
+        return {"keys": change.relabelled[0].bound, "ports": change.part.ports}
     else:
-        keys = channels.keys_after(state, owner, request.groups, join=request.join)
+        keys = regrouping.keys_after(state, owner, request.groups, join=request.join)
     new = service.resolve_keys(keys, owner.channel.allowed, owner.user)
-    await service.apply(channels.regroup(state, owner, new, keys))()
+    await service.apply(regrouping.regroup(state, owner, new, keys))()
     return {"keys": keys, "ports": new.config.every_port}
 
 

@@ -32,6 +32,8 @@ HELP: Final = {
     "tile_info": "Always 1. The labels say how the tile is served.",
     "tile_busy_seconds_total": "Time in turns of the loop that moved packets.",
     "tile_sleeps_total": "Times that the tile slept, and so woke.",
+    "tile_naps_total": "Times that the tile let a steady stream gather.",
+    "tile_max_delay_seconds": "How long it may: max_delay, as far as its buffers allow.",
     "tile_missed_wakeups_total": "Times that frames were waiting when a sleep timed out.",
     "consumer_wakeups_total": "Times that the tile woke a consumer.",
     "rx_batch_packets": "Packets in each batch received.",
@@ -100,6 +102,8 @@ def _add_tile(out: _Families, tile: Status) -> None:
     out.add("unfinished_checksum_packets_total", tile["unfinished_checksums"], labels)
     out.add("tile_busy_seconds_total", tile["busy_seconds"], labels)
     out.add("tile_sleeps_total", tile["sleeps"], labels)
+    out.add("tile_naps_total", tile["naps"], labels)
+    out.add("tile_max_delay_seconds", tile["max_delay_seconds"], labels)
     out.add("tile_missed_wakeups_total", tile["missed_wakeups"], labels)
     out.add("consumer_wakeups_total", tile["consumer_wakeups"], labels)
 

@@ -64,6 +64,8 @@ def _tile(interface: Interface, tile: Tile, own: TileSegments, in_slots: int) ->
         "busy_seconds": counters.busy_ns / 1e9,
         "batches": list(counters.batches),
         "sleeps": counters.sleeps,
+        "naps": counters.naps,
+        "max_delay_seconds": counters.nap_ns / 1e9,
         "missed_wakeups": counters.missed_wakeups,
         "consumer_wakeups": counters.consumer_wakeups,
         "huge_pages": own.segment.is_huge,

@@ -1,12 +1,13 @@
 """Which kernel sockets a channel has, and which of them each tile sends from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tiled.config import ChannelConfig
 from tiled.config.consistency import unicast_addresses
 from tiled.providers.socket.ports import Place
+from tiled.routing.host import packed
 from tiled.supervisor.state.interfaces import Tile
 
 
@@ -63,14 +64,42 @@ def arrange(
         for port in channel.ports if has_ipv6 or address != "::" or channel.address else ():
             _add_unicast(made, channel, address, port)
     turns: dict[tuple[str, str | None], int] = {}
-    joined: dict[tuple[int, bool, int], SocketKey] = {}
+    joined: dict[tuple[int, bool, int], list[SocketKey]] = {}
     for group, source, port, name in channel.subscriptions:
         device, some = indexes.get(name or tiles[0].interface, 0), _readers(name, tiles)
         reader = some[turns.setdefault((group, source), len(turns)) % len(some)]
         made.sockets[key := SocketKey(Place(group, port, device, True, source), reader)] = True
-        joined.setdefault((port, ":" in group, device), key)
+        joined.setdefault((port, ":" in group, device), []).append(key)
     for tile, own in made.devices.items():
-        for (port, six, device), key in joined.items():
+        for (port, six, device), keys in joined.items():
             if device == own or not own:
-                made.senders.setdefault((tile, port, six), key)
+                # Seldom the next to be left, whether the oldest go first or the newest.
+                made.senders.setdefault((tile, port, six), keys[(len(keys) - 1) // 2])
     return made
+
+
+def arrange_part(whole: Arrangement, part: ChannelConfig) -> Arrangement:
+    """The sockets of some groups: those that `whole` has, and new ones."""
+    made, tiles = Arrangement(whole.devices, indexes=whole.indexes), list(whole.devices)
+    for group, source, port, name in part.subscriptions:
+        place = Place(group, port, whole.indexes.get(name or tiles[0].interface, 0), True, source)
+        keys = [SocketKey(place, reader) for reader in _readers(name, tiles)]
+        turn = sum(packed(group)) + sum(packed(source) if source else b"")
+        made.sockets[next(filter(whole.sockets.__contains__, keys), keys[turn % len(keys)])] = True
+    return made
+
+
+def with_part_replaced(
+    whole: Arrangement, before: Arrangement, after: Arrangement
+) -> Arrangement | None:
+    """None if the tiles would then send from other sockets."""
+    closing = before.sockets.keys() - after.sockets.keys()
+    needed = {(key.place.port, ":" in key.place.address) for key in after.sockets}
+    if closing and not closing.isdisjoint(whole.senders.values()):
+        return None
+    if not all((tile, *each) in whole.senders for tile in whole.devices for each in needed):
+        return None
+    sockets = whole.sockets | after.sockets
+    for key in closing:
+        del sockets[key]
+    return replace(whole, sockets=sockets)

@@ -5,23 +5,18 @@ Each decision returns a `Change` or raises a refusal, and leaves the state as it
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Final
-
-import msgspec
+from typing import Any
 
 from tiled.abi.protocol import Program
 from tiled.config import Config
 from tiled.config.consistency import check_channels, check_totals, ports_counted
-from tiled.config.groups import groups
 from tiled.config.values import Invalid
-from tiled.errors import ChannelClosed, ConfigError, InUse
+from tiled.errors import ConfigError, InUse
 from tiled.supervisor.state import consumers
 from tiled.supervisor.state.access import Access, Credentials
 from tiled.supervisor.state.handover import HandOver
 from tiled.supervisor.state.model import Change, Consumer, Lane, OpenChannel, State
 from tiled.words import counted
-
-AMENDABLE: Final = frozenset({"groups", "ttl", "multicast_ttl", "multicast_loop"})
 
 
 def first_lanes(channel: OpenChannel) -> list[Lane]:
@@ -49,10 +44,10 @@ def check_bound(state: State, channel: OpenChannel, user: Credentials) -> None:
         )
     if config.name in state.channels:
         raise InUse(f"there is a channel named {config.name!r} already. Choose another name.")
-    _check_ports(state, channel, user, 0)
+    check_ports(state, channel, user, 0)
 
 
-def _check_ports(state: State, channel: OpenChannel, user: Credentials, had: int) -> None:
+def check_ports(state: State, channel: OpenChannel, user: Credentials, had: int) -> None:
     """`had` is how many ports count for it already."""
     config, neighbours = channel.config, {}
     for port in config.every_port:
@@ -86,55 +81,6 @@ def bind(
     change = Change([channel], lanes, [owner])
     consumers.check_quotas(state, change)
     return change
-
-
-def owner_of(state: State, id: str, user: Credentials) -> Consumer:
-    consumer = state.consumers.get(id)
-    if consumer is None or consumer.user.uid != user.uid:
-        raise ChannelClosed("the daemon has no such attachment of this user. Try again.")
-    if not consumer.bound:
-        raise ConfigError(
-            "only a channel from `bind` can join and leave. For one in the config, change its "
-            "'groups' and run `tiled reload`."
-        )
-    return consumer
-
-
-def keys_after(state: State, owner: Consumer, written: Any, *, join: bool) -> dict[str, Any]:
-    """The keys that open the owner's channel with these groups, or without them."""
-    keys = dict(owner.bound or {})
-    try:
-        before, named = groups(keys.get("groups") or []), groups(written)
-    except Invalid as error:
-        raise ConfigError(f"{'join' if join else 'leave'}: {error}") from None
-    after = dict.fromkeys((*before, *named) if join else before)
-    for gone in () if join else named:
-        wanted = {key: value for key, value in msgspec.structs.asdict(gone).items() if value}
-        matching = [
-            each
-            for each in after
-            if each.group == gone.group and wanted.items() <= msgspec.structs.asdict(each).items()
-        ]
-        if not matching:
-            raise ConfigError(f"leave: the channel has not joined {gone.group} in that way.")
-        for each in matching:
-            del after[each]
-    tables = [{k: v for k, v in msgspec.structs.asdict(each).items() if v} for each in after]
-    unicast = state.channels[owner.channel.config.name].config.takes_unicast
-    return keys | {"groups": tables, "unicast": unicast}
-
-
-def amended(owner: Consumer, keys: dict[str, Any]) -> dict[str, Any]:
-    if fixed := keys.keys() - AMENDABLE:
-        raise ConfigError(f"{min(fixed)!r} of an open channel cannot change. Bind another.")
-    return (owner.bound or {}) | keys
-
-
-def regroup(state: State, owner: Consumer, new: OpenChannel, keys: dict[str, Any]) -> Change:
-    old = state.channels[new.config.name]
-    new = replace(new, id=old.id)
-    _check_ports(state, new, owner.user, ports_counted(old.config))
-    return Change([new], relabelled=[replace(owner, bound=keys)])
 
 
 def _needing_restart(old: Config, new: Config) -> Iterator[str]:

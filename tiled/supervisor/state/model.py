@@ -37,6 +37,17 @@ class OpenChannel:
     arrangement: Arrangement
     owner: int | None = None  # the user who opened it at run time
     id: str = field(default_factory=new_id)  # lasts as long as its rings do
+    keys_list_groups: bool = False  # its owner's keys have a table for each group, in order
+
+
+@dataclass(frozen=True)
+class Part:
+    """A channel with only its groups of some addresses, before and after a join or a leave."""
+
+    addresses: frozenset[bytes]
+    before: OpenChannel
+    after: OpenChannel
+    ports: tuple[int, ...]  # of the whole channel, which keeps them
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +116,12 @@ class Change:
     relabelled: list[Consumer] = field(default_factory=list)  # only `bound` or `known_as` is new
     access: Access | None = None
     warnings: list[str] = field(default_factory=list)
+    part: Part | None = None  # all that is new in its only channel
+
+    @property
+    def new_channels(self) -> list[OpenChannel]:
+        """As far as they are new."""
+        return [self.part.after] if self.part else self.channels
 
     def handed_over(self) -> dict[str, Consumer]:
         """The places that it keeps in remade channels, by the id of the consumer that had each."""
@@ -170,7 +187,9 @@ class State:
             self._index_lane(lane, -1)
         for channel in change.dropped_channels:
             self._index_channel(self.channels.pop(channel.config.name), -1)
-        for channel in change.channels:
+        if change.part:
+            self._replace_part(change.channels[0], change.part)
+        for channel in () if change.part else change.channels:
             if old := self.channels.get(channel.config.name):
                 self._index_channel(old, -1)
             self.channels[channel.config.name] = channel
@@ -195,6 +214,20 @@ class State:
         toggle_ports(self.port_sets, channel.config)
         if channel.owner is not None:
             self.channel_counts[channel.owner] += sign
+
+    def _replace_part(self, channel: OpenChannel, part: Part) -> None:
+        self.channels[channel.config.name] = channel
+        for port in part.ports:
+            self.on_port.mark(port, channel.id, channel, 1)
+        for sign, each in (-1, part.before), (1, part.after):
+            self.port_count += sign * ports_counted(each.config)
+            toggle_ports(self.port_sets, each.config)
+
+    def claims_on(self, addresses: frozenset[bytes] | None) -> PortSets:
+        """All of them for None."""
+        if addresses is None:
+            return self.port_sets
+        return {key: ports for key, ports in self.port_sets.items() if key.address in addresses}
 
     def _index_lane(self, lane: Lane, sign: int) -> None:
         self.lanes.mark((lane.channel.id, lane.shard), lane.id, lane, sign)

@@ -8,7 +8,7 @@ from tiled.supervisor.resources.holdings import Holdings
 from tiled.supervisor.resources.sockets import HeldSocket
 from tiled.supervisor.state.arrangement import SocketKey
 from tiled.supervisor.state.interfaces import Tile
-from tiled.supervisor.state.model import Change, Consumer, OpenChannel
+from tiled.supervisor.state.model import Change, Consumer, OpenChannel, Part
 from tiled.supervisor.workers.process import WorkerProcess
 from tiled.worker import commands
 
@@ -41,8 +41,8 @@ class Feed:
         served = [each for each in change.consumers if self._tiles[0] in each.tiles]
         for consumer in (each for each in served if each.state == "returning"):
             self._set_consumer(consumer)  # its ring is protected before any packet can come
-        for channel in filter(self._serves, change.channels):
-            self._set_channel(channel)
+        for channel in filter(self._serves, change.new_channels):
+            self._set_channel(channel, change.part)
         for consumer in (each for each in served if each.state == "attached"):
             self._set_consumer(consumer)
 
@@ -64,7 +64,7 @@ class Feed:
         rings = [ring.descriptor for ring in self._holdings.tiles[tile].retired]
         self.worker.send(commands.SetRetired(tile.number), rings)
 
-    def _set_channel(self, channel: OpenChannel) -> None:
+    def _set_channel(self, channel: OpenChannel, part: Part | None) -> None:
         sockets, made = self._holdings.sockets, channel.arrangement
         new: dict[int, AnyDescriptor] = {}
 
@@ -96,6 +96,8 @@ class Feed:
         command.interfaces = [made.indexes[name] for name in channel.config.interfaces]
         indexes = ((key.place, sockets[key].count_index) for key in made.sockets)
         command.groups = [(place, index) for place, index in indexes if index is not None]
+        if part:
+            command.replaces = [key.place for key in part.before.arrangement.sockets]
         self.worker.send(command, [*new.values(), *pacer])
 
     def _set_consumer(self, consumer: Consumer) -> None:

@@ -1,6 +1,7 @@
 """Keeps one interface served: replaces its worker, and falls back to the kernel path."""
 
 import asyncio
+import bisect
 import logging
 import math
 import os
@@ -11,8 +12,11 @@ from io import FileIO
 from ipaddress import ip_address
 from typing import TYPE_CHECKING, Final
 
+from msgspec import structs
+
 from tiled.abi.counters import Counters
 from tiled.errors import ResourceError, Timeout
+from tiled.host.ethtool import line_rate
 from tiled.providers.base import Advice, Link, Steering
 from tiled.shm.descriptor import Descriptor
 from tiled.supervisor.firewall import Firewall
@@ -137,7 +141,8 @@ class Interface:
         if self._feed:
             self._feed.add(change)
         if change.channels or change.dropped_channels:
-            self._steer()  # after new channels can take packets, and before old ones cannot
+            # After new channels can take packets, and before old ones cannot.
+            self._steer(change.part.addresses if change.part else None)
         if self._feed:
             self._feed.remove(change)
             for tile in self.tiles:
@@ -155,13 +160,19 @@ class Interface:
             if self._holdings.tiles[tile].sweep_retired() and self._feed:
                 self._feed.set_retired(tile)
 
-    def _steer(self) -> None:
+    def _steer(self, only: frozenset[bytes] | None = None) -> None:
+        """Anew for every address, or only for these groups."""
         if self._mirror and self.plan.provider != "socket":
             before, claims = self.steering, self._state.port_sets
             steerable = self._firewall.verdicts.steerable
             self.steering = steering_for(
-                self._mirror, self.name, claims, self.shared_groups, steerable
+                self._mirror, self.name, self._state.claims_on(only), self.shared_groups, steerable
             )
+            if only:
+                rules = [rule for rule in before.rules if rule.address not in only]
+                for rule in self.steering.rules:
+                    bisect.insort(rules, rule)
+                self.steering = structs.replace(self.steering, rules=tuple(rules))
             if self.worker and self.steering != before:
                 self.worker.send(commands.Steer(self.steering))
             self._advise_on_host(self._mirror, is_fast=any(each.fast_path for each in claims))
@@ -196,10 +207,15 @@ class Interface:
         has_carrier = not self.plan.link or bool(link and link.running)
         if has_carrier and not self.has_carrier:
             log.warning("%s: the carrier is back", self.name)
+            self._tell_line_rate()
         elif self.has_carrier and not has_carrier:
             cause = "gone" if not link else "down" if not link.up else "up: check the cable"
             log.warning("%s: no carrier, so no packets. The interface is %s", self.name, cause)
         self.has_carrier = has_carrier
+
+    def _tell_line_rate(self) -> None:
+        if self.worker and self._mirror and (link := self._mirror.link(self.name)):
+            self.worker.send(commands.SetLineRate(line_rate(link)))
 
     async def synced(self) -> None:
         """Wait until running tiles have all changes so far. `tick` kills a worker that is late."""
@@ -291,6 +307,7 @@ class Interface:
             new.send(commands.SetVerdicts(is_inbound, table))
         new.send(commands.Steer(self.steering))
         self.worker, self._feed = new, feed
+        self._tell_line_rate()
         self._step(Event.PREPARE)
         self.losses.worker_begins(new)
         self._flag_losses(new)

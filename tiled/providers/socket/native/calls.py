@@ -18,6 +18,7 @@ SYS_RECVMSG: Final = syscall_number("recvmsg")
 SYS_GETSOCKOPT: Final = syscall_number("getsockopt")
 AF_INET, AF_INET6 = int(socket.AF_INET), int(socket.AF_INET6)
 DONTWAIT, ERRQUEUE = int(socket.MSG_DONTWAIT), int(socket.MSG_ERRQUEUE)
+TRUNC: Final = int(socket.MSG_TRUNC)
 
 _memory_info = raw.stack(m.MemoryInfo.SIZE + 4)
 
@@ -40,13 +41,16 @@ def overflow_of(inbox: Inbox, index: int) -> int:
 
 
 @routine
-def _arrange(inbox: Inbox, parts: int, piece: int) -> None:
-    inbox.parts, inbox.piece = parts, piece
-    inbox.limit = min(inbox.chunks // parts, inbox.overflow_count)
+def _arrange(inbox: Inbox, parts: int, piece: int, is_plain: int) -> None:
+    inbox.parts, inbox.piece, inbox.is_plain = parts, piece, is_plain
+    inbox.limit = inbox.chunks // parts if parts else min(inbox.chunks, m.WHOLE_MESSAGES)
+    inbox.limit = inbox.limit if is_plain else min(inbox.limit, inbox.overflow_count)
+    for index in range(inbox.chunks):
+        inbox.landings[index].vector = address_of(inbox.unused_vector)
     for index in range(inbox.limit):
         message = Message.at(inbox.messages, index)
         vectors = address_of(inbox.vectors[index * (parts + 1)])
-        message.vectors, message.vector_count = vectors, parts + 1
+        message.vectors, message.vector_count = vectors, parts + 1 - is_plain
         for part in range(parts):
             landing, vector = inbox.landings[index * parts + part], Vector.at(vectors, part)
             vector.base, vector.length, landing.vector = landing.payload, piece, address_of(vector)
@@ -58,12 +62,17 @@ def _arrange(inbox: Inbox, parts: int, piece: int) -> None:
 
 
 @inline
-def receive_messages(inbox: Inbox, fd: int, parts: int, piece: int, most: int) -> int:
+def arrange(inbox: Inbox, parts: int, piece: int, is_plain: int) -> None:
     """`piece` is at most the capacity, and `parts` of them fit both the chunks and a message."""
-    if raw.unlikely(parts != inbox.parts or piece != inbox.piece):
-        _arrange(inbox, parts, piece)
+    if raw.unlikely(parts != inbox.parts or piece != inbox.piece or is_plain != inbox.is_plain):
+        _arrange(inbox, parts, piece, is_plain)
+
+
+@inline
+def receive_messages(inbox: Inbox, fd: int, most: int) -> int:
+    """A message that is cut short has its true length."""
     limit = min(inbox.limit, most)
-    return max(0, raw.syscall(SYS_RECVMMSG, fd, inbox.messages, limit, DONTWAIT, 0))
+    return max(0, raw.syscall(SYS_RECVMMSG, fd, inbox.messages, limit, DONTWAIT | TRUNC, 0))
 
 
 @inline
@@ -99,7 +108,7 @@ def send_buffer_of(fd: int) -> tuple[int, int]:
 def join_pieces(inbox: Inbox, index: int, length: int) -> None:
     """Make a message whole in its overflow area."""
     piece, start = inbox.piece, overflow_of(inbox, index)
-    for part in range(min(inbox.parts, (length + piece - 1) // piece)):
+    for part in range(min(inbox.parts, (length + piece - 1) // max(piece, 1))):
         payload = inbox.landings[index * inbox.parts + part].payload
         raw.copy(start + part * piece, payload, min(piece, length - part * piece))
 
