@@ -228,6 +228,15 @@ def test_a_senders_stops_end_only_that_sender(tmp_path, sources):
     assert blocks.stats()["missing"] == 0 or sources == 1
 
 
+def test_heaps_larger_than_the_room_for_packets_in_doubt(tmp_path):
+    heaps = [random.Random(number).randbytes(20 << 20) for number in range(2)]
+    wire = [each for n, heap in enumerate(heaps) for each in spead_heap(n, n, 0, heap, pieces=512)]
+    with channel_of(tmp_path / "f", wire) as channel:
+        found = [block.data.tobytes() for block in tiled.assemble(channel, formats.spead(TIME), 1)]
+    is_same = found == heaps
+    assert is_same
+
+
 def test_vdif_agrees_with_baseband(tmp_path):
     from baseband import data, vdif
 

@@ -1,6 +1,7 @@
 """Seeded streams of up to 256 senders, with loss, disorder, wraps, restarts and stops."""
 
 import random
+import struct
 from collections import defaultdict
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import tiled
 from tests.blocks.instrument import ANTENNA, PAYLOAD, ROW, TIME, Instrument, Row
 from tests.blocks.test_instruments import STEP, chunk_stream
-from tests.captures.files import write_frames
+from tests.captures.files import channel_of, write_frames
 from tests.support.needs import size
 from tiled import formats
 
@@ -87,6 +88,33 @@ def test_each_row_is_right_or_missing_and_none_that_arrived_is_lost(kinds, tmp_p
         except AssertionError as error:
             error.add_note(f"{instrument!r:.230} {stats} {blocks.misplaced}")
             raise
+
+
+def test_senders_that_jump_about_never_put_a_row_in_a_wrong_place(tmp_path):
+    for seed in range(size(60, 2000)):
+        chance = random.Random(seed)
+        sources, bits = chance.choice([1, 3, 40]), chance.choice([4, 8, 64])
+        ticks, time, timed = [0] * sources, 0, []
+        for number in range(1500):
+            source = chance.randrange(sources)
+            jump = chance.choice([0, -1, -9, 9, 300, -ticks[source], chance.getrandbits(50)])
+            ticks[source] = max(ticks[source] + (jump if chance.random() < 0.1 else 1), 0)
+            time += 10**6 if chance.random() < 0.01 else 1
+            head = struct.pack(">QH", ticks[source] % (1 << bits), source)
+            timed.append((time, head + head + number.to_bytes(2) * chance.choice([1, 1, 40])))
+        how = formats.counter(formats.Bits(0, 8, bits=bits), source=(8, 2), sources=sources)
+        rows, window, seen = chance.choice([1, 7, 64]), chance.randint(1, 4), []
+        with channel_of(tmp_path / "f", timed) as channel:
+            blocks = tiled.assemble(channel, how, rows, None, window, chance.choice([None, window]))
+            for block in blocks:
+                for row in np.flatnonzero(block.present).tolist():
+                    tick, source = divmod(block.index * rows + row, sources)
+                    counter, sender, number = struct.unpack_from(">QHH", block.data[row])
+                    assert (counter, sender) == (tick % (1 << bits), source), seed
+                    seen.append(number)
+        stats = blocks.stats()
+        assert len(seen) == len(set(seen)) == stats["placed"], seed
+        assert sum(stats[key] for key in ("placed", "late", "duplicate", "misplaced")) == 1500
 
 
 def test_where_spead2_applies_the_blocks_are_its_own(tmp_path):

@@ -13,7 +13,7 @@ import tiled
 from tests.captures.files import tshark
 
 QUOTING = {"icmp", "icmpv6", "tcp", "pim"}  # their messages may have a copy of a datagram
-TUNNELS = {"vxlan", "geneve"}  # that open_pcap opens, though they are UDP
+TUNNELS = {"vxlan", "geneve", "nsh"}  # that open_pcap opens, though they are UDP
 
 
 class Remarks(logging.Handler):
@@ -36,9 +36,8 @@ def by_tshark(path):
             outside, depth = f"{outside}:{inside[depth]}", depth + 1
         if depth < len(inside) and not QUOTING & {*outside.split(":")}:
             length, payload = ((each.split(",") + [""] * 9)[depth] for each in (lengths, payloads))
-            found.append(
-                bytes.fromhex(payload) if int(length or 0) - 8 == len(payload) // 2 else None
-            )
+            data, size = bytes.fromhex(payload), int(length or 0) - 8
+            found.append(data[:size] if 0 <= size <= len(data) else None)
     return found
 
 

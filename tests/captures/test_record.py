@@ -1,5 +1,6 @@
 """tiled record and tiled replay."""
 
+import math
 import os
 import random
 import re
@@ -7,7 +8,7 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from socket import AF_INET, AF_INET6
 
 import numpy as np
@@ -21,6 +22,8 @@ from tests.support.needs import need_tool
 from tests.support.providers import PROVIDERS, rig_for
 from tests.support.rig import HOST, PEER, veth_rig
 from tests.support.waiting import wait_until
+from tiled.captures.files import CaptureFiles, Rotation
+from tiled.captures.recorder import Recorder
 
 
 @contextmanager
@@ -161,6 +164,17 @@ def test_sighup_opens_a_single_file_anew_and_overwrites_nothing(host, tmp_path):
         talk.send(b"c")
         assert stop(process) == (3, 0)
     assert payloads_in(tmp_path / "moved", file, tmp_path / "f_00001.pcapng") == [b"a", b"b", b"c"]
+
+
+def test_large_writes_go_past_the_page_cache_and_the_file_is_the_same(tmp_path):
+    payloads = [random.Random(number).randbytes(1001) for number in range(6000)]
+    with channel_of(tmp_path / "in", payloads) as channel:
+        with closing(CaptureFiles(str(tmp_path / "f"), Rotation(size=4 << 20))) as files:
+            Recorder([channel], files, len(payloads)).run(math.inf)
+    first, second = sorted(tmp_path.glob("f_*"))
+    if subprocess.check_output(["stat", "-fc%T", first], text=True).strip() in ("ext2/ext3", "xfs"):
+        assert int(subprocess.check_output([need_tool("fincore"), "-bno", "RES", first])) < 2 << 20
+    assert payloads_in(first, second) == payloads
 
 
 def test_a_file_that_stalls_costs_no_packet(host, tmp_path):

@@ -1,5 +1,6 @@
 """`assemble`: a channel's packets as blocks of rows."""
 
+import ctypes
 import time
 from collections import Counter as Tally
 from collections.abc import Iterable
@@ -29,6 +30,11 @@ QUIET_GAPS: Final = 4  # a slow stream is quiet only after this many of its own 
 LARGEST_GUESS: Final = 1 << 30  # of a block whose rows take their width from the packets
 MOST_PATIENCE: Final = 1024
 TELL_EVERY: Final = 0.25
+
+
+def _address(array: Any) -> int:
+    """Several times as quick as `array.ctypes.data`."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
 
 
 def _new_state(placer: Placer, packets: int, window: int) -> tuple[Mapping, Assembly]:
@@ -160,12 +166,14 @@ class Blocks:
 
     def _lend(self, which: int, index: int, buffer: Buffer, notes: Notes) -> None:
         self._open[which, index], slot = (buffer, notes), self._slot(which, index)
-        slot.data, slot.notes = buffer[1].ctypes.data, notes.memory.ctypes.data
-        slot.pieces = 0 if notes.pieces is None else notes.pieces.ctypes.data
+        slot.data, slot.notes = _address(buffer[1]), _address(notes.memory)
+        slot.pieces = 0 if notes.pieces is None else _address(notes.pieces)
 
     def _open_block(self, which: int, index: int) -> tuple[int, int] | None:
         """Where several runs crowd too few buffers, returns a block that must make room first."""
-        state, runs = self._state, len({which, *self._accounts, *(run for run, _ in self._open)})
+        state, runs = self._state, 1
+        if state.run_count > 1:
+            runs = len({which, *self._accounts, *(run for run, _ in self._open)})
         if len(self._open) >= state.window and not self._buffers.has_free(runs):
             ((fullest, _),) = Tally(run for run, _ in self._open).most_common(1)
             return min(key for key in self._open if key[0] == fullest)
@@ -191,11 +199,12 @@ class Blocks:
 
     def _hand_over(self, which: int, index: int) -> Block:
         run, slot = self._state.runs[which], self._slot(which, index)
+        rows = slot.rows - slot.handed_rows
+        slot.handed_rows = slot.rows
         slot.data, slot.was_handed_over, run.has_handed_over = 0, 1, 1
         run.open_count -= 1
         buffer, notes = self._open.pop((which, index))
         self._last = block = Block(index, run.number - 1, buffer, notes, self._buffers)
-        rows = int(np.count_nonzero(block.present))
         if rows < len(block.present):
             block.data[~block.present] = block.headers[~block.present] = 0
         account = self._accounts.setdefault(which, Account(index, index))

@@ -3,6 +3,7 @@
 import mmap
 import threading
 from collections.abc import Iterable
+from functools import partial
 from itertools import pairwise
 from typing import Any, Final, Self
 
@@ -78,7 +79,8 @@ class Buffers:
 
     def take(self, runs: int, patience: float) -> Buffer:
         with self._changed:
-            if not self._changed.wait_for(lambda: self.has_free(runs), patience):
+            is_free = partial(self.has_free, runs)
+            if not is_free() and not self._changed.wait_for(is_free, patience):
                 raise ResourceError(
                     f"every buffer ({self._limit(runs)} in all) is in the window or kept, "
                     "and none was released "

@@ -129,6 +129,7 @@ class OpenBlock(Layout):
     index: I64  # plus 1; 0 for none
     rows: I64  # that are whole, those handed over before it was whole too
     was_handed_over: I64
+    handed_rows: I64
     opened: I64  # the time of its first packet
     data: I64  # 0 while it has no buffer
     notes: I64  # each row's timestamp; then their lengths, `present` bytes, and headers

@@ -1,6 +1,9 @@
 """Where a recording goes: a file, a numbered series of them, or standard output."""
 
 import ctypes
+import errno
+import fcntl
+import logging
 import os
 import re
 import stat
@@ -15,11 +18,15 @@ from tiled.captures.compression import by_name
 from tiled.captures.pcapng import whole_blocks
 from tiled.errors import ResourceError
 
+log = logging.getLogger("tiled")
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 FALLOC_FL_KEEP_SIZE: Final = 1
 MOST_AHEAD: Final = 64 << 20
+DIRECT_ALIGN: Final = 4096  # of a direct write's memory, place and length
+DIRECT_FROM: Final = 256 << 10  # a shorter one is not worth its wait for the disk
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ class CaptureFiles:
         plain = Path(self._path.name.removesuffix(packed))
         self._stem, self._suffix = plain.stem, plain.suffix + packed
         self._made: deque[str] = deque()
-        self._number = 0
+        self._number, self._takes_direct = 0, False
         self.salvaged = 0  # the packets of a failed write that are in the file
 
     @property
@@ -77,6 +84,7 @@ class CaptureFiles:
         flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if replaces else os.O_EXCL)
         self._fd = os.dup(1) if self.name == "-" else os.open(self.name, flags, 0o666)
         self._size = self._reserved = 0
+        self._takes_direct = self.can_rotate and not self.compression
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1
@@ -93,14 +101,36 @@ class CaptureFiles:
             self._reserved = max(end, ahead)
             _libc.fallocate(self._fd, FALLOC_FL_KEEP_SIZE, self._size, self._reserved - self._size)
 
-    def write(self, data: memoryview) -> None:
+    def _write_direct(self, data: memoryview) -> int:
+        """Past the page cache, whose pages cost more CPU than all else that a recording does."""
+        flags = fcntl.fcntl(self._fd, fcntl.F_GETFL)
+        try:
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, flags | os.O_DIRECT)
+            return os.write(self._fd, data[: len(data) - len(data) % DIRECT_ALIGN])
+        except OSError as error:
+            self._takes_direct = False  # if the disk is full, a plain write finds that too
+            if error.errno == errno.EINVAL:
+                log.info("%r takes no direct writes, so they go through the page cache", self.name)
+            return 0
+        finally:
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, flags)
+
+    def _write_some(self, data: memoryview, position: int, may_wait: bool) -> int:
+        if not (may_wait and self._takes_direct and len(data) >= DIRECT_FROM):
+            return os.write(self._fd, data)
+        if position % DIRECT_ALIGN:
+            return os.write(self._fd, data[: -position % DIRECT_ALIGN])
+        return self._write_direct(data)
+
+    def write(self, data: memoryview, *, may_wait: bool = False) -> None:
+        """`may_wait` allows direct writes. `data` must then lie in its page as in the file."""
         if self.compression:
             data = memoryview(self.compression.compress(self._library, data))
         self._reserve(self._size + len(data))
         done = 0
         try:
             while done < len(data):
-                done += os.write(self._fd, data[done:])
+                done += self._write_some(data[done:], self._size + done, may_wait)
         except BrokenPipeError:
             raise
         except OSError as error:

@@ -15,14 +15,15 @@ UNMARKED, INBOUND, OUTBOUND = range(3)
 
 # From tcpdump.org's list of link types.
 NULL, ETHERNET, PPP, PPP_HDLC, CISCO_HDLC, LOOP, COOKED, COOKED_2 = 0, 1, 9, 50, 104, 108, 113, 276
-RAW_IP: Final = (12, 14, 101, 228, 229)
+RAW_IP: Final = (12, 14, 101)
+RAW_IPV4, RAW_IPV6 = 228, 229
 PPP_ETHER, WIFI, RADIOTAP, PPI, NFLOG = 51, 105, 127, 192, 239
 PKTAP: Final = (149, 258)
 SWITCH_TAGGED: Final = (281, 282, 284)  # Broadcom's, the same before the MACs, and Marvell's
 MARVELL_EDSA: Final = 285
 LINKS: Final = (
     *(NULL, ETHERNET, PPP, PPP_HDLC, CISCO_HDLC, LOOP, COOKED, COOKED_2, PPP_ETHER, PPI),
-    *(WIFI, RADIOTAP, NFLOG, MARVELL_EDSA, *PKTAP, *RAW_IP, *SWITCH_TAGGED),
+    *(WIFI, RADIOTAP, NFLOG, MARVELL_EDSA, RAW_IPV4, RAW_IPV6, *PKTAP, *RAW_IP, *SWITCH_TAGGED),
 )
 
 # The type of a header: an EtherType, one of these, or one of these bases plus a number.

@@ -10,7 +10,7 @@ from typing import Final
 
 from tiled.abi.session import Packet
 from tiled.captures import pcapng
-from tiled.captures.files import CaptureFiles
+from tiled.captures.files import DIRECT_ALIGN, CaptureFiles
 from tiled.captures.layout import CHUNK, LONGEST_BLOCK, Source
 from tiled.captures.layout import Recorder as State
 from tiled.captures.library import library
@@ -105,18 +105,24 @@ class Recorder:
 
     def _new_chunk(self) -> None:
         self._chunk, self._chunk_packets, self._flush_at = self._writer.new_chunk(), 0, math.inf
-        self._state.cursor = self._chunk.address
         self._state.last = self._chunk.address + CHUNK - LONGEST_BLOCK
+
+    def _start_chunk_at(self, position: int) -> None:
+        """Blocks lie in their pages as they will in the file's, which direct writes need."""
+        self._chunk_start = position % DIRECT_ALIGN
+        self._state.cursor = self._chunk.address + self._chunk_start
 
     def _flush(self) -> None:
         if self._chunk_packets:
-            length = self._state.cursor - self._chunk.address
-            self._writer.write_chunk(self._chunk, length, self._chunk_packets)
+            end = self._state.cursor - self._chunk.address
+            self._writer.write_chunk(self._chunk, self._chunk_start, end, self._chunk_packets)
             self._new_chunk()
+            self._start_chunk_at(end)
 
     def _begin_file(self, *, is_open: bool = False) -> None:
         start, state = pcapng.start(self._names), self._state
         self._writer.write(start, begins_file=not is_open)
+        self._start_chunk_at(len(start))
         self._began, state.file_packets, state.is_file_full = time.time_ns(), 0, 0
         ending = len(pcapng.statistics(0, 0, 0, 0, 0)) * len(self._names)
         state.room = (self._files.rotation.size or sys.maxsize) - len(start) - ending
@@ -222,7 +228,8 @@ class Recorder:
         """Until then, the count or `is_stopping`. What waits in the rings by then is written."""
         try:
             self._record(deadline)
-            self._drain()
+            if self._state.packets_left:
+                self._drain()
         finally:
             for tap, source in zip(self._taps, self._sources, strict=True):
                 self._note_losses(tap, source)

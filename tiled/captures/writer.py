@@ -11,6 +11,7 @@ from tiled.captures.files import CaptureFiles
 from tiled.captures.layout import CHUNK
 
 BUFFER: Final = 256 << 20
+BACKLOG: Final = 32  # chunks. Beyond that the disk is too slow, and the page cache helps.
 
 
 class Chunk:
@@ -34,6 +35,7 @@ class Writer:
     def __init__(self, files: CaptureFiles, buffer: int = BUFFER) -> None:
         self.written = self.dropped = 0  # packets
         self._files, self._unmade = files, max(buffer // CHUNK, 2)
+        self._backlog = min(BACKLOG, self._unmade // 2)
         self._free: LifoQueue[Chunk] = LifoQueue()  # the last one used is still in the cache
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._error: Exception | None = None
@@ -48,7 +50,7 @@ class Writer:
                 if not self._error:
                     if job.begins_file:
                         self._files.open_next()
-                    self._files.write(job.data)
+                    self._files.write(job.data, may_wait=self._jobs.qsize() < self._backlog)
                     written = job.packets
             except Exception as error:
                 self._error, written = error, self._files.salvaged
@@ -70,8 +72,8 @@ class Writer:
             return Chunk()
         return self._free.get()
 
-    def write_chunk(self, chunk: Chunk, length: int, packets: int) -> None:
-        self._jobs.put(_Job(memoryview(chunk.memory)[:length], packets, chunk))
+    def write_chunk(self, chunk: Chunk, start: int, end: int, packets: int) -> None:
+        self._jobs.put(_Job(memoryview(chunk.memory)[start:end], packets, chunk))
 
     def write(self, data: bytes, *, begins_file: bool = False) -> None:
         self._jobs.put(_Job(memoryview(data), begins_file=begins_file))

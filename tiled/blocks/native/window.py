@@ -240,7 +240,7 @@ def put(assembly: Assembly, which: int, source: Source, packet: Placement, count
             return done
     block = _slot(assembly, run, index)
     if block.index != index + 1:
-        block.index, block.rows, block.was_handed_over = index + 1, 0, 0
+        block.index, block.rows, block.was_handed_over, block.handed_rows = index + 1, 0, 0, 0
     is_taken = block.data != 0 and raw.load8(block.notes + 16 * assembly.packets + row) != 0
     if raw.unlikely(is_taken or block.was_handed_over != 0):
         seen = recall(assembly, run, position, packet)

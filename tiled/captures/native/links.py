@@ -43,6 +43,8 @@ def after_link(link: int, frame: int) -> tuple[int, int]:
         return BRIDGED, frame + 4
     if link == c.PPP_ETHER:
         return PPPOE, frame
+    if link in (c.RAW_IPV4, c.RAW_IPV6):
+        return f.TYPE_IPV4 if link == c.RAW_IPV4 else f.TYPE_IPV6, frame
     is_cisco = raw.load8(frame) & 0x7F == 0x0F
     if link == c.CISCO_HDLC or (link == c.PPP_HDLC and is_cisco):
         return raw.load_be16(frame + 2), frame + 4
