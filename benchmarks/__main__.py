@@ -31,8 +31,8 @@ NAMES = (
     "streams",
     "exec",
 )
-PARTS = ("install",)  # of `daemon`, and can be asked for alone
-MODULES = {"socket": "sockets"}
+PARTS = "install", "dpdk", "calls"  # of `daemon`, `mlx5` and `rpc`; each can be asked for alone
+MODULES = {"socket": "sockets", "dpdk": "mlx5_dpdk"}
 
 
 def machine() -> str:
@@ -50,9 +50,13 @@ def describe(result: Result) -> str:
         f"; {key} {value:,.4g}" if isinstance(value, float) else f"; {key} {value}"
         for key, value in result.notes.items()
     )
+    verdict = target = ""
+    if result.target is not None:
+        verdict = "met" if result.met else "MISSED"
+        target = f"; target {result.bound} {result.target:.3g}"
     return (
-        f"{'met   ' if result.met else 'MISSED'} {result.name}: {result.ratio:.3g} "
-        f"({low:.3g} to {high:.3g}) of {result.peer}; target {result.bound} {result.target:.3g}\n"
+        f"{verdict:6} {result.name}: {result.ratio:.3g} "
+        f"({low:.3g} to {high:.3g}) of {result.peer}{target}\n"
         f"       {result.ours:,.4g} against {result.theirs:,.4g} {result.unit}{notes}"
     )
 

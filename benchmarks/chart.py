@@ -1,18 +1,15 @@
 """The headline results as a picture."""
 
+import math
 import re
 
 import matplotlib.pyplot as plot
 
 HEADLINES = (
-    r"loop in memory, interleaved: 16 channels, pool beyond the cache",
-    r"mlx5 (receive, classify.*|send queue), 64 bytes, beside DPDK",
-    r"mlx5 ring to send, 1472 bytes",
-    r"veth to a Python consumer on xdp, 64 bytes",
-    r"xdp (receive|send)",
+    r"whole host, .*",
+    r"a round trip's CPU on one core, .*",
+    r"mlx5, 16 channels, steady state(, tune = .rate.)?",
     r"socket provider, 64 bytes",
-    r"sockets to a Python consumer, 8972 bytes",
-    r"round trip on xdp, median",
 )
 
 
@@ -27,14 +24,14 @@ def draw(results, machine, path):
     plot.switch_backend("svg")
     plot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "tiled", "font.size": 9}
     figure, axes = plot.subplots(figsize=(9, 0.9 + 0.42 * len(shown)), layout="constrained")
-    labels = [f"{each.name.partition(', beside')[0]}\nbeside {each.peer}" for each in shown]
+    labels = [f"{each.name}\nbeside {each.peer}" for each in shown]
     speeds = [speed(each, each.ratio) for each in shown]
     bars = axes.barh(
         labels, speeds, 0.6, color=["#2b7bba" if each.met else "#d08a2e" for each in shown]
     )
     for bar, value in zip(bars, speeds, strict=True):
         axes.text(0.04, bar.get_center()[1], f"{value:.2f}", color="white", va="center")
-    targets = [speed(each, each.target) for each in shown]
+    targets = [speed(each, each.target or math.nan) for each in shown]
     axes.scatter(targets, labels, marker="|", s=330, color="black", label="target")
     axes.axvline(1, color="grey", linewidth=0.7, linestyle=":")
     legend = "times as fast as the peer; orange misses its target; mlx5 is on the virtual NIC"

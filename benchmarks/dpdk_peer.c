@@ -1,16 +1,23 @@
-/* dpdk_peer EAL-OPTIONS -- DESCRIPTORS FIRST_PORT: DPDK's mlx5 driver, with a rule for 16 ports. For each line
- * on its input it prints the nanoseconds that the work took, or -1 if a packet was missing.
+/* dpdk_peer EAL-OPTIONS -- DESCRIPTORS STRIDES FIRST_PORT: DPDK's mlx5 driver, with a rule for 16 ports.
+ * It answers each line on its input with a number. A time is in nanoseconds, or -1 if a frame was missing.
  *
- *   receive N 0    takes N frames, adds up their lengths and gives the buffers back
- *   classify N 0   takes N frames, checks them, and puts each in its port's rte_ring
- *   send N SIZE    posts N frames whose buffers hold them already
+ *   keep 0 0             1 once the model has written a lap's completions, which it then keeps
+ *   classify REPLAYS 0   the time to take a lap's frames, check them, and put each in its port's rte_ring
+ *   send REPLAYS SIZE    the time to post frames whose buffers hold them already
+ *
+ * With REPLAYS, it is the median of so many laps, for which mlx5_replay.c does the card's part.
  */
+#include <dlfcn.h>
 #include <rte_ethdev.h>
 #include <rte_flow.h>
 #include <rte_ring.h>
 #include <time.h>
 
-enum { BURST = 64, DEPTH = 4096, SEND_DEPTH = 1024, CHANNELS = 16, AHEAD = 8 };
+#include "mlx5_replay.c"
+
+enum { BURST = 64, SEND_DEPTH = 1024, SENDS = 768, CHANNELS = 16 };
+static struct receives receives;
+static struct sends sends;
 static struct rte_mempool *pool, *send_pool;
 static struct channel { struct rte_ring *ring; unsigned count; void *staged[BURST]; } channels[CHANNELS], *by_port[65536];
 
@@ -21,18 +28,22 @@ static int64_t now(void)
     return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-static int64_t receive(int wanted)
+/* The driver asks libmlx5 where its queues are, and so tells us. */
+int mlx5dv_init_obj(struct mlx5dv_obj *object, uint64_t kinds)
 {
-    struct rte_mbuf *frames[BURST];
-    int64_t began = now(), bytes = 0;
-    for (int count, idle = 0; wanted; wanted -= count) {
-        if (!(count = rte_eth_rx_burst(0, 0, frames, BURST)) && ++idle > 100)
-            return -1;
-        for (int index = 0; index < count; index++)
-            bytes += frames[index]->data_len;
-        rte_pktmbuf_free_bulk(frames, count);
+    __typeof__(&mlx5dv_init_obj) real = dlsym(dlopen("libmlx5.so.1", RTLD_NOW), "mlx5dv_init_obj");
+    int error = real(object, kinds);
+    if (error || !(kinds & MLX5DV_OBJ_CQ))
+        return error;
+    struct mlx5dv_cq *cq = object->cq.out;
+    if (kinds & MLX5DV_OBJ_QP) {
+        struct mlx5dv_qp *qp = object->qp.out;
+        sends = (struct sends){cq->buf, qp->sq.buf, &qp->dbrec[MLX5_SND_DBR], cq->cqe_cnt, qp->sq.wqe_cnt};
+    } else {
+        receives.entries = cq->buf;
+        receives.count = cq->cqe_cnt;
     }
-    return bytes ? now() - began : -1;
+    return 0;
 }
 
 static uint32_t load16(const char *at) { return rte_be_to_cpu_16(*(const unaligned_uint16_t *)at); }
@@ -51,11 +62,13 @@ static inline struct channel *channel_of(const struct rte_mbuf *buffer)
     return by_port[load16(frame + 36)];
 }
 
-static int64_t classify(int wanted)
+static int64_t classify(int replays)
 {
     struct rte_mbuf *frames[BURST];
+    if (replays)
+        replay_receives(&receives);
     int64_t began = now(), elapsed;
-    for (int count, idle = 0; wanted; wanted -= count) {
+    for (int count, idle = 0, wanted = LAP; wanted; wanted -= count) {
         if (!(count = rte_eth_rx_burst(0, 0, frames, BURST)) && ++idle > 100)
             return -1;
         for (int index = 0; index < count; index++)
@@ -79,11 +92,11 @@ static int64_t classify(int wanted)
     return elapsed;
 }
 
-static int64_t send_frames(int wanted, int length)
+static int64_t send_frames(int replays, int length)
 {
     struct rte_mbuf *frames[BURST];
     int64_t began = now();
-    for (; wanted; wanted -= BURST) {
+    for (int wanted = SENDS; wanted; wanted -= BURST) {
         if (rte_mempool_get_bulk(send_pool, (void **)frames, BURST))
             return -1;
         for (int index = 0; index < BURST; index++)
@@ -91,7 +104,25 @@ static int64_t send_frames(int wanted, int length)
         if (rte_eth_tx_burst(0, 0, frames, BURST) != BURST)
             return -1;
     }
-    return now() - began;
+    int64_t elapsed = now() - began;
+    return follow_sends(&sends, replays) == SENDS ? elapsed : -1;
+}
+
+static int by_value(const void *left, const void *right)
+{
+    return (*(int64_t *)left > *(int64_t *)right) - (*(int64_t *)left < *(int64_t *)right);
+}
+
+/* Of so many replayed laps, or of one that the model serves. */
+static int64_t median_lap(int is_send, int replays, int length)
+{
+    int laps = replays ?: 1;
+    int64_t times[laps];
+    for (int lap = 0; lap < laps; lap++)
+        if ((times[lap] = is_send ? send_frames(replays, length) : classify(replays)) < 0)
+            return -1;
+    qsort(times, laps, sizeof *times, by_value);
+    return times[laps / 2];
 }
 
 static int steer(int first)
@@ -114,18 +145,19 @@ int main(int count, char **words)
 {
     struct rte_eth_conf settings = {.rxmode.offloads = RTE_ETH_RX_OFFLOAD_CHECKSUM};
     struct rte_eth_dev_info can;
-    int first = atoi(words[count - 1]), descriptors = atoi(words[count - 2]), size;
+    int first = atoi(words[count - 1]), descriptors = atoi(words[count - 3]), size;
     char word[16];
-    if (rte_eal_init(count - 3, words) < 0 || rte_eth_dev_info_get(0, &can))
+    receives.has_strides = atoi(words[count - 2]);
+    if (rte_eal_init(count - 4, words) < 0 || rte_eth_dev_info_get(0, &can))
         return 1;
     settings.txmode.offloads = can.tx_offload_capa & RTE_ETH_TX_OFFLOAD_MBUF_FAST_FREE;
-    pool = rte_pktmbuf_pool_create("in", 2 * DEPTH + 1023, 512, 0, RTE_MBUF_DEFAULT_BUF_SIZE, 0);
+    pool = rte_pktmbuf_pool_create("in", descriptors + LAP + 1023, 512, 0, RTE_MBUF_DEFAULT_BUF_SIZE, 0);
     send_pool = rte_pktmbuf_pool_create("out", SEND_DEPTH + 1023, 512, 0, RTE_MBUF_DEFAULT_BUF_SIZE, 0);
     if (!pool || !send_pool || rte_flow_isolate(0, 1, &(struct rte_flow_error){0}) ||
         rte_eth_dev_configure(0, 1, 1, &settings) || rte_eth_rx_queue_setup(0, 0, descriptors, 0, NULL, pool) ||
         rte_eth_tx_queue_setup(0, 0, SEND_DEPTH, 0, NULL) || rte_eth_dev_start(0) || steer(first))
         return 1;
     for (puts("ready"); !fflush(stdout) && scanf("%15s %d %d", word, &count, &size) == 3;)
-        printf("%ld\n", *word == 'r' ? receive(count) : *word == 'c' ? classify(count) : send_frames(count, size));
+        printf("%ld\n", *word == 'k' ? keep_receives(&receives) : median_lap(*word == 's', count, size));
     return 0;
 }

@@ -22,7 +22,7 @@ class Result:
     name: str
     peer: str
     ratio: float  # ours to the peer's: the median of the rounds' own ratios
-    target: float
+    target: float | None  # a row without one only informs
     met: bool
     bound: str  # "at most" or "at least"
     ours: float
@@ -69,13 +69,15 @@ def compare(
     at_least: float | None = None,
     notes: Mapping[str, float | str] | None = None,
 ) -> Result:
-    """For a fixed limit, such as memory, pass it as `theirs` and name it as the peer."""
+    """For a fixed limit, such as memory, pass it as `theirs` and name it as the peer.
+
+    With neither `at_most` nor `at_least`, the row has no target, and less is better.
+    """
     ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
     ratio = statistics.median(ratios)
-    if at_most is not None:
-        target, met, bound = at_most, ratio <= at_most, "at most"
+    if at_least is None:
+        target, met, bound = at_most, at_most is None or ratio <= at_most, "at most"
     else:
-        assert at_least is not None
         target, met, bound = at_least, ratio >= at_least, "at least"
     medians = statistics.median(ours), statistics.median(theirs)
     spread = min(ratios), max(ratios)

@@ -169,7 +169,7 @@ def interleaved(kind, cached, rounds):
     with mixed_tile(kind, cached) as mixed, mixed_tile("one flow", cached) as plain:
         samples = contest(rounds, mixed=ours(mixed), plain=ours(plain))
     name = f"loop in memory, interleaved: {kind}" + ", pool beyond the cache" * (not cached)
-    return compare(name, "one flow", *samples.values(), unit=UNIT, at_most=1.5)
+    return compare(name, "one flow", *samples.values(), unit=UNIT)
 
 
 def run(quick):

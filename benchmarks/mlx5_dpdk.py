@@ -1,7 +1,8 @@
-"""The mlx5 provider beside DPDK's driver, each in its best mode, on one virtual NIC.
+"""The mlx5 provider beside DPDK's driver in its best mode, on one virtual NIC, in a steady state.
 
-The model fills a receive queue, or empties a send queue, between two timings. It shares the sides'
-core, and is stopped while one is timed. Neither side has huge pages.
+The model first carries real frames through every buffer of each side, and counts their cost on the
+bus. It is then stopped, and mlx5_replay.c writes its completions again before each timed lap, so
+that nothing else runs on the core between two laps. Neither side has huge pages.
 """
 
 import ctypes
@@ -15,27 +16,29 @@ import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from benchmarks.harness import Spoiled, build_c, compare, interleave, repeated, two_cpus
+from benchmarks.harness import build_c, compare, interleave, two_cpus
 from tests.mlx5.bench import open_bench
 from tests.mlx5.remote import remote
 from tests.mlx5.test_dpdk import dpdk_environment, eal_words
 from tests.support.bare_tile import bare_tile
 from tests.support.programs import Program
+from tests.support.waiting import wait_until
 from tiled import jit
 from tiled.config import InterfaceConfig
 from tiled.jit.layout import address_of
 from tiled.providers.base import Steering
 from tiled.providers.mlx5.card import open_card
+from tiled.providers.mlx5.layout import Queues
 from tiled.providers.mlx5.probe import probe
 
 CPU, PEER = two_cpus()[0], "DPDK's mlx5 driver"
-DEPTH, SEND_DEPTH, CHANNELS, HEADERS = 4096, 1024, 16, 42
-COUNTS = {"receive": 3072, "classify": 3072, "send": 768}
-OUR_MODES = {
-    "latency": {},
-    "rate": {"tune": "rate"},
-    "rate, no strides": {"tune": "rate", "striding": False},
-}
+DEPTH, CHANNELS, HEADERS = InterfaceConfig("").rx_depth, 16, 42
+COUNTS = {"classify": 1024, "send": 768}  # frames in a lap, as the C has them
+REAL_LAPS, REPLAYS = 16, 63
+BUS = "bytes", "transactions"
+DEFAULT, RATE, STRIDES = "default settings", 'tune = "rate"', 'tune = "rate", striding = true'
+OUR_MODES = {DEFAULT: {}, RATE: {"tune": "rate"}, STRIDES: {"tune": "rate", "striding": True}}
+CHANNELS_TARGETS = {DEFAULT: 0.45, RATE: 0.55, STRIDES: None}
 DPDK_MODES = {
     "vector, multi-packet": {"rxq_cqe_comp_en": 0},
     "vector, compressed, multi-packet inline": {"txqs_min_inline": 0},
@@ -49,8 +52,10 @@ DPDK_MODES = {
 
 
 class OurSide:
-    def __init__(self, stack, link, rule, keys):
-        settings = InterfaceConfig(link.name, rx_depth=DEPTH, tx_depth=SEND_DEPTH, **keys)
+    """It answers the same orders as dpdk_peer.c."""
+
+    def __init__(self, stack, link, rule, keys, library):
+        settings = InterfaceConfig(link.name, **keys)
         needs = probe(link, settings)
         self._code = jit.load("benchmarks.mlx5_loop", queues="tiled.providers.mlx5.native.queues")
         geometry = {"stride": needs.stride, "rx_chunks": DEPTH, "tx_chunks": needs.tx_chunks}
@@ -63,17 +68,30 @@ class OurSide:
         self._card = stack.enter_context(open_card(link, settings, needs, [memory]))
         self._card.steer(Steering((rule,)))
         bare.runner.connect(self._card.tiles[0], link.index, needs.max_frame)
-        self._spare = ctypes.c_int64(bare.tile.inbox.landings[0].payload & -64)
+        queues, self._library = Queues.at(bare.tile.queues), ctypes.CDLL(library)
+        received, sent = queues.received, queues.sent
+        self._receives = (ctypes.c_int64 * 4)(received.entries, received.count, queues.has_strides)
+        places = sent.entries, queues.send_ring, queues.sq_doorbell_record
+        self._sends = (ctypes.c_int64 * 7)(*places, sent.count, queues.send_mask + 1)
 
-    def time(self, work, count, length):
-        tile, before = address_of(self._bare.tile), self._bare.counters.published
-        self._card.check()
-        if work == "send":
-            return self._code.send_only(tile, length, count)
-        if work == "receive":
-            return self._code.receive_only(tile, address_of(self._spare), count)
-        elapsed = self._code.receive_to_ring(tile)
-        return elapsed if self._bare.counters.published - before == count else -1
+    def _classify(self, replays, _length):
+        before = self._bare.counters.published
+        if replays:
+            self._library.replay_receives(self._receives)
+        elapsed = self._code.receive_to_ring(address_of(self._bare.tile))
+        return elapsed if self._bare.counters.published - before == COUNTS["classify"] else -1
+
+    def _send(self, replays, length):
+        elapsed = self._code.send_only(address_of(self._bare.tile), length, COUNTS["send"])
+        return elapsed if self._library.follow_sends(self._sends, replays) == COUNTS["send"] else -1
+
+    def order(self, work, replays, length):
+        if work == "keep":
+            self._card.check()
+            return self._library.keep_receives(self._receives)
+        lap = self._send if work == "send" else self._classify
+        times = [lap(replays, length) for _ in range(replays or 1)]
+        return -1 if -1 in times else statistics.median(times)
 
 
 @contextmanager
@@ -85,7 +103,7 @@ def open_our_side(*arguments):
 
 def start_dpdk(stack, bench, devargs, port):
     flags = subprocess.check_output(["pkg-config", "--cflags", "--libs", "libdpdk"], text=True)
-    peer = build_c("dpdk_peer.c", *flags.split(), "-march=native")
+    peer = build_c("dpdk_peer.c", *flags.split(), "-march=native", "-rdynamic")
     environment = dpdk_environment(bench.rig, stack.enter_context(tempfile.TemporaryDirectory()))
     depth = DEPTH * (2 if "mprq_en" in devargs else 1)  # it then counts strides
     command = (
@@ -94,6 +112,7 @@ def start_dpdk(stack, bench, devargs, port):
         "--log-level=critical",
         "--",
         str(depth),
+        str(devargs.get("mprq_en", 0)),
         str(port),
     )
     with bench.rig.host.entered():
@@ -104,86 +123,83 @@ def start_dpdk(stack, bench, devargs, port):
     stack.callback(process.kill)
     assert process.line() == "ready"
 
-    def timed(*words):
+    def order(*words):
         process.tell(" ".join(map(str, words)))
         return int(process.line())
 
-    return timed
+    return order
 
 
-def lap(bench, timed, frames, work, size, bus):
-    """Nanoseconds for each packet. It adds the bytes and transactions of each to `bus`."""
-    count, model, before = COUNTS[work], bench.nic.process.pid, bench.nic.counters()
-    if work != "send":
-        bench.put_on_wire(frames)
-        bench.counted("received", before["received"] + count)
-        time.sleep(0.01)  # until its last completions are due
-    os.kill(model, signal.SIGSTOP)
-    try:
-        elapsed = timed(work, count, HEADERS + size)
-    finally:
-        os.kill(model, signal.SIGCONT)
-    if elapsed < 0:
-        time.sleep(0.2)
-        timed("receive", DEPTH * 2, 0)  # empties the queue
-        raise Spoiled("the model had not written all of its completions")
-    if work == "send":
-        bench.counted("sent", before["sent"] + count)
-        time.sleep(0.01)
-    after = bench.nic.counters()
-    bus.append([(after[name] - before[name]) / count for name in ("bus_bytes", "bus_transactions")])
-    return elapsed / count
+def timed(order, work, size, replays):
+    """Nanoseconds for each packet."""
+    elapsed = order(work, replays, HEADERS + size)
+    assert elapsed > 0, f"a frame was missing, in a lap of {work}"
+    return elapsed / COUNTS[work]
+
+
+def bus_costs(bench, order, port, work):
+    """The model carries laps of 64 bytes. Returns each one's bytes and transactions a packet."""
+    kinds = [bench.datagram(bytes(64), port + number) for number in range(CHANNELS)]
+    chance, count, costs = random.Random(1), COUNTS[work], []
+    for _ in range(REAL_LAPS):
+        before = bench.nic.counters()
+        if work == "classify":
+            bench.put_on_wire(chance.choices(kinds, k=count))
+            wait_until(lambda: order("keep", 0, 0), what="the model's completions")
+        timed(order, work, 64, replays=0)
+        if work == "send":
+            bench.counted("sent", before["sent"] + count)
+            time.sleep(0.02)  # until its last completions are due
+        after = bench.nic.counters()
+        costs.append({unit: (after[f"bus_{unit}"] - before[f"bus_{unit}"]) / count for unit in BUS})
+    return costs
 
 
 def best(samples, modes):
     return min(modes, key=lambda mode: statistics.median(samples[mode]))
 
 
-def contest(bench, sides, work, size, rounds):
-    """The times of each side, and what it cost on the bus."""
-    chance, ways, bus = random.Random(1), {}, {mode: [] for mode in sides}
-    for mode, (timed, port) in sides.items():
-        kinds = [bench.datagram(bytes(size), port + number) for number in range(CHANNELS)]
-        frames = chance.choices(kinds if work == "classify" else kinds[:1], k=COUNTS[work])
-        ways[mode] = partial(repeated, partial(lap, bench, timed, frames, work, size, bus[mode]))
-    return interleave(ways, rounds), bus
+def bus_rows(bench, sides):
+    for verb, work in ("receive", "classify"), ("send", "send"):
+        laps = {mode: bus_costs(bench, *side, work) for mode, side in sides.items()}
+        for unit in BUS:
+            costs = {mode: [lap[unit] for lap in each] for mode, each in laps.items()}
+            theirs, name = best(costs, DPDK_MODES), f"mlx5 PCIe {unit} to {verb} 64 bytes, {RATE}"
+            notes = {mode: statistics.median(costs[mode]) for mode in (DEFAULT, STRIDES, theirs)}
+            how = {"unit": f"{unit} a packet", "at_most": 1.0, "notes": notes}
+            yield compare(name, PEER, costs[RATE], costs[theirs], **how)
+
+
+def time_rows(sides, rounds):
+    for title, work, size, targets in (
+        ("mlx5, 16 channels, steady state", "classify", 64, CHANNELS_TARGETS),
+        ("mlx5 send queue, 64 bytes, steady state", "send", 64, {DEFAULT: 0.9, RATE: 0.9}),
+        ("mlx5 send queue, 1472 bytes, steady state", "send", 1472, {DEFAULT: 0.9}),
+    ):
+        modes = *targets, *DPDK_MODES
+        ways = {mode: partial(timed, sides[mode][0], work, size, REPLAYS) for mode in modes}
+        samples = interleave(ways, rounds)
+        theirs, peer = best(samples, DPDK_MODES), PEER + " and rte_ring" * (work == "classify")
+        notes = {mode: statistics.median(samples[mode]) for mode in DPDK_MODES}
+        for mode, target in targets.items():
+            name = title if mode == DEFAULT else f"{title}, {mode}"
+            how = {"unit": "ns a packet", "at_most": target, "notes": notes}
+            yield compare(name, peer, samples[mode], samples[theirs], **how)
 
 
 def run(quick):
-    rounds, on_bus = 7 if quick else 31, {}
+    library = str(build_c("mlx5_replay.c", "-shared"))
     with open_bench("newer") as bench, ExitStack() as stack:
-        os.sched_setaffinity(bench.nic.process.pid, {CPU})
         bench.nic.behave(late_us=4000, ends_sessions=True)
         sides, ports = {}, iter(range(9008, 10000, CHANNELS))
         for mode, keys, port in zip(OUR_MODES, OUR_MODES.values(), ports, strict=False):
-            where = bench.link, bench.rule(port, port + CHANNELS - 1), keys
+            where = bench.link, bench.rule(port, port + CHANNELS - 1), keys, library
             side = remote(bench.rig, open_our_side, *where, environment={"MLX5_CQE_SIZE": "64"})
-            sides[mode] = stack.enter_context(side).time, port
+            sides[mode] = stack.enter_context(side).order, port
         for mode, devargs, port in zip(DPDK_MODES, DPDK_MODES.values(), ports, strict=False):
             sides[mode] = start_dpdk(stack, bench, devargs, port), port
-        for title, work, size, target in (
-            ("receive queue", "receive", 64, 0.9),
-            ("receive queue", "receive", 1472, 0.9),
-            ("send queue", "send", 64, 0.9),
-            ("send queue", "send", 1472, 0.9),
-            ("receive, classify to 16 channels, publish", "classify", 64, 0.7),
-        ):
-            samples, on_bus[work, size] = contest(bench, sides, work, size, rounds)
-            ours, theirs = best(samples, OUR_MODES), best(samples, DPDK_MODES)
-            notes = {"ours": ours, "theirs": theirs} | {
-                f"at {mode}": statistics.median(samples[mode]) for mode in OUR_MODES
-            }
-            name, peer = (
-                f"mlx5 {title}, {size} bytes",
-                PEER + " and rte_ring" * (work == "classify"),
-            )
-            how = {"unit": "ns a packet", "at_most": target, "notes": notes}
-            yield compare(f"{name}, beside DPDK", peer, samples[ours], samples[theirs], **how)
-    for column, unit in enumerate(["bytes", "transactions"]):
-        for work in "receive", "send":
-            costs = {
-                mode: [each[column] for each in laps] for mode, laps in on_bus[work, 64].items()
-            }
-            pair = (costs[best(costs, modes)] for modes in (OUR_MODES, DPDK_MODES))
-            name = f"mlx5 PCIe {unit} to {work} 64 bytes"
-            yield compare(name, PEER, *pair, unit=f"{unit} a packet", at_most=1.0)
+        yield from bus_rows(bench, sides)
+        bench.nic.behave(frozen=True)  # for good: the replays leave its indices behind
+        os.kill(bench.nic.process.pid, signal.SIGSTOP)
+        stack.callback(os.kill, bench.nic.process.pid, signal.SIGCONT)
+        yield from time_rows(sides, 15 if quick else 101)
