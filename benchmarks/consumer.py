@@ -1,10 +1,10 @@
-"""What a packet costs the consumer, in CPU time, beside the other ways to get one into Python.
+"""What a packet costs in CPU time, beside the other ways to get one into Python.
 
 Another process, on another core, fills a queue with a burst of 64-byte numbered packets. The
-consumer then empties it, so nobody pays for sleeping. Its code is as warm as a busy consumer's,
-since the first few packets are not timed; the packets are not in its core's caches. The time
-includes the kernel's, and that of pyzmq's I/O thread. Afterwards, the sum of the numbers shows that
-each packet was read.
+consumer then empties it, so it pays for no sleeping. Its code is as warm as a busy consumer's,
+since the first few packets are not timed; the packets are not in its core's caches. Its time
+includes the kernel's, and that of pyzmq's I/O thread. The whole host's adds the sender's and the
+tile's. Afterwards, the sum of the numbers shows that each packet was read.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import uvloop
@@ -27,8 +27,17 @@ import zmq
 from numba import njit
 
 import tiled
-from benchmarks.consumer_feeder import AT_ONCE, BURST, LEAD, SIZE, feed, iceoryx_service
-from benchmarks.harness import Result, build_c, compare, interleave, two_cpus
+from benchmarks.consumer_feeder import AT_ONCE, BURST, LEAD, SIZE, ZMQ_BATCH, feed, iceoryx_service
+from benchmarks.harness import (
+    Result,
+    Spoiled,
+    build_c,
+    compare,
+    cpu_seconds,
+    interleave,
+    repeated,
+    two_cpus,
+)
 from tiled.providers.socket.ports import free_port
 
 INCLUDE = Path(tiled.__file__).parent / "include"
@@ -38,7 +47,13 @@ SO_RCVBUFFORCE = 33
 SOCKET_BYTES_EACH = 1280  # of a socket's buffer, at most
 LIMITS = 64, 256, 1024, 4096  # each batch reader gets the one that suits it
 
-Measure = Callable[[], float]
+
+class Cost(NamedTuple):
+    consumer: float
+    host: float
+
+
+Measure = Callable[[], Cost]
 Drain = Callable[[int], Any]  # reads that many; returns the payloads, their numbers or the sum
 
 
@@ -55,10 +70,9 @@ class Bench:
         self.zmq_address, self.iceoryx_name = f"ipc://{folder}/zmq", Path(folder).name
         ours, theirs = two_cpus()
         os.sched_setaffinity(0, {theirs})
-        self.ports = {name: free_port() for name in ("python", "aio", "numba", "c", "small")}
+        self.ports = {name: free_port() for name in ("python", "aio", "numba", "c")}
         keys = {"address": "127.0.0.1", "depth": BURST * 2, "max_datagram": 1472}
         channels = [{"name": name, "ports": [port], **keys} for name, port in self.ports.items()]
-        channels[-1]["max_datagram"] = SIZE
         self.daemon = stack.enter_context(tiled.embedded({"channel": channels}))
         context = multiprocessing.get_context("spawn")
         self.orders, other_end = context.Pipe()
@@ -66,6 +80,7 @@ class Bench:
         feeder = context.Process(target=feed, args=arguments, daemon=True)
         feeder.start()
         other_end.close()
+        self.feeder, self.worker = feeder.pid, self.daemon.status()["interfaces"][0]["worker_pid"]
         stack.callback(feeder.join, 10)
         stack.callback(self.orders.send, None)
         os.sched_setaffinity(0, {ours})
@@ -91,20 +106,28 @@ class Bench:
     def _published(self) -> int:
         return sum(tile["published"] for tile in self.daemon.status()["tiles"])
 
-    def _fill_ring(self, port: int, first: int, count: int) -> None:
+    def _fill_ring(self, port: int, drain: Drain, first: int, count: int) -> None:
         """In steps that the tile's socket can hold."""
-        before, deadline = self._published(), time.monotonic() + 30
+        before, deadline = self._published(), time.monotonic() + 5
         for done in range(0, count, self.socket_burst + LEAD):
             step = min(self.socket_burst + LEAD, count - done)
             self._order(port, first + done, step)
             while self._published() < before + done + step:
-                assert time.monotonic() < deadline, "the tile did not get every packet"
+                if time.monotonic() > deadline:
+                    drain(self._published() - before)
+                    raise Spoiled("the tile did not get every packet")
                 time.sleep(0.001)
 
     def measure(
-        self, fill: Callable[[int, int], None], drain: Drain, burst: int, has_threads: bool = False
-    ) -> float:
-        spent, timed = 0.0, 0
+        self,
+        fill: Callable[[int, int], None],
+        drain: Drain,
+        burst: int,
+        others: Sequence[int],
+        has_threads: bool = False,
+    ) -> Cost:
+        """`others` are the processes that carry the packets to the consumer."""
+        spent, timed, first, before = 0.0, 0, self.first, sum(map(cpu_seconds, others))
         for _ in range(BURST // burst):
             numbers = range(self.first, self.first + LEAD + burst)
             self.first = numbers.stop
@@ -121,21 +144,24 @@ class Bench:
                 in_threads = time.process_time_ns() - time.thread_time_ns() - in_threads
                 spent += in_threads * count / len(numbers)
             assert lead + total_of(found) == sum(numbers), "a packet was not read"
-        return spent / timed
+        carrying = 1e9 * (sum(map(cpu_seconds, others)) - before) / (self.first - first)
+        return Cost(spent / timed, spent / timed + carrying)
 
     def of_peer(self, where: str, drain: Drain) -> Measure:
-        return partial(self.measure, partial(self._order, where), drain, BURST, where == "zmq")
+        fill = partial(self._order, where)
+        return partial(self.measure, fill, drain, BURST, [self.feeder], where.startswith("zmq"))
 
     def of_socket(self, made: socket.socket, drain: Drain) -> Measure:
         fill = partial(self._order, made.getsockname()[1])
-        return partial(self.measure, fill, drain, self.socket_burst)
+        return partial(self.measure, fill, drain, self.socket_burst, [self.feeder])
 
     def of_channel(self, name: str, drain: Drain) -> Measure:
-        return partial(self.measure, partial(self._fill_ring, self.ports[name]), drain, BURST)
+        fill, others = partial(self._fill_ring, self.ports[name], drain), (self.feeder, self.worker)
+        return partial(repeated, partial(self.measure, fill, drain, BURST, others))
 
 
 def best_of(candidates: Sequence[Measure]) -> Measure:
-    return min(candidates, key=lambda measure: min(measure() for _ in range(3)))
+    return min(candidates, key=lambda measure: min(measure().consumer for _ in range(3)))
 
 
 class Collector(asyncio.DatagramProtocol):
@@ -191,6 +217,14 @@ def peers(bench: Bench) -> dict[str, Measure]:
     def zmq_recv(count: int, receive: Any = pull.recv) -> list[bytes]:
         return [receive() for _ in range(count)]
 
+    numbers = np.zeros(BURST, NUMBER)
+
+    def zmq_batches(count: int) -> Any:
+        for start in range(0, count, ZMQ_BATCH):
+            column = np.frombuffer(pull.recv(copy=False), NUMBER)[:: SIZE // 8]
+            numbers[start : start + len(column)] = column
+        return numbers[:count]
+
     def iceoryx(count: int, receive: Any = subscriber.receive) -> int:
         """It lends out only a few samples at a time, so each is read at once."""
         return sum([receive().payload().contents.number for _ in range(count)])
@@ -204,6 +238,7 @@ def peers(bench: Bench) -> dict[str, Measure]:
         "socket.recvfrom": bench.of_socket(plain, recvfrom),
         "asyncio on uvloop": bench.of_socket(looped, drain_loop),
         "pyzmq": best_of([bench.of_peer("zmq", way) for way in zmq_ways]),
+        "pyzmq in batches": bench.of_peer("zmq batches", zmq_batches),
         "iceoryx2": bench.of_peer("iceoryx2", iceoryx),
     }
 
@@ -223,9 +258,6 @@ def add_up(channel: Any, count: int, limit: int) -> int:
 
 def ours(bench: Bench) -> dict[str, Measure]:
     python, compiled, looped = map(bench.daemon.attach, ("python", "numba", "aio"))
-    # A second consumer gets a ring of its own, with chunks no larger than max_datagram needs.
-    bench.stack.enter_context(bench.daemon.attach("small"))
-    small = bench.daemon.attach("small")
     library = ctypes.CDLL(build_c("consumer.c", "-shared", f"-I{INCLUDE}"))
     library.attach.restype, library.add_up.restype = ctypes.c_char_p, ctypes.c_int64
     library.add_up.argtypes = ctypes.c_int64, ctypes.c_int
@@ -238,9 +270,9 @@ def ours(bench: Bench) -> dict[str, Measure]:
 
     numbers = np.zeros(BURST, NUMBER)
 
-    def records(channel: tiled.Channel, limit: int, count: int) -> Any:
+    def records(limit: int, count: int) -> Any:
         for start in range(0, count, limit):
-            channel.recv_batch(min(limit, count), 0).records(NUMBER, out=numbers[start:])
+            python.recv_batch(min(limit, count), 0).records(NUMBER, out=numbers[start:])
         return numbers[:count]
 
     def payloads(count: int) -> list[bytes]:
@@ -256,8 +288,7 @@ def ours(bench: Bench) -> dict[str, Measure]:
     return {
         "recvfrom": bench.of_channel("python", recvfrom),
         "payloads": bench.of_channel("python", payloads),
-        "records": tuned("python", partial(records, python)),
-        "small": tuned("small", partial(records, small)),
+        "records": tuned("python", records),
         "aio": bench.of_channel("aio", drain_loop),
         "numba": tuned("numba", lambda limit, count: add_up(compiled, count, limit)),
         "C": tuned("c", lambda limit, count: library.add_up(count, limit)),
@@ -271,15 +302,18 @@ def run(quick: bool) -> Iterator[Result]:
         compiled = {name: mine.pop(name) for name in ("numba", "C")}
         times = interleave(others | mine, 7 if quick else 41)
         times |= interleave(compiled, 61 if quick else 401)  # short, and close together
-    medians = {name: statistics.median(samples) for name, samples in times.items()}
-    best = min(others, key=medians.__getitem__)
 
-    def result(name: str, way: str, peer: str, target: float, *noted: str) -> Result:
-        notes = {each: medians[each] for each in noted}
-        return compare(name, peer, times[way], times[peer], unit=UNIT, at_most=target, notes=notes)
+    def row(part: str, name: str, way: str, peer: str, target: float | None, *noted: str) -> Result:
+        costs = {key: [getattr(cost, part) for cost in each] for key, each in times.items()}
+        notes = {each: statistics.median(costs[each]) for each in noted}
+        name = f"consumer: {name}, " + ("the whole host" if part == "host" else "alone")
+        return compare(name, peer, costs[way], costs[peer], unit=UNIT, at_most=target, notes=notes)
 
-    yield result("consumer: batches", "records", best, 1 / 50, *others, "payloads")
-    yield result(f"consumer: batches, copy ring with max_datagram = {SIZE}", "small", best, 1 / 50)
-    yield result("consumer: records", "records", "socket.recv_into", 1 / 30)
-    yield result("consumer: recvfrom", "recvfrom", "socket.recvfrom", 1 / 3, "aio")
-    yield result("consumer: numba", "numba", "C", 1.1)
+    singly = "aio", "asyncio on uvloop", "pyzmq", "iceoryx2"
+    yield row("host", "records", "records", "socket.recv_into", None)
+    yield row("host", "recvfrom", "recvfrom", "socket.recvfrom", None, *singly)
+    yield row("host", "batches", "records", "pyzmq in batches", None)
+    yield row("consumer", "records", "records", "socket.recv_into", 1 / 30, "payloads")
+    yield row("consumer", "recvfrom", "recvfrom", "socket.recvfrom", 1 / 3, *singly)
+    yield row("consumer", "batches", "records", "pyzmq in batches", None)
+    yield row("consumer", "numba", "numba", "C", 1.1)

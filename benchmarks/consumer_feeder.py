@@ -16,6 +16,7 @@ SIZE = 64
 BURST = 8192
 LEAD = 64  # more, which come first and are not timed
 AT_ONCE = 64  # datagrams in one system call
+ZMQ_BATCH = 1024  # rows in one message
 
 
 class Sample(ctypes.Structure):
@@ -32,7 +33,7 @@ def iceoryx_service(name: str) -> tuple[Any, Any]:
 
 
 def feed(orders: Connection, cpu: int, zmq_address: str, iceoryx_name: str) -> None:
-    """An order is where to send (a UDP port, "zmq" or "iceoryx2"), a first number and a count."""
+    """An order is where to send (a UDP port, or a peer's name), a first number and a count."""
     os.sched_setaffinity(0, {cpu})
     _node, service = iceoryx_service(iceoryx_name)
     publisher = service.publisher_builder().create()
@@ -51,6 +52,9 @@ def feed(orders: Connection, cpu: int, zmq_address: str, iceoryx_name: str) -> N
             if where == "zmq":
                 for row in rows:
                     push.send(row)
+            elif where == "zmq batches":
+                for batch in np.split(rows, range(LEAD, count, ZMQ_BATCH)):
+                    push.send(batch, copy=False)
             elif where == "iceoryx2":
                 for number in range(first, first + count):
                     publisher.loan_uninit().write_payload(Sample(number)).send()

@@ -1,35 +1,31 @@
 """Unmodified programs under `tiled exec`, beside the same programs on the kernel."""
 
-import re
-import signal
-import socket
 import statistics
-import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from benchmarks.harness import build_c, compare, interleave, two_cpus
-from benchmarks.path import STEP_DOWN
+from benchmarks import host
+from benchmarks.harness import Spoiled, build_c, compare, interleave, repeated
+from benchmarks.host import ADDRESS, MEASURED_CPU
 from benchmarks.peers import started
 from tests.support.daemon import PORT, TILED, running
-from tests.support.rig import HOST, veth_rig
+from tests.support.rig import veth_rig
 from tests.support.waiting import wait_until
 
-MEASURED_CPU, FEEDING_CPU = two_cpus()
-BACKLOG, HOST4 = 8192, HOST[socket.AF_INET]
+BACKLOG = 8192
 
 
 @contextmanager
 def two_hosts():
     """One with tiled on xdp and one without, each with the words that start a program there."""
     with (
-        veth_rig("xdp", cpus=MEASURED_CPU, rx_depth=8192) as rig,
+        veth_rig("xdp", cpus=MEASURED_CPU) as rig,
         veth_rig("socket") as plain,
         running(rig, depth=16384) as daemon,
     ):
         for each in rig, plain:
-            each.peer.run("ping", "-c1", HOST4)
+            each.peer.run("ping", "-c1", ADDRESS)
         yield daemon, (rig, (*TILED, "exec", "--run-dir", daemon.run_dir, "--")), (plain, ())
 
 
@@ -41,9 +37,11 @@ def timed(program, line):
 def backlog(rig, program, size):
     with rig.peer.socket() as sender:
         for _ in range(BACKLOG):
-            sender.sendto(bytes(size), (HOST4, PORT))
+            sender.sendto(bytes(size), (ADDRESS, PORT))
     time.sleep(0.05)
-    return timed(program, f"recvfrom {BACKLOG}")
+    if (cost := timed(program, f"recvfrom {BACKLOG}")) < 0:
+        raise Spoiled(f"some of a backlog of {BACKLOG} packets were lost")
+    return cost
 
 
 def calls(sides, rounds):
@@ -55,10 +53,13 @@ def calls(sides, rounds):
         assert ours.line() == theirs.line() == "ready"
         for size in 64, 1472:
             pairs = {"ours": (rig, ours), "theirs": (plain, theirs)}
-            ways = {name: partial(backlog, *each, size) for name, each in pairs.items()}
+            ways = {
+                name: partial(repeated, partial(backlog, *each, size))
+                for name, each in pairs.items()
+            }
             samples = interleave(ways, rounds).values()
-            name, unit = f"recvfrom of a backlog, {size} bytes", "ns of CPU a packet"
-            yield compare(name, "the kernel", *samples, unit=unit, at_most=0.1)
+            name = f"recvfrom of a backlog, {size} bytes, the program alone"
+            yield compare(name, "the kernel", *samples, unit="ns of CPU a packet", at_most=0.1)
         with started(plain.peer, MEASURED_CPU, peer, "threaded") as threaded:
             threaded.line()
             ways = {each: partial(timed, each, "other 20000") for each in (ours, theirs, threaded)}
@@ -72,31 +73,23 @@ def calls(sides, rounds):
         yield compare(name, "the limit", more, [10], unit="ns", at_most=1, notes=notes)
 
 
-def sockperf(rig, words, daemon):
-    """Start flat out, and slow down until nothing is lost."""
-    rate, place = "max", ("-i", HOST4, "-p", str(PORT))
-    while True:
-        server = *words, "sockperf", "server", *place, "--buffer-size", 16 << 20
-        with started(rig.host, MEASURED_CPU, *server) as receiver:
-            wait_until(daemon.consumers if words else lambda: rig.host.run("ss", "-Hlnu").stdout)
-            sender = "sockperf", "throughput", *place, "-t", "1", "-m", "64", "--mps", rate
-            with started(rig.peer, FEEDING_CPU, *sender, "--dontwarmup") as client:
-                found = re.search(r"Total of (\d+) messages sent in ([\d.]+)", client.finish())
-            time.sleep(0.1)
-            receiver.send_signal(signal.SIGINT)
-            received = int(re.search(r"Total (\d+) messages received", receiver.finish())[1])
-        wait_until(lambda: not daemon.consumers())
-        if received >= int(found[1]):
-            return int(found[1]) / float(found[2])
-        print(f"lost some of {found[1]}; trying fewer", file=sys.stderr)
-        rate = str(int(STEP_DOWN * int(found[1]) / float(found[2])))
+def steady_stream(daemon, sides, rounds, seconds):
+    """The stream of `host`, to its blocking C loop."""
+    loop, ways = build_c("udp_peer.c", "-pthread", "-lm"), []
+    with ExitStack() as stack:
+        for rig, words in sides:
+            command = *words, loop, "follow", PORT, 0
+            receiver = stack.enter_context(started(rig.host, MEASURED_CPU, *command))
+            processes = {"loop": receiver.pid} | ({"tile": daemon.worker_pid()} if words else {})
+            ways.append(partial(host.stream_to, rig, PORT, receiver, processes, seconds))
+        measures = {way: lambda way=way: host.round_of(*repeated(way)) for way in ways}
+        found = interleave(measures, rounds).values()
+    name = f"a C loop under exec, {host.RATE:,} packets a second, the whole host"
+    return host.row(name, "the kernel", *found, "µs of CPU a packet", None)
 
 
 def run(quick):
     with two_hosts() as (daemon, *sides):
         yield from calls(sides, 5 if quick else 15)
         wait_until(lambda: not daemon.consumers())
-        ways = {index: partial(sockperf, *side, daemon) for index, side in enumerate(sides)}
-        samples = interleave(ways, 2 if quick else 5).values()
-    name, unit = "sockperf with no loss on xdp, 64 bytes", "packets a second"
-    yield compare(name, "the kernel", *samples, unit=unit, at_least=1.2)
+        yield steady_stream(daemon, sides, *(3, 1.0) if quick else (7, 2.0))

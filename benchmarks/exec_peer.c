@@ -1,6 +1,6 @@
 /* A program that knows nothing of tiled. For each line on its input it prints nanoseconds of CPU:
  *
- *   recvfrom N   for each of N datagrams that wait on port 9000
+ *   recvfrom N   for each of N datagrams that wait on port 9000, or -1 if there are fewer
  *   other N      for each of N reads of a descriptor that is no socket
  *
  * Given an argument, it has a second thread, which does nothing.
@@ -32,13 +32,14 @@ int main(int words, char **unused) {
     for (puts("ready"); !fflush(stdout) && scanf("%15s %d", word, &count) == 2;) {
         int is_other = !strcmp(word, "other");
         double began = cpu_ns();
-        for (int left = count; left; left--) {
+        ssize_t got = 1;
+        for (int left = count; left && got > 0; left--) {
             socklen_t length = sizeof name;
-            ssize_t got = is_other ? read(zero, buffer, 1)
-                                   : recvfrom(fd, buffer, sizeof buffer, 0, (void *)&name, &length);
-            if (got <= 0) return 1;
+            got = is_other ? read(zero, buffer, 1)
+                           : recvfrom(fd, buffer, sizeof buffer, MSG_DONTWAIT, (void *)&name, &length);
         }
-        printf("%f\n", (cpu_ns() - began) / count);
+        if (is_other && got <= 0) return 1;
+        printf("%f\n", got > 0 ? (cpu_ns() - began) / count : -1);
     }
     return 0;
 }

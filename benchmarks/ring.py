@@ -1,14 +1,15 @@
 """64-byte frames between two processes, a core each: our ring, beside DPDK's memif.
 
 testpmd's txonly writes each frame and rxonly reads none; ours writes, checks and reads each one.
-Each side counts at the batch size that suits it best, and memif with or without zero copy.
+Ours has the default `batch`. memif has the burst that suits it best, with or without zero copy.
+Neither side has huge pages.
 """
 
 import ctypes
 import mmap
 import os
 import re
-import statistics
+import signal
 import subprocess
 import tempfile
 import time
@@ -23,21 +24,25 @@ from tiled import jit
 from tiled.abi.layout import TileStatus
 from tiled.abi.session import RxRing as Source
 from tiled.abi.session import Session
+from tiled.config import InterfaceConfig
+from tiled.host.capabilities import prctl
 from tiled.jit.layout import address_of
+from tiled.worker.main import PR_SET_PDEATHSIG
 
 PRODUCER_CPU, CONSUMER_CPU = two_cpus()
-DEPTH, COUNT = 1024, 25_600_000
+DEPTH, COUNT, BATCH = 1024, 25_600_000, InterfaceConfig("").batch
 
 
-def ours(batch):
+def ours():
     code = jit.load("benchmarks.ring_driver", queues="benchmarks.ring_queues")
-    with fed_tile(64 - 42, depth=DEPTH, batch=batch) as bare, mmap.mmap(-1, 4096) as control:
+    with fed_tile(64 - 42, depth=DEPTH, batch=BATCH) as bare, mmap.mmap(-1, 4096) as control:
         (producer,), status = bare.wiring.producers(), TileStatus()
         template = ctypes.create_string_buffer(ctypes.string_at(bare.all_chunks()[0], 64))
         cursor = ctypes.addressof(ctypes.c_char.from_buffer(control))
         bare.queue.template, producer.status = address_of(template), address_of(status)
-        producer.limit, producer.cursor, producer.asleep = DEPTH, cursor, cursor + 128
+        producer.limit, producer.cursor, producer.control = DEPTH, cursor, cursor + 2048
         if not (child := os.fork()):
+            prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # or it would spin for ever
             os.sched_setaffinity(0, {CONSUMER_CPU})
             source = Source(
                 ring=producer.ring, mask=producer.mask, base=producer.base, release=cursor
@@ -48,12 +53,11 @@ def ours(batch):
         run = partial(code.produce, address_of(bare.tile), address_of(producer))
         run(1000)  # until the consumer is up
         began = time.perf_counter()
-        run(COUNT // batch - 1000)
-        rate = (COUNT - 1000 * batch) / (time.perf_counter() - began)
+        run(COUNT // BATCH - 1000)
+        rate = (COUNT - 1000 * BATCH) / (time.perf_counter() - began)
         os.sched_setaffinity(0, {PRODUCER_CPU, CONSUMER_CPU})
-        assert os.waitpid(child, 0)[1] == 0 and bare.counters.published == COUNT, (
-            "a packet was lost"
-        )
+        # The producer waits for room, so a loss here is a fault, and never noise.
+        assert os.waitpid(child, 0)[1] == 0 and bare.counters.published == COUNT
     return rate / 1e6
 
 
@@ -88,25 +92,14 @@ def memif(burst, zero_copy=False):
 
 
 def run(quick):
-    sizes = [256] if quick else [32, 64, 256]
-    sides = {(ours, size): partial(ours, size) for size in sizes}
-    sides |= {
-        (memif, size, way): partial(memif, size, way) for size in sizes for way in (False, True)
-    }
-    samples = interleave(sides, 2 if quick else 5)
-    mine, theirs = (
-        max(
-            (key for key in sides if key[0] is side),
-            key=lambda key: statistics.median(samples[key]),
-        )
-        for side in (ours, memif)
-    )
+    ways = [(burst, way) for burst in ([256] if quick else [32, 64, 256]) for way in (False, True)]
+    burst, zero_copy = max(ways, key=lambda way: memif(*way))
+    sides = {"ours": ours, "memif": partial(memif, burst, zero_copy)}
     yield compare(
         "ring between two processes, 64-byte frames",
         "DPDK memif",
-        samples[mine],
-        samples[theirs],
+        *interleave(sides, 3 if quick else 15).values(),
         unit="million packets a second",
         at_least=2,
-        notes={"our batch": str(mine[1]), "its burst": str(theirs[1]), "zero copy": str(theirs[2])},
+        notes={"its burst": str(burst), "zero copy": str(zero_copy)},
     )

@@ -2,14 +2,17 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from typing import Final
+from functools import partial
+from typing import Any, Final
 
 import numpy as np
 
 import tiled
 
 HOST: Final = "192.0.2.1"
-PORTS: Final = {"calls": 9000, "plain": 9001, "pyzmq": 9002, "grpc": 9003}
+NAMES: Final = "calls", "plain", "pyzmq", "pyzmq compiled", "pyzmq Python", "grpc"
+PORTS: Final = {name: port for port, name in enumerate(NAMES, 9000)}
+SIZE: Final = 32  # of a request
 PYTHON, COMPILED = 1, 2
 WINDOW: Final = 8192
 SEGMENT_BYTES: Final = 16_000_000
@@ -21,19 +24,22 @@ def memory() -> np.ndarray:
     return np.random.default_rng(1).integers(0, 256, SEGMENT_BYTES, np.uint8)
 
 
+def echo(request: bytes) -> bytes:
+    return request
+
+
+def echo_into(request: np.ndarray, response: np.ndarray) -> int:
+    for place in range(len(request)):
+        response[place] = request[place]
+    return len(request)
+
+
 def calls() -> None:
     import numba
 
     server = tiled.rpc.Server(tiled.attach("calls"), window=WINDOW)
-    server.handler(PYTHON)(lambda request: request)
-
-    @server.handler(COMPILED)
-    @numba.njit
-    def echo(request: np.ndarray, response: np.ndarray) -> int:
-        for place in range(len(request)):
-            response[place] = request[place]
-        return len(request)
-
+    server.handler(PYTHON)(echo)
+    server.handler(COMPILED)(numba.njit(echo_into))
     tiled.segments.Exporter(server).create(memory()).publish(1, {"0.0.0.0/0": "r"}, keyless=True)
     print("ready", flush=True)
     server.serve_forever()
@@ -48,17 +54,44 @@ def plain() -> None:
             channel.send_batch(rows, channel.recvfrom()[1])
 
 
-def pyzmq() -> None:
-    """DEALER to DEALER is its cheapest pattern: one frame, and no identity."""
+def _dealer(name: str) -> Any:
+    """DEALER to DEALER is pyzmq's cheapest pattern: one frame, and no identity."""
     import zmq
 
     socket = zmq.Context().socket(zmq.DEALER)
     socket.hwm = 0
-    socket.bind(f"tcp://{HOST}:{PORTS['pyzmq']}")
+    socket.bind(f"tcp://{HOST}:{PORTS[name]}")
     print("ready", flush=True)
+    return socket
+
+
+def pyzmq() -> None:
+    socket = _dealer("pyzmq")
     send, receive = socket.send, socket.recv
     while True:
         send(receive())
+
+
+def pyzmq_arrays(name: str) -> None:
+    """A message is an array of requests. The handler that tiled runs is called for each."""
+    import numba
+
+    handler = numba.njit(echo_into)
+
+    @numba.njit
+    def compiled(requests: np.ndarray) -> np.ndarray:
+        responses = np.empty_like(requests)
+        for row in range(len(requests)):
+            handler(requests[row], responses[row])
+        return responses
+
+    socket = _dealer(name)
+    while True:
+        message = socket.recv(copy=False)
+        if name == "pyzmq compiled":
+            socket.send(compiled(np.frombuffer(message, np.uint8).reshape(-1, SIZE)), copy=False)
+        else:
+            socket.send(b"".join(map(echo, np.frombuffer(message, f"V{SIZE}").tolist())))
 
 
 def grpc() -> None:
@@ -66,7 +99,6 @@ def grpc() -> None:
     import grpc
 
     methods = {
-        "unary": grpc.unary_unary_rpc_method_handler(lambda request, _: request),
         "stream": grpc.stream_stream_rpc_method_handler(lambda requests, _: iter(requests)),
     }
     server = grpc.server(
@@ -79,4 +111,5 @@ def grpc() -> None:
 
 
 if __name__ == "__main__":
-    {"calls": calls, "plain": plain, "pyzmq": pyzmq, "grpc": grpc}[sys.argv[1]]()
+    in_arrays = partial(pyzmq_arrays, sys.argv[1])
+    {"calls": calls, "plain": plain, "pyzmq": pyzmq, "grpc": grpc}.get(sys.argv[1], in_arrays)()

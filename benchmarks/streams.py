@@ -19,9 +19,10 @@ import numpy as np
 
 import tiled
 from benchmarks import streams_spead
-from benchmarks.harness import compare, cpu_seconds, interleave, two_cpus
+from benchmarks.harness import Spoiled, compare, cpu_seconds, interleave, repeated, two_cpus
 from benchmarks.peers import numbers_from, pin
 from benchmarks.streams_spead import live_rig
+from benchmarks.trains import Trains
 from tests.captures.files import udp_frame, write_frames
 from tests.support.daemon import PORT, TILED, running
 from tests.support.programs import program
@@ -66,7 +67,7 @@ def gathering(rounds):
         consumer = stack.enter_context(program(daemon, source, imports="import sys, threading"))
         assert consumer.line() == "ready"
         pin(consumer.pid, MEASURED_CPU)
-        return partial(measure, rig, consumer, [0])
+        return partial(repeated, partial(measure, rig, consumer, [0]))
 
     def measure(rig, consumer, read):
         before = cpu_seconds(consumer.pid)
@@ -74,7 +75,8 @@ def gathering(rounds):
         spent = cpu_seconds(consumer.pid) - before
         consumer.tell()
         read.append(int(consumer.line()))
-        assert read[-1] - read[-2] == sent
+        if lost := sent - read[-1] + read[-2]:
+            raise Spoiled(f"{lost} of {sent} packets were lost")
         rates.append(sent)
         return 1e9 * spent / sent
 
@@ -87,9 +89,9 @@ def gathering(rounds):
 
 
 def recording(size, rate, rounds):
-    """Each round has a new recorder and file. A veth's kernel work runs in the sender."""
+    """Each round has a new recorder and file. The sender counts, with the veth's kernel work."""
 
-    def measure(rig, command, environment, others):
+    def measure(rig, trains, command, environment, others):
         options = {"env": environment, "stderr": subprocess.PIPE, "text": True}
         with rig.host.popen(*command, **options) as recorder:
             recorder.stderr.readline()
@@ -97,15 +99,16 @@ def recording(size, rate, rounds):
             time.sleep(0.1)
             pids = [recorder.pid, *others]
             before = np.array([*map(cpu_seconds, pids)])
-            sent = flood(rig, size, rate, 1.0)
+            sent, sending = trains.send(rate, 1.0)
             time.sleep(1.1)  # tcpdump's last buffer
             spent = [*map(cpu_seconds, pids)] - before
             recorder.send_signal(signal.SIGINT)
             kept = int(re.search(r"(\d+) packets (recorded|captured)", recorder.stderr.read())[1])
-        assert kept == sent, (command, kept, sent)
         file.unlink()
+        if kept != sent:
+            raise Spoiled(f"{command[0]} kept {kept} of {sent} packets")
         tile.extend(1e9 * spent[1:] / sent)
-        return 1e9 * spent.sum() / sent
+        return 1e9 * spent.sum() / sent + sending
 
     with ExitStack() as stack:
         tile = []
@@ -113,15 +116,16 @@ def recording(size, rate, rounds):
         ours, theirs = live_rig(stack, "xdp", size), live_rig(stack, "socket", size)
         stack.enter_context(theirs.host.socket()).bind(("", PORT))  # so that no ICMP answers
         daemon = stack.enter_context(running(ours, depth=16384 if size < 1472 else 8192))
-        record = [*TILED, "record", "test", "-w", file]
+        record, worker = [*TILED, "record", "test", "-w", file], daemon.worker_pid()
         tcpdump = ["tcpdump", "-i", "eth0", "-B", "131072", "-Z", "root", "-w", file, "udp"]
         sides = {
-            "ours": partial(measure, ours, record, daemon.environment, [daemon.worker_pid()]),
-            "theirs": partial(measure, theirs, tcpdump, None, []),
+            "ours": (ours, Trains(stack, ours, size), record, daemon.environment, [worker]),
+            "theirs": (theirs, Trains(stack, theirs, size), tcpdump, None, []),
         }
-        samples = interleave(sides, rounds).values()
+        ways = {name: partial(repeated, partial(measure, *side)) for name, side in sides.items()}
+        samples = interleave(ways, rounds).values()
     name, notes = (
-        f"recording, {size} bytes",
+        f"recording, {size} bytes, the whole host",
         {"a second": rate, "our tile": statistics.median(tile)},
     )
     return compare(name, "tcpdump -w", *samples, unit=UNIT, at_most=1.0, notes=notes)

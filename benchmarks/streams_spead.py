@@ -1,18 +1,20 @@
 """Assembling a live SPEAD stream on xdp, beside spead2's chunk stream on a socket.
 
 Heaps are single packets from four sources, and blocks have 256 of them. The sender has a core, on
-which a veth also does the receiving kernel's work. Tile and consumer share the other.
+which a veth also does the receiving kernel's work, so its calls count. Tile and consumer share the
+other.
 """
 
 import socket
 import statistics
 import time
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 
-from benchmarks.harness import compare, cpu_seconds, interleave, two_cpus
+from benchmarks.harness import Spoiled, compare, cpu_seconds, interleave, repeated, two_cpus
 from benchmarks.peers import pin
 from tests.blocks.test_instruments import ANTENNA, SOURCES, STEP, TIME, packets_of
 from tests.support.daemon import PORT, running
@@ -54,7 +56,7 @@ for chunk in stream.data_ringbuffer:
 
 def live_rig(stack, provider, size=64, cpus=MEASURED_CPU):
     """Merged datagrams are cut apart before any receiver sees them."""
-    settings = {"mtu": 9000 if size > 1472 else 1500, "wait": "sleep", "rx_depth": 8192}
+    settings = {"mtu": 9000 if size > 1472 else 1500, "rx_depth": 8192}
     rig = stack.enter_context(veth_rig(provider, cpus=cpus, **settings))
     rig.peer.run("ethtool", "-K", rig.wire, "tx-udp-segmentation", "off")
     rig.peer.run("ping", "-c1", HOST[socket.AF_INET])
@@ -83,10 +85,11 @@ class Sender:
             self.pointers[:, items.index(ANTENNA)] += numbers % SOURCES
         began, spent = time.perf_counter(), 0.0
         for done in range(0, count, rows):
-            while (now := time.perf_counter()) < began + done / RATE:
+            while time.perf_counter() < began + done / RATE:
                 pass
+            spent -= time.thread_time()
             self.socket.send(self.train)
-            spent += time.perf_counter() - now
+            spent += time.thread_time()
             self.pointers += steps
             self.sent += rows
         return spent
@@ -99,12 +102,15 @@ def contest(size, rounds):
         time.sleep(0.05)
         spent, count = sum(map(cpu_seconds, pids)) - before, sender.sent - sent
         consumer.tell()
-        assert int(consumer.line()) >= sender.sent - (WINDOW + 1) * ROWS, f"{name} lost packets"
+        missing = sender.sent - int(consumer.line()) - lost[name]
+        if missing > (WINDOW + 1) * ROWS:  # more than the open blocks hold
+            lost[name] += missing
+            raise Spoiled(f"{name} side lacks {missing} of {count} packets")
         senders.setdefault(f"{name} sender", []).append(1e9 * sending / count)
-        return 1e9 * spent / count
+        return 1e9 * (spent + sending) / count
 
     with ExitStack() as stack:
-        sides, senders = {}, {}
+        sides, senders, lost = {}, {}, Counter()
         for name, provider, source in ("our", "xdp", OURS), ("its", "socket", THEIRS):
             rig = live_rig(stack, provider, size)
             daemon = stack.enter_context(running(rig, ports=[PORT + (name == "its")], depth=4096))
@@ -114,8 +120,9 @@ def contest(size, rounds):
             assert consumer.line() == "ready"
             pin(consumer.pid, MEASURED_CPU)
             pids = [consumer.pid, *[daemon.worker_pid()] * (name == "our")]
-            sides[name] = partial(measure, name, Sender(stack, rig, size), consumer, pids)
+            side = name, Sender(stack, rig, size), consumer, pids
+            sides[name] = partial(repeated, partial(measure, *side))
         samples = interleave(sides, rounds).values()
     notes = {name: statistics.median(each) for name, each in senders.items()}
-    name, unit = f"assembling SPEAD, {size} bytes", "ns of CPU a packet"
+    name, unit = f"assembling SPEAD, {size} bytes, the whole host", "ns of CPU a packet"
     return compare(name, "spead2's ChunkRingStream", *samples, unit=unit, at_most=0.8, notes=notes)

@@ -1,9 +1,10 @@
 """CPU time for each 64-byte frame on a veth, beside dpdk-testpmd on its AF_XDP driver.
 
-Both spin, so for receiving each one's own count of its time in turns that found packets stands
-for its CPU time. On veth the kernel's share of receiving (the XDP program, the copy, the wake-up)
-runs in the sender: it is the sender's time, less that with a program that drops everything.
-Sending keeps both busy, so there the process's whole CPU time counts, the kernel's included.
+Both spin, and neither has huge pages. For receiving, each one's own count of its time in turns that
+found packets stands for its CPU time. On veth the kernel's share of receiving (the XDP program, the
+copy, the wake-up) runs in the sender: it is the sender's time, less that with a program that drops
+everything. Sending keeps both busy, so there all CPU time counts: the kernel's, and that of the
+program that feeds the tile.
 
 The kernel's share is large and drifts. So each side has a veth of its own, and within a round they
 take turns of a few milliseconds, each stopped while the other runs.
@@ -46,7 +47,7 @@ V4: Final = socket.AF_INET
 
 @contextmanager
 def _rig() -> Iterator[Rig]:
-    with veth_rig("xdp", cpus=[MEASURED_CPU], wait="spin", xdp_mode="copy") as rig:
+    with veth_rig("xdp", cpus=[MEASURED_CPU], wait="spin", huge_pages=False) as rig:
         mac = link_of(rig.host, rig.interface).mac.hex(":")
         rig.peer.ip(f"neighbour replace {HOST[V4]} lladdr {mac} dev {rig.wire}")
         rig.host.ip(f"neighbour replace {PEER[V4]} lladdr {NOBODY} dev {rig.interface}")
@@ -98,14 +99,15 @@ def _arrived(rig: Rig) -> int:
     return next(int(line.split()[2]) for line in lines if line.split()[0] == f"{rig.wire}:")
 
 
-def _cost_of_sending(rig: Rig, pid: int, feed: Callable[[], object]) -> float:
-    """The process's nanoseconds for each frame that reaches the far end."""
+def _cost_of_sending(rig: Rig, pid: int, feed: Callable[[], float]) -> float:
+    """The nanoseconds of the process and of `feed`, for each frame that reaches the far end."""
+    feeding = 0.0
     first, began, deadline = _arrived(rig), cpu_seconds(pid), time.monotonic() + 60
     while (arrived := _arrived(rig) - first) < SENDING_TURN:
         if time.monotonic() > deadline:
             raise Spoiled(f"only {arrived} of {SENDING_TURN} frames arrived")
-        feed()
-    return (cpu_seconds(pid) - began) * 1e9 / arrived
+        feeding += feed()
+    return (cpu_seconds(pid) - began + feeding) * 1e9 / arrived
 
 
 @contextmanager
@@ -169,13 +171,22 @@ def _send(ours: Rig, theirs: Rig, turns: int) -> dict[str, float]:
         daemon.attach() as channel,
         _testpmd(theirs, "txonly") as (pid, _),
     ):
-        worker, feed = daemon.worker_pid(), partial(channel.send_batch, payloads, to)
+        worker = daemon.worker_pid()
+
+        def feed() -> float:
+            began = time.thread_time()
+            channel.send_batch(payloads, to)
+            return time.thread_time() - began
+
+        def wait() -> float:
+            time.sleep(0.004)  # testpmd makes its own frames
+            return 0
 
         def tiled() -> float:
             feed()
             return _cost_of_sending(ours, worker, feed)
 
-        testpmd = partial(_cost_of_sending, theirs, pid, lambda: time.sleep(0.004))
+        testpmd = partial(_cost_of_sending, theirs, pid, wait)
         pids = {"tiled": worker, "testpmd": pid}
         costs = _take_turns({"tiled": tiled, "testpmd": testpmd}, pids, turns)
         assert daemon.books().tx_packets["fast"] >= turns * SENDING_TURN
@@ -183,19 +194,22 @@ def _send(ours: Rig, theirs: Rig, turns: int) -> dict[str, float]:
 
 
 def run(quick: bool) -> Iterator[Result]:
-    turns, rounds = (40, 3) if quick else (120, 7)
+    turns, rounds = (20, 3) if quick else (120, 7)
     os.sched_setaffinity(0, {FEEDING_CPU})
     with _rig() as ours, _rig() as theirs, _rig() as idle:
         received = [repeated(partial(_receive, ours, theirs, idle, turns)) for _ in range(rounds)]
         sent = [repeated(partial(_send, ours, theirs, turns // 10)) for _ in range(rounds)]
-    names, how = ("tiled", "testpmd"), {"unit": "ns a packet", "at_most": TARGET}
-    own = [[each[name] for each in received] for name in names]
-    whole = [[each[name] + each[f"{name} in the kernel"] for each in received] for name in names]
-    rest = (key for key in received[0] if key not in names)
-    notes = {key: statistics.median(each[key] for each in received) for key in rest}
-    yield compare("xdp receive", "dpdk-testpmd rxonly", *whole, notes=notes, **how)
-    yield compare("xdp receive, outside the kernel", "dpdk-testpmd rxonly", *own, **how)
+    names, unit, settings = ("tiled", "testpmd"), "ns a packet", 'wait = "spin", no huge pages'
+    receiving = [
+        np.array([each[name] + each[f"{name} in the kernel"] for each in received])
+        for name in names
+    ]
+    with_sender = [each + [one["the sender's own"] for one in received] for each in receiving]
+    notes = {key: statistics.median(each[key] for each in received) for key in received[0]}
+    peer, how = "dpdk-testpmd rxonly", {"unit": unit, "at_most": TARGET}
+    yield compare(f"xdp receive, {settings}", peer, *receiving, notes=notes, **how)
+    yield compare(f"xdp receive with the sender, {settings}", peer, *with_sender, unit=unit)
     sending = [[each[name] for each in sent] for name in names]
-    yield compare("xdp send", "dpdk-testpmd txonly", *sending, **how)
+    yield compare(f"xdp send, {settings}", "dpdk-testpmd txonly", *sending, **how)
     yield from xdp_jumbo.run(quick)
     yield from xdp_memory.run(quick)

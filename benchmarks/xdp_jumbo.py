@@ -1,7 +1,7 @@
 """The whole host's CPU time for each 8 KiB datagram on a veth: AF_XDP beside the kernel path.
 
-That is the time of the tile, of a Python consumer, of ksoftirqd, and of the peer's sends, in which
-a veth does the receiving kernel's work. The tile is stopped during each burst, so that it works in
+That is the time of the tile, of a Python consumer, of ksoftirqd, and of the peer, in whose sends a
+veth does the receiving kernel's work. The tile is stopped during each burst, so that it works in
 batches, as at an instrument's rate, and wake-ups do not hide the rest. Datagrams are never merged.
 
 The kernel path is measured twice: as the socket provider has it, and behind an XDP program that
@@ -12,21 +12,22 @@ import os
 import signal
 import socket
 import statistics
+import struct
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Final
 
 import numpy as np
 
-from benchmarks.harness import Result, compare, cpu_seconds, interleave, two_cpus
+from benchmarks.harness import Result, Spoiled, compare, cpu_seconds, interleave, repeated, two_cpus
 from benchmarks.peers import pin
 from tests.support.daemon import PORT, running
 from tests.support.programs import program
 from tests.support.rig import HOST, veth_rig
-from tests.support.waiting import wait_until
 from tests.xdp.opened import fixed_verdict
 from tiled.abi.mmsg import SOL_UDP, UDP_SEGMENT
 from tiled.providers.xdp.program import XDP_PASS
@@ -57,7 +58,7 @@ class Side:
     def __init__(
         self, stack: ExitStack, provider: str, echoes: bool, passing: bool = False
     ) -> None:
-        rig = stack.enter_context(veth_rig(provider, mtu=9000, cpus=MEASURED_CPU, wait="sleep"))
+        rig = stack.enter_context(veth_rig(provider, mtu=9000, cpus=MEASURED_CPU))
         for host, name in (rig.peer, rig.wire), (rig.host, rig.interface):
             host.run("ethtool", "-K", name, "tx-udp-segmentation", "off")
         if passing:
@@ -68,7 +69,8 @@ class Side:
         assert consumer.line() == "ready"
         pin(consumer.pid, MEASURED_CPU)
         self._peer = stack.enter_context(rig.peer.socket())
-        self._peer.setblocking(True)
+        self._peer.setblocking(True)  # with a time-out, Python would poll before each call
+        self._peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 1, 0))
         self._peer.setsockopt(SOL_UDP, UDP_SEGMENT, SIZE)
         self._peer.connect((HOST[socket.AF_INET], PORT))
         self._path, self._echoes = rig.path, echoes
@@ -86,21 +88,27 @@ class Side:
         train, answer = np.random.default_rng(1).bytes(TRAIN * SIZE), bytearray(SIZE)
         (worker,) = self._parts["tile"]
         books, before, sending = self._daemon.books(), self._spent(), 0.0
+        answers = 0
         for _ in range(BURSTS):
             os.kill(worker, signal.SIGSTOP)
             time.sleep(0.001)
             began = time.thread_time()
             for _ in range(BURST):
                 self._peer.send(train)
-            sending += time.thread_time() - began
             os.kill(worker, signal.SIGCONT)
             time.sleep(0.01)
-            for _ in range(TRAIN * BURST * self._echoes):
-                self._peer.recv_into(answer)
+            with suppress(BlockingIOError):
+                for _ in range(TRAIN * BURST * self._echoes):
+                    answers += self._peer.recv_into(answer) == SIZE
+            sending += time.thread_time() - began
         spent = {name: now - before[name] for name, now in self._spent().items()}
         spent["sender"] = sending
-        wait_until(lambda: self._daemon.books().published - books.published == COUNT)
+        time.sleep(0.05)
         after = self._daemon.books()
+        if (published := after.published - books.published) != COUNT:
+            raise Spoiled(f"the tile got {published} of {COUNT} datagrams")
+        if answers != COUNT * self._echoes:
+            raise Spoiled(f"{answers} of {COUNT} datagrams came back")
         assert (after.rx_packets - books.rx_packets)[self._path] > 0.99 * COUNT
         assert (after.tx_packets - books.tx_packets)[self._path] >= 0.99 * COUNT * self._echoes
         for name, seconds in spent.items():
@@ -117,8 +125,8 @@ def run(quick: bool) -> Iterator[Result]:
                 "the kernel path behind XDP": Side(stack, "socket", echoes, passing=True),
                 "the socket provider": Side(stack, "socket", echoes),
             }
-            measures = {name: side.measure for name, side in sides.items()}
-            samples = interleave(measures, 5 if quick else 15)
+            measures = {name: partial(repeated, side.measure) for name, side in sides.items()}
+            samples = interleave(measures, 3 if quick else 15)
         for peer in list(sides)[1:]:
             notes = {
                 f"{whose} {part}": statistics.median(costs)
