@@ -9,7 +9,7 @@ spec:
   automountServiceAccountToken: false
   containers:
     - name: quotes
-      image: localhost/tiled:0.1.0
+      image: localhost/tiled:0.2.0
       args: [recv, quotes, --format, lines]
       securityContext:
         runAsNonRoot: true

@@ -17,7 +17,9 @@ data:
     user = "tiled"
 
     [metrics]
-    listen = ":9750"
+    # The pod has the node's network, and metrics have no authentication. To let a Prometheus
+    # on another host scrape them, write ":9750" here and add the annotations below.
+    listen = "127.0.0.1:9750"
 
     [[interface]]
     name = "eth0"
@@ -41,21 +43,16 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: tiled}
-      annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "9750"
-        prometheus.io/path: /metrics
+      # annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9750"}
     spec:
       nodeSelector: {tiled: "true"}
       hostNetwork: true
       automountServiceAccountToken: false
       containers:
         - name: tiled
-          image: localhost/tiled:0.1.0
+          image: localhost/tiled:0.2.0
           env:
             - {name: TILED_INSTALLED_ONLY, value: "1"}
-          ports:
-            - {name: metrics, containerPort: 9750}
           securityContext:
             # Kubernetes gives capabilities only to root. tiled becomes `user` before it opens a port.
             runAsUser: 0
@@ -79,14 +76,14 @@ spec:
             requests: {cpu: "2", memory: 1Gi}
             limits: {cpu: "2", memory: 1Gi}
           startupProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet: {path: /readyz, host: 127.0.0.1, port: 9750}
             periodSeconds: 1
             failureThreshold: 120
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet: {path: /readyz, host: 127.0.0.1, port: 9750}
             periodSeconds: 5
           livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /healthz, host: 127.0.0.1, port: 9750}
             periodSeconds: 10
             timeoutSeconds: 5
           volumeMounts:
@@ -98,5 +95,5 @@ spec:
           configMap: {name: tiled}
         - name: run
           hostPath: {path: /run/tiled, type: DirectoryOrCreate}
-        - name: shm  # what `tiled check` prints as "at worst". It counts towards the memory limit
-          emptyDir: {medium: Memory, sizeLimit: 512Mi}
+        - name: shm  # the node's, where the next pod finds the rings. It counts as the pod's memory
+          hostPath: {path: /dev/shm, type: Directory}

@@ -4,6 +4,7 @@ import inspect
 import re
 import socket
 import subprocess
+import typing
 import zipfile
 
 import pytest
@@ -14,6 +15,7 @@ from tests.client.c_client import INCLUDE, build
 from tests.support.needs import need_tool
 from tests.support.programs import ROOT
 from tiled.abi import layout, protocol
+from tiled.cli import template
 from tiled.jit.layout import offset_of
 
 # Each field's offset and size; then the record's size.
@@ -109,10 +111,13 @@ def test_a_c_compiler_agrees_on_every_offset(tmp_path):
     build(tmp_path / "offsets.o", source, "-std=c11", "-c")
 
 
-def test_the_wheel_ships_the_header(tmp_path):
+def test_the_wheel_ships_the_header_and_the_templates(tmp_path):
     command = [need_tool("uv"), "build", "-q", "--wheel", "-o", tmp_path, ROOT]
     subprocess.run(command, check=True)
-    shipped = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    wheel = zipfile.ZipFile(next(tmp_path.glob(f"tiled_net-{tiled.__version__}-*.whl")))
+    shipped = wheel.namelist()
+    for name in typing.get_args(template.Name):
+        assert wheel.read(f"tiled/templates/{name}") == (template.FOLDER / name).read_bytes()
     headers = {str(path.relative_to(ROOT)) for path in INCLUDE.rglob("*.h")}
     assert "tiled/include/tiled.h" in headers <= set(shipped)
 

@@ -14,6 +14,7 @@ from tests.deploy.pods import Node, first_process, manifests
 from tests.support.netns import Namespace
 from tests.support.waiting import wait_until
 from tiled.host.capabilities import mask
+from tiled.shm.segment import SHM
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -39,7 +40,11 @@ def peer(host):
 
 @pytest.fixture
 def node(image, host, peer, tmp_path):
-    return Node(image, host, tmp_path)
+    before = set(SHM.glob("tiled-*"))
+    yield Node(image, host, tmp_path)
+    for segment in set(SHM.glob("tiled-*")) - before:
+        if segment.stat().st_uid == 9750:  # what the pods kept for their consumer
+            segment.unlink()
 
 
 @pytest.fixture
@@ -47,9 +52,9 @@ def template():
     return manifests()["DaemonSet"]["spec"]["template"]
 
 
-def get(asking, port, path):
+def get(asking, port, path, host="127.0.0.1"):
     """The body, if the answer is 200."""
-    with asking.entered(), closing(HTTPConnection(NODE, int(port), timeout=PATIENCE)) as link:
+    with asking.entered(), closing(HTTPConnection(host, int(port), timeout=PATIENCE)) as link:
         try:
             link.request("GET", path)
             answer = link.getresponse()
@@ -61,12 +66,11 @@ def get(asking, port, path):
 @contextmanager
 def daemon_on(node, spec):
     (container,) = spec["containers"]
-    ports = {each["name"]: each["containerPort"] for each in container["ports"]}
 
     def passes(probe):
         assert pod.poll() is None, "the daemon has ended"
         request = container[probe]["httpGet"]
-        return get(node.host, ports[request["port"]], request["path"])
+        return get(node.host, request["port"], request["path"], request["host"])
 
     with node.pod(spec) as pod:
         wait_until(lambda: passes("startupProbe"), PATIENCE, "the start-up probe")
@@ -85,10 +89,8 @@ def is_ready(pod):
     return False
 
 
-def total(peer, template, series):
-    """Scraped from another host, as the annotations say."""
-    notes = template["metadata"]["annotations"]
-    text = get(peer, notes["prometheus.io/port"], notes["prometheus.io/path"])
+def total(node, series):
+    text = get(node.host, 9750, "/metrics")
     return sum(map(float, re.findall(rf"^{series}.* (\S+)$", text, re.MULTILINE)))
 
 
@@ -100,11 +102,13 @@ def test_a_consumer_pod_is_served_on_the_fast_path_and_outlives_the_daemons(node
                 consumer = consumer or stack.enter_context(
                     node.pod(manifests()["Pod"]["spec"], stdout=subprocess.PIPE)
                 )
-                wait_until(lambda: total(peer, template, CONSUMERS), PATIENCE, "the consumer")
+                wait_until(lambda: total(node, CONSUMERS), PATIENCE, "the consumer")
+                before = total(node, FAST)
                 for number in range(100):
                     sender.sendto(f"{word} {number}".encode(), (NODE, 9000))
                     assert consumer.stdout.readline() == f"{word} {number}\n"
-                assert total(peer, template, FAST) == 100
+                assert total(node, FAST) == before + 100
+                assert get(peer, 9750, "/metrics", NODE) is None
 
                 lines = Path(f"/proc/{first_process(pod)}/status").read_text().splitlines()
                 status = dict(line.split(":", 1) for line in lines)
@@ -120,8 +124,8 @@ def test_without_one_capability_there_is_no_fast_path(node, peer, template, name
     with node.pod(template["spec"], stderr=subprocess.PIPE) as pod, peer.socket() as sender:
         if is_ready(pod):
             sender.sendto(b"hello", (NODE, 9000))
-            wait_until(lambda: total(peer, template, RECEIVED), PATIENCE, "the datagram")
-            assert total(peer, template, FAST) == 0
+            wait_until(lambda: total(node, RECEIVED), PATIENCE, "the datagram")
+            assert total(node, FAST) == 0
         else:
             assert pod.wait() == 1
 

@@ -35,8 +35,8 @@ class Node:
             case {"hostPath": {"path": path, "type": "DirectoryOrCreate"}}:
                 (source := self.folder / path.lstrip("/")).mkdir(0o755, True, exist_ok=True)
                 return "--bind", source
-            case {"emptyDir": {"medium": "Memory", "sizeLimit": size}}:
-                return "-t", "tmpfs", "-o", f"size={size.removesuffix('i')}", "volume"
+            case {"hostPath": {"path": "/dev/shm", "type": "Directory"}}:
+                return "--bind", "/dev/shm"
             case {"configMap": {"name": name}}:
                 found = manifests()["ConfigMap"]
                 assert found["metadata"]["name"] == name

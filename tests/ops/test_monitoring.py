@@ -11,6 +11,8 @@ from urllib.parse import urlencode
 
 import pytest
 
+import tiled
+from tests.neighbour.network import shout
 from tests.support.daemon import PORT, prepared
 from tests.support.needs import need_tool
 from tests.support.rig import HOST, veth_rig
@@ -19,6 +21,7 @@ from tests.support.waiting import wait_until
 CONFIG = Path(__file__).parents[2] / "config"
 PANELS = json.loads((CONFIG / "dashboard.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel.get("targets", ())]
+GROUP = "233.252.0.1"
 ALERTS = (CONFIG / "alerts.yml").read_text()
 
 
@@ -30,7 +33,7 @@ def rig():
 
 @pytest.fixture(scope="module")
 def daemon(rig):
-    with prepared(rig, depth=64) as made:
+    with prepared(rig, depth=64, groups=[GROUP], unicast=True) as made:
         del made.config["metrics"]  # the scrape job must find it at the default
         made.write_config()
         yield made.start()
@@ -61,6 +64,17 @@ def test_the_manual_has_every_series_and_every_reason(daemon):
     assert {word for word in words if f"`{word}`" not in manual} == set()
     for direction, reason in re.findall(r'direction="(\w+)".*reason="(\w+)"', metrics):
         assert f"| {direction} `{reason}` |" in manual
+
+
+def test_no_panel_of_the_dashboard_covers_another():
+    cells = [
+        (at["x"] + x, at["y"] + y)
+        for at in (panel["gridPos"] for panel in PANELS)
+        for x in range(at["w"])
+        for y in range(at["h"])
+    ]
+    assert len(cells) == len(set(cells))
+    assert len({panel["id"] for panel in PANELS}) == len(PANELS)
 
 
 def ask(host, path, **arguments):
@@ -99,6 +113,8 @@ def test_prometheus_scrapes_the_daemon_and_answers_every_panel(rig, daemon, tmp_
                 channel.sendto(b"x", ("192.0.2.99", PORT))  # no neighbour: the kernel path
                 dropped = 'sum(tiled_dropped_packets_total{reason="ring_full"}) == 36'
                 wait_until(lambda: result(dropped), what=dropped)
+                shout(rig, [b"x"], GROUP, PORT)
+                assert result(f'tiled_build_info{{version="{tiled.__version__}"}} == 1')
                 for query in QUERIES:
                     wait_until(lambda query=query: result(query), what=query)
             for name in set(re.findall(r"\btiled_\w+", ALERTS + " ".join(QUERIES))):

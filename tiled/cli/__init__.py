@@ -33,6 +33,7 @@ COMMANDS: Final = (
     "reload",
     "clean",
     "compile",
+    "template",
     "include-dir",
 )
 DONE, FAILED, BAD_USAGE = 0, 1, 2

@@ -28,6 +28,8 @@ from tiled.shm.descriptor import Descriptor
 from tiled.shm.mapping import HUGE_PAGE, Mapping, mib, read_header, write_header
 
 SHM: Final = Path("/dev/shm")
+CGROUP: Final = Path("/sys/fs/cgroup")  # in a container, its own
+PROCESS_BYTES: Final = 512 << 20  # of a container's memory, kept for the daemon's processes
 MPOL_PREFERRED: Final = 1
 MADV_COLLAPSE: Final = 25
 COLLAPSE_SECONDS: Final = 0.25  # of CPU: a host with fragmented memory must not hold up the start
@@ -123,12 +125,26 @@ def huge_page_folders() -> list[Path]:
     return [folder for folder in usable if os.statvfs(folder).f_bsize <= 2 << 20]
 
 
+def _within_container(total: int, free: int) -> tuple[int, int]:
+    """A container that mounts its host's /dev/shm is killed at its own limit, and not refused."""
+    try:
+        limit = int((CGROUP / "memory.max").read_text())
+        used = dict(line.split() for line in (CGROUP / "memory.stat").read_text().splitlines())
+    except (OSError, ValueError):  # no container, or "max"
+        return total, free
+    if total <= limit:
+        return total, free
+    share = limit - min(limit // 2, PROCESS_BYTES)
+    return share, min(free, max(0, share - int(used["shmem"])))
+
+
 def space() -> tuple[int, int]:
-    """The size of /dev/shm, and how much of that is free."""
+    """The size of /dev/shm, and how much of that is free, as far as this process may use it."""
     facts = os.statvfs(SHM)
-    if not facts.f_blocks:  # mounted with no limit
-        return (os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),) * 2
-    return facts.f_blocks * facts.f_frsize, facts.f_bavail * facts.f_frsize
+    total, free = facts.f_blocks * facts.f_frsize, facts.f_bavail * facts.f_frsize
+    if not total:  # mounted with no limit
+        total = free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return _within_container(total, free)
 
 
 def no_space(what: str, size: int) -> NoSpace:
@@ -136,7 +152,7 @@ def no_space(what: str, size: int) -> NoSpace:
     return NoSpace(
         f"too little shared memory for {what}: it needs {mib(size)}, and {SHM} has {mib(free)} "
         f"free of {mib(total)}. Lower a channel's depth, or enlarge it (mount -o remount,size=... "
-        f"{SHM}; --shm-size for a container)."
+        f"{SHM}; --shm-size and the memory limit for a container)."
     )
 
 

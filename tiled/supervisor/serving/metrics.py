@@ -56,6 +56,7 @@ HELP: Final = {
     "route_rebuilds_total": "Times that the mirror was rebuilt.",
     "route_mirror_behind": "1 while the mirror is behind, and packets leave by the kernel path.",
     "route_mirror_bytes": "Memory that the mirror uses.",
+    "build_info": "Always 1. The label is the daemon's version.",
     "reloads_total": "Reloads of the config.",
     "refused_requests_total": "Control requests that were refused.",
 }
@@ -174,6 +175,7 @@ def render(status: Status) -> bytes:
         out.add_each("route_rebuilds_total", "cause", routes["rebuilds"], {})
         out.add("route_mirror_behind", int(routes["behind"]), {})
         out.add("route_mirror_bytes", routes["bytes"], {})
+    out.add("build_info", 1, {"version": status["version"]})
     out.add_each("reloads_total", "result", status["reloads"], {})
     out.add("refused_requests_total", status["refused_requests"], {})
     return generate_latest(out)
