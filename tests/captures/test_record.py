@@ -116,7 +116,7 @@ def test_what_a_recording_loses_is_in_the_file(host, tmp_path):
         talk.send(*numbered(100))
         process.send_signal(signal.SIGCONT)
         wait_until(lambda: len(by_tiled(tmp_path / "f")) == 64)
-        time.sleep(0.05)
+        wait_until(lambda: daemon.consumers()[0]["lag"] == 0)
         talk.send(b"after")
         assert stop(process) == (65, 36)
     assert tshark(tmp_path / "f", "frame.drop_count") == [[""]] * 64 + [["36"]]

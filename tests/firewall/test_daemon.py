@@ -23,7 +23,7 @@ import tiled
 from tests.daemon.test_access import ALLOWED, TRUSTED, outcomes
 from tests.exec.running import python, started, under
 from tests.firewall.twins import decisions
-from tests.neighbour.network import chain, drain, nft
+from tests.neighbour.network import chain, drain, expect, nft
 from tests.neighbour.test_firewall import random_networks
 from tests.routing.traffic import ask, echo_once, exchange_fast, mac_of, reach_fast_path, tapped
 from tests.support.daemon import PORT, TILED, prepared, running
@@ -310,7 +310,7 @@ def test_the_local_path_obeys_on_a_daemon_with_no_interface(host):
             before = daemon.books()
             neighbour.sendto(b"hello", ("127.0.0.1", PORT))
             neighbour.flush(20)
-            assert len(drain(channel)) == arrives
+            assert len(expect(channel, arrives)) == arrives
             assert daemon.settled_books().tx_packets - before.tx_packets == {path: 1}
 
 

@@ -93,6 +93,12 @@ def drain(end, quiet=0.2):
     return found
 
 
+def expect(end, count):
+    """Waits for that many payloads, however slow the host is. Any beyond them come too."""
+    end.settimeout(20)
+    return [end.recv(65536) for _ in range(count)] + drain(end, 0.05)
+
+
 def nft(host, rules):
     host.run(need_tool("nft"), "-f", "-", input=rules)
 

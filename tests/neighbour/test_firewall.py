@@ -11,7 +11,7 @@ from scapy.layers.l2 import Ether
 
 import tiled
 from tests.firewall.twins import decisions
-from tests.neighbour.network import chain, drain, nft
+from tests.neighbour.network import chain, expect, nft
 from tests.routing.traffic import ask, mac_of, reach_fast_path, tapped
 from tests.support.daemon import PORT, prepared, running
 from tests.support.providers import FAST, PROVIDERS, rig_for
@@ -77,9 +77,9 @@ def test_fast_path_false_goes_through_the_firewall_and_true_goes_round_it(provid
                 client.sendto(payload, (own, PORT))
                 client.sendto(payload, (own, 9001))
                 wide.sendto(payload, (own, PORT))
-            assert (drain(guarded), drain(wide)) == ([b"one"] * 2, [b"1", b"one"])
+            assert (expect(guarded, 2), expect(wide, 2)) == ([b"one"] * 2, [b"1", b"one"])
             guarded.send_batch([b"22", b"two"], (peer, 7000))
-            assert drain(client) == [b"two"] and guarded.send_drops == {"firewall_denied": 1}
+            assert expect(client, 1) == [b"two"] and guarded.send_drops == {"firewall_denied": 1}
         assert daemon.settled_books().kernel_path_reasons["fast_path_off"] == 3
 
 
@@ -121,7 +121,9 @@ def test_sources_admit_just_what_ipaddress_says(provider):
                 for frame in frames[start : start + 100]:
                     wire.send(frame)
                 wait_until(lambda start=start: daemon.books().received == start + 100)
-            assert sorted(each.decode() for each in drain(channel)) == sorted(admitted)
+            assert sorted(each.decode() for each in expect(channel, len(admitted))) == sorted(
+                admitted
+            )
         assert daemon.settled_books().rx_dropped == {"source_denied": len(edges) - len(admitted)}
     assert 400 < len(admitted) < 800
 
@@ -131,17 +133,17 @@ def test_sources_hold_for_local_senders_and_change_with_a_reload(host):
         with daemon.bind() as neighbour, host.socket() as plain:
             plain.bind(("127.0.0.3", 0))
 
-            def heard():
+            def heard(count):
                 plain.sendto(b"socket", ("127.0.0.1", PORT))
                 for source in "127.0.0.2", "127.0.0.3":
                     neighbour.sendto(source.encode(), ("127.0.0.1", PORT), source=source)
-                return sorted(drain(channel))
+                return sorted(expect(channel, count))
 
-            assert heard() == [b"127.0.0.2"]
+            assert heard(1) == [b"127.0.0.2"]
             daemon.config["channel"][0]["sources"] = ["127.0.0.3/32", "::1"]
             daemon.write_config()
             daemon.command("reload")
-            assert heard() == [b"127.0.0.3", b"socket"]
+            assert heard(2) == [b"127.0.0.3", b"socket"]
 
 
 @pytest.mark.parametrize(

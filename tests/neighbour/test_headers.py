@@ -10,7 +10,7 @@ import pytest
 from scapy.layers.inet import IP, UDP
 from scapy.layers.l2 import Ether
 
-from tests.neighbour.network import FAR, behind_a_narrow_hop, chain, drain, nft
+from tests.neighbour.network import FAR, behind_a_narrow_hop, chain, drain, expect, nft
 from tests.routing.traffic import ask, family_of, frame_with, reach_fast_path, tapped
 from tests.support.daemon import PORT, running
 from tests.support.providers import FAST, PROVIDERS, rig_for
@@ -136,5 +136,5 @@ def test_without_discovery_a_router_fragments_on_either_path(provider):
                 wait_until(passes)
                 payloads = [b"%4d" % number * 350 for number in range(200)]
                 channel.send_batch(payloads, (FAR[AF_INET], 7000))
-                assert sorted(drain(server, 1)) == payloads
+                assert sorted(expect(server, len(payloads))) == payloads
         assert daemon.settled_books().tx_packets[rig.path] >= 200

@@ -2,13 +2,13 @@
 
 import asyncio
 import errno
-import time
+import itertools
 from socket import AF_INET
 
 import pytest
 
 import tiled.aio
-from tests.neighbour.network import FAR, behind_a_narrow_hop, drain
+from tests.neighbour.network import FAR, behind_a_narrow_hop, drain, expect
 from tests.routing.traffic import reach_fast_path
 from tests.support.daemon import PORT, running
 from tests.support.providers import PROVIDERS, rig_for
@@ -40,7 +40,9 @@ def test_a_narrow_hop_costs_one_datagram_as_it_does_a_socket(shared, family):
         channel.sendto(bytes(1400), (FAR[family], 7000))
         wait_until(lambda: channel.send_drops == {"path_mtu": 1})
         channel.send_batch([bytes(1400)] * 100, (FAR[family], 7000))
-        assert [len(each) for each in drain(server, 0.5) if each] == [1400] * 100
+        server.settimeout(20)
+        lengths = (len(server.recv(2000)) for _ in itertools.count())
+        assert list(itertools.islice(filter(None, lengths), 100)) == [1400] * 100
         channel.sendto(bytes(1200), (FAR[family], 7000))
         assert len(server.recv(2000)) == 1200 and channel.send_drops == {"path_mtu": 1}
     sent = daemon.settled_books().tx_packets - before.tx_packets
@@ -86,6 +88,8 @@ def test_a_storm_of_errors_loses_nothing_else_in_either_direction(host):
         channel.send_batch([b"%d" % number for number in range(4000)], addresses)
         for _ in range(1000):
             server.sendto(*server.recvfrom(100))
-        assert len(drain(channel)) == 1000
-        time.sleep(0.1)
+        assert len(expect(channel, 1000)) == 1000
+        wait_until(lambda: sum(channel.send_drops.values()) >= 3000)
+        channel.sendto(b"fence", (LOOPBACK, 7000))
+        assert server.recv(100) == b"fence"
         assert channel.send_drops == {"port_unreachable": 3000}

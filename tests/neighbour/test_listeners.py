@@ -1,13 +1,12 @@
 """Sockets and containers beside the daemon get what they would get without it."""
 
 import random
-import time
 from contextlib import ExitStack
 
 import pytest
 
 import tiled
-from tests.neighbour.network import advice_of, container, drain, listener, shout
+from tests.neighbour.network import advice_of, container, drain, expect, listener, shout
 from tests.routing.traffic import family_of
 from tests.support.daemon import PORT, prepared, running
 from tests.support.needs import size
@@ -15,6 +14,7 @@ from tests.support.providers import FAST, PROVIDERS, rig_for
 from tests.support.waiting import wait_until
 
 GROUPS = ("233.252.0.1", "ff05::db8:1")
+FENCE_GROUP, FENCE_PORT = "233.252.0.9", 9003
 TEN = [b"%d" % number for number in range(10)]
 
 
@@ -24,6 +24,18 @@ def path_of(rig, daemon, channel, group):
     assert channel.recvfrom(timeout=20)[0] == b"which way"
     (path,) = daemon.settled_books().rx_packets - before.rx_packets
     return path
+
+
+def await_a_look(rig, daemon):
+    """Returns once the daemon has read the host's listeners from start to end, and steers by them.
+
+    A listener to FENCE_GROUP comes and goes, and the daemon's advice follows it.
+    """
+    said = f"{FENCE_GROUP} on {rig.interface} takes the kernel path"
+    with listener(rig.host, rig.interface, FENCE_GROUP, FENCE_PORT):
+        wait_until(lambda: said in advice_of(daemon))
+    wait_until(lambda: said not in advice_of(daemon))
+    daemon.settled_books()
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
@@ -36,7 +48,7 @@ def test_a_socket_that_came_first_shares_group_and_port(provider, bound_to):
         for group, other in zip(GROUPS, map(stack.enter_context, plain), strict=True):
             drain(other, 0)  # one on every IPv6 address hears IPv4 too
             shout(rig, TEN, group, PORT)
-            assert drain(channel) == drain(other) == TEN
+            assert expect(channel, 10) == expect(other, 10) == TEN
 
 
 @pytest.mark.parametrize("provider", FAST)
@@ -52,7 +64,7 @@ def test_a_group_takes_the_kernel_path_for_as_long_as_another_listens(provider):
                         assert said in daemon.log
                         daemon.settled_books()
                         shout(rig, TEN, group, PORT)
-                        assert drain(channel) == drain(other) == TEN
+                        assert expect(channel, 10) == expect(other, 10) == TEN
                     wait_until(lambda: "kernel path while" not in advice_of(daemon))
                     assert path_of(rig, daemon, channel, group) == "fast"
 
@@ -62,13 +74,13 @@ def test_the_daemons_own_sockets_are_no_other_listeners(provider):
     twins = ["233.252.0.1", "233.124.0.1"]  # with one MAC
     with (
         rig_for(provider, tiles=2) as rig,
-        running(rig, groups=twins, ports=[PORT, 9001]) as daemon,
+        running(rig, groups=[*twins, FENCE_GROUP], ports=[PORT, 9001]) as daemon,
     ):
         with daemon.attach() as channel, daemon.bind(9002, groups=twins):
-            time.sleep(1)
+            await_a_look(rig, daemon)
             assert [path_of(rig, daemon, channel, group) for group in twins] == ["fast"] * 2
-        time.sleep(1)
-        assert "kernel path while" not in daemon.log
+        await_a_look(rig, daemon)
+        assert not [group for group in twins if f"{group} on {rig.interface} takes" in daemon.log]
 
 
 def test_a_socket_that_does_not_share_is_named_with_the_cure(host):
@@ -86,6 +98,10 @@ class World:
         self.rig, self._stack, self.listeners = stack.enter_context(rig_for(provider)), stack, {}
         boxes = [stack.enter_context(container(self.rig, number)) for number in (8, 9)]
         self._hosts = [self.rig.host, *boxes]
+        to = self.rig.interface, "192.0.2.255", FENCE_PORT
+        self._fences = [
+            stack.enter_context(listener(host, *to, joins=False)) for host in self._hosts
+        ]
 
     def toggle(self, key):
         where, to, port, is_wild = key
@@ -102,6 +118,11 @@ class World:
             self.listeners[key] = self._stack.enter_context(made)
 
     def heard(self):
+        """All that was sent before now: a last broadcast has reached each host."""
+        shout(self.rig, [b"fence"], "192.0.2.255", FENCE_PORT)
+        for fence in self._fences:
+            fence.settimeout(20)
+            assert fence.recv(100) == b"fence"
         return {key: sorted(drain(each, 0)) for key, each in self.listeners.items()}
 
 
@@ -112,7 +133,10 @@ def test_random_neighbours_get_the_same_packets_with_the_daemon_as_without(provi
     broadcasts = [("192.0.2.255", 9002), ("255.255.255.255", 9002)]
     keys = [(where, *to, wild) for where in range(3) for to in targets for wild in (False, True)]
     keys += [(where, *to, True) for where in (1, 2) for to in broadcasts] * 2
-    channels = [{"name": "test", "ports": PORT, "groups": groups}, {"name": "all", "ports": 9002}]
+    channels = [
+        {"name": "test", "ports": PORT, "groups": [*groups, FENCE_GROUP]},
+        {"name": "all", "ports": 9002},
+    ]
     with ExitStack() as stack:
         worlds = ours, plain = World(stack, provider), World(stack, "socket")
         daemon = stack.enter_context(running(ours.rig, channels))
@@ -122,11 +146,13 @@ def test_random_neighbours_get_the_same_packets_with_the_daemon_as_without(provi
             for key in *leaving, *chance.sample(keys, 4):
                 for world in worlds:
                     world.toggle(key)
-            time.sleep(1)
+            if provider in FAST:
+                await_a_look(ours.rig, daemon)
             for world in worlds:
                 for to, port in *targets, *broadcasts:
                     shout(world.rig, [f"{step} {to} {port}".encode()], to, port)
-            assert sorted(drain(channel)) == sorted(f"{step} {g} {PORT}".encode() for g in groups)
+            wanted = sorted(f"{step} {group} {PORT}".encode() for group in groups)
+            assert sorted(expect(channel, len(wanted))) == wanted
             heard = ours.heard()
             assert heard == plain.heard()
             compared += sum(map(len, heard.values()))

@@ -154,13 +154,13 @@ def test_a_name_that_was_away_too_long_and_an_observer_see_the_flag(host):
 
 def test_a_datagram_that_is_too_large_is_logged_once_with_the_cure(host):
     with running(host, max_datagram=100) as daemon, host.socket() as sender:
-        for _ in range(2):
-            sender.sendto(bytes(101), (LOOPBACK, PORT))
-            time.sleep(0.6)
         said = (
             "channel 'test' dropped a datagram of 101 bytes, above its max_datagram of 100. Raise"
         )
-        wait_until(lambda: said in daemon.log)
+        for count in 1, 2:
+            sender.sendto(bytes(101), (LOOPBACK, PORT))
+            wait_until(lambda count=count: daemon.books().rx_dropped["too_large"] == count)
+            wait_until(lambda: said in daemon.log)
         assert (daemon.settled_books().rx_dropped, daemon.log.count(said)) == ({"too_large": 2}, 1)
 
 
