@@ -89,7 +89,10 @@ def gathering(rounds):
 
 
 def recording(size, rate, rounds):
-    """Each round has a new recorder and file. The sender counts, with the veth's kernel work."""
+    """Each round has a new recorder and file. The sender counts, with the veth's kernel work.
+
+    We must lose nothing. If tcpdump does, its own time is for each packet that it kept.
+    """
 
     def measure(rig, trains, command, environment, others):
         options = {"env": environment, "stderr": subprocess.PIPE, "text": True}
@@ -105,13 +108,14 @@ def recording(size, rate, rounds):
             recorder.send_signal(signal.SIGINT)
             kept = int(re.search(r"(\d+) packets (recorded|captured)", recorder.stderr.read())[1])
         file.unlink()
-        if kept != sent:
-            raise Spoiled(f"{command[0]} kept {kept} of {sent} packets")
+        if kept != sent and others:
+            raise Spoiled(f"tiled record kept {kept} of {sent} packets")
+        shares.append(kept / sent)
         tile.extend(1e9 * spent[1:] / sent)
-        return 1e9 * spent.sum() / sent + sending
+        return 1e9 * spent.sum() / kept + sending
 
     with ExitStack() as stack:
-        tile = []
+        tile, shares = [], []
         file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "recording")
         ours, theirs = live_rig(stack, "xdp", size), live_rig(stack, "socket", size)
         stack.enter_context(theirs.host.socket()).bind(("", PORT))  # so that no ICMP answers
@@ -128,6 +132,7 @@ def recording(size, rate, rounds):
         f"recording, {size} bytes, the whole host",
         {"a second": rate, "our tile": statistics.median(tile)},
     )
+    notes["the least that tcpdump kept"] = min(shares)
     return compare(name, "tcpdump -w", *samples, unit=UNIT, at_most=1.0, notes=notes)
 
 
