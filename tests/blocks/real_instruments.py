@@ -1,7 +1,10 @@
-"""Checks `assemble` on real instruments' captures, beside their makers' code: see docs/testing.md.
+"""Checks `assemble` on real instruments' captures, beside their makers' code.
 
 python -m tests.blocks.real_instruments ouster CAPTURE METADATA
 python -m tests.blocks.real_instruments difi CAPTURE PACKETS_PER_SECOND CERTIFICATION_FOLDER
+
+The first needs ouster-sdk, and the second construct. There are samples in ouster-lidar/ouster-sdk
+and DIFI-Consortium/DIFI-Certification, on GitHub.
 """
 
 import importlib

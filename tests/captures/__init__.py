@@ -1,0 +1,1 @@
+"""Capture files beside tshark, tcpdump, tcpreplay and the kernel's joining of fragments."""

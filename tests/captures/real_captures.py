@@ -1,6 +1,8 @@
-"""Checks open_pcap against tshark on other people's captures: see docs/testing.md.
+"""Checks open_pcap against tshark on other people's captures.
 
 python -m tests.captures.real_captures FILE...
+
+There are samples in the-tcpdump-group/tcpdump and seladb/PcapPlusPlus, on GitHub.
 """
 
 import logging

@@ -5,4 +5,7 @@
 
 They share no layout or constant with `tiled.providers.mlx5`, so that a mistake there is not
 repeated here.
+
+A wrong key, address, index or segment count gives an error entry; a missed doorbell gives nothing;
+an overrun completion queue gives a fatal event.
 """

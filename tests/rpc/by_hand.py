@@ -1,4 +1,4 @@
-"""The protocol over a plain socket, written from docs/rpc.md. It uses nothing of tiled.rpc."""
+"""The protocol over a plain socket, written from docs/wire.md. It uses nothing of tiled.rpc."""
 
 import struct
 from typing import NamedTuple

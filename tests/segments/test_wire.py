@@ -1,4 +1,4 @@
-"""Requests written from docs/segments.md, good and bad. The exporter trusts none of them."""
+"""Requests written from docs/wire.md, good and bad. The exporter trusts none of them."""
 
 import hashlib
 import hmac

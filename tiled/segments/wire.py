@@ -1,4 +1,36 @@
-"""The requests of tiled.segments. docs/segments.md describes them; a change needs a new VERSION."""
+"""The wire format of tiled.segments, version 1. A change needs a new VERSION.
+
+Each is a call of tiled.rpc. Numbers are little-endian, with their size in bytes in brackets. Rights
+are 1 to read and 2 to write. *Ranges* are a count (4), then an offset (8) and a length (8) for
+each.
+
+| type | request | response |
+|---|---|---|
+| 248 LIST | version (4) | for each: id (4), rights (2), needs a key (2), size (8) |
+| 249 CONNECT | version (4), id (4), rights (4), proof (16) | ticket (20), rights (4), size (8) |
+| 250 DISCONNECT | ticket | |
+| 251 LOCATE | ticket, offset (8), length (8) | boot id (16), device (8), inode (8), offset (8), rights (4), the shared memory's name |
+| 251, for RDMA | ticket, a queue pair's address as in rpc (32) | rights (4), its own (32), and for each part with memory: start (8), end (8), address (8), key (4), writable (4) |
+| 252 SIGNAL | ticket, a number above the last signal's (8), payload | |
+| 253 CHECK | ticket, ranges, one right (4) | |
+| 253, an atomic | ticket, one range of 8 bytes, 4 to add or 5 to swap (4), operand (8), expected word (8) | the word as it was (8) |
+| 254 GET | ticket, ranges | their bytes |
+| 255 PUT | ticket, ranges, their bytes | |
+
+The proof is the first 16 bytes of HMAC-SHA-256, under the segment's key, of `tiled.segments`, the
+id (4) and the rights (1). A ticket is the connection's number (4) and 16 random bytes, and is good
+only in the session that got it. A descriptor is `tiled-segment://HOST:PORT/ID/RIGHTS/PROOF`, with
+the proof in hex.
+
+A refusal is a FAILED with one of these statuses. Only 29 has a text.
+
+| | | | |
+|---|---|---|---|
+| 16 malformed | 17 other version | 18 no such segment | 19 denied |
+| 20 not connected | 21 out of range | 22 unbound | 23 read-only |
+| 24 too many connections (4096 in a session) | 25 not shared memory | 26 no signals from there | 27 misaligned |
+| 28 no RDMA | 29 RDMA cannot be set up | | |
+"""  # noqa: E501
 
 import struct
 from typing import Final
