@@ -97,7 +97,7 @@ def recording(size, rate, rounds):
     def measure(rig, trains, command, environment, others):
         options = {"env": environment, "stderr": subprocess.PIPE, "text": True}
         with rig.host.popen(*command, **options) as recorder:
-            recorder.stderr.readline()
+            next(line for line in recorder.stderr if re.match("recording|tcpdump: listen", line))
             pin(recorder.pid, MEASURED_CPU)
             time.sleep(0.1)
             pids = [recorder.pid, *others]
