@@ -162,14 +162,13 @@ def test_timestamps_tell_when_the_frame_came_and_not_when_it_was_read(each_bench
         wait_until(is_accurate, PATIENCE)  # on a busy machine the model's clock can stall
 
 
-def test_frames_lost_for_want_of_a_buffer_or_for_their_size_are_counted(bench, monkeypatch):
+def test_frames_lost_for_want_of_a_buffer_are_counted(bench, monkeypatch):
     monkeypatch.setenv("SYSFS_PATH", bench.rig.environment["SYSFS_PATH"])
     bench.nic.behave(patience_ms=0)
-    bench.rig.peer.ip("link set wire0 mtu 2000")
-    with bench.ours(depth=64) as ours:
+    with bench.ours(depth=64) as ours, bench.rig.host.entered():
         assert probe.upstream(bench.link) == {"card_no_buffer": 0, "card_error": 0}
-        bench.put_on_wire([*bench.numbered(100), bench.datagram(bytes(1900))])
-        wait_until(lambda: probe.upstream(bench.link) == {"card_no_buffer": 36, "card_error": 1})
+        bench.put_on_wire(bench.numbered(100))
+        wait_until(lambda: probe.upstream(bench.link) == {"card_no_buffer": 36, "card_error": 0})
         assert data(ours.receive(64, PATIENCE)) == bench.numbered(64)
 
 

@@ -109,7 +109,6 @@ def changing_files(model):
     return {
         f"{port}/state": "4: ACTIVE" if model.port_is_up else "1: DOWN",
         f"{port}/hw_counters/out_of_buffer": counters.out_of_buffer,
-        f"bus/pci/devices/{PCI}/net/{model.interface}/statistics/rx_errors": counters.oversize,
     }
 
 

@@ -57,8 +57,9 @@ def echoing(daemon, **options):
 
 
 def pings(rig, size, count=1):
-    command = "ping", "-qA", f"-c{count}", "-w4", "-i3", "-Mdo", f"-s{size}", HOST[AF_INET]
-    return f" {count} received, 0% packet loss" in rig.peer.run(*command, check=False).stdout
+    """One at a time: a run of them does not wait for a last answer that is slower than the rest."""
+    command = "ping", "-q", "-c1", "-W4", "-Mdo", f"-s{size}", HOST[AF_INET]
+    return all(rig.peer.run(*command, check=False).returncode == 0 for _ in range(count))
 
 
 def check_host(rig, mtu=1500):

@@ -182,8 +182,10 @@ def frozen_with_a_backlog(rig, daemon, count):
                 os.kill(pid, signal.SIGCONT)
 
 
-@TUNES
-def test_after_each_fault_tiled_is_back_and_every_frame_and_object_is_accounted_for(card, tune):
+@pytest.mark.parametrize(("tune", "victim"), [("latency", "daemon"), ("rate", "card")])
+def test_after_each_fault_tiled_is_back_and_every_frame_and_object_is_accounted_for(
+    card, tune, victim
+):
     def kill_worker(worker):
         os.kill(worker, signal.SIGKILL)
 
@@ -207,7 +209,7 @@ def test_after_each_fault_tiled_is_back_and_every_frame_and_object_is_accounted_
             assert rig.nic.objects() == {}
 
     def accounted():
-        books = daemon.settled_books()
+        books = daemon.books()
         return books.published + books.rx_dropped.total()
 
     with (
@@ -219,10 +221,13 @@ def test_after_each_fault_tiled_is_back_and_every_frame_and_object_is_accounted_
         with echoing(daemon, reconnect=10 * PATIENCE):
             wait_for_echoes(rig, daemon)
             serving = rig.nic.objects()
-            # The driver recovers from a reset only once in a while.
-            last = reset_firmware if tune == "latency" else unbind
-            for fault in kill_worker, kill_supervisor, flap, last:
-                before, lost = accounted(), daemon.books().rx_dropped["restart"]
+            faults = {
+                "daemon": (kill_worker, kill_supervisor),
+                "card": (flap, reset_firmware, unbind),
+            }
+            for fault in faults[victim]:
+                lost = daemon.settled_books().rx_dropped["restart"]
+                before = accounted()
                 with frozen_with_a_backlog(rig, daemon, 100) as worker:
                     fault(worker)
                 wait_until(lambda b=before: accounted() == b + 100, 2 * PATIENCE, daemon.books)
@@ -230,6 +235,7 @@ def test_after_each_fault_tiled_is_back_and_every_frame_and_object_is_accounted_
                 print(f"{fault.__name__}: {100 - lost} delivered, {lost} counted")
                 assert lost == {kill_worker: 100, kill_supervisor: 100, flap: 0}.get(fault, lost)
                 wait_for_echoes(rig, daemon)
+                daemon.settled_books()
                 wait_for_objects(rig, serving)
                 check_host(rig)
         assert (daemon.stop(), "Traceback" in daemon.log) == (0, False)

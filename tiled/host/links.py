@@ -18,6 +18,7 @@ RTM_GETLINK: Final = 18
 LINK_HEAD: Final = struct.Struct("=2xHiI4x")  # struct ifinfomsg: hardware type, index, flags
 IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_LINK, IFLA_MASTER, IFLA_LINKINFO = 1, 3, 4, 5, 10, 18
 IFLA_LINK_NETNSID, IFLA_CARRIER_DOWN_COUNT, IFLA_ALT_IFNAME = 37, 48, 53
+IFLA_STATS64, _RX_ERRORS, _RX_MISSED_ERRORS = 23, 4, 15  # the last two in struct rtnl_link_stats64
 INFO_KIND, INFO_DATA, INFO_SLAVE_KIND, INFO_SLAVE_DATA = 1, 2, 4, 5
 VLAN_ID, VLAN_EGRESS_QOS, VLAN_PROTOCOL = 1, 3, 5
 GRE_LINK, GRE_IFLAGS, GRE_OFLAGS, GRE_IKEY, GRE_OKEY, GRE_LOCAL, GRE_REMOTE = range(1, 8)
@@ -203,3 +204,9 @@ def describe_interface(name: str) -> LinkInfo:
     if link := HostLinks().link(name):
         return link
     raise ResourceError(f"cannot ask about the interface {name}: there is none of that name.")
+
+
+def read_losses(index: int) -> tuple[int, int]:
+    """How many frames the card missed for lack of a buffer, and how many were bad."""
+    counters = struct.unpack_from("=16Q", attributes_of(message_of(index))[IFLA_STATS64])
+    return counters[_RX_MISSED_ERRORS], counters[_RX_ERRORS]

@@ -8,7 +8,7 @@ from tiled.abi.frames import CHUNK_SLACK
 from tiled.config.schema import InterfaceConfig
 from tiled.errors import ResourceError
 from tiled.host import Device, Port, port_of, sysfs
-from tiled.host.links import describe_interface
+from tiled.host.links import describe_interface, read_losses
 from tiled.providers.base import Link, Needs
 from tiled.providers.mlx5 import backlog
 from tiled.providers.mlx5 import layout as mlx5
@@ -71,13 +71,9 @@ def upstream(link: Link) -> dict[str, int]:
         port = find_port(link)
     except ResourceError:
         return {}
-    folder = sysfs.port_folder(port)
-    sources = {
-        "card_no_buffer": folder / "hw_counters/out_of_buffer",
-        "card_error": folder.parent.parent / f"device/net/{port.interface}/statistics/rx_errors",
-    }
-    texts = {reason: sysfs.read(path) for reason, path in sources.items()}
-    return {reason: int(text) for reason, text in texts.items() if text.isdecimal()}
+    losses = {"card_error": sum(read_losses(index)[1] for index in link.members or (link.index,))}
+    text = sysfs.read(sysfs.port_folder(port) / "hw_counters/out_of_buffer")
+    return losses | ({"card_no_buffer": int(text)} if text.isdecimal() else {})
 
 
 def leaner(link: Link, settings: InterfaceConfig, needs: Needs) -> None:

@@ -37,9 +37,8 @@ HWTSTAMP_FILTER_ALL: Final = 1
 VIRTIO_F_ACCESS_PLATFORM: Final = 33
 _DRVINFO: Final = struct.Struct("=4x32s64x32s64x")  # the driver, and the address on its bus
 
-IFLA_STATS64, IFLA_PROMISCUITY, IFLA_XDP = 23, 30, 43
+IFLA_PROMISCUITY, IFLA_XDP = 30, 43
 IFLA_XDP_DRV_PROG_ID, IFLA_XDP_SKB_PROG_ID = 5, 6
-_RX_ERRORS, _RX_MISSED_ERRORS = 4, 15  # in struct rtnl_link_stats64
 
 KERNEL: Final[Version] = tuple(int(part) for part in re.findall(r"\d+", os.uname().release)[:2])
 
@@ -126,12 +125,6 @@ def read_queues(control: socket.socket, name: str) -> Queues:
     _, most_receive, _, _, most_combined, receive, send, _, combined = channels
     counts = receive + combined, send + combined, most_combined or most_receive
     return Queues(max(counts[0], 1), max(counts[1], 1), max(counts[2], 1), most_combined > 0)
-
-
-def read_losses(index: int) -> tuple[int, int]:
-    """How many frames the card missed for lack of a buffer, and how many were bad."""
-    counters = struct.unpack_from("=16Q", attributes_of(message_of(index))[IFLA_STATS64])
-    return counters[_RX_MISSED_ERRORS], counters[_RX_ERRORS]
 
 
 def _offers_access_platform(bus_address: str) -> bool:

@@ -7,10 +7,11 @@ from typing import Final
 
 from tiled.config.schema import InterfaceConfig
 from tiled.errors import ResourceError
+from tiled.host.links import read_losses
 from tiled.providers.base import Link, Needs
 from tiled.providers.xdp import bpf, geometry
 from tiled.providers.xdp.advice import NO_ROOM, advise, on_vlans
-from tiled.providers.xdp.device import KERNEL, Device, devices_of, occupied, read_losses
+from tiled.providers.xdp.device import KERNEL, Device, devices_of, occupied
 from tiled.providers.xdp.layout import AF_XDP, EVENTS
 from tiled.providers.xdp.modes import expected_mode
 from tiled.providers.xdp.permission import setup_capabilities
