@@ -94,9 +94,22 @@ class CardRig(Rig):
             yield
         finally:
             (MLX5_DRIVER / "bind").write_text(function)
-            _lend(macs_of(self.card)[0], self.host, self.interface)
-            self.peer.ip(f"address flush dev {self.wire} scope global")
-            self.bring_up()
+            self._set_up_again()
+
+    def _set_up_again(self):
+        _lend(macs_of(self.card)[0], self.host, self.interface)
+        self.peer.ip(f"address flush dev {self.wire} scope global")
+        self.bring_up()
+
+    def reset_firmware(self):
+        """Returns once the driver has recovered. Some kernels make the interface anew for that."""
+        self.nic.reset_firmware()
+        mac = macs_of(self.card)[0]
+        wait_until(
+            lambda: self.nic.objects().get("sq", 0) > 1 or _name_of(mac), 300, "the recovery"
+        )
+        if _name_of(mac):
+            self._set_up_again()
 
 
 def _prepare(card, host, tiles):

@@ -61,13 +61,13 @@ def main():
         os.environ["TILED_TEST_TUNE"] = options.tune
 
     # Compiling takes twenty times as long in the guest.
-    environment = os.environ | machine.COMPILER_ENVIRONMENT
-    if subprocess.run([sys.executable, "-m", "tests.warm"], env=environment).returncode:
+    os.environ.update(machine.COMPILER_ENVIRONMENT)  # a card's model uses that cache too
+    if subprocess.run([sys.executable, "-m", "tests.warm"]).returncode:
         return 1
     if not options.run:  # and so does pytest's rewriting of the tests, which it caches
         collect = [*PYTEST, *tests, *for_pytest, "--collect-only"]
         subprocess.run(
-            collect, env=environment | {"PYTHONDONTWRITEBYTECODE": ""}, stdout=subprocess.DEVNULL
+            collect, env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""}, stdout=subprocess.DEVNULL
         )
     command, failed = options.run or [*PYTEST, *tests, *for_pytest], 0
     for kernel in [options.kernel] if options.kernel else kernels:

@@ -201,8 +201,7 @@ def test_after_each_fault_tiled_is_back_and_every_frame_and_object_is_accounted_
             wait_until(lambda p=plugged: ("NO-CARRIER" not in rig.host.ip("link show eth0")) == p)
 
     def reset_firmware(worker):
-        rig.nic.reset_firmware()
-        wait_until(lambda: rig.nic.objects().get("sq"), 4 * PATIENCE, "the driver's recovery")
+        rig.reset_firmware()
 
     def unbind(worker):
         with rig.unbound():
