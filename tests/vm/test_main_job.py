@@ -17,8 +17,8 @@ import spead2.recv
 import spead2.send
 
 import tiled
+from tests.captures.files import write_frames
 from tests.feeds.exchanges import iex
-from tests.streams.captures import write_frames
 from tests.support.rig import HOST, PEER
 from tests.support.rig_card import MODELS, card_rig
 from tests.vm.soft_roce import Guest
