@@ -69,8 +69,16 @@ def small_capture(path):
 
 
 def play(rig, capture):
+    """A capture whose addresses were changed afterwards has wrong checksums."""
     rig.peer.run(
-        "tcpreplay", "--pps=500", "--timer=nano", "-i", rig.wire, capture, timeout=PATIENCE
+        "tcpreplay-edit",
+        "--fixcsum",
+        "--pps=500",
+        "--timer=nano",
+        "-i",
+        rig.wire,
+        capture,
+        timeout=PATIENCE,
     )
     items, chance = spead2.send.ItemGroup(), np.random.default_rng(1)
     items.add_item(TIME, "time", "", (), format=[("u", 40)])
