@@ -31,7 +31,7 @@ NAMES = (
     "streams",
     "exec",
 )
-PARTS = "install", "dpdk", "calls"  # of `daemon`, `mlx5` and `rpc`; each can be asked for alone
+PARTS = "install", "lists", "dpdk", "calls"  # of `daemon`, `mlx5` and `rpc`; can be asked for alone
 MODULES = {"socket": "sockets", "dpdk": "mlx5_dpdk"}
 
 

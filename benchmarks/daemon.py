@@ -12,7 +12,7 @@ import time
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from benchmarks import fairness, install, scaling
+from benchmarks import fairness, install, lists, scaling
 from benchmarks.harness import compare, cpu_seconds, interleave, two_cpus
 from benchmarks.install import own_megabytes
 from benchmarks.peers import numbers_from, pin, udp_peer
@@ -187,6 +187,7 @@ def run(quick):
     for provider in ["xdp", "socket"] if quick else PROVIDERS:
         yield from starting(provider, rounds)
     yield from install.run(quick)
+    yield from lists.run(quick)
     for provider in ["xdp"] if quick else PROVIDERS:
         yield from idling(provider, 2 if quick else 5)
     with Namespace() as host:

@@ -1,4 +1,4 @@
-"""What a request costs among many channels, consumers, ports or groups, beside among few."""
+"""What an attach and a bind cost among many channels or consumers, beside among few."""
 
 import resource
 import statistics
@@ -42,45 +42,10 @@ def milliseconds(request):
     return 1000 * statistics.median(times)
 
 
-def joins(channel):
-    began = time.perf_counter()
-    for _ in range(REQUESTS // 2):
-        channel.join("239.9.9.9")
-        channel.leave("239.9.9.9")
-    return 1000 * (time.perf_counter() - began) / REQUESTS
-
-
-def bind_once(daemon, **keys):
-    began = time.perf_counter()
-    daemon.bind(**SMALL, **keys).close()
-    return 1000 * (time.perf_counter() - began)
-
-
-def lists(provider, rounds):
-    with ExitStack() as stack:
-        many, few = (
-            stack.enter_context(running(stack.enter_context(rig_for(provider)))) for _ in range(2)
-        )
-        for what, keys_for in (
-            ("ports", lambda count: {"ports": f"20000-{19999 + count}"}),
-            ("groups", lambda count: {"ports": PORT - 1, "groups": f"239.1.0.0+{count - 1}"}),
-        ):
-            turns = {count: partial(bind_once, few, **keys_for(count)) for count in (3000, 300)}
-            name, samples = f"bind 3,000 {what}, {provider}", interleave(turns, rounds).values()
-            yield compare(name, f"300 {what}", *samples, unit="ms", at_most=15)
-        turns = {}
-        for daemon, count in (many, 3000), (few, 30):
-            channel = daemon.bind(PORT - 1, groups=f"239.1.0.0+{count - 1}", **SMALL)
-            turns[count] = partial(joins, stack.enter_context(channel))
-        name, samples = f"join beside 3,000 groups, {provider}", interleave(turns, rounds).values()
-        yield compare(name, "30 groups", *samples, unit="ms", at_most=2)
-
-
 def run(provider, rounds):
     """With too few descriptors for 4,000 consumers, the rows' names say how many there were."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-    yield from lists(provider, rounds)
     consumers = min(4000, (limit - 1000) // DESCRIPTORS)
     for many, few, what in (
         ((2000, 0), (200, 0), "channels"),

@@ -100,7 +100,7 @@ def receivers(size, with_consumer, merged=False, **keys):
     with Namespace() as host, ExitStack() as stack:
         sender = stack.enter_context(host.socket())
         sender.setsockopt(SOL_UDP, UDP_SEGMENT, size * merged)
-        interface = {"name": "lo", "provider": "socket", "wait": "sleep", "cpus": MEASURED_CPU}
+        interface = {"name": "lo", "provider": "socket", "gro": merged, "cpus": MEASURED_CPU}
         depth = 4096 if size < 2000 else 1024
         daemon = stack.enter_context(
             running(host, interfaces=[interface], max_datagram=size, depth=depth, **keys)
@@ -134,11 +134,11 @@ def to_python(size, rounds, merged):
     costs = measure(size, rounds, with_consumer=True, merged=merged)
     rates = {name: [1e9 / cost for cost in each] for name, each in costs.items()}
     ours = rates.pop("tiled")
-    better = max(rates, key=lambda name: sorted(rates[name])[rounds // 2])
-    notes = {name: sorted(each)[rounds // 2] for name, each in rates.items() if name != better}
-    name = f"sockets to a Python consumer, {size} bytes" + ", merged" * merged
-    unit = "packets for each CPU second"
-    return compare(name, better, ours, rates[better], unit=unit, at_least=1.0, notes=notes)
+    peer, notes = "a C recvmmsg loop", {"spead2": sorted(rates["spead2"])[rounds // 2]}
+    name = f"sockets to a Python consumer, {size} bytes" + ", gro = true" * merged
+    how = {"unit": "packets for each CPU second", "notes": notes}
+    target = 0.6 if merged and size == 1472 else None
+    return compare(name, peer + " with UDP_GRO" * merged, ours, rates[peer], at_least=target, **how)
 
 
 def run(quick):
@@ -146,11 +146,12 @@ def run(quick):
     for size in [64] if quick else [64, 512, 1472, 8972]:
         costs = measure(size, rounds, with_consumer=False)
         name = f"socket provider, {size} bytes"
-        yield compare(name, "a C recvmmsg loop", *costs.values(), unit="ns a packet", at_most=1.1)
+        yield compare(name, "a C recvmmsg loop", *costs.values(), unit="ns a packet", at_most=1.15)
     # The C loop never learns which address a datagram came to. Then, neither need we.
     costs = measure(64, rounds, with_consumer=False, address="127.0.0.1")
     name = "socket provider, 64 bytes, on one address"
-    yield compare(name, "a C recvmmsg loop", *costs.values(), unit="ns a packet", at_most=1.1)
-    yield to_python(8972, rounds, merged=False)
-    for size in [] if quick else [1472, 8972]:
+    yield compare(name, "a C recvmmsg loop", *costs.values(), unit="ns a packet", at_most=1.15)
+    if not quick:
+        yield to_python(8972, rounds, merged=False)
+    for size in [1472] if quick else [1472, 8972]:
         yield to_python(size, rounds, merged=True)

@@ -46,6 +46,8 @@ def _retire(endpoint: Endpoint, session: int, pairing: ClientPairing | None) -> 
 class Client:
     """A session with one server. Any thread may use it, and a channel may have many."""
 
+    _group: Any = None  # the `CallGroup` that the last async call joined, while it takes more
+
     def __init__(
         self,
         channel: Channel,
@@ -217,32 +219,38 @@ class Client:
         results = self._results(calls, return_exceptions)
         return results if out is None else out
 
+    def _call_in_other_group(
+        self, request_type: int, request: bytes, timeout: float | None
+    ) -> tuple[Any, Any]:
+        if len(request) > wire.MAX_MESSAGE or not 0 <= request_type < wire.REQUEST_TYPES:
+            Calls(self._endpoint, request_type, (request,))  # which says what is wrong
+        if timeout is not None and not timeout >= 0:
+            deadline_after(timeout)  # likewise
+        driver, key = _loops().Driver.of(self._endpoint), (self._session, request_type, timeout)
+        group = driver.gathering.get(key) or _groups().CallGroup(
+            self, driver, operator.index(request_type), timeout
+        )
+        future = group.add(request_type, request, timeout)
+        if driver.will_flush():
+            self._group = driver.gathering[key] = group
+        else:  # the first of a pass waits for no other
+            group.submit(more_may_follow=False)
+        return group, future
+
     async def call_async(
         self, request_type: int, request: Buffer = b"", timeout: float | None = None
     ) -> bytes:
         """`call`, for asyncio. The calls of one pass of the event loop leave together."""
         if type(request) is not bytes:
             request = as_bytes(request)
-        if len(request) > wire.MAX_MESSAGE or not 0 <= request_type < wire.REQUEST_TYPES:
-            Calls(self._endpoint, request_type, (request,))  # which says what is wrong
-        if timeout is not None and not timeout >= 0:
-            deadline_after(timeout)  # likewise
-        driver, key = _loops().Driver.of(self._endpoint), (self._session, request_type, timeout)
-        group, is_first = driver.gathering.get(key), False
-        if group is None:
-            group = _groups().CallGroup(self, driver, operator.index(request_type), timeout)
-            if not (is_first := not driver.will_flush()):  # which waits for no other
-                driver.gathering[key] = group
-        place, future = len(group.futures), driver.loop.create_future()
-        group.futures.append(future)
-        group.requests.append(request)
-        if is_first:
-            group.submit(more_may_follow=False)
+        group = self._group
+        if not (group and (future := group.add(request_type, request, timeout))):
+            group, future = self._call_in_other_group(request_type, request, timeout)
         try:
             response: bytes = await future
         except BaseException:
             if future.cancel() or future.cancelled():
-                group.cancel(place)
+                group.cancel(future)
             raise
         return response
 
