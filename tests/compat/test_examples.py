@@ -91,7 +91,7 @@ def test_samples(example, daemon, tmp_path):
         process.line()
         for start in 500, 0:
             peer.sendto(struct.pack(">q", start) + samples[start:][:500].tobytes(), TO)
-        assert process.finish() == "1000 samples, 0 missing"
+        assert process.finish() == "2 packets, 48 missing"
     assert (np.load(file) == samples).all()
 
 

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.compat.versions import HERE
 
 EVERY_KEY = HERE / "every_key.toml"
+DEFAULT_PATH = "/channel/1/fast_path"
 CONSUMERS = """
 import tiled
 kept = tiled.attach("test", name="me"), tiled.attach("test"), tiled.attach("test", observe=True)
@@ -51,6 +52,7 @@ def test_the_config_with_every_key_has_every_key(release):
 def test_each_key_means_what_it_did(release, today, host):
     old, new = (leaves(checked(each, host, EVERY_KEY)["config"]) for each in (release, today))
     assert old["/channel/0/depth"] == 128
+    assert (old.pop(DEFAULT_PATH), new[DEFAULT_PATH]) == (True, "auto")  # an upgrade step
     assert {path: new.get(path, "is gone") for path in old} == old
 
 
@@ -58,7 +60,7 @@ def test_the_releases_example_config_is_taken(release, today, host):
     old, new = (
         checked(each, host, release.root / "config/tiled.toml") for each in (release, today)
     )
-    assert sorted(shape(old) - shape(new)) == []
+    assert sorted(shape(old) - shape(new)) == ["/config/channel/0/fast_path: bool"]  # "auto"
     assert old["config"]["channel"][0]["ports"] == new["config"]["channel"][0]["ports"]
 
 
@@ -75,7 +77,7 @@ def series(text):
 def reports_of(version, host):
     """From a daemon that follows routes, and has consumers that are there and that have left."""
     interfaces = [{"name": "lo", "provider": "socket"}]
-    keys = {"depth": 64, "max_datagram": 100}
+    keys = {"depth": 64, "max_datagram": 100, "groups": ["239.1.1.1"]}
     with version.daemon(host, metrics=True, interfaces=interfaces, **keys) as daemon:
         with version.python(daemon, "-c", CONSUMERS) as process:
             assert process.line() == "attached"

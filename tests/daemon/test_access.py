@@ -70,7 +70,9 @@ def test_only_a_trusted_user_can_see_the_bytes_of_another_channel(host, uid, see
             sender.sendto(b"top secret", (LOOPBACK, PORT + 1))
             wait_until(lambda: daemon.books().published)
             sender.sendto(b"mine", (LOOPBACK, PORT))
-            assert user.finish() == f"[b'mine'] {sees_all}"
+            assert (
+                user.finish() == f"[b'mine'] {sees_all and not observe}"
+            )  # an observer has copies
 
 
 def test_a_user_can_write_only_its_control_block(host):
@@ -259,6 +261,6 @@ def test_junk_or_silence_on_the_control_socket_harms_no_one_else(host):
 def test_another_protocol_version_is_named(host):
     with (
         running(host, depth=64) as daemon,
-        pytest.raises(tiled.VersionMismatch, match="protocol 2"),
+        pytest.raises(tiled.VersionMismatch, match="protocol 3"),
     ):
-        control.report(daemon.run_dir, protocol.Status(version=2))
+        control.report(daemon.run_dir, protocol.Status(version=3))

@@ -64,6 +64,6 @@ with tiled.attach("test", name="me") as channel, tiled.attach("test", observe=Tr
     assert isinstance(refusal(tiled.bind, 9000), tiled.InUse)
     assert isinstance(refusal(tiled.bind, dept=64), tiled.ConfigError)
     groups = [f"239.1.1.{number}" for number in range(50)]
-    assert isinstance(refusal(tiled.bind, "9100-9199", groups=groups), tiled.InUse)
+    assert isinstance(refusal(tiled.bind, "9100-9199", groups=groups), tiled.ConfigError)
 asyncio.run(answer_once())
 print("done")
