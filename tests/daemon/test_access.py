@@ -70,9 +70,7 @@ def test_only_a_trusted_user_can_see_the_bytes_of_another_channel(host, uid, see
             sender.sendto(b"top secret", (LOOPBACK, PORT + 1))
             wait_until(lambda: daemon.books().published)
             sender.sendto(b"mine", (LOOPBACK, PORT))
-            assert (
-                user.finish() == f"[b'mine'] {sees_all and not observe}"
-            )  # an observer has copies
+            assert user.finish() == f"[b'mine'] {sees_all and not observe}"  # it has copies
 
 
 def test_a_user_can_write_only_its_control_block(host):

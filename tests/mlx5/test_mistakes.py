@@ -151,8 +151,8 @@ MISTAKES = {  # the file, what it says, what it might have said, and the test th
     ),
     "one request for frames with other offloads": (
         "native/requests.py",
-        "base.SEND_CHECKSUM | base.SEND_LENT",
-        "base.SEND_LENT",
+        "SEND_CHECKSUM | SEND_LENT",
+        "SEND_LENT",
         RATE.format("frames_with_other_offloads_get_a_request_of_their_own"),
     ),
     "only a request's first block by BlueFlame": (

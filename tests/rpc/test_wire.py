@@ -342,6 +342,11 @@ def test_only_the_answer_to_the_latest_attempt_brings_the_time_out_back(fake, as
     assert answer(Seen.of(server.expect(asking)).detail) < 1.0
 
 
+def indices_in(packet):
+    """Of a datagram of empty requests."""
+    return [Seen.of(packet[at : at + 16]).index for at in range(0, len(packet), 16)]
+
+
 def test_a_silent_server_is_not_sent_the_whole_window_again(daemon, near):
     with daemon.host.socket() as sock, ThreadPoolExecutor(1) as pool:
         server = HandServer(sock)
@@ -349,15 +354,17 @@ def test_a_silent_server_is_not_sent_the_whole_window_again(daemon, near):
             pool.submit(client.call_many, 1, [b""] * 100)
             server.hear_hello()
             server.welcome(window=100)
-            sent = [Seen.of(server.expect(0)).index for _ in range(130)]
-            assert len(set(sent[:100])) == 100 and len(set(sent[100:])) < 30
+            sent = []
+            while len(sent) < 130:
+                sent += indices_in(server.expect(0))
+            assert len(set(sent[:100])) == 100 and len(set(sent[100:130])) < 30
             again = set()
             while len(again) < 100:  # once it answers pings, every call is repeated
-                seen = Seen.of(sock.recv(100))
+                seen = Seen.of(packet := sock.recv(1000))
                 if seen.step == w.PING:
                     server.send(0, 0, seen.index, 3, step(w.PONG))
                 else:
-                    again.add(seen.index)
+                    again.update(indices_in(packet))
 
 
 def test_a_receiver_asks_for_no_more_than_its_credits(daemon, far):

@@ -55,7 +55,8 @@ class CallGroup:
             or asyncio.get_running_loop() is not self._loop
         ):
             return None
-        self._futures.append(future := asyncio.Future(loop=self._loop))
+        future: asyncio.Future[bytes] = asyncio.Future(loop=self._loop)
+        self._futures.append(future)
         self._requests.append(request)
         return future
 
