@@ -102,7 +102,7 @@ def cpu_seconds(pid: int) -> float:
 def busy_seconds(*cpus: int) -> float:
     """For differences: the time that those cores were not idle, interrupts and all.
 
-    The kernel times idleness exactly, and tells it in hundredths of a second.
+    It suits cores that are mostly busy. A virtual one that idles in short spells is miscounted.
     """
     rows = {row[0]: row for row in map(str.split, Path("/proc/stat").read_text().splitlines())}
     idle = sum(int(rows[f"cpu{cpu}"][4]) + int(rows[f"cpu{cpu}"][5]) for cpu in cpus)

@@ -1,10 +1,11 @@
 """What a steady stream and a round trip cost the whole host, with default settings.
 
-The receiver has one core, for its tile and its consumer together, and all the time that this core
-is not idle counts. A veth runs the receiving kernel in the sender, so the sender's time in its
-calls counts too. Its time between them does not, since it spins to keep its pace.
+The receiver has one core, for its tile and its consumer together, and their time counts as the
+scheduler has it, wake-ups and all. A veth runs the receiving kernel in the sender, so the sender's
+time in its calls counts too. Its time between them does not, since it spins to keep its pace.
 """
 
+import resource
 import socket
 import statistics
 import time
@@ -13,7 +14,6 @@ from typing import NamedTuple
 
 from benchmarks.harness import (
     Spoiled,
-    busy_seconds,
     compare,
     cpu_seconds,
     interleave,
@@ -77,15 +77,12 @@ class Round(NamedTuple):
 
 class Meter:
     def __init__(self, processes):
-        self._processes, self._began = processes, None
-        self._began = self._read()
-
-    def _read(self):
-        times = {name: cpu_seconds(pid) for name, pid in self._processes.items()}
-        return times | {"core": busy_seconds(MEASURED_CPU)}
+        self._processes = processes
+        self._began = {name: cpu_seconds(pid) for name, pid in processes.items()}
 
     def micros_for_each(self, count):
-        return {name: 1e6 * (now - self._began[name]) / count for name, now in self._read().items()}
+        now = {name: cpu_seconds(pid) for name, pid in self._processes.items()}
+        return {name: 1e6 * (now[name] - began) / count for name, began in self._began.items()}
 
 
 def told(receiver):
@@ -108,7 +105,7 @@ def stream_to(rig, port, receiver, processes, seconds):
 
 
 def round_of(parts, delays):
-    return Round(parts.pop("core") + parts.get("sender", 0), *(ns / 1000 for ns in delays), parts)
+    return Round(sum(parts.values()), *(ns / 1000 for ns in delays), parts)
 
 
 def started_consumer(stack, daemon, source):
@@ -149,10 +146,11 @@ def c_stream(stack, nap, seconds):
 
 
 def trips_to(rig, processes):
-    """The client shares the core, so the core's time is the whole host's."""
-    meter = Meter(processes)
+    """The client shares the core."""
+    meter, before = Meter(processes), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     delays = numbers_from(rig.peer, MEASURED_CPU, "ping", ADDRESS, PORT, TRIPS)
-    return round_of(meter.micros_for_each(TRIPS), delays)
+    client = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    return round_of(meter.micros_for_each(TRIPS) | {"client": 1e6 * client / TRIPS}, delays)
 
 
 def our_trips(stack, source):

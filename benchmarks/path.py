@@ -21,7 +21,7 @@ RATE = 200_000
 
 
 def trains_to(trains, receiver, processes, seconds):
-    """Nanoseconds for each packet: of the receiver's core, of its processes, and of the sender."""
+    """Nanoseconds for each packet: of the receiver's processes, and of the sender."""
     before, meter = told(receiver)[0], Meter(processes)
     sent, sending = trains.send(RATE, seconds)
     parts = {name: 1000 * micros for name, micros in meter.micros_for_each(sent).items()}
@@ -43,7 +43,7 @@ def ours(stack, provider, size, merged):
 def c_loop(stack, size, merged):
     rig = stack.enter_context(veth_rig("socket"))
     loop = stack.enter_context(udp_peer(rig.host, MEASURED_CPU, "drain", PORT, *[size] * merged))
-    return Trains(stack, rig, size, merged), loop, {}
+    return Trains(stack, rig, size, merged), loop, {"loop": loop.pid}
 
 
 def contest(providers, size, rounds, seconds, merged=False):
@@ -53,7 +53,7 @@ def contest(providers, size, rounds, seconds, merged=False):
         sides[peer] = c_loop(stack, size, merged)
         ways = {name: partial(trains_to, *side, seconds) for name, side in sides.items()}
         found = interleave({name: partial(repeated, way) for name, way in ways.items()}, rounds)
-    costs = {name: [one["core"] + one["sender"] for one in each] for name, each in found.items()}
+    costs = {name: [sum(one.values()) for one in each] for name, each in found.items()}
     for provider in providers:
         notes = {
             f"{whose} {part}": statistics.median(one[part] for one in found[side])

@@ -258,6 +258,7 @@ class Tile(Layout):
     sent_last: I64
     spin_hopes: Array[int] = array(I64, 2)  # by `sent_last`
     next_yield: I64
+    shared_until: I64
     no_spin_until: I64
     last_channel: I64  # see `tile.fairness`
     crowded_until: I64

@@ -31,6 +31,7 @@ CONVERSATION_NS: Final = 20_000_000  # after a send, what comes may be an answer
 # Likewise for gaps below `spin_ns`, after receiving and after sending. A new tile is hopeful.
 WORTH_SPINNING, HOPELESS = -4, -8
 SHARED_CORE_NS: Final = 2_000  # a yield that takes this long ran another thread
+SHARED_FOR_NS: Final = 1_000_000  # the scheduler passes over some yields, so it keeps asking
 YIELD_EVERY_NS: Final = 10_000  # on a core of its own
 CROWDED_CORE_NS: Final = 1_000_000  # a yield that takes this long ran a thread that never sleeps
 NO_SPIN_NS: Final = 250_000_000  # the scheduler favours a thread that sleeps
@@ -68,7 +69,9 @@ def _spin(tile: Tile) -> None:
         return
     raw.syscall(SYS_SCHED_YIELD)
     away = raw.clock_ns(time.CLOCK_MONOTONIC) - tile.now
-    tile.next_yield = tile.now + (0 if away > SHARED_CORE_NS else YIELD_EVERY_NS)
+    if away > SHARED_CORE_NS:
+        tile.shared_until = tile.now + SHARED_FOR_NS
+    tile.next_yield = tile.now + (0 if tile.now < tile.shared_until else YIELD_EVERY_NS)
     if away > CROWDED_CORE_NS:
         tile.no_spin_until = tile.now + NO_SPIN_NS
 
