@@ -86,6 +86,13 @@ def _ports_in(bits: int) -> Iterator[int]:
         bits &= bits - 1
 
 
+def _ports_of(rules: Iterable[Rule]) -> int:
+    ports = 0
+    for rule in rules:
+        ports |= (2 << rule.last_port) - (1 << rule.first_port)
+    return ports
+
+
 class RuleMaps:
     def __init__(self, stack: ExitStack) -> None:
         self.maps = {
@@ -100,23 +107,34 @@ class RuleMaps:
         self.shortcuts = stack.enter_context(closing(table))
         # One bit for each port: a host with many addresses may want millions of keys.
         self._present: dict[_Pattern, int] = {}
+        self._rules: set[Rule] = set()
+        self._rules_of = defaultdict[_Pattern, set[Rule]](set)
+        self._left_out: dict[_Pattern, int] = {}  # how many of its keys found no room
         self._write_shortcuts()
 
     def replace(self, rules: Iterable[Rule]) -> int:
         """Make these the rules. Return how many keys found no room, and stay with the kernel."""
-        wanted: dict[_Pattern, int] = defaultdict(int)
-        for rule in rules:
-            wanted[_pattern(rule)] |= (2 << rule.last_port) - (1 << rule.first_port)
-        for pattern, ports in self._present.items():
-            for port in _ports_in(ports & ~wanted.get(pattern, 0)):
-                self.maps[pattern.shape].delete(pattern.key(port))
-        self._present = {each: ports & self._present.get(each, 0) for each, ports in wanted.items()}
-        full: set[Shape] = set()
+        before, self._rules = self._rules, set(rules)
+        changed = dict.fromkeys(self._left_out)
+        for rule in sorted(before ^ self._rules):
+            changed[pattern := _pattern(rule)] = None
+            self._rules_of[pattern] ^= {rule}
+        wanted = {pattern: _ports_of(self._rules_of[pattern]) for pattern in changed}
         for pattern, ports in wanted.items():
-            if pattern.shape not in full and not self._add(pattern, ports):
+            present = self._present.get(pattern, 0)
+            for port in _ports_in(present & ~ports):
+                self.maps[pattern.shape].delete(pattern.key(port))
+            self._present[pattern] = present & ports
+        full: set[Shape] = set()
+        self._left_out = {}
+        for pattern, ports in wanted.items():
+            if not ports:
+                del self._present[pattern], self._rules_of[pattern]
+            elif pattern.shape in full or not self._add(pattern, ports):
                 full.add(pattern.shape)
+                self._left_out[pattern] = (ports ^ self._present[pattern]).bit_count()
         self._write_shortcuts()
-        return sum((ports ^ self._present[each]).bit_count() for each, ports in wanted.items())
+        return sum(self._left_out.values())
 
     def _write_shortcuts(self) -> None:
         """A key that loses its place to another, or is read half written, is still in its map."""
