@@ -74,8 +74,9 @@ class Netlink:
         return self.socket.fileno()
 
     def subscribe(
-        self, *groups: int, optional: tuple[int, ...] = (), buffer_bytes: int = EVENT_BUFFER_BYTES
+        self, *groups: int, optional: tuple[int, ...] = (), buffer_bytes: int | None = None
     ) -> None:
+        buffer_bytes = buffer_bytes or EVENT_BUFFER_BYTES
         try:
             self.socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, buffer_bytes)
         except PermissionError:
