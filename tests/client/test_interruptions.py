@@ -95,6 +95,8 @@ def test_interrupted_calls_and_serving_leave_rpc_working(shared):
 
 def test_a_signal_handler_may_close_the_channel_that_its_thread_waits_on(shared):
     source = """
+        # A signal that comes just before a sleep is handled only after it.
+        tiled.client.calls.LONGEST_WAIT_NS = 10**8
         for _ in range(50):
             channel = tiled.attach("test")
             signal.signal(signal.SIGALRM, lambda *_: channel.close())
