@@ -15,6 +15,7 @@ class Guest(Namespace):
     def __init__(self):
         assert os.environ.get("TILED_VM"), "this changes the links of the machine that it runs on"
         self.fd = os.open("/proc/self/ns/net", os.O_RDONLY)
+        self.path = f"/proc/{os.getpid()}/fd/{self.fd}"
 
 
 @contextmanager
