@@ -143,6 +143,12 @@ def test_an_outage_that_takes_a_counter_round_is_loss_when_the_time_says_so(asse
     assert numbers(found) == sent and stats["missing"] == after - 50_100
 
 
+def test_bursts_that_end_where_the_counter_wraps_are_one_run(assembled):
+    timed = [(n + n // 16 * 10**6, bytes([n % 256]) + packet(n)[8:]) for n in range(1000)]
+    found, stats = assembled(timed, formats.counter(0, 1))
+    assert numbers(found) == [*range(1000)] and "restarts" not in stats
+
+
 @pytest.mark.parametrize("buffers", [None, 2])
 @pytest.mark.parametrize("to", [0, 10**6])
 def test_one_source_leaves_the_others_and_comes_back_and_nothing_is_lost(assembled, to, buffers):

@@ -74,9 +74,28 @@ def check(instrument, found, stats):
     assert holes <= stats["missing"] <= len(instrument.lost) + edges
 
 
-@pytest.mark.parametrize("kinds", [["spead"], [8, 12, 16, 32, 64]], ids=["spead", "counters"])
-def test_each_row_is_right_or_missing_and_none_that_arrived_is_lost(kinds, tmp_path):
-    for seed in range(size(150, 3000)):
+HARD_SPEAD = {
+    875: "a restarted heap takes its namesake's record, just before that is reused",
+    6876: "the last source that sends has two outages",
+    8482: "a source restarts twice, and the history has forgotten its first rows",
+}
+HARD_COUNTERS = {
+    2674: "the first packet to come of a restart is the next of the old run",
+    4294: "a lone packet comes between two outages",
+    6423: "the first packet after an outage is early",
+    9755: "a restart comes just where the counter would wrap",
+    10347: "one source's pace is misjudged, and the others jump to where it is",
+    10883: "an outage takes a short run's counter past its start",
+}
+
+
+@pytest.mark.parametrize(
+    ("kinds", "hard"),
+    [(["spead"], HARD_SPEAD), ([8, 12, 16, 32, 64], HARD_COUNTERS)],
+    ids=["spead", "counters"],
+)
+def test_each_row_is_right_or_missing_and_none_that_arrived_is_lost(kinds, hard, tmp_path):
+    for seed in *hard, *range(size(150, 3000)):
         instrument = made_up(seed, kinds, ["outage", "restart", "one restarts", "one stops"])
         frames = instrument.frames()
         found, blocks = assembled(tmp_path / "f", instrument, frames)
@@ -119,7 +138,7 @@ def test_senders_that_jump_about_never_put_a_row_in_a_wrong_place(tmp_path):
 
 def test_where_spead2_applies_the_blocks_are_its_own(tmp_path):
     """It knows no restarts, and takes all senders' packets as one stream of heaps."""
-    for seed in range(size(26, 300)):
+    for seed in 96, *range(size(26, 300)):  # 96 ends with two outages of its last source
         instrument = made_up(seed, ["spead"], ["outage", "one stops"])
         instrument.copies = 0  # it would place a copy of a whole heap again, or begin it anew
         frames, sources = instrument.frames(), instrument.sources

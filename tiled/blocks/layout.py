@@ -72,6 +72,7 @@ class Placement(Layout):
 class Heap(Layout):
     """What the packet with a heap's item pointers said, for its other packets."""
 
+    id: I64  # for `Placement.heap`
     number: I64
     sender: I64
     older: I64  # the serial number of the next in its hash chain
@@ -168,6 +169,7 @@ class Source(Layout):
     began: I64  # and when that came
     lowest: I64  # its lowest count in any run
     disorder: I64  # the longest step back that turned out to be no restart
+    sends_bursts: I64  # it has paused, and gone on with the next count
     jumps: I64  # its run's, when it was last in the window
     advances: I64
     sender: I64  # an index of `Assembly.senders`

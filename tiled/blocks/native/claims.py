@@ -9,6 +9,7 @@
 | is beyond the window                                          | AHEAD    |                 |
 | goes on behind the window, after a pause or the window's jump | BACK     | after the pause |
 | skips ahead after a pause, to where a newer run is            | BACK     | yes             |
+| goes on after an unusual pause, near its start or a newer run | BACK     | yes             |
 | steps forward                                                 | FITS     |                 |
 | steps back after a pause, or has other data for a row         | BACK     | yes             |
 | steps back no further than its source's disorder has done     | FITS     |                 |
@@ -38,6 +39,7 @@ from tiled.jit.layout import address_of
 START: Final = 3  # ticks; a sender's very first packets may be lost
 CLOSE: Final = 16  # ticks; a gap that ordinary loss leaves
 CLOCK_ERROR: Final = 128  # a source keeps its pace to one part in this many
+ROUGHEST: Final = 0.25  # of the error that we allow in a pace
 
 
 @inline
@@ -67,8 +69,10 @@ def _expected(source: Source, now: int) -> float:
 
 
 @inline
-def _is_on_time(assembly: Assembly, step: int, expected: float) -> bool:
-    return abs(step - expected) <= expected / CLOCK_ERROR + START * assembly.step
+def _is_on_time(assembly: Assembly, source: Source, step: int, expected: float) -> bool:
+    """A short run shows its pace only roughly, since its ends may each be a tick late."""
+    roughness = min(2 * assembly.step / max(source.latest - source.first, 1), ROUGHEST)
+    return abs(step - expected) <= expected * (1 / CLOCK_ERROR + roughness) + START * assembly.step
 
 
 @inline
@@ -78,8 +82,8 @@ def _count_after_pause(assembly: Assembly, source: Source, packet: Placement, co
     if not 0 <= expected < 1 << assembly.bits:
         return count
     timely = unwrapped(packet.counter, assembly.bits, source.latest + int(expected))
-    is_outage = timely > source.latest and _is_on_time(assembly, timely - source.latest, expected)
-    return timely if is_outage else count
+    step = timely - source.latest
+    return timely if step > 0 and _is_on_time(assembly, source, step, expected) else count
 
 
 @inline
@@ -96,7 +100,7 @@ def _wrapped_out_of_turn(
         return False  # the other sources are there too
     expected = _expected(source, now)
     if is_pause(now, source.heard):
-        return not _is_on_time(assembly, step, expected)
+        return not _is_on_time(assembly, source, step, expected)
     is_far = step > CLOSE * assembly.step + source.disorder
     return is_far and 2 * expected < step and not packet.after_loss
 
@@ -105,6 +109,22 @@ def _wrapped_out_of_turn(
 def _back(claim: Claim, is_strong: bool) -> int:
     claim.is_strong = is_strong
     return b.BACK
+
+
+@routine
+def _judge_step_after_pause(
+    assembly: Assembly, source: Source, packet: Placement, claim: Claim
+) -> int:
+    """It fits its run, but may be the first to arrive of a restart whose earlier packets do not."""
+    step, expected = claim.count - source.latest, _expected(source, packet.timestamp)
+    is_unusual = expected >= 0 and not _is_on_time(assembly, source, step, expected)
+    if (is_unusual or step > assembly.step) and other_run(assembly, source, packet, False) >= 0:
+        return _back(claim, True)
+    if is_unusual and claim.from_start and not (source.sends_bursts and step == assembly.step):
+        claim.from_start = 0  # so that it only goes along with a restart that others show
+        return _back(claim, True)
+    source.sends_bursts |= is_unusual and step == assembly.step
+    return b.FITS
 
 
 @routine
@@ -119,10 +139,10 @@ def _judge_member(assembly: Assembly, source: Source, packet: Placement, claim: 
         return b.UNFIT
     index = position // assembly.packets
     seen, is_beyond = recall(assembly, run, position, packet), index > last_in_reach(assembly, run)
-    claim.is_copy, claim.is_blocked = (
-        seen == SAME,
-        seen != UNSEEN or index < run.oldest or is_beyond,
-    )
+    # The history forgets, when other runs go on during a pause.
+    was_placed = is_silent and not packet.offset and count in (source.first, source.latest)
+    claim.is_copy = seen == SAME
+    claim.is_blocked = seen != UNSEEN or was_placed or index < run.oldest or is_beyond
     claim.is_far = is_beyond or index < run.oldest - assembly.window or position < 0
     start = 0 if seen == SAME else START * assembly.step
     claim.from_start = count <= source.lowest + start or packet.counter <= assembly.first + start
@@ -142,9 +162,7 @@ def _judge_member(assembly: Assembly, source: Source, packet: Placement, claim: 
     if step > 0:
         if index < run.oldest and (is_silent or source.jumps != run.jumps):
             return _back(claim, is_silent)
-        if is_silent and step > assembly.step and other_run(assembly, source, packet, False) >= 0:
-            return _back(claim, True)
-        return b.FITS
+        return _judge_step_after_pause(assembly, source, packet, claim) if is_silent else b.FITS
     if step == 0 and packet.offset and not source.held_back:
         return b.FITS
     if is_silent or (seen == DIFFERENT and (step < 0 or claim.from_start != 0)):
@@ -231,6 +249,7 @@ def judge(assembly: Assembly, source: Source, packet: Placement) -> int:
     claim.count = unwrapped(packet.counter, assembly.bits, run.latest)
     is_next = claim.count - source.latest == assembly.step and source.jumps == run.jumps
     is_near = claim.count - run.latest <= assembly.step and assembly.sources <= assembly.packets
-    if raw.likely(is_next and is_near and not source.held):  # so it is at most one block ahead
+    is_steady = not source.held and packet.timestamp - source.heard <= b.PAUSE_NS
+    if raw.likely(is_next and is_near and is_steady):  # so it is at most one block ahead
         return b.FITS
     return _judge_member(assembly, source, packet, claim)

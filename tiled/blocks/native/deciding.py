@@ -10,8 +10,9 @@
 | BACK        | a window's worth with no place agree, or 64 from the start    | a run begins      |
 | NEWCOMER    | 3 strong ones agree, or 16 from one source                    | a run begins      |
 
-A source's next step forward dismisses its claims of BACK, and 64 such steps those of AHEAD. When
-no more packets can be waited for, less evidence will do.
+A source's next step forward dismisses its claims of BACK, and 64 such steps those of AHEAD. A fresh
+claim of AHEAD that its run passes, by a step or a jump, was merely early, and is placed. When no
+more packets can be waited for, less evidence will do.
 """
 
 from typing import Final
@@ -25,6 +26,7 @@ from tiled.blocks.native.holding import (
     held_at,
     hold,
     is_full,
+    may_be_early,
     release,
     source_at,
 )
@@ -58,6 +60,18 @@ def _fills_a_hole(assembly: Assembly, held: Held, run: int) -> bool:
     source = source_at(assembly, held.source)
     is_weak = held.claim.kind == b.BACK and not (held.claim.is_blocked or source.is_strong)
     return held.state == b.WAITING and is_weak and source.run == run
+
+
+@inline
+def _is_borne_out(assembly: Assembly, held: Held, run: int, low: int, high: int) -> bool:
+    """Whether a run's jump to those counts explains a packet that did not vote for it.
+
+    It came between two outages, or it was taken for a restart and the others are there too.
+    """
+    source, count = source_at(assembly, held.source), held.claim.count
+    if held.state != b.WAITING or held.claim.kind != b.BACK or source.run != run:
+        return may_be_early(assembly, held, run) and count < low
+    return max(source.latest, low - assembly.reach) < count <= high + assembly.reach
 
 
 @inline
@@ -121,6 +135,8 @@ def _move(assembly: Assembly, anchor: Held, low: int, high: int, target: int) ->
         source, offset = source_at(assembly, held.source), _offset(assembly, held, anchor)
         if target == JUMP and _fills_a_hole(assembly, held, which):
             dismiss(assembly, held)
+        elif target == JUMP and _is_borne_out(assembly, held, which, count + low, count + high):
+            release(assembly, held, which, held.claim.count)
         if held.state != b.WAITING or source.mark < moves:
             continue
         if low <= offset <= high:
@@ -128,6 +144,8 @@ def _move(assembly: Assembly, anchor: Held, low: int, high: int, target: int) ->
                 join(assembly, which, source, held.packet, count + offset)
             source.mark = has_moved
             release(assembly, held, which, count + offset)
+        elif offset > high and held.claim.kind == b.AHEAD:  # a second outage may have followed
+            held.claim.count = held.claim.count if target == JUMP else count + offset
         elif target == JUMP:
             dismiss(assembly, held)
         else:
@@ -247,9 +265,10 @@ def clear_the_way(assembly: Assembly, index: int, packet: Placement, count: int)
     for serial in range(assembly.held_tail, assembly.held_head):
         held = held_at(assembly, serial)
         if contradicts and held.source == index and held.state == b.WAITING:
-            if held.claim.kind != b.AHEAD or source.advances - held.advances > AHEAD_AGE:
+            is_old = source.advances - held.advances > AHEAD_AGE
+            if held.claim.kind != b.AHEAD or is_old or held.claim.count < count:
                 dismiss(assembly, held)
-        elif _fills_a_hole(assembly, held, source.run):
+        elif _fills_a_hole(assembly, held, source.run) or may_be_early(assembly, held, source.run):
             position = position_of(assembly, held.claim.count, held.packet.source)
             if position < oldest * assembly.packets:
                 dismiss(assembly, held)

@@ -94,17 +94,22 @@ def discard(assembly: Assembly, held: Held) -> None:
     tally(assembly, b.DUPLICATE if held.claim.is_copy else b.STRAY, held.packet.counter)
 
 
+@inline
+def may_be_early(assembly: Assembly, held: Held, run: int) -> bool:
+    """Whether it waits ahead of that run, and only stragglers of its source have come since."""
+    source = source_at(assembly, held.source)
+    is_ahead = held.state == b.WAITING and held.claim.kind == b.AHEAD and source.run == run
+    return is_ahead and source.advances - held.advances <= STRAGGLERS
+
+
 @routine
 def dismiss(assembly: Assembly, held: Held) -> None:
-    """Its claim was wrong, so it is an ordinary packet of its source's run, or a stray."""
+    """It moves nothing, so it is an ordinary packet of its source's run, or a stray."""
     source, claim = source_at(assembly, held.source), held.claim
     run = assembly.runs[source.run]
     index = position_of(assembly, claim.count, held.packet.source) // assembly.packets
-    if (
-        claim.kind != b.BACK
-        or not is_member(assembly, source)
-        or index > last_in_reach(assembly, run)
-    ):
+    is_ordinary = claim.kind == b.BACK or may_be_early(assembly, held, source.run)
+    if not is_ordinary or not is_member(assembly, source) or index > last_in_reach(assembly, run):
         discard(assembly, held)
         return
     if not claim.is_strong and not claim.is_far and source.latest - claim.count <= assembly.reach:
@@ -119,7 +124,10 @@ def replay(assembly: Assembly) -> int:
         held = held_at(assembly, assembly.replayed)
         if held.state == b.RELEASED:
             source = source_at(assembly, held.source)
+            is_alone = assembly.runs[held.run].serial <= source.late_serial
             done = put(assembly, held.run, source, held.packet, held.claim.count)
+            if is_alone:  # its own packets are no sign that the other sources go on
+                source.late_serial = assembly.serial
             if done == DONE:
                 held.state = b.FREE
             return done

@@ -72,10 +72,12 @@ def _find_heap(shape: Format, number: int, offset: int, into: Placement) -> int:
 
 
 @inline
-def _add_heap(shape: Format, number: int, start: int, into: Placement) -> int:
+def _add_heap(shape: Format, number: int, start: int, heap_id: int, into: Placement) -> int:
+    """A record for the packet's heap, with a new id if `heap_id` is 0."""
     shape.heap_count += 1
     heap, chain = _heap(shape, shape.heap_count), _chain_of(number, into.sender)
     heap.older, shape.chains[chain] = shape.chains[chain], shape.heap_count
+    heap.id = heap_id or shape.heap_count
     heap.number, heap.sender, heap.start, heap.size = number, into.sender, start, into.size
     heap.verdict, heap.counter, heap.source = into.verdict, into.counter, into.source
     return shape.heap_count
@@ -98,7 +100,7 @@ def _join_heap(
             start,
             into.size,
         )
-        serial = serial if serial and is_same else _add_heap(shape, number, start, into)
+        serial = serial if serial and is_same else _add_heap(shape, number, start, 0, into)
     elif serial:
         into.verdict = b.SKIPPED if heap.verdict == b.STOP else heap.verdict
         into.counter, into.source, into.size, start = (
@@ -110,8 +112,11 @@ def _join_heap(
     else:
         refuse(into, b.NO_HEAP_START, number)
         return 0
+    # A restarted sender's heap may take over its namesake's record, which must then outlast it.
+    if raw.unlikely(serial <= shape.heap_count - HEAPS // 2 and into.verdict == b.PLACED):
+        serial = _add_heap(shape, number, start, _heap(shape, serial).id, into)
     heap = _heap(shape, serial)
-    heap.heard, heap.next_offset, into.heap = into.timestamp, offset + into.length, serial
+    heap.heard, heap.next_offset, into.heap = into.timestamp, offset + into.length, heap.id
     return start
 
 
