@@ -3,8 +3,10 @@
 import io
 import os
 import random
+import select
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 
 import pytest
@@ -100,11 +102,30 @@ def test_a_pipes_packets_come_while_its_writer_is_still_there(how, tmp_path, mon
         given = {"path": f"/dev/fd/{reading}", "standard input": "-"}.get(how, pipe)
         with tiled.open_pcap(given) as channel:
             assert channel.recv_batch().payloads() == [b"a", b"b"]
+            assert not channel.recv_batch(timeout=0) and not channel.recv_batch(timeout=0.01)
+            with pytest.raises(TimeoutError):
+                channel.recvfrom(timeout=0.01)
+            assert not tiled.wait([channel], 0.01) and not select.select([channel], [], [], 0)[0]
             writer.write(parts[1])
+            assert tiled.wait([channel], 0) and select.select([channel], [], [], 0)[0]
             assert channel.recv_batch().payloads() == [b"c"]
             writer.close()
             assert not datagrams(channel)
         assert not pipe.closed
+
+
+def test_feeds_blocks_and_a_later_named_pipe_keep_their_timeouts_too(tmp_path):
+    mold = [b"session 01" + number.to_bytes(8) + b"\0\1\0\1x" for number in (1, 2)]
+    os.mkfifo(tmp_path / "pipe")
+    series = [capture(tmp_path / "f", mold[:1]), tmp_path / "pipe"]
+    with tiled.open_pcap(series) as channel:
+        blocks = tiled.assemble(channel, tiled.formats.counter(10), timeout=0.01)
+        assert [block.present.sum() for block in blocks] == [1]
+    with tiled.open_pcap(series) as channel:
+        feed = tiled.feed(channel, tiled.formats.MOLDUDP64)
+        assert len(feed.recv_messages()) == 1 and not feed.recv_messages(0.01)
+        threading.Timer(0.01, capture, [tmp_path / "pipe", mold[1:], 1]).start()
+        assert feed.recv_messages().sequences.tolist() == [2]
 
 
 def test_a_series_is_one_stream_whatever_each_files_form(tmp_path, caplog):

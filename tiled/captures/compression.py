@@ -121,6 +121,7 @@ class Decompressed:
     def __init__(self, kind: Compression, read: Callable[[], bytes], start: bytes) -> None:
         self._kind, self._module, self._read, self._input = kind, kind.load(), read, start
         self._stream: Any = None
+        self.wants_input = False
         self._damage: Damaged | None = None
 
     def _decode(self, limit: int) -> bytes:
@@ -149,7 +150,7 @@ class Decompressed:
         return Damaged(f"its {name} stream is damaged ({error})")
 
     def readinto(self, room: memoryview) -> int:
-        """Waits for input only while it has nothing to give."""
+        """Asks for input only while it has nothing to give."""
         filled = 0
         while filled < len(room) and not self._damage:
             try:
@@ -159,6 +160,7 @@ class Decompressed:
                 break
             room[filled : filled + len(output)] = output
             filled += len(output)
+            self.wants_input = not output
             if not output:
                 if filled:
                     break

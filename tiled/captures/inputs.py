@@ -5,6 +5,8 @@ import io
 import os
 import re
 import select
+import socket
+import stat
 import sys
 from collections.abc import Iterable
 from typing import IO, Any, Final, TypeAlias
@@ -54,32 +56,66 @@ def name_of(given: str | IO[bytes]) -> str:
     return name if isinstance(name, str) else f"<{type(given).__name__}>"
 
 
+class NothingYet(Exception):
+    """A pipe is empty, and its writer has not closed it."""
+
+
+def _without_waiting(name: str, flags: int) -> int:
+    """A named pipe may have no writer yet."""
+    return os.open(name, flags | os.O_NONBLOCK)
+
+
+def _pipe_of(file: Any) -> int | None:
+    """Its descriptor, if that says when a read would wait. Other objects may hide a buffer."""
+    raw = file.raw if isinstance(file, io.BufferedReader) else file
+    if not isinstance(raw, io.FileIO | socket.SocketIO):
+        return None
+    return None if stat.S_ISREG(os.fstat(raw.fileno()).st_mode) else raw.fileno()
+
+
+def is_readable(fd: int, seconds: float | None = 0.0) -> bool:
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(None if seconds is None else 1000 * seconds))
+
+
 class OpenInput:
-    """`readinto` waits only while there is nothing at all, and gives 0 at the end."""
+    """`readinto` gives what has come, and 0 at the end. An empty `pipe` raises NothingYet."""
 
     def __init__(self, given: str | IO[bytes]) -> None:
         self.name, self._is_ours = name_of(given), isinstance(given, str)
-        self._file: Any = open(given, "rb", 0) if isinstance(given, str) else given  # noqa: SIM115
-        self._start: bytes | None = None  # what was read to tell the compression
+        self._file: Any = io.FileIO(given, opener=_without_waiting) if self._is_ours else given  # type: ignore[arg-type]
+        self.pipe = _pipe_of(self._file)
+        self._may_have_buffered = isinstance(self._file, io.BufferedReader)
+        self._start, self._is_known = b"", False  # what was read to tell the compression
         self._decompressed: Decompressed | None = None
 
+    @property
+    def is_drained(self) -> bool:
+        """Whether all that it has read has been given out."""
+        if self._decompressed:
+            return self._decompressed.wants_input and not self._may_have_buffered
+        return not (self._may_have_buffered or (self._is_known and self._start))
+
     def _read(self, size: int = COMPRESSED_READ) -> bytes:
+        if self.pipe is not None and not (self._may_have_buffered or is_readable(self.pipe)):
+            raise NothingYet
         read = self._file.read1 if isinstance(self._file, io.BufferedIOBase) else self._file.read
         while (data := read(size)) is None:  # it does not block
-            select.select([self._file], [], [])
+            is_readable(self._file.fileno(), None)
+        self._may_have_buffered &= len(data) == size
         return bytes(data)
 
     def readinto(self, room: memoryview) -> int:
-        if self._start is None:
-            start = self._read()
-            while 0 < len(start) < MAGIC_BYTES and (more := self._read()):
-                start += more
-            kind = by_magic(start)
-            self._decompressed = Decompressed(kind, self._read, start) if kind else None
-            self._start = b"" if kind else start
+        if not self._is_known:
+            while len(self._start) < MAGIC_BYTES and (more := self._read()):
+                self._start += more
+            if kind := by_magic(self._start):
+                self._decompressed, self._start = Decompressed(kind, self._read, self._start), b""
+            self._is_known = True
         if self._decompressed:
             return self._decompressed.readinto(room)
-        if self._is_ours and not self._start:
+        if self._is_ours and self.pipe is None and not self._start:
             return int(self._file.readinto(room))
         data, self._start = self._start or self._read(len(room)), b""
         room[: len(data)] = data

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import IO, Final
@@ -11,7 +12,7 @@ from tiled.captures import layout as c
 from tiled.captures import passed_over
 from tiled.captures.compression import Damaged
 from tiled.captures.filters import Filters
-from tiled.captures.inputs import OpenInput, name_of
+from tiled.captures.inputs import NothingYet, OpenInput, is_readable, name_of
 from tiled.captures.layout import Reader
 from tiled.captures.library import library
 from tiled.errors import BadCapture, ConfigError, EndOfCapture, TiledError
@@ -43,7 +44,10 @@ class CaptureReader:
         self._last_time, self._has_remarked = 0, False
         try:
             while state.kind == c.UNKNOWN and not self._ending and not self._errors:
-                self._parse()
+                try:
+                    self._parse()
+                except NothingYet:
+                    self.wait(None)
             if self._errors and not state.head and not self._has_records:
                 raise self._errors[0]
             if isinstance(self._ending, ConfigError):
@@ -180,13 +184,30 @@ class CaptureReader:
             for remark in passed_over.remarks(self._state):
                 log.warning("%r: %s", self.name, remark)
 
-    def refill(self) -> None:
-        """Once nobody needs the ring's packets. It adds at least one, or raises."""
+    @property
+    def awaited(self) -> int | None:
+        """The descriptor of a pipe, once all that came from it has been parsed."""
+        file = self._file
+        return file.pipe if file and self._wants_bytes and file.is_drained else None
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether there is something to parse, as soon as there is."""
+        return (pipe := self.awaited) is None or is_readable(pipe, seconds)
+
+    def refill(self, deadline: float) -> bool:
+        """Once nobody needs the ring's packets. Only a pipe adds none and does not raise."""
         before = self._state.head
-        while self._state.head == before:
+        while True:
             if self._ending:
                 raise type(self._ending)(*self._ending.args)
-            self._parse()
+            try:
+                self._parse()
+            except NothingYet:
+                return False
+            if self._state.head != before:
+                return True
+            if self.awaited is not None and time.monotonic() >= deadline:
+                return False  # what is filtered out may never stop coming
 
     def close(self) -> None:
         if self._file:

@@ -4,6 +4,7 @@ import math
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Final, Protocol
@@ -15,11 +16,13 @@ from tiled.abi.protocol import Attach, Attached
 from tiled.client.address import Address, received_address
 from tiled.client.connection import Connection
 from tiled.client.port import Port
+from tiled.client.readiness import Readiness
 from tiled.client.request import Answer
 from tiled.client.view import Descriptors, View
 from tiled.shm.mapping import Mapping, write_header
 
 MAX_DATAGRAM: Final = 65507
+LONGEST_WAIT: Final = 0.1  # for a pipe, between looks for another thread's `close`
 _CONTROL_STRIDE: Final = TileControl.SIZE + layout.SEND_RING_SIZE + layout.SEND_OVERRUN
 
 Sent = list[tuple[bytes, Address]]
@@ -28,8 +31,15 @@ Sent = list[tuple[bytes, Address]]
 class Reader(Protocol):
     """What fills the ring, in place of a tile."""
 
-    def refill(self) -> None:
-        """Add at least one packet, or raise. Nobody needs the ring's earlier packets any more."""
+    @property
+    def awaited(self) -> int | None:
+        """The descriptor that must become readable before `refill` can add more, if any."""
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether `refill` has something to work on, as soon as it has."""
+
+    def refill(self, deadline: float) -> bool:
+        """Add packets, and say whether there were any. Nobody needs the earlier ones any more."""
 
     def close(self) -> None: ...
 
@@ -47,10 +57,24 @@ class OfflinePort(Port):
         self.session.control, self.session.never_waits = 0, 1
 
     def is_ready(self, minimum: int = 1) -> bool:
-        return True
+        return self.is_closed or bool(self.calls.has_unread()) or self.reader.wait(0.0)
 
     def longest_sleep(self, since: float) -> float:
-        return 0.0
+        return 0.0 if self.is_ready() else super().longest_sleep(since)
+
+    def watchable(self) -> Readiness:
+        with self._lock:
+            readiness = super().watchable()
+            self._watch_reader()
+        return readiness
+
+    def _watch_reader(self) -> None:
+        """Keep `Channel.fileno` readable, unless the reader awaits a pipe that is not."""
+        if readiness := self.connection.readiness:
+            awaited = self.reader.awaited
+            readiness.listen_to([] if awaited is None else [awaited])
+            self.session.never_waits = awaited is None
+            self.calls.update_readiness()
 
     def wait_for_packets(
         self, deadline: float, since: float, minimum: int = 1, interrupts: int = 0
@@ -58,10 +82,17 @@ class OfflinePort(Port):
         with self._lock:
             self.connection.check_open()
             self.unsent_bytes()
-            if not self.calls.has_unread():
-                self.calls.next_batch(0)  # another thread's batch ends too
-                self.reader.refill()
-        return True
+            if self.calls.has_unread():
+                return True
+            self.calls.next_batch(0)  # another thread's batch ends too
+            try:
+                if self.reader.refill(deadline):
+                    return True
+            finally:
+                self._watch_reader()
+        if (left := deadline - time.monotonic()) > 0:
+            self.reader.wait(min(left, LONGEST_WAIT))
+        return left > 0
 
     def unsent_bytes(self) -> int:
         """None, since this takes them."""

@@ -18,7 +18,7 @@ class Readiness:
         self._fileno = self._epoll.fileno()  # another thread may close it before we say
         self._flag = FileIO(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
         self._epoll.register(self._flag, select.EPOLLIN)
-        self._doorbells: Sequence[socket.socket] = ()
+        self._doorbells: Sequence[socket.socket | int] = ()
         calls.session.flag = self._flag.fileno()
 
     def fileno(self) -> int:
@@ -28,7 +28,7 @@ class Readiness:
         """Copies, of which the first can be watched. It stays readable after `close`."""
         return [FileIO(os.dup(each.fileno())) for each in (self._epoll, self._flag)]
 
-    def listen_to(self, doorbells: Sequence[socket.socket]) -> None:
+    def listen_to(self, doorbells: Sequence[socket.socket | int]) -> None:
         """In place of the earlier ones. Those of a daemon that has gone are readable for ever."""
         for doorbell in self._doorbells:
             with suppress(OSError, ValueError):

@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, Final, Self
 
@@ -24,6 +25,7 @@ from tiled.port import (
     Batch,
     Buffer,
     Channel,
+    Port,
     deadline_after,
     place_of,
     port_of,
@@ -65,6 +67,7 @@ class Feed:
         *self._inputs, self._fill_input = (line.input for line in state.lines)
         self._batches: list[Batch | None] = [None] * len(channels)
         self._endings: dict[int, Exception] = {}  # of the lines that are captures
+        self._empty_pipes: list[Port] = []
         self._fills: deque[tuple[int, bytes]] = deque()
         self._fill_memory: object = None
         self._generation = self._gap_count = self._missing = 0
@@ -92,7 +95,7 @@ class Feed:
 
     def _read_lines(self) -> bool:
         """Refill the lines that are used up. Returns whether any line has packets."""
-        has_packets = False
+        has_packets, self._empty_pipes = False, []
         for index, given in enumerate(self._inputs):
             if given.packet < given.end:
                 place_of(self._batches[index])  # type: ignore[arg-type]  # raises if it is stale
@@ -103,7 +106,10 @@ class Feed:
                     self._endings[index], self._batches[index], given.has_more = error, None, 0
                     self._state.has_ended = len(self._endings) == len(self._inputs)
                     continue
-                refill(given, batch, has_more=len(batch) == BATCH or self._ports[index].is_offline)
+                port = self._ports[index]
+                refill(given, batch, has_more=len(batch) == BATCH or port.is_offline)
+                if port.is_offline and not batch:
+                    self._empty_pipes.append(port)
             has_packets |= given.packet < given.end
         return has_packets
 
@@ -187,14 +193,14 @@ class Feed:
 
     def _go_on(self) -> int:
         """Add the next batch of a line that none of the messages so far lie in."""
-        try:
+        is_read = False
+        with suppress(Exception):  # the next receive raises it, and these messages are not lost
             self._read_lines()
-        except Exception:  # the next receive raises it, and these messages are not lost
-            self._state.goes_on = 0
-            return self._state.message_count
-        count: int = self._arbitrate(self._address)
+            is_read = not self._empty_pipes
+        if is_read:
+            self._arbitrate(self._address)
         self._state.goes_on = 0
-        return count
+        return self._state.message_count
 
     def recv_messages(self, timeout: float | None = None) -> Messages:
         """As soon as there is a message or a new gap. On time-out there may be neither."""
@@ -203,7 +209,11 @@ class Feed:
         in_time = True
         while True:
             now = time.monotonic()
-            has_packets = self._read_lines()
+            has_packets, count = self._read_lines(), 0
+            if self._empty_pipes:  # a capture's time is its own, so the others wait for it
+                if sleep_on(self._empty_pipes, deadline, since):
+                    continue
+                break
             if self._recovery and state.held:
                 self._recover(self._recovery)
             if self._fills:
