@@ -33,6 +33,7 @@ nav:
       - docs/feeds.md
       - docs/blocks.md
       - docs/captures.md
+      - docs/handlers.md
       - docs/exec.md
       - docs/rpc.md
       - docs/segments.md

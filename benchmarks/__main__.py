@@ -23,6 +23,7 @@ NAMES = (
     "ring",
     "path",
     "latency",
+    "handlers",
     "routes",
     "firewall",
     "daemon",

@@ -3,6 +3,7 @@
  *
  *   keep 0 0             1 once the model has written a lap's completions, which it then keeps
  *   classify REPLAYS 0   the time to take a lap's frames, check them, and put each in its port's rte_ring
+ *   echo REPLAYS 0       the time to take a lap's frames, swap their ends, and send them back
  *   send REPLAYS SIZE    the time to post frames whose buffers hold them already
  *
  * With REPLAYS, it is the median of so many laps, for which mlx5_replay.c does the card's part.
@@ -108,18 +109,53 @@ static int64_t send_frames(int replays, int length)
     return follow_sends(&sends, replays) == SENDS ? elapsed : -1;
 }
 
+static inline void swap(char *one, int size)
+{
+    char kept[6];
+    memcpy(kept, one, size);
+    memcpy(one, one + size, size);
+    memcpy(one + size, kept, size);
+}
+
+/* In two halves, between which the card's part is done. */
+static int64_t echo(void)
+{
+    struct rte_mbuf *frames[BURST];
+    int64_t elapsed = 0;
+    replay_receives(&receives);
+    for (int half = 0; half < 2; half++) {
+        int64_t began = now();
+        for (int count, idle = 0, wanted = LAP / 2; wanted; wanted -= count) {
+            if (!(count = rte_eth_rx_burst(0, 0, frames, RTE_MIN(wanted, BURST))) && ++idle > 100)
+                return -1;
+            for (int index = 0; index < count; index++)
+                rte_prefetch0(rte_pktmbuf_mtod(frames[index], void *));
+            for (int index = 0; index < count; index++) {
+                char *frame = rte_pktmbuf_mtod(frames[index], char *);
+                swap(frame, 6), swap(frame + 26, 4), swap(frame + 34, 2);
+            }
+            if (rte_eth_tx_burst(0, 0, frames, count) != count)
+                return -1;
+        }
+        elapsed += now() - began;
+        if (follow_sends(&sends, 1) != LAP / 2)
+            return -1;
+    }
+    return elapsed;
+}
+
 static int by_value(const void *left, const void *right)
 {
     return (*(int64_t *)left > *(int64_t *)right) - (*(int64_t *)left < *(int64_t *)right);
 }
 
 /* Of so many replayed laps, or of one that the model serves. */
-static int64_t median_lap(int is_send, int replays, int length)
+static int64_t median_lap(char work, int replays, int length)
 {
     int laps = replays ?: 1;
     int64_t times[laps];
     for (int lap = 0; lap < laps; lap++)
-        if ((times[lap] = is_send ? send_frames(replays, length) : classify(replays)) < 0)
+        if ((times[lap] = work == 's' ? send_frames(replays, length) : work == 'e' ? echo() : classify(replays)) < 0)
             return -1;
     qsort(times, laps, sizeof *times, by_value);
     return times[laps / 2];
@@ -158,6 +194,6 @@ int main(int count, char **words)
         rte_eth_tx_queue_setup(0, 0, SEND_DEPTH, 0, NULL) || rte_eth_dev_start(0) || steer(first))
         return 1;
     for (puts("ready"); !fflush(stdout) && scanf("%15s %d %d", word, &count, &size) == 3;)
-        printf("%ld\n", *word == 'k' ? keep_receives(&receives) : median_lap(*word == 's', count, size));
+        printf("%ld\n", *word == 'k' ? keep_receives(&receives) : median_lap(*word, count, size));
     return 0;
 }

@@ -9,6 +9,7 @@ import ctypes
 import os
 import random
 import signal
+import socket
 import statistics
 import subprocess
 import tempfile
@@ -22,9 +23,17 @@ from tests.mlx5.remote import remote
 from tests.mlx5.test_dpdk import dpdk_environment, eal_words
 from tests.support.bare_tile import bare_tile
 from tests.support.programs import Program
+from tests.support.rig import HOST
+from tests.support.rig import PEER as PEER_ADDRESS
 from tests.support.waiting import wait_until
 from tiled import jit
+from tiled.abi.formats import address_words
+from tiled.abi.frames import SEND_CHECKSUM
+from tiled.abi.layout import Send
+from tiled.abi.routes import FAST
+from tiled.abi.tile import NEVER
 from tiled.config import InterfaceConfig
+from tiled.handlers.compiling import compile_handler
 from tiled.jit.layout import address_of
 from tiled.providers.base import Steering
 from tiled.providers.mlx5.card import open_card
@@ -33,7 +42,7 @@ from tiled.providers.mlx5.probe import probe
 
 CPU, PEER = two_cpus()[0], "DPDK's mlx5 driver"
 DEPTH, CHANNELS, HEADERS = InterfaceConfig("").rx_depth, 16, 42
-COUNTS = {"classify": 1024, "send": 768}  # frames in a lap, as the C has them
+COUNTS = {"classify": 1024, "send": 768, "echo": 1024}  # frames in a lap, as the C has them
 REAL_LAPS, REPLAYS = 16, 63
 BUS = "bytes", "transactions"
 DEFAULT, RATE, STRIDES = "default settings", 'tune = "rate"', 'tune = "rate", striding = true'
@@ -55,7 +64,7 @@ class OurSide:
     """It answers the same orders as dpdk_peer.c."""
 
     def __init__(self, stack, link, rule, keys, library):
-        settings = InterfaceConfig(link.name, **keys)
+        settings, self._port = InterfaceConfig(link.name, **keys), rule.first_port
         needs = probe(link, settings)
         self._code = jit.load("benchmarks.mlx5_loop", queues="tiled.providers.mlx5.native.queues")
         geometry = {"stride": needs.stride, "rx_chunks": DEPTH, "tx_chunks": needs.tx_chunks}
@@ -85,11 +94,32 @@ class OurSide:
         elapsed = self._code.send_only(address_of(self._bare.tile), length, COUNTS["send"])
         return elapsed if self._library.follow_sends(self._sends, replays) == COUNTS["send"] else -1
 
+    def use_handler(self, name):
+        """The bare tile has no routes, so the answers' flow is put in its cache."""
+        tile, flow = self._bare.tile, self._bare.tile.flows[0]
+        self._bare.add_handler(1, compile_handler(name))
+        ends = (address_words(each[socket.AF_INET]) for each in (PEER_ADDRESS, HOST))
+        header = Send(*next(ends), *next(ends), destination_port=7, source_port=self._port)
+        ctypes.memmove(flow.key, bytes(header), ctypes.sizeof(flow.key))
+        flow.channel, flow.path = address_of(self._bare.wiring.record_of(1)), FAST
+        flow.room, flow.header_length, flow.ip, flow.epoch = 1472, HEADERS, 14, tile.epoch
+        flow.ident, flow.submit_flags = address_of(tile.idents[0]), SEND_CHECKSUM
+        tile.epoch_ends = NEVER
+
+    def _echo(self, replays, _length):
+        self._library.replay_receives(self._receives)
+        elapsed, half = 0, COUNTS["echo"] // 2
+        for _ in range(2):
+            elapsed += self._code.echo(address_of(self._bare.tile), half)
+            if self._library.follow_sends(self._sends, replays) != half:
+                return -1
+        return elapsed
+
     def order(self, work, replays, length):
         if work == "keep":
             self._card.check()
             return self._library.keep_receives(self._receives)
-        lap = self._send if work == "send" else self._classify
+        lap = {"send": self._send, "echo": self._echo, "classify": self._classify}[work]
         times = [lap(replays, length) for _ in range(replays or 1)]
         return -1 if -1 in times else statistics.median(times)
 
@@ -137,9 +167,9 @@ def timed(order, work, size, replays):
     return elapsed / COUNTS[work]
 
 
-def bus_costs(bench, order, port, work):
+def bus_costs(bench, order, port, work, channels=CHANNELS):
     """The model carries laps of 64 bytes. Returns each one's bytes and transactions a packet."""
-    kinds = [bench.datagram(bytes(64), port + number) for number in range(CHANNELS)]
+    kinds = [bench.datagram(bytes(64), port + number) for number in range(channels)]
     chance, count, costs = random.Random(1), COUNTS[work], []
     for _ in range(REAL_LAPS):
         before = bench.nic.counters()
@@ -187,19 +217,50 @@ def time_rows(sides, rounds):
             yield compare(name, peer, samples[mode], samples[theirs], **how)
 
 
-def run(quick):
+@contextmanager
+def opened_sides(our_modes):
+    """The bench, each side's `order` and first port, and our own sides."""
     library = str(build_c("mlx5_replay.c", "-shared"))
     with open_bench("newer") as bench, ExitStack() as stack:
         bench.nic.behave(late_us=4000, ends_sessions=True)
-        sides, ports = {}, iter(range(9008, 10000, CHANNELS))
-        for mode, keys, port in zip(OUR_MODES, OUR_MODES.values(), ports, strict=False):
-            where = bench.link, bench.rule(port, port + CHANNELS - 1), keys, library
+        sides, ours, ports = {}, {}, iter(range(9008, 10000, CHANNELS))
+        for mode, port in zip(our_modes, ports, strict=False):
+            where = bench.link, bench.rule(port, port + CHANNELS - 1), OUR_MODES[mode], library
             side = remote(bench.rig, open_our_side, *where, environment={"MLX5_CQE_SIZE": "64"})
-            sides[mode] = stack.enter_context(side).order, port
+            ours[mode] = stack.enter_context(side)
+            sides[mode] = ours[mode].order, port
         for mode, devargs, port in zip(DPDK_MODES, DPDK_MODES.values(), ports, strict=False):
             sides[mode] = start_dpdk(stack, bench, devargs, port), port
+        yield bench, sides, ours
+
+
+@contextmanager
+def frozen(bench):
+    bench.nic.behave(frozen=True)  # for good: the replays leave its indices behind
+    os.kill(bench.nic.process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(bench.nic.process.pid, signal.SIGCONT)
+
+
+def echo_row(handler, rounds):
+    """Of one flow. DPDK's side swaps the headers in place, and checks nothing."""
+    with opened_sides([DEFAULT]) as (bench, sides, ours):
+        for side in sides.values():
+            bus_costs(bench, *side, "classify", channels=1)
+        ours[DEFAULT].use_handler(handler)
+        with frozen(bench):
+            ways = {mode: partial(timed, sides[mode][0], "echo", 64, REPLAYS) for mode in sides}
+            samples = interleave(ways, rounds)
+    notes = {mode: statistics.median(samples[mode]) for mode in DPDK_MODES}
+    name, theirs = "mlx5 echo by a handler, 64 bytes, steady state", best(samples, DPDK_MODES)
+    how = {"unit": "ns a packet", "at_most": 0.8, "notes": notes}
+    return compare(name, PEER, samples[DEFAULT], samples[theirs], **how)
+
+
+def run(quick):
+    with opened_sides(OUR_MODES) as (bench, sides, _):
         yield from bus_rows(bench, sides)
-        bench.nic.behave(frozen=True)  # for good: the replays leave its indices behind
-        os.kill(bench.nic.process.pid, signal.SIGSTOP)
-        stack.callback(os.kill, bench.nic.process.pid, signal.SIGCONT)
-        yield from time_rows(sides, 15 if quick else 101)
+        with frozen(bench):
+            yield from time_rows(sides, 15 if quick else 101)

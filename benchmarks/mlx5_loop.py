@@ -25,6 +25,15 @@ def receive_to_ring(tile: Tile) -> int:
 
 
 @export
+def echo(tile: Tile, count: int) -> int:
+    began = raw.clock_ns(time.CLOCK_MONOTONIC)
+    for _ in range(count // tile.batch):
+        receive_fast(tile)
+        send(tile, False)
+    return raw.clock_ns(time.CLOCK_MONOTONIC) - began
+
+
+@export
 def ring_to_send(tile: Tile) -> int:
     began = raw.clock_ns(time.CLOCK_MONOTONIC)
     while send(tile, False):

@@ -47,7 +47,7 @@ groups:
       # A full ring has its own alert, which names the consumer. A denied source is as configured.
       - alert: TiledDroppingPackets
         expr: |
-          sum without (tile) (rate(tiled_dropped_packets_total{direction="rx", reason!~"ring_full|source_denied|firewall_denied"}[10m]))
+          sum without (tile) (rate(tiled_dropped_packets_total{direction="rx", reason!~"ring_full|handler_off|source_denied|firewall_denied"}[10m]))
             > ignoring (direction, reason) group_left
           0.001 * sum without (tile, path) (rate(tiled_rx_packets_total[10m]))
           or
@@ -81,10 +81,18 @@ groups:
         annotations:
           summary: "The ring of {{ $labels.consumer }} on {{ $labels.channel }} is nearly full."
 
+      - alert: TiledHandlerOff
+        expr: tiled_handler_off == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The handler of {{ $labels.channel }} is off, and its packets are dropped. The log says why."
+
+      # A handler may be all that a channel needs.
       - alert: TiledChannelUnread
         expr: |
           rate(tiled_channel_packets_total[2m]) > 0
           and tiled_channel_consumers + tiled_channel_observers == 0
+          unless ignoring (verdict) rate(tiled_handler_packets_total{verdict="pass"}[2m]) == 0
         for: 10m
         labels: {severity: info}
         annotations:

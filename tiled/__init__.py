@@ -43,6 +43,17 @@ if TYPE_CHECKING:
     from tiled.client.waiting import wait
     from tiled.feeds.feed import Feed, feed
     from tiled.feeds.messages import Messages
+    from tiled.handlers.declaration import (
+        DROP,
+        ENDPOINT,
+        FORWARD,
+        PASS,
+        REPLY,
+        Endpoint,
+        Handler,
+        endpoint,
+        handler,
+    )
 
 if "t" in getattr(sys, "abiflags", ""):
     raise ImportError(
@@ -53,8 +64,13 @@ if "t" in getattr(sys, "abiflags", ""):
 
 __all__ = [
     "AFTER_LOSS",
+    "DROP",
+    "ENDPOINT",
+    "FORWARD",
     "HARDWARE_TIME",
     "KERNEL_PATH",
+    "PASS",
+    "REPLY",
     "AccessDenied",
     "Address",
     "BadAddress",
@@ -67,7 +83,9 @@ __all__ = [
     "DaemonGone",
     "Embedded",
     "EndOfCapture",
+    "Endpoint",
     "Feed",
+    "Handler",
     "InUse",
     "Messages",
     "NoDaemon",
@@ -85,7 +103,9 @@ __all__ = [
     "attach",
     "bind",
     "embedded",
+    "endpoint",
     "feed",
+    "handler",
     "open_pcap",
     "wait",
 ]
@@ -102,6 +122,8 @@ _HOMES = {
     **dict.fromkeys(("Feed", "feed"), "feeds.feed"),
     "Messages": "feeds.messages",
     "open_pcap": "captures.offline",
+    **dict.fromkeys(("Handler", "handler", "Endpoint", "endpoint"), "handlers.declaration"),
+    **dict.fromkeys(("PASS", "DROP", "REPLY", "FORWARD", "ENDPOINT"), "handlers.declaration"),
 }
 _MODULES = ("aio", "compiled", "formats", "rpc", "segments")
 

@@ -5,6 +5,7 @@ A block runs in this process, with the names that the text around it takes for g
 
 import ast
 import asyncio
+import contextlib
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -85,6 +86,18 @@ def test_every_page_with_python_has_a_test():
     elsewhere = {"README", "tutorial"}  # tests/client/test_readme.py and test_commands.py
     pages = {page for page in PAGES if blocks(page, "python")} - elsewhere
     assert [page for page in pages if f"test_{page}" not in globals()] == []
+
+
+def test_handlers(reader, tmp_path):
+    declaring, steering, testing = blocks("handlers", "python")
+    reader.run(declaring, __name__="manual", contextlib=contextlib)
+    channel_of(tmp_path / "requests.pcap", [b"\0\x11" + bytes(8), b"\0\x12" + bytes(8)]).close()
+    reader.run(testing)
+    assert [data for data, _ in reader["sent"]] == [b"\0\x11" + bytes(8)]
+    assert reader["verdicts"][1] == ("drop", None)
+    with tiled.open_pcap("requests.pcap", handler=reader["answer"]) as channel:
+        reader.run(steering, channel=channel)
+        assert channel.table.wanted.sum() == 2
 
 
 def test_consumers(daemon, reader, tmp_path):

@@ -7,12 +7,17 @@ from pathlib import Path
 
 from tiled.abi import layout
 from tiled.abi.counters import Counters
+from tiled.abi.handlers import HandlerTile
 from tiled.config import ChannelConfig, InterfaceConfig
+from tiled.handlers.compiling import EXPORT
+from tiled.jit.arena import Arena, map_arena
 from tiled.providers.base import TileQueues
 from tiled.providers.socket.ports import Place
 from tiled.shm import rings
+from tiled.shm.mapping import Mapping
 from tiled.shm.segment import Store
 from tiled.worker import commands
+from tiled.worker.hooks import Hooks
 from tiled.worker.pool import Pool
 from tiled.worker.runner import Runner
 from tiled.worker.wiring import Wiring
@@ -61,6 +66,15 @@ class BareTile:
             commands.SetChannel(number, config, 0, [[]], [[]], [], groups=groups), 0, {}, None
         )
         return number
+
+    def add_handler(self, channel, compiled):
+        """Returns its `HandlerTile`."""
+        arena, shape = Arena(), compiled.shape
+        order = commands.SetHandler(channel, "", shape, 0, arena.add(compiled.code, EXPORT), 1)
+        memory = Mapping(shape.size), Mapping(shape.table_bytes or 1)
+        self.hooks = Hooks(self.runner, self.wiring)
+        self.hooks.set(order, 0, map_arena(arena.fd), *memory)
+        return HandlerTile.at(memory[0].address + shape.tile_at(0))
 
     def _add_lane(self, channel, shard, size, fill):
         order = commands.AddLane(next(self._numbers), channel, shard)

@@ -40,6 +40,7 @@ class Books:
 
     received: int
     published: int
+    handled: int
     accepted: int
     sent: int
     rx_packets: Counter
@@ -55,7 +56,7 @@ class Books:
             return sum((Counter(row[key]) for row in rows), Counter())
 
         tiles = status["tiles"]
-        numbers = "received", "published", "accepted", "sent"
+        numbers = "received", "published", "handled", "accepted", "sent"
         counters = "rx_packets", "tx_packets", "rx_dropped", "tx_dropped", "kernel_path_reasons"
         return cls(
             *(sum(tile[key] for tile in tiles) for key in numbers),
@@ -68,7 +69,10 @@ def imbalance(tile):
     """What is wrong with one tile's books; nothing if they balance."""
     chunks = tile["chunks"]
     sums = {
-        "received": tile["received"] - tile["published"] - sum(tile["rx_dropped"].values()),
+        "received": tile["received"]
+        - tile["published"]
+        - tile["handled"]
+        - sum(tile["rx_dropped"].values()),
         "accepted": tile["accepted"] - tile["sent"] - sum(tile["tx_dropped"].values()),
         "chunks": chunks["total"] - chunks["card"] - chunks["slots"] - chunks["free"],
         "misplaced": chunks["misplaced"],

@@ -15,7 +15,7 @@ def send_numbers(daemon, host, numbers, to=LOOPBACK, port=PORT):
 
     def dealt_with():
         books = daemon.books()
-        return books.published + books.rx_dropped.total()
+        return books.published + books.handled + books.rx_dropped.total()
 
     wanted = dealt_with() + len(numbers)
     with host.socket() as sender:

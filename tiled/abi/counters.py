@@ -22,6 +22,9 @@ BATCH_BUCKETS: Final = 10  # up to 1, 2, 4, ... 256 packets, and more
     RX_RESTART,
     RX_SOURCE_DENIED,
     RX_FIREWALL_DENIED,
+    RX_HANDLER_ERROR,
+    RX_HANDLER_OFF,
+    RX_HANDLER_BACKLOG,
 ) = range(len(RX_DROPS))
 (
     TX_NO_ROUTE,
@@ -57,6 +60,8 @@ class Counters(Layout):
     heartbeat: Atomic = new_line()  # the monotonic clock at the loop's last turn
     busy_ns: I64
     published: I64
+    handled: I64  # dropped, answered or forwarded by a handler
+    in_handler: Atomic  # the number of the one that is running; else 0
     accepted: I64
     in_hand: I64  # taken from a send ring, and not yet counted as accepted
     rx_packets: Array[int] = array(I64, len(PATHS))
@@ -93,7 +98,8 @@ def settle(counters: Counters, in_inbox: int) -> int:
     if mark := counters.receiving.load():
         counters.rx_packets[BY_KERNEL] = max(counters.rx_packets[BY_KERNEL], mark - 1 + in_inbox)
         counters.receiving.store(0)
-    missing = sum(counters.rx_packets) - counters.published - sum(counters.rx_dropped)
+    missing = sum(counters.rx_packets) - counters.published - counters.handled
+    missing -= sum(counters.rx_dropped)
     counters.rx_dropped[RX_RESTART] += missing
     counters.accepted, counters.in_hand = counters.accepted + counters.in_hand, 0
     counters.tx_dropped[TX_RESTART] += (

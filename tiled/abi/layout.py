@@ -9,8 +9,8 @@ from tiled.jit.layout import I64, U8, U16, U32, Array, Atomic, Layout, array, ne
 
 MAGIC: Final = int.from_bytes(b"tiled\0\0\0", "little")
 LAYOUT_VERSION: Final = 2
-KINDS: Final = ("pool", "ring", "status", "control", "counters")  # as segments are named
-POOL, RING, STATUS, CONTROL, COUNTERS = range(len(KINDS))
+KINDS: Final = ("pool", "ring", "status", "control", "counters", "handler")  # in segments' names
+POOL, RING, STATUS, CONTROL, COUNTERS, HANDLER = range(len(KINDS))
 
 PAGE: Final = 4096
 CHUNK_SHIFT: Final = 6  # a slot names its chunk in units of 64 bytes
@@ -44,6 +44,9 @@ RX_DROPS: Final = (
     "restart",
     "source_denied",
     "firewall_denied",
+    "handler_error",
+    "handler_off",
+    "handler_backlog",
 )
 TX_DROPS: Final = (
     "no_route",

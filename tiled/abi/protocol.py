@@ -13,6 +13,7 @@ from typing import Annotated, Any, Final, Literal, TypeVar
 import msgspec
 
 from tiled import errors
+from tiled.abi.handlers import Shape
 
 PROTOCOL_VERSION: Final = 2
 SYSTEM_RUN_DIR: Final = Path("/run/tiled")
@@ -78,6 +79,12 @@ class Membership(Message):
     groups: Any  # as the key of that name
 
 
+class Share(Message):
+    """Asks for the state and the table of a channel's handler."""
+
+    channel: str
+
+
 class Status(Message):
     audit: bool = False
 
@@ -108,6 +115,14 @@ class Attached(Message):
     keys: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET  # that bind the very same channel
 
 
+class Shared(Message):
+    """Descriptors: the handler's segment, to read, and its table."""
+
+    shape: Shape
+    generation: int
+    follows: int | None  # the generation whose table this one is a copy of, for the first who asks
+
+
 class Report(Message):
     body: dict[str, Any]
 
@@ -128,8 +143,8 @@ class Refused(Message):
         return error
 
 
-Request = Attach | Bind | Find | Amend | Membership | Status | Reload | Route | Firewall
-Reply = Attached | Report | Refused
+Request = Attach | Bind | Find | Amend | Membership | Share | Status | Reload | Route | Firewall
+Reply = Attached | Shared | Report | Refused
 
 
 class _Versioned(msgspec.Struct):

@@ -68,6 +68,7 @@ class TxSockets(Layout):
 
 class TileChannel(Layout):
     max_datagram: I64
+    hook: I64  # of its handler; 0 for none
     sources: I64  # a NetworkTable; 0 for any
     shards: I64
     shard_by: I64

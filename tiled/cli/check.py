@@ -15,6 +15,7 @@ from tiled.cli.options import Json, print_json
 from tiled.client.calls import library
 from tiled.config import ChannelConfig, Config, Rate, load
 from tiled.errors import ConfigError
+from tiled.handlers.compiling import compile_handlers
 from tiled.host.links import HostLinks
 from tiled.routing import tables
 from tiled.shm import segment
@@ -90,6 +91,7 @@ def main(
         access_of(loaded.daemon)
         for channel in loaded.channel:
             allowed_on(channel)
+        compile_handlers(loaded.channel)
     except ConfigError as error:
         raise ConfigError(f"{config}: {error}") from None
     if loaded.daemon.user:

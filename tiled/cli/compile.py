@@ -3,13 +3,18 @@
 import logging
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from typing import Final
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated, Any, Final
+
+from cyclopts import Parameter
 
 from tiled import jit
 from tiled.cli.options import Flag
+from tiled.config import load
 from tiled.errors import ResourceError
 from tiled.exec import preload
+from tiled.handlers.compiling import compile_handlers
 from tiled.jit.folder import INSTALLED, INSTALLED_ONLY
 from tiled.routing import tables
 from tiled.worker.runner import warm_loop
@@ -19,13 +24,19 @@ FOR_DAEMON: Final = (tables.MODULE, "tiled.providers.mlx5.native.selftest")
 FOR_COMMANDS: Final = ("tiled.client.native.builtins", "tiled.captures.native.exports")
 
 
-def main(*, service: Flag = False) -> None:
+def main(
+    *,
+    service: Flag = False,
+    config: Annotated[Path | None, Parameter(["--config", "-c"])] = None,
+) -> None:
     """Compile for this CPU into the installation, where every user finds it.
 
     Parameters
     ----------
     service
         Only what the daemon runs.
+    config
+        Also the handlers that this config names.
     """
     logging.basicConfig(format="%(message)s")
     os.umask(0o022)
@@ -38,10 +49,12 @@ def main(*, service: Flag = False) -> None:
         ) from error
     modules = FOR_DAEMON if service else (*FOR_DAEMON, *FOR_COMMANDS)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        jobs = [pool.submit(warm_loop, provider) for provider in PROVIDERS]
+        jobs: list[Future[Any]] = [pool.submit(warm_loop, provider) for provider in PROVIDERS]
         jobs += [pool.submit(jit.warm, module) for module in modules]
         for job in jobs:
             job.result()
+    if config:
+        compile_handlers(load(config).channel)
     if not service:
         try:
             preload.library()

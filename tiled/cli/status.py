@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tiled.abi.handlers import OUTCOMES
 from tiled.abi.protocol import Status
 from tiled.cli.options import ConfigFile, Flag, Json, RunDir, print_json, run_dir_of
 from tiled.client import control
@@ -131,6 +132,11 @@ def main(
     for channel in (each for each in channels if each["fast_path"]):
         for decision in msgspec.convert(channel["firewall"], list[Decision]):
             console.print(f"{channel['name']}: {decision}", soft_wrap=True)
+    handlers = {each["name"]: each["handler"] for each in channels if each["handler"]}
+    for name, why in ((name, each["off_because"]) for name, each in handlers.items()):
+        if why:
+            console.print(f"{name}: its handler is switched off: {why}.", soft_wrap=True)
+    verdicts = [[name, *each["verdicts"].values()] for name, each in handlers.items()]
     consumers = [_consumer(channel, each) for channel in channels for each in channel["consumers"]]
     groups = [_group(each, row) for each in channels for row in each.get("subscriptions", ())]
     chunks = [
@@ -140,6 +146,7 @@ def main(
     for headings, rows in (
         (TILE_HEADINGS, list(_tiles(status, earlier))),
         (("channel", "ports", "depth", "packets", "consumers"), list(map(_channel, channels))),
+        (("handler of", *OUTCOMES), verdicts),
         (("group", "channel", "interface", "packets", "last"), groups),
         (("consumer", "channel", "state", "pid", "lag", "lost"), consumers),
         (("dropped at", "where", "reason", "packets"), [row for row in _drops(status) if row[3]]),

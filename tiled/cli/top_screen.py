@@ -9,6 +9,7 @@ from typing import Any, Final
 from rich.table import Table
 from rich.text import Text
 
+from tiled.abi.handlers import FAILED, OUTCOMES
 from tiled.logs import printable
 
 Status = dict[str, Any]
@@ -57,6 +58,8 @@ def _counters(status: Status) -> Counter[Key]:
             counts["drop", interface["name"], "upstream", reason] = count
     for channel in status["channels"]:
         counts["channel", channel["name"]] = channel["packets"]
+        for verdict, count in channel["handler"]["verdicts"].items() if channel["handler"] else ():
+            counts["handler", channel["name"], verdict] = count
     return counts
 
 
@@ -174,6 +177,13 @@ class Screen:
                 self._line(history, "channel", name),
             ]
 
+    def _handlers(self, history: int) -> Iterator[Row]:
+        keys = [key for key, count in self._counts.items() if key[0] == "handler" and count]
+        for key in sorted(keys, key=lambda key: -self._rate(*key)):
+            is_loss = OUTCOMES.index(key[2]) >= FAILED
+            figures = short(self._rate(*key)), short(self._counts[key])
+            yield [key[1], _cell(key[2], "red" * is_loss), *figures, self._line(history, *key)]
+
     def _consumers(self) -> Iterator[Row]:
         pairs = [(each, one) for each in self._status["channels"] for one in each["consumers"]]
         for channel, one in sorted(pairs, key=lambda pair: -pair[1]["ring_fill"]):
@@ -216,6 +226,9 @@ class Screen:
                 list(self._consumers()) or [[_cell("none", "dim")]],
             ),
         ]
+        if verdicts := list(self._handlers(history)):
+            columns = {"HANDLER OF": 0, "VERDICT": 8, "NOW/S": -6, "TOTAL": -6}
+            sections.insert(3, (columns | {"PACKETS/S": history}, verdicts))
         restarts = sum(each["restarts"] for each in status["interfaces"])
         bits = (f"{short(self._rate('bits', direction))}b/s" for direction in ("rx", "tx"))
         title = (

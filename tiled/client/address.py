@@ -1,36 +1,17 @@
 """Addresses as users write them, and as the header of a `Send` holds them."""
 
-import operator
-import socket
 import struct
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, Final
 
+from tiled.abi.addresses import NOWHERE, UNSPECIFIED, host_text, parse_address
 from tiled.abi.formats import V4_PREFIX, pack_address
 from tiled.abi.layout import TO_MANY
 from tiled.abi.session import HEADER_BYTES
 from tiled.errors import BadAddress
 
 HEADER: Final = struct.Struct("=16s16sHHI")
-NOWHERE: Final = bytes(16)
-_UNSPECIFIED: Final = (NOWHERE, V4_PREFIX + bytes(4))
-
-
-def _is_link_local(packed: bytes) -> bool:
-    return packed[0] == 0xFE and packed[1] & 0xC0 == 0x80
-
-
-def _host(packed: bytes, scope: int) -> str:
-    if packed.startswith(V4_PREFIX):
-        return socket.inet_ntoa(packed[12:])
-    host = socket.inet_ntop(socket.AF_INET6, packed)
-    if not (scope and _is_link_local(packed)):
-        return host
-    try:
-        return f"{host}%{socket.if_indextoname(scope)}"
-    except OSError:  # a consumer in another network namespace
-        return f"{host}%{scope}"
 
 
 class Address(tuple[str, int]):
@@ -44,7 +25,7 @@ class Address(tuple[str, int]):
         if not self._key:
             raise AttributeError("only an address that was received has `local`")
         _, host, _, port, scope = HEADER.unpack_from(self._key)
-        return _host(host, scope), port
+        return host_text(host, scope), port
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (received_address, (self._key,)) if self._key else (Address, (tuple(self),))
@@ -52,37 +33,9 @@ class Address(tuple[str, int]):
 
 def received_address(key: bytes) -> Address:
     host, _, port, _, scope = HEADER.unpack_from(key)
-    address = Address((_host(host, scope), port))
+    address = Address((host_text(host, scope), port))
     address._key = key
     return address
-
-
-def _parse(address: Any, *, is_source: bool = False) -> tuple[bytes, int, int]:
-    """The host, the port and the scope."""
-    try:
-        if not isinstance(address, tuple | list) or len(address) not in (2, 4):
-            raise TypeError
-        port = operator.index(address[1] or 0)
-        host, _, zone = (address[0] or "").partition("%")
-        if is_source and not host:
-            packed = NOWHERE
-        else:
-            packed = pack_address(
-                {"localhost": "127.0.0.1", "<broadcast>": "255.255.255.255"}.get(host, host)
-            )
-        scope = operator.index(address[3]) if len(address) == 4 else 0
-        scope = (int(zone) if zone.isdecimal() else socket.if_nametoindex(zone)) if zone else scope
-        if not (0 if is_source else 1) <= port <= 0xFFFF or not 0 <= scope < 1 << 31:
-            raise ValueError
-        if packed in _UNSPECIFIED and not is_source:
-            raise ValueError
-    except (TypeError, ValueError, AttributeError, OSError):
-        raise BadAddress(
-            f"{address!r:.80} is not an address. Give (host, port) with a numeric host and a port "
-            "from 1 to 65535, such as ('192.0.2.1', 9000) or ('fe80::1%eth0', 9000). "
-            "socket.getaddrinfo resolves a name."
-        ) from None
-    return NOWHERE if packed in _UNSPECIFIED else packed, port, scope
 
 
 class Headers:
@@ -112,14 +65,14 @@ class Headers:
     def normalise(self, address: Any) -> tuple[str, int]:
         """The address in the form that a packet from it would have."""
         host, _, port, _, scope = HEADER.unpack(self.get(address))
-        return _host(host, scope), port
+        return host_text(host, scope), port
 
     def _is_ours(self, host: bytes) -> bool:
-        return host == NOWHERE or self._only in (None, host, *_UNSPECIFIED)
+        return host == NOWHERE or self._only in (None, host, *UNSPECIFIED)
 
     def parse_source(self, source: Any) -> tuple[bytes, int, int]:
         """`(host, port)` with either left empty, or a host alone."""
-        host, port, scope = _parse(
+        host, port, scope = parse_address(
             (source, 0) if isinstance(source, str) else source, is_source=True
         )
         if (port and port not in self._ports) or not self._is_ours(host):
@@ -135,11 +88,13 @@ class Headers:
                 if not address._key[HEADER_BYTES] & TO_MANY and self._is_ours(came_to):
                     local = came_to
         else:
-            host, port, scope = _parse(address)
+            host, port, scope = parse_address(address)
         if source is not None:
             local, local_port, local_scope = self.parse_source(source)
             scope = scope or local_scope
         ours = self._only if local == NOWHERE else local
         if ours and ours.startswith(V4_PREFIX) != host.startswith(V4_PREFIX):
-            raise BadAddress(f"cannot reach {address!r} from {_host(ours, 0)}: use one IP version.")
+            raise BadAddress(
+                f"cannot reach {address!r} from {host_text(ours, 0)}: use one IP version."
+            )
         return HEADER.pack(host, local, port, local_port, scope)

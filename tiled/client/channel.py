@@ -12,6 +12,7 @@ from tiled.client.address import Address
 from tiled.client.batch import Batch
 from tiled.client.connection import Connection
 from tiled.client.control import RunDir
+from tiled.client.handler_memory import HandlerMemory, Records
 from tiled.client.keys import plain_group, plain_keys
 from tiled.client.port import Port
 from tiled.client.sending import (
@@ -106,6 +107,19 @@ class Channel(SocketMethods):
     def send_drops(self) -> dict[str, int]:
         """Datagrams that were accepted and could not be sent, or drew an ICMP error, by reason."""
         return dict(self._port.send_drops)
+
+    def _handler_memory(self) -> HandlerMemory:
+        return self._connection.handler_memory()
+
+    @property
+    def state(self) -> Records:
+        """The states of the channel's handler, to read: an array with a record for each tile."""
+        return self._handler_memory().state
+
+    @property
+    def table(self) -> Records:
+        """The table of the channel's handler: one record, whose fields steer it when written."""
+        return self._handler_memory().table
 
     def getsockname(self) -> tuple[str, int]:
         """Its address, or "0.0.0.0" for every local one, and its first port."""

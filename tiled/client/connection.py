@@ -23,6 +23,7 @@ from tiled.abi.states import Action, Event, State
 from tiled.client import control
 from tiled.client.address import received_address
 from tiled.client.calls import Builtins
+from tiled.client.handler_memory import HandlerMemory, fetch
 from tiled.client.readiness import Readiness
 from tiled.client.request import RETRY_SECONDS, SLOW_SECONDS, Answer, Request, first_answer
 from tiled.client.uninterrupted import uninterrupted
@@ -85,6 +86,7 @@ class Connection:
         self.failure: TiledError | None = None  # why it ended, or why its outage is past waiting
         self.readiness: Readiness | None = None  # once somebody has asked for it
         self.backlog: View | None = None  # of a remade channel, while its packets are read
+        self.handler: HandlerMemory | None = None  # once somebody has asked for it
         self._retired: list[View] = []  # earlier ones, which a compiled batch may look into
         self._retired_at = -1  # that batch's generation
         self._lock, self._regrouping = threading.RLock(), threading.Lock()
@@ -148,12 +150,22 @@ class Connection:
         self.check_open()
         return not self.is_down
 
-    def change_groups(self, groups: Any, *, join: bool) -> None:
-        """In an outage it waits for the daemon."""
+    def _outlast_outage(self) -> None:
         while self.notice_outage() and not self.try_to_return():
             time.sleep(RETRY_SECONDS)
         self.check_open()
+
+    def change_groups(self, groups: Any, *, join: bool) -> None:
+        """In an outage it waits for the daemon."""
+        self._outlast_outage()
         uninterrupted(self._regroup, groups, join)
+
+    def handler_memory(self) -> HandlerMemory:
+        """In an outage it waits for the daemon."""
+        self._outlast_outage()
+        if self.handler and not self.handler.is_stale:
+            return self.handler
+        return uninterrupted(self._fetch_handler)
 
     def share(self) -> None:
         """From now on a user's compiled code may use the session, without the interpreter lock."""
@@ -193,6 +205,11 @@ class Connection:
             with self._lock:
                 self._request = Bind(report["keys"])
                 self.reply = replace(self.reply, ports=report["ports"])
+
+    def _fetch_handler(self) -> HandlerMemory:
+        with self._lock:
+            self.handler = fetch(self._run_dir, self.reply.channel, self.handler)
+            return self.handler
 
     def _share(self) -> None:
         with self._lock:
@@ -361,6 +378,9 @@ class Connection:
         self._listen(view)
         view.descriptors.ring_doorbells()  # a send since the answer has rung only the old ones
         self.calls.update_readiness()
+        if self.handler:
+            with suppress(TiledError):  # the program learns why when it next asks
+                self._fetch_handler()
 
     def _retire(self, view: View) -> int:
         """Returns how many packets are left unread in it."""
@@ -400,6 +420,7 @@ class Connection:
         views, self.backlog = [*filter(None, (self.backlog, view))], None
         self.counts, self.session.leftovers_until = self.counts.then(None), -1
         self._retired.clear()
+        self.handler = None
         return views
 
 

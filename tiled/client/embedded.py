@@ -21,6 +21,8 @@ from tiled.config import from_dict
 from tiled.config.reader import read_toml
 from tiled.config.schema import MetricsConfig
 from tiled.errors import ResourceError
+from tiled.handlers.compiling import name_for_compiler
+from tiled.handlers.declaration import Handler
 
 STOP_SECONDS: Final = 20.0
 _SYSTEMDS: Final = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "LISTEN_FDS")  # meant for its parent
@@ -36,6 +38,18 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
         process.wait()
 
 
+def _with_handlers_named(content: Any) -> Any:
+    """A dict may have a function under `@tiled.handler` where a file has its name."""
+    if isinstance(content, Handler):
+        return name_for_compiler(content)
+    if isinstance(content, list | tuple) and all(isinstance(each, Mapping) for each in content):
+        return [_with_handlers_named(each) for each in content]
+    if isinstance(content, Mapping):
+        keys = content.keys() & {"channel", "handler"}
+        return {**content, **{key: _with_handlers_named(content[key]) for key in keys}}
+    return content
+
+
 class Embedded:
     """What `embedded` returns."""
 
@@ -44,7 +58,7 @@ class Embedded:
             content, origin = read_toml(config), os.fspath(config)
         else:
             content, origin = {} if config is None else config, "config"  # type: ignore[assignment]
-        parsed = from_dict(content, origin)
+        parsed = from_dict(_with_handlers_named(content), origin)
         if "metrics" not in content:
             parsed = replace(parsed, metrics=MetricsConfig(listen=False))
         given = parsed.daemon.run_dir

@@ -76,6 +76,7 @@ _CHANNEL: dict[str, Reader[Any]] = {
     "fast_path": values.boolean_or_auto,
     "unicast": values.boolean,
     "send_burst": values.duration,
+    "handler": values.handler,
 }
 _INTERFACE: dict[str, Reader[Any]] = {
     "name": values.name,
@@ -173,10 +174,15 @@ def from_dict(content: Mapping[str, Any], origin: str = "config") -> Config:
         raise ConfigError(f"{origin}: {error}") from None
 
 
+def _no_handler(_: Any) -> None:
+    raise Invalid("a handler runs with the daemon's rights, so only its config can name one.")
+
+
 def channel_from(keys: Mapping[str, Any]) -> ChannelConfig:
     """A channel opened at run time. Port 0 stands for any free port."""
+    readers = {"ports": lambda value: values.ports(value, 0), "handler": _no_handler}
     try:
-        return _channel(keys, {**_CHANNEL, "ports": lambda value: values.ports(value, 0)})
+        return _channel(keys, _CHANNEL | readers)
     except Invalid as error:
         raise ConfigError(f"bind: {error}") from None
 

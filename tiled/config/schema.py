@@ -111,6 +111,7 @@ class ChannelConfig(Struct, frozen=True):
     ring_memory: int | None = None  # a `depth` given in bytes, until the daemon has settled it
     multicast_ttl: int | None = None  # as `ttl`
     multicast_loop: bool = True
+    handler: str | None = None  # a file's absolute path or a module, a colon, and a name
 
     @property
     def takes_unicast(self) -> bool:

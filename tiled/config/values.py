@@ -273,3 +273,14 @@ def rate(value: Any) -> Rate:
     if not (1000 if in_bits else 1) <= per_second <= 10**13:
         raise Invalid(f'{shown(value)} is not a rate such as 50000 (packets) or "200 Mbit/s".')
     return Rate(per_second, "bits" if in_bits else "packets")
+
+
+def handler(value: Any) -> str:
+    home, _, function = text(value).strip().rpartition(":")
+    is_module = not home.endswith(".py") and all(map(str.isidentifier, home.split(".")))
+    if not function.isidentifier() or not (home.startswith("/") or is_module):
+        raise Invalid(
+            f"{shown(value)} names no function. Write '/etc/tiled/edge.py:answer', with an "
+            "absolute path, or 'package.module:answer'."
+        )
+    return f"{home}:{function}"

@@ -3,9 +3,10 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 ROOT: Final = Path(__file__).parents[2]  # holds the package
+REFUSED: Final = 3  # the compiler's exit status for a user's code. It has printed why.
 
 
 def digest_of(file: str) -> str:
@@ -20,16 +21,17 @@ class Build(NamedTuple):
     sources: dict[str, str]  # the digest of every file of ours that the compiler imported
     exports: dict[str, int]  # how many arguments each takes
     code: bytes
+    notes: dict[str, Any]  # what the module left in `tiled.jit.compiled.notes`
 
     def to_bytes(self) -> bytes:
-        body = json.dumps([self.sources, self.exports]).encode() + b"\n" + self.code
+        body = json.dumps([self.sources, self.exports, self.notes]).encode() + b"\n" + self.code
         return hashlib.sha256(body).digest() + body
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Build":
         header, _, code = content[32:].partition(b"\n")
-        sources, exports = json.loads(header)
-        return cls(sources, exports, code)
+        sources, exports, *notes = json.loads(header)
+        return cls(sources, exports, code, dict(*notes))
 
     @classmethod
     def read(cls, path: Path) -> "Build | None":

@@ -23,8 +23,9 @@ binding.check_jit_execution = lambda: None
 from numba import types
 from numba.core import codegen
 
+from tiled.errors import ConfigError
 from tiled.jit import compiled
-from tiled.jit.artifact import Build, digest_of
+from tiled.jit.artifact import REFUSED, Build, digest_of
 from tiled.jit.lowering import View
 from tiled.jit.machine import ARCH, ASSEMBLY, GENERIC_CPU
 
@@ -131,8 +132,12 @@ def main() -> None:
     compiled.options.update(request["options"])
     _skip_machine_code()
 
-    namespace = vars(importlib.import_module(request["module"]))
-    sources = _sources(request["module"])
+    try:
+        namespace = vars(importlib.import_module(request["module"]))
+    except ConfigError as error:
+        os.write(output, os.fsencode(str(error)))
+        os._exit(REFUSED)
+    sources = _sources(request["module"]) | compiled.other_sources
     whole = binding.parse_assembly("")
     linked: set[Any] = set()
     exports = {
@@ -146,10 +151,17 @@ def main() -> None:
     # numba lets LLVM assume that no sum or product overflows. Hashes, checksums and the checks on
     # what a consumer wrote all count on wrapping.
     text = re.sub(r"= (add|sub|mul) nsw ", r"= \1 ", str(whole))
+    # Nothing here reads what an exception was, and its description needs a relocation.
+    text = re.sub(r'store ptr @"?\.const\.picklebuf[^,]*,', "store ptr null,", text)
+    # An address in this process means nothing in another. Code that still uses one will not link.
+    text = re.sub(
+        r'^(@"?numba\.dynamic\.globals\S+) = .*', r"\1 = external global ptr", text, flags=re.M
+    )
     with open(output, "w") as file:
         for cpu in request["cpus"]:
-            build = Build(sources, exports, _emit(text, cpu, request["assembly"]))
-            print(build.to_bytes().hex(), file=file)
+            code = _emit(text, cpu, request["assembly"])
+            print(Build(sources, exports, code, compiled.notes).to_bytes().hex(), file=file)
+    os._exit(0)  # a user's module may have started threads
 
 
 def _emit(text: str, cpu: str, assembly_for: str) -> bytes:

@@ -13,9 +13,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tiled.children import command_for
-from tiled.errors import ResourceError
+from tiled.errors import ConfigError, ResourceError
 from tiled.jit import prebuilt
-from tiled.jit.artifact import Build, digest_of
+from tiled.jit.artifact import REFUSED, Build, digest_of
 from tiled.jit.folder import cache_folder, installed_folder
 from tiled.jit.lazy import once
 from tiled.jit.loader import Library
@@ -72,6 +72,8 @@ def compile_for(
         env={**environment, "NUMBA_OPT": "0", "OPENBLAS_NUM_THREADS": "1"},
         capture_output=True,
     )
+    if done.returncode == REFUSED:
+        raise ConfigError(os.fsdecode(done.stdout))
     if done.returncode:
         said = done.stderr[-6000:].decode(errors="replace")
         raise ResourceError(f"cannot compile {module}:\n{said}")
@@ -136,9 +138,9 @@ def _build(module: str, options: dict[str, str], arch: str = "") -> Build:
             return Build.from_bytes(content)
 
 
-def warm(module: str, **options: str) -> None:
-    """Make sure that `load` will not have to compile `module`."""
-    _build(module, options)
+def warm(module: str, **options: str) -> Build:
+    """Make sure that `load` will not have to compile `module`, as its sources are now."""
+    return _build(module, options)
 
 
 @once

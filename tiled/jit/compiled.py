@@ -13,6 +13,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 options: dict[str, str] = {}  # what was passed to `load`, for a module to specialise itself on
 building = False
 
+# For a module that takes in a user's code.
+notes: dict[str, Any] = {}  # JSON, for whoever loads it
+other_sources: dict[str, str] = {}  # the digests of the files that the code came from
+
 
 def _compile(function: Callable[..., Any], *, inlined: bool) -> Any:
     dispatcher = numba.njit(

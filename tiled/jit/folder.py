@@ -20,6 +20,10 @@ INSTALLED: Final = Path(sys.prefix, "tiled-compiled")
 INSTALLED_ONLY: Final = "TILED_INSTALLED_ONLY"
 
 
+class NotInstalled(ResourceError):
+    """Only installed code may be used, and something would have to be compiled."""
+
+
 class _NotPrivate(Exception):
     """Says who else could change the folder."""
 
@@ -105,7 +109,7 @@ def cache_folder() -> Path:
     if os.environ.get(INSTALLED_ONLY) == "1":
         if installed_folder() and os.access(INSTALLED, os.W_OK):
             return INSTALLED
-        raise ResourceError(
+        raise NotInstalled(
             f"{INSTALLED} lacks usable code for this CPU and this version, and this process may "
             "not add it there. Run `sudo tiled compile`, or build the container's image again."
         )

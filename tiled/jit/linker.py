@@ -5,18 +5,19 @@ Relocations are named and computed as in each CPU's ELF ABI.
 
 import mmap
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Final, NamedTuple
 
 from tiled.errors import ResourceError
 from tiled.jit.layout import CACHE_LINE
+from tiled.jit.machine import ARCH
 
 _SHT_SYMTAB, _SHT_RELA, _SHT_NOBITS = 2, 4, 8
 _SHF_WRITE, _SHF_ALLOC = 1, 2
 _EM_X86_64, _EM_AARCH64 = 62, 183
 
 # Each symbol has a stub: 8 bytes that jump to the address in the next 8. Those are its GOT entry.
-_STUB_SIZE, _GOT_ENTRY = 16, 8
+STUB_SIZE, _GOT_ENTRY = 16, 8
 _JUMPS: Final = {
     _EM_X86_64: bytes.fromhex("ff2502000000 cccc"),  # jmp *2(%rip)
     _EM_AARCH64: bytes.fromhex("50000058 00021fd6"),  # ldr x16, .+8; br x16
@@ -97,8 +98,19 @@ class Image(NamedTuple):
     symbols: dict[str, int]  # addresses
 
 
-def link(elf: bytes, reserve: Callable[[int], int], find: Callable[[str], int]) -> Image:
-    """`reserve(size)` gives the page-aligned address to link for, and `find` that of a C symbol."""
+def stubs_for(addresses: Iterable[int]) -> bytes:
+    """STUB_SIZE bytes of code for each address, which jump there."""
+    jump = _JUMPS[_EM_X86_64 if ARCH == "x86_64" else _EM_AARCH64]
+    return b"".join(struct.pack("<8sQ", jump, address) for address in addresses)
+
+
+def link(
+    elf: bytes, reserve: Callable[[int], int], find: Callable[[str], int], *, movable: bool = False
+) -> Image:
+    """`reserve(size)` gives the page-aligned address to link for, and `find` that of a C symbol.
+
+    A `movable` image holds no address, so it runs wherever its distance to those symbols is kept.
+    """
     machine, table, count = struct.unpack_from("<18xH20xQ12xH", elf)
     sections = [
         _Section(*struct.unpack_from("<IIQQQQIIQQ", elf, table + 64 * index))
@@ -120,7 +132,7 @@ def link(elf: bytes, reserve: Callable[[int], int], find: Callable[[str], int]) 
     symbol_table = next(section for section in sections if section.type == _SHT_SYMTAB)
     names = content(sections[symbol_table.link])
     symbols = list(struct.iter_unpack("<I2xHQ8x", content(symbol_table)))
-    image, starts = bytearray(_STUB_SIZE * len(symbols)), dict[int, int]()
+    image, starts = bytearray(STUB_SIZE * len(symbols)), dict[int, int]()
     place_sections(_SHF_ALLOC)
     image.extend(bytes(-len(image) % mmap.PAGESIZE))
     data_start = len(image)
@@ -129,11 +141,12 @@ def link(elf: bytes, reserve: Callable[[int], int], find: Callable[[str], int]) 
 
     targets, by_name = [], {}
     for index, (name_start, home, value) in enumerate(symbols):
-        name, stub = names[name_start : names.index(0, name_start)].decode(), _STUB_SIZE * index
+        name, stub = names[name_start : names.index(0, name_start)].decode(), STUB_SIZE * index
         is_external = bool(name) and not home
         address = by_name[name] = find(name) if is_external else base + starts.get(home, 0) + value
         struct.pack_into("<8sQ", image, stub, _JUMPS[machine], address)
-        targets.append((address, base + stub if is_external else address, base + stub + _GOT_ENTRY))
+        call = base + stub if is_external and not movable else address
+        targets.append((address, call, base + stub + _GOT_ENTRY))
 
     for section in sections:
         if section.type == _SHT_RELA and section.info in starts:
@@ -144,6 +157,8 @@ def link(elf: bytes, reserve: Callable[[int], int], find: Callable[[str], int]) 
                         "the llvmlite that tiled's uv.lock names, and report this."
                     )
                 via, encode = _RELOCATIONS[machine][kind]
+                if movable and (via == _GOT or encode is _absolute64):
+                    raise ResourceError("it keeps the address of a function or of a constant")
                 place += starts[section.info]
                 old = int.from_bytes(image[place : place + 4], "little")
                 field = encode(targets[symbol][via] + addend, base + place, old)

@@ -14,22 +14,22 @@ from tiled import libc
 from tiled.errors import ResourceError
 from tiled.jit.linker import link
 
-_MAP_FIXED: Final = 0x10
-_PREFIX: Final = "export."
+MAP_FIXED: Final = 0x10
+EXPORT_PREFIX: Final = "export."
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 
 
-def _map(address: int, size: int, protection: int, flags: int, fd: int, offset: int) -> int:
+def map_private(address: int, size: int, protection: int, flags: int, fd: int, offset: int) -> int:
     mapped: int = _libc.mmap(address, size, protection, mmap.MAP_PRIVATE | flags, fd, offset)
     if mapped == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return mapped
 
 
-def _find(name: str) -> int:
+def find_symbol(name: str) -> int:
     try:
         return ctypes.addressof(ctypes.c_char.in_dll(_libc, name))
     except ValueError:
@@ -41,7 +41,7 @@ def _find(name: str) -> int:
 
 def _load(elf: bytes) -> dict[str, int]:
     """Returns each symbol's address. The code comes from a file, and is never writable."""
-    image = link(elf, lambda size: _map(0, size, 0, mmap.MAP_ANONYMOUS, -1, 0), _find)
+    image = link(elf, lambda size: map_private(0, size, 0, mmap.MAP_ANONYMOUS, -1, 0), find_symbol)
     parts = [
         (0, image.data_start, mmap.PROT_READ | mmap.PROT_EXEC),
         (image.data_start, len(image.content), mmap.PROT_READ | mmap.PROT_WRITE),
@@ -51,7 +51,9 @@ def _load(elf: bytes) -> dict[str, int]:
         file.flush()
         for start, end, protection in parts:
             if end > start:
-                _map(image.base + start, end - start, protection, _MAP_FIXED, file.fileno(), start)
+                map_private(
+                    image.base + start, end - start, protection, MAP_FIXED, file.fileno(), start
+                )
     return image.symbols
 
 
@@ -73,7 +75,7 @@ class Library:
 
     def address(self, name: str) -> int:
         """Where the export's C entry point is."""
-        return self._symbols[_PREFIX + name]
+        return self._symbols[EXPORT_PREFIX + name]
 
     def holding_lock(self, name: str, result: Any = ctypes.c_int64) -> Callable[..., Any]:
         """The export as a call that keeps the interpreter lock: cheaper, if it is short."""

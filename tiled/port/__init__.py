@@ -9,6 +9,7 @@ from tiled.client.batch import Batch, Short, copy_records, place_of, stale_batch
 from tiled.client.calls import Builtins
 from tiled.client.channel import Channel, port_of
 from tiled.client.connection import deadline_after
+from tiled.client.handler_memory import HandlerMemory
 from tiled.client.offline import OfflinePort, Sent, open_offline
 from tiled.client.port import Port
 from tiled.client.sending import are_complete, too_large
@@ -22,6 +23,7 @@ __all__ = [
     "Buffer",
     "Builtins",
     "Channel",
+    "HandlerMemory",
     "OfflinePort",
     "Place",
     "Port",

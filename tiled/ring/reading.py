@@ -2,13 +2,12 @@
 
 from typing import Final
 
-from tiled.abi import formats as f
 from tiled.abi.layout import AFTER_LOSS, CHUNK_SHIFT, IPV6, TO_MANY, Ring, Send, Slot
 from tiled.abi.session import HEARD_PEERS, OBSERVER_ROOM, Packet, Reading, RxRing, Session
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
-from tiled.wire.addresses import destination_of, flow_hash, is_link_local, source_of
+from tiled.wire.addresses import ends_of, flow_hash, source_of
 
 LONGEST_FRAME: Final = (1 << 16) + 512
 LATEST: Final = (1 << 63) - 1
@@ -240,11 +239,7 @@ def has_gained(session: Session, share: int) -> bool:
 def reply_words(origin: int, packet: Packet) -> tuple[int, int, int, int, int]:
     """The first five words of the `Send` that would go back, from where the packet came to."""
     payload, six = origin + packet.offset, packet.flags & IPV6 != 0
-    high, low = source_of(payload - packet.ip_back, six)
-    local_high, local_low = destination_of(payload - packet.ip_back, six)
-    ports = raw.load_be32(payload - f.UDP)
-    scope = packet.interface if is_link_local(high) | is_link_local(local_high) else 0
-    return high, low, local_high, local_low, ports >> 16 | (ports & 0xFFFF) << 16 | scope << 32
+    return ends_of(payload, payload - packet.ip_back, six, packet.interface)
 
 
 @inline

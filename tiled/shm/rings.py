@@ -78,20 +78,24 @@ def control_size(tiles: int, send_ring_size: int) -> int:
     )
 
 
-def make_control_block(size: int) -> int:
+def make_sealed(name: str, size: int, start: bytes) -> int:
     """A memfd that nobody can shrink: a truncated mapping would kill the tile that reads it."""
-    fd = libc.memfd_create("tiled-control", libc.MFD_CLOEXEC | libc.MFD_ALLOW_SEALING)
+    fd = libc.memfd_create(name, libc.MFD_CLOEXEC | libc.MFD_ALLOW_SEALING)
     try:
         os.ftruncate(fd, size)
         fcntl.fcntl(fd, libc.F_ADD_SEALS, libc.F_SEAL_SHRINK | libc.F_SEAL_GROW)
         fcntl.fcntl(fd, libc.F_ADD_SEALS, libc.F_SEAL_SEAL)
-        memory = Mapping(size, fd)
-        write_header(memory.address, layout.CONTROL, size)
-        memory.close()
+        os.pwrite(fd, start, 0)
     except OSError:
         os.close(fd)
         raise
     return fd
+
+
+def make_control_block(size: int) -> int:
+    header = layout.Header()
+    write_header(address_of(header), layout.CONTROL, size)
+    return make_sealed("tiled-control", size, bytes(header))
 
 
 def wake_consumer(control: Mapping, word: int) -> None:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tiled.config import Config, channel_from
 from tiled.errors import TiledError
+from tiled.handlers.compiling import CompiledHandler
 from tiled.shm.segment import ShmSegment
 from tiled.supervisor.plan import Plan
 from tiled.supervisor.resources.attachments import Attachment
@@ -177,7 +178,9 @@ class _Adoption:
                 self._holdings.attachments[heir.id].missed = untold
 
 
-def adopt(service: Service, config: Config, plan: Plan) -> None:
+def adopt(
+    service: Service, config: Config, plan: Plan, handlers: dict[str, CompiledHandler]
+) -> None:
     """Fill the service's state, which is empty."""
     holdings, memory = service.holdings, service.holdings.memory
     for each in plan.interfaces:
@@ -186,7 +189,8 @@ def adopt(service: Service, config: Config, plan: Plan) -> None:
     for written, planned in zip(config.channel, plan.channels, strict=True):
         is_given = written.depth or written.ring_memory
         depth = planned.depth if is_given else adoption.depth_of(planned.name) or planned.depth
-        configured.append(service.resolve(replace(planned, depth=depth), allowed_on(planned)))
+        channel = service.resolve(replace(planned, depth=depth), allowed_on(planned))
+        configured.append(channels.with_handler(channel, handlers, service.state.access))
     adoption.open_channels(configured)
     # Owners first, since others may be on their channels. Of two for one lane, the later counts.
     left = sorted(memory.left(ConsumerLabel), key=lambda each: (not each[0].bound, -each[0].made))

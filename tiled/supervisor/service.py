@@ -25,7 +25,7 @@ from tiled.supervisor.resources.holdings import Holdings
 from tiled.supervisor.resources.privileges import lowest_open_port
 from tiled.supervisor.resources.sockets import HeldSocket
 from tiled.supervisor.resources.systemd import Manager
-from tiled.supervisor.state import consumers
+from tiled.supervisor.state import channels, consumers
 from tiled.supervisor.state.access import Credentials, People
 from tiled.supervisor.state.arrangement import arrange
 from tiled.supervisor.state.interfaces import copy_lane_size, serving
@@ -197,7 +197,8 @@ class Service:
         self._note_indexes(list(self._indexes))
         for old in list(self.state.channels.values()):
             if not old.arrangement.indexes.items() <= self._indexes.items():
-                new = changed(self.resolve(old.config, old.allowed, old.owner), id=old.id)
+                new = self.resolve(old.config, old.allowed, old.owner)
+                new = changed(new, id=old.id, handler=old.handler)
                 try:
                     self.apply(Change([new]))
                 except OSError as error:  # its address may be yet to come
@@ -206,6 +207,15 @@ class Service:
         self.ask_firewall()
         for interface in self.interfaces.values():
             interface.host_changed()
+
+    def switch_off_handler(self, number: int, why: str) -> None:
+        if name := self.holdings.handlers.channel_with(number):
+            log.error(
+                "the handler of channel %r is switched off, and its packets are dropped: %s. "
+                "Mend it, and run `tiled reload`.",
+                *(name, why),
+            )
+            self.apply(channels.switch_off_handler(self.state.channels[name], why))
 
     def ask_firewall(self, only: frozenset[bytes] | None = None) -> None:
         self.firewall.follow(self.state, self.mirror.host if self.mirror else Host(), only)
@@ -232,6 +242,7 @@ class Service:
             for interface in self.interfaces.values():
                 interface.host_changed()
         self.holdings.sockets.follow_sysctls()
+        self.holdings.handlers.save_tables()
         self.losses.tell_all(self.interfaces)
         self.release_unused()
 

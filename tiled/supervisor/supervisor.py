@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, Any
 from tiled import config as configs
 from tiled.config import Config
 from tiled.errors import ConfigError, ResourceError, TiledError
+from tiled.handlers.compiling import compile_handlers
+from tiled.jit.arena import Arena
 from tiled.supervisor import plan as planning
 from tiled.supervisor.adoption import adopt
 from tiled.supervisor.firewall import Firewall
@@ -92,6 +94,7 @@ class Supervisor:
         async with self._reload_lock:  # or an older file could be applied after a newer one
             new, access, allowed = await asyncio.to_thread(_read_config, self._path)
             channels.check_reloadable(self.config, new)
+            handlers = await asyncio.to_thread(compile_handlers, new.channel)
             if any(channel.every_interface for channel in new.channel):
                 await self.follow_routes()
         service, running = self.service, self.service.state.channels
@@ -102,10 +105,15 @@ class Supervisor:
         )
         by_name = {each.name: running[each.name].config for each in same}
         by_name |= {each.name: each for each in settled}
-        wanted = map(service.resolve, (by_name[each.name] for each in new.channel), allowed)
-        change = channels.reload(service.state, list(wanted), access)
+        resolved = map(service.resolve, (by_name[each.name] for each in new.channel), allowed)
+        wanted = [channels.with_handler(each, handlers, access) for each in resolved]
+        change = channels.reload(service.state, wanted, access)
 
         written = {each.name for each in settled}
+        handled = {each.config.name: each.handler for each in wanted}
+        written |= {
+            name for name in handled.keys() - written if handled[name] != running[name].handler
+        }
         ended = {each.config.name for each in change.dropped_channels if each.owner is None}
         report = {
             "added": sorted(written - running.keys()),
@@ -173,6 +181,7 @@ class Supervisor:
     async def _start_interfaces(self, memory: Memory, sockets: Sockets) -> None:
         """If a provider that `auto` chose cannot open its card, plan again without it."""
         failed: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        handlers, arena = compile_handlers(self.config.channel), Arena()
         while True:
             plan = planning.make_plan(
                 self.config, self._mirror, failed=failed, reclaimable=memory.left_size()
@@ -180,12 +189,14 @@ class Supervisor:
             for provider in {each.provider for each in plan.interfaces}:
                 warm_loop(provider)
             state = State(plan.interfaces, access_of(self.config.daemon))
-            holdings = Holdings(state, memory, sockets)
+            holdings = Holdings(state, memory, sockets, arena)
             self.service = service = Service(state, holdings, self._manager, self._firewall)
             service.mirror = self._mirror
-            adopt(service, self.config, plan)
+            adopt(service, self.config, plan, handlers)
             self._interfaces = service.interfaces = {
-                name: Interface(each, state, holdings, self._mirror, self._firewall)
+                name: Interface(
+                    each, state, holdings, self._mirror, self._firewall, service.switch_off_handler
+                )
                 for name, each in state.interfaces.items()
             }
             service.look_at_groups()
@@ -333,6 +344,7 @@ class Supervisor:
         await service.hand_overs_finished()
         service.release_unused()
         await self._control.hang_up()
+        service.holdings.handlers.save_tables()
         memory.keep_only(service.holdings.in_use())
         await self._manager.caught_up()
         kept = len(service.state.consumers)

@@ -1,4 +1,4 @@
-"""Which channel and shard a datagram belongs to, and the delivery of a single one."""
+"""Which channel a datagram belongs to, and the delivery of a single one."""
 
 from typing import Final, NamedTuple
 
@@ -9,12 +9,14 @@ from tiled.abi.layout import (
     IPV6,
 )
 from tiled.abi.mmsg import HEADROOM
-from tiled.abi.tile import BUCKET_BITS, BY_FIELD, BY_PORT, Binding, Tile, TileChannel
+from tiled.abi.tile import BUCKET_BITS, Binding, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
 from tiled.ring.publishing import Run, offer, publish, shape_of
-from tiled.wire.addresses import destination_of, flow_hash, is_multicast, pick, source_of
+from tiled.tile.handling import handle_run
+from tiled.tile.shards import shard_of
+from tiled.wire.addresses import destination_of, is_multicast, source_of
 from tiled.wire.networks import contains
 
 _SPREAD: Final = 0x2545F4914F6CDD1D
@@ -66,27 +68,6 @@ def find_binding(tile: Tile, ip: int, six: bool, port: int, interface: int) -> i
 
 
 @inline
-def shard_of(
-    channel: TileChannel, position: int, ip: int, six: bool, payload: int, length: int
-) -> int:
-    if channel.shard_by == BY_PORT:
-        return position % channel.shards
-    if channel.shard_by == BY_FIELD:
-        if length < channel.field_offset + channel.field_bytes:
-            return 0
-        word = raw.load64(payload + channel.field_offset)
-        unused = 64 - 8 * channel.field_bytes
-        word = raw.swap64(word) if channel.field_is_big else word << unused
-        value = raw.shift_right(word, unused + channel.field_shift)
-        if channel.shards & (channel.shards - 1) == 0:
-            return value & (channel.shards - 1)
-        # The field is unsigned, and `%` is not.
-        return (raw.shift_right(value, 1) % channel.shards * 2 + (value & 1)) % channel.shards
-    high, low = source_of(ip, six)
-    return pick(flow_hash(high, low, raw.load32(payload - f.UDP)), channel.shards)
-
-
-@inline
 def count_for_group(binding: Binding, packets: int, now: int) -> None:
     if binding.count:
         group = GroupCount.at(binding.count)
@@ -96,6 +77,21 @@ def count_for_group(binding: Binding, packets: int, now: int) -> None:
 @inline
 def admits(sources: int, ip: int, six: bool) -> bool:
     return contains(sources, ip + (f.IPV6_SOURCE if six else f.IPV4_SOURCE), six)
+
+
+@inline
+def takes_runs(channel: TileChannel) -> bool:
+    return channel.shards == 1 or channel.hook != 0
+
+
+@inline
+def deliver_run(tile: Tile, binding: Binding, run: Run) -> None:
+    """To a channel that `takes_runs`."""
+    channel = TileChannel.at(binding.channel)
+    if raw.unlikely(channel.hook != 0):
+        handle_run(tile, binding, run)
+    else:
+        publish(tile, channel.producers[0], run)
 
 
 @inline
@@ -127,6 +123,9 @@ def deliver(tile: Tile, binding: Binding, datagram: Datagram) -> int:
         counters.too_large_port, counters.too_large_length = binding.port, length
         counters.rx_dropped[RX_TOO_LARGE] += 1
         return datagram.chunk
+    if raw.unlikely(channel.hook != 0):
+        handle_run(tile, binding, _run_of_one(tile, datagram))
+        return tile.single.chunk
     if channel.shards > 1:
         shard = shard_of(channel, binding.position, datagram.ip, six, datagram.payload, length)
     publish(tile, channel.producers[shard], _run_of_one(tile, datagram))

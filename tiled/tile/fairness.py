@@ -4,6 +4,7 @@ from typing import Final
 
 from tiled.abi.tile import Sender, Tile, TileChannel
 from tiled.jit.compiled import inline, routine
+from tiled.jit.layout import address_of
 from tiled.providers.socket.native.calls import send_buffer_of
 
 # How long a turn on the kernel path may take: with one channel at work, and with several.
@@ -23,6 +24,14 @@ def note_turn(tile: Tile, channel: int) -> None:
     """With 0 for a turn of the fast path."""
     if channel != tile.last_channel:
         tile.last_channel, tile.crowded_until = channel, tile.now + CROWDED_NS
+
+
+@inline
+def make_hot(tile: Tile, sender: Sender) -> None:
+    """Give it turns, until it is parked again."""
+    sender.last_active = tile.now
+    if not sender.is_hot:
+        sender.is_hot, sender.next_hot, tile.hot = 1, tile.hot, address_of(sender)
 
 
 @inline

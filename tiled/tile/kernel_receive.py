@@ -22,9 +22,9 @@ from tiled.providers.socket.native.calls import (
     replace_chunk,
     sender_of,
 )
-from tiled.ring.publishing import Run, end_batch, note_loss, publish, shape_of
+from tiled.ring.publishing import Run, end_batch, note_loss, shape_of
 from tiled.routing.native.hints import hints_of, note_translated
-from tiled.tile.delivery import Datagram, count_for_group, deliver
+from tiled.tile.delivery import Datagram, count_for_group, deliver, deliver_run, takes_runs
 from tiled.tile.fairness import note_turn, turn_size
 from tiled.tile.receive import count_batch
 from tiled.wire.build import write_headers_before
@@ -63,9 +63,9 @@ def deliver_bare(
 
 @inline
 def _takes_runs(binding: Binding, length: int) -> bool:
-    """Whether each such datagram goes to the same rings."""
+    """Whether such datagrams can be delivered together."""
     channel = TileChannel.at(binding.channel)
-    return channel.shards == 1 and not channel.sources and length <= channel.max_datagram
+    return takes_runs(channel) and not channel.sources and length <= channel.max_datagram
 
 
 @inline
@@ -86,7 +86,7 @@ def _publish_frames(
     shape = shape_of(f.ETHERNET + ip_back, ip_back, kind & 0xFF)
     count_for_group(binding, end - first, now)
     run = Run(address_of(tile.frames[first]), end - first, shape, kind >> 8, now)
-    publish(tile, TileChannel.at(binding.channel).producers[0], run)
+    deliver_run(tile, binding, run)
     for number in range(first, end):
         replace_chunk(tile.inbox.landings[number], tile.frames[number].chunk)
 

@@ -33,9 +33,10 @@ from tiled.ring.publishing import (
     shape_of,
 )
 from tiled.routing.native.lookup import vlan_interface
-from tiled.tile.delivery import admits, find_binding, shard_of
+from tiled.tile.delivery import admits, find_binding
 from tiled.tile.firewall import denied_sources, is_denied
 from tiled.tile.flows import expire_flows
+from tiled.tile.shards import shard_of
 from tiled.wire.parse import (
     check_udp,
     is_ordinary_source,
@@ -53,7 +54,7 @@ DESTINATION_ONLY: Final = -1 << 32  # of IPv4's two addresses
 
 @routine
 def _learn(tile: Tile, target: Target, start: int, ip: int, key: int, high: int, low: int) -> bool:
-    """False for a frame that no channel takes, or whose IPv6 source matters."""
+    """False for a frame that is for no channel, or for a handler, or whose IPv6 source matters."""
     six = raw.load8(ip) >> 4 == 6
     interface, vlan = tile.interface, raw.swap16(key >> 16 & VLAN_ID)
     if vlan:
@@ -63,7 +64,7 @@ def _learn(tile: Tile, target: Target, start: int, ip: int, key: int, high: int,
         return False
     binding = Binding.at(address)
     channel, has_source = TileChannel.at(binding.channel), binding.source_high | binding.source_low
-    if six and has_source:
+    if channel.hook or (six and has_source):
         return False
     target.low_mask = -1 if six or has_source else DESTINATION_ONLY
     target.key, target.high, target.low = key, high, low

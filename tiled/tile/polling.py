@@ -11,8 +11,8 @@ from tiled.jit.layout import address_of
 from tiled.jit.machine import ARCH, syscall_number
 from tiled.providers.socket.native.calls import DONTWAIT
 from tiled.ring.doorbell import as_timespec
+from tiled.tile.fairness import make_hot
 from tiled.tile.icmp import read_errors
-from tiled.tile.send import make_hot
 
 SYS_EPOLL_PWAIT: Final = syscall_number("epoll_pwait")
 SYS_PPOLL: Final = syscall_number("ppoll")

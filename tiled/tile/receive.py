@@ -13,10 +13,18 @@ from tiled.abi.tile import Binding, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
-from tiled.ring.publishing import Run, end_batch, publish, shape_of
+from tiled.ring.publishing import Run, end_batch, shape_of
 from tiled.routing.native.lookup import tunnel_interface, vlan_interface
 from tiled.tile import provider
-from tiled.tile.delivery import Datagram, admits, count_for_group, deliver, find_binding
+from tiled.tile.delivery import (
+    Datagram,
+    admits,
+    count_for_group,
+    deliver,
+    deliver_run,
+    find_binding,
+    takes_runs,
+)
 from tiled.tile.firewall import count_allowed_ipv4, count_allowed_ipv6, denied_sources, is_denied
 from tiled.tile.mixed import UNUSABLE, take_mixed
 from tiled.wire.addresses import destination_of, is_loopback, is_multicast
@@ -151,7 +159,7 @@ def _publish_admitted(tile: Tile, binding: Binding, run: Run, six: bool) -> None
             count = _count_admitted(sources, run, first, False)
         if count:
             part = Run(run.frames + first * Frame.SIZE, count, run.shape, run.interface, run.now)
-            publish(tile, TileChannel.at(binding.channel).producers[0], part)
+            deliver_run(tile, binding, part)
         first += count + 1
         Counters.at(tile.counters).rx_dropped[c.RX_SOURCE_DENIED] += first <= run.size
 
@@ -162,7 +170,7 @@ def _publish_run(tile: Tile, binding: Binding, run: Run, six: bool) -> None:
     if raw.unlikely(TileChannel.at(binding.channel).sources != 0):
         _publish_admitted(tile, binding, run, six)
     else:
-        publish(tile, TileChannel.at(binding.channel).producers[0], run)
+        deliver_run(tile, binding, run)
 
 
 @routine
@@ -192,7 +200,7 @@ def _take_run(tile: Tile, frames: int, limit: int, six: bool, now: int) -> int:
     if raw.unlikely(address == 0 or not starts_a_run(first.start, six)):
         return 0
     binding = Binding.at(address)
-    if TileChannel.at(binding.channel).shards != 1:
+    if not takes_runs(TileChannel.at(binding.channel)):
         return 0
     if first.flags & CHECKSUM_GOOD:
         count = _measure_run(tile, frames, limit, binding, six, False)
@@ -224,6 +232,7 @@ def _take_frames(tile: Tile, count: int, now: int) -> None:
     while index < count:
         frame, taken = tile.frames[index], 0
         if raw.likely(frame.flags & UNUSABLE == 0):
+            was_mixed = is_mixed
             if not is_mixed:
                 if raw.load_be16(frame.start + f.ETHERNET_TYPE) == f.TYPE_IPV6:
                     taken = _take_ipv6_run(tile, address_of(frame), count - index, now)
@@ -232,6 +241,9 @@ def _take_frames(tile: Tile, count: int, now: int) -> None:
                 is_mixed = taken < SHORTEST_RUN
             if not taken:
                 taken = take_mixed(tile, address_of(frame), count - index, now)
+            if raw.unlikely(taken == 0) and was_mixed:  # a handler's frames come only in runs
+                is_mixed = False
+                continue
         if raw.unlikely(taken == 0):
             _take_any(tile, frame, now)
             taken = 1

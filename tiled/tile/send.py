@@ -19,7 +19,7 @@ from tiled.ring.sends import own_tos, record_size
 from tiled.routing.layout import LOOPBACK_INDEX
 from tiled.tile import provider
 from tiled.tile.delivery import Datagram, tap
-from tiled.tile.fairness import is_crowded, turn_size
+from tiled.tile.fairness import is_crowded, make_hot, turn_size
 from tiled.tile.flows import expire_flows, find_flow, header_of
 from tiled.tile.frames import (
     LEND_FROM,
@@ -218,13 +218,6 @@ def _flush(tile: Tile) -> None:
     counters.tx_bytes[c.BY_FAST] += tile.unflushed_bytes
     tile.unflushed = tile.unflushed_bytes = 0
     tile.outstanding = provider.complete(tile.queues)
-
-
-@inline
-def make_hot(tile: Tile, sender: Sender) -> None:
-    sender.last_active = tile.now
-    if not sender.is_hot:
-        sender.is_hot, sender.next_hot, tile.hot = 1, tile.hot, address_of(sender)
 
 
 @routine

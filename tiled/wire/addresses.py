@@ -60,6 +60,16 @@ def destination_of(ip: int, six: bool) -> tuple[int, int]:
 
 
 @inline
+def ends_of(payload: int, ip: int, six: bool, interface: int) -> tuple[int, int, int, int, int]:
+    """A datagram's source and destination, and then their ports and scope as a `Send` has them."""
+    high, low = source_of(ip, six)
+    local_high, local_low = destination_of(ip, six)
+    ports = raw.load_be32(payload - f.UDP)
+    scope = interface if is_link_local(high) | is_link_local(local_high) else 0
+    return high, low, local_high, local_low, ports >> 16 | (ports & 0xFFFF) << 16 | scope << 32
+
+
+@inline
 def tos_of(ip: int, six: bool) -> int:
     return raw.load_be16(ip) >> 4 & 0xFF if six else raw.load8(ip + f.IPV4_TOS)
 

@@ -4,7 +4,7 @@ from tiled.abi import formats as f
 from tiled.abi.formats import Words
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline
-from tiled.wire.addresses import unmapped
+from tiled.wire.addresses import destination_of, source_of, tos_of, unmapped
 from tiled.wire.checksum import fold, sum_plain_ipv4
 
 DEFAULT_TTL = 64
@@ -74,3 +74,13 @@ def write_headers_before(
     else:
         finish_ipv4(ip, f.IPV4 + f.UDP + length)
     return ip
+
+
+@inline
+def write_headers_like(payload: int, length: int, six: bool, frame: int, ip: int, was: int) -> int:
+    """As `write_headers_before`, with the MACs, ends and TOS of the frame whose payload `was`."""
+    ports = raw.load_be16(was - f.UDP), raw.load_be16(was - f.UDP + f.UDP_DESTINATION)
+    ends = source_of(ip, six), destination_of(ip, six)
+    new = write_headers_before(payload, length, six, ends[0], ends[1], ports, tos_of(ip, six))
+    raw.copy(new - f.ETHERNET, frame, f.ETHERNET_TYPE)
+    return new

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
+from tiled.abi.handlers import Shape
 from tiled.abi.protocol import Message, Refused
 from tiled.config import ChannelConfig, InterfaceConfig
 from tiled.providers.base import Advice, Link, Needs, Steering
@@ -27,6 +28,25 @@ class Prepare(Message):
 
 class SetTables(Message):
     """Descriptor: the route tables."""
+
+
+class SetArena(Message):
+    """Descriptor: the arena in which the code of handlers appears."""
+
+
+class SetHandler(Message):
+    """Descriptors: its segment and its table. It comes before the channel's `SetChannel`."""
+
+    channel: str
+    memory: str  # the same for as long as the segment is
+    shape: Shape
+    first_tile: int  # where this worker's tiles start among the segment's
+    entry: int  # in the arena; 0 if it is switched off
+    number: int  # for `Counters.in_handler`
+
+
+class DropHandler(Message):
+    channel: str
 
 
 class Steer(Message):
@@ -164,6 +184,9 @@ class Upstream(Message):
 Command = (
     Prepare
     | SetTables
+    | SetArena
+    | SetHandler
+    | DropHandler
     | Steer
     | SetVerdicts
     | AddLane

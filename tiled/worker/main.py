@@ -16,15 +16,17 @@ from typing import Final
 
 from tiled.abi import protocol
 from tiled.abi import tile as layout
-from tiled.abi.layout import PAGE, STATUS
+from tiled.abi.layout import HANDLER, PAGE, STATUS
 from tiled.abi.protocol import Message, Refused
 from tiled.config.schema import MAX_DELAY
 from tiled.errors import ResourceError, TiledError
 from tiled.host.capabilities import prctl
+from tiled.jit.arena import map_arena
 from tiled.logs import configure_logging
 from tiled.providers.base import Advice, Card, CardFault, Steering
 from tiled.shm.mapping import Mapping, map_segment
 from tiled.worker import commands, sandbox
+from tiled.worker.hooks import Hooks
 from tiled.worker.moderation import Moderation, Nap
 from tiled.worker.runner import Runner, load_loop
 from tiled.worker.wiring import Wiring
@@ -44,6 +46,8 @@ class Worker:
             self._abandoned = getattr(module, "abandoned_frames", None)
         self._runners: list[Runner] = []
         self._wirings: list[Wiring] = []
+        self._hooks: list[Hooks] = []
+        self._arena = 0
         self._last_senders = Mapping(8 * layout.LAST_SENDERS)
         self._sockets: dict[int, int] = {}  # descriptors, by number
         self._send_rings: dict[str, Mapping] = {}  # control blocks, by consumer
@@ -117,6 +121,16 @@ class Worker:
                     if self._abandoned:
                         self._runners[-1].count_abandoned(self._abandoned)
                 self._wirings = [Wiring(runner) for runner in self._runners]
+                self._hooks = list(map(Hooks, self._runners, self._wirings))
+            case commands.SetArena():
+                self._arena = map_arena(fds[0])
+            case commands.SetHandler():
+                memory = map_segment(fds[0], HANDLER), Mapping(os.fstat(fds[1]).st_size, fds[1])
+                for tile, hooks in enumerate(self._hooks):
+                    hooks.set(command, tile, self._arena, *memory)
+            case commands.DropHandler():
+                for hooks in self._hooks:
+                    hooks.drop(command.channel)
             case commands.SetTables():
                 tables = Mapping(os.fstat(fds[0]).st_size, fds[0])
                 for runner in self._runners:
@@ -150,8 +164,8 @@ class Worker:
             case commands.DropChannel():
                 for lane in self._wirings[0].lanes_of(command.channel):
                     self._moderation.drop_lane(lane)
-                for wiring in self._wirings:
-                    wiring.drop_channel(command.channel)
+                for wiring, hooks in zip(self._wirings, self._hooks, strict=True):
+                    wiring.drop_channel(command.channel, partial(hooks.drop, command.channel))
             case commands.CloseSockets():
                 fds += map(self._sockets.pop, command.numbers)
             case commands.SetRetired():

@@ -79,6 +79,10 @@ class Runner:
         )
         self.lost_some |= settle(counters, 0) > 0
 
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None and self.outcome is None
+
     def post(self, action: int, target: int, value: int = 0) -> None:
         self._edits.extend((action, target, value))
 
@@ -97,7 +101,7 @@ class Runner:
         os.eventfd_write(self._mail, 1)
         pause = 20e-6
         while not self.loop.edits_are_applied(address_of(tile)):
-            if self._thread is None or self.outcome is not None:
+            if not self.is_running:
                 tile.paused.store(0)
                 self.loop.apply_edits(address_of(tile))
             else:
@@ -113,7 +117,7 @@ class Runner:
     def await_reading(self, sockets: Iterable[int]) -> None:
         """Give a running tile a moment to empty sockets that it is about to lose."""
         waiter, deadline = select.poll(), time.monotonic() + LAST_READ_SECONDS
-        for fd in sockets if self._thread and self.outcome is None else ():
+        for fd in sockets if self.is_running else ():
             waiter.register(fd, select.POLLIN)
         while any(events & select.POLLIN for _, events in waiter.poll(0)):
             if time.monotonic() > deadline:

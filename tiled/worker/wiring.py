@@ -132,7 +132,7 @@ class Wiring:
         self._chains: defaultdict[Chain, list[Binding]] = defaultdict(list)
         self._rx_sockets: dict[int, RxSocket] = {}  # by descriptor
         self._exact_bindings = 0
-        self._sender_numbers = itertools.count(1)
+        self.sender_numbers = itertools.count(1)
         self._retired: dict[int, Mapping] = {}  # by inode
         self._verdicts: dict[bool, object] = {}
 
@@ -331,15 +331,20 @@ class Wiring:
         self._replace(channel, command.replaces, dict(self._bindings(command)), rx_sockets)
         channel.kept = kept
 
+    def record_of(self, channel: str) -> TileChannel:
+        return self._channels[channel].record
+
     def lanes_of(self, channel: str) -> list[str]:
         return [lane.id for lane in self._channels[channel].lanes]
 
     def depth_of(self, lane: str) -> int:
         return self._lanes[lane].producer.mask + 1
 
-    def drop_channel(self, id: str) -> None:
+    def drop_channel(self, id: str, when_unbound: Callable[[], None] = lambda: None) -> None:
+        """`when_unbound` is called once no packet comes, while the channel can still send."""
         channel = self._channels.pop(id)
         self._replace(channel, None, {}, {})
+        when_unbound()
         for lane in channel.lanes:
             del self._lanes[lane.id]
 
@@ -360,7 +365,7 @@ class Wiring:
             sender = Sender(tail=mine.send_taken, head=address_of(control.send_head))
             sender.ring, sender.size = address_of(control) + TileControl.SIZE, status.send_ring_size
             sender.status, sender.doorbell = address_of(mine), doorbell
-            sender.number = next(self._sender_numbers)
+            sender.number = next(self.sender_numbers)
             sender.channel = address_of(self._channels[command.channel].record)
             mine.send_tail.store(mine.send_taken)
             runner.post(layout.ADD_SENDER, address_of(sender))

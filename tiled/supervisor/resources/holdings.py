@@ -12,6 +12,7 @@ from tiled import libc
 from tiled.abi import layout
 from tiled.abi.counters import GroupCount
 from tiled.abi.layout import Ring
+from tiled.jit.arena import Arena
 from tiled.providers.socket.ports import options_of
 from tiled.shm import rings
 from tiled.shm.descriptor import Descriptor
@@ -26,6 +27,7 @@ from tiled.supervisor.resources.attachments import (
     identity_of,
     status_size,
 )
+from tiled.supervisor.resources.handlers import Handlers
 from tiled.supervisor.resources.lingering import Lingering
 from tiled.supervisor.resources.memory import Memory, TileSegments
 from tiled.supervisor.resources.remnants import Remnant
@@ -44,8 +46,9 @@ def map_again(ring: ShmSegment) -> Mapping:
 class Holdings:
     """Each table is by the id of what it is for. What was adopted is there before its change."""
 
-    def __init__(self, state: State, memory: Memory, sockets: Sockets) -> None:
+    def __init__(self, state: State, memory: Memory, sockets: Sockets, arena: Arena) -> None:
         self._state, self.memory, self.sockets = state, memory, sockets
+        self.handlers = Handlers(memory, arena)
         self.tiles: dict[Tile, TileSegments] = {}
         self.rings: dict[str, dict[Tile, ShmSegment]] = {}
         self.attachments: dict[str, Attachment] = {}
@@ -91,6 +94,7 @@ class Holdings:
             if is_new and (index := self.sockets[key].count_index) is not None:
                 for own in self.tiles.values():
                     own.counters.groups[index] = GroupCount()
+        self.handlers.reserve(channel, undo)
         if channel.config.send_rate and channel.id not in self.pacers:
             pacer = self.pacers[channel.id] = Descriptor(FileIO(libc.memfd_create("tiled-pacer")))
             undo.callback(lambda: self.pacers.pop(channel.id).close())
@@ -202,6 +206,7 @@ class Holdings:
         for consumer, segments in ended.items():
             self.lingering.remove(consumer.user, segments)
         self._pass_on_remnants(change)
+        self.handlers.commit(change)
         return self._release_channels(change)
 
     def _release_consumers(self, change: Change) -> dict[Consumer, list[ShmSegment]]:
@@ -313,4 +318,5 @@ class Holdings:
                 used += self.rings[lane.id].values()
                 for own in (self.tiles[tile] for tile in lane.swaps):
                     used += own.segment, *own.retired
-        return {segment.path for segment in used}
+        attached = (each.channel.config.name for each in self._state.consumers.values())
+        return {segment.path for segment in used} | set(self.handlers.in_use(attached))

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from tiled.abi.handlers import Shape
 from tiled.abi.protocol import Program, Role
 from tiled.supervisor.state.access import Credentials
 from tiled.supervisor.state.interfaces import Tile
@@ -42,6 +43,12 @@ class RingLabel(Label, frozen=True):
     interface: str
     tile: int
     pool: str | None  # the name of the one that its chunks are in
+
+
+class HandlerLabel(Label, frozen=True):
+    channel: str
+    shape: Shape
+    tiles: tuple[tuple[str, int], ...]
 
 
 class ConsumerLabel(Label, frozen=True):
@@ -84,7 +91,7 @@ def of_consumer(consumer: Consumer, control: tuple[int, int]) -> ConsumerLabel:
 
 
 def decode(label: bytes) -> Label | None:
-    kinds = CountersLabel | PoolLabel | RingLabel | ConsumerLabel
+    kinds = CountersLabel | PoolLabel | RingLabel | HandlerLabel | ConsumerLabel
     try:
         found: Label = msgspec.json.decode(label, type=kinds)
     except msgspec.MsgspecError:

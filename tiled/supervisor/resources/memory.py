@@ -20,6 +20,7 @@ from tiled.supervisor.resources import labels
 from tiled.supervisor.resources.labels import (
     ConsumerLabel,
     CountersLabel,
+    HandlerLabel,
     Label,
     PoolLabel,
     RingLabel,
@@ -73,6 +74,11 @@ def _outlive(pid: int) -> None:
         waiter.poll(2000)
 
 
+def _is_table(label: Label | None) -> bool:
+    """A program may have written one, and left."""
+    return isinstance(label, HandlerLabel) and label.shape.table_bytes > 0
+
+
 class Memory:
     def __init__(self, run_dir: Path) -> None:
         self.store = Store(run_dir)
@@ -89,7 +95,8 @@ class Memory:
             if not (label.name or (label.known_as or label.id) in alive):
                 self._left.pop(status.path)[1].remove()
         if not self.left(ConsumerLabel):  # nobody is waiting for any of it
-            self.remove_leftovers()
+            for path in [path for path, (label, _) in self._left.items() if not _is_table(label)]:
+                self._left.pop(path)[1].remove()
 
     def left(self, kind: type[Kind]) -> list[tuple[Kind, ShmSegment]]:
         return [(label, each) for label, each in self._left.values() if isinstance(label, kind)]

@@ -19,6 +19,7 @@ HELP: Final = {
     "tx_packets_total": "Packets that tiles sent.",
     "tx_bytes_total": "UDP payload bytes that tiles sent.",
     "published_packets_total": "Received packets that at least one ring took.",
+    "handled_packets_total": "Received packets that a handler dropped, answered or forwarded.",
     "accepted_packets_total": "Packets that tiles took from consumers, whether sent or dropped.",
     "dropped_packets_total": "Packets that tiles dropped.",
     "upstream_dropped_packets_total": (
@@ -44,6 +45,8 @@ HELP: Final = {
     "steering_rules": "Rules that send packets to the fast path.",
     "channel_packets_total": "Packets for the channel, whether its rings took them or not.",
     "channel_firewall_path": "1 for the worst path that the firewall leaves a channel's datagrams.",
+    "handler_packets_total": "Packets for the channel's handler, by what became of them.",
+    "handler_off": "1 while the handler is switched off, and its packets are dropped.",
     "group_packets_total": "Packets for one group, source and port on one interface.",
     "group_last_packet_timestamp_seconds": "When the last of them came; 0 if none has.",
     "groups_without_series": "Groups beyond those that have series of their own.",
@@ -99,6 +102,7 @@ def _add_tile(out: _Families, tile: Status) -> None:
     )
     out.add("tile_info", 1, labels | {"provider": tile["provider"], "mode": tile["mode"]})
     out.add("published_packets_total", tile["published"], labels)
+    out.add("handled_packets_total", tile["handled"], labels)
     out.add("accepted_packets_total", tile["accepted"], labels)
     out.add("unfinished_checksum_packets_total", tile["unfinished_checksums"], labels)
     out.add("tile_busy_seconds_total", tile["busy_seconds"], labels)
@@ -121,6 +125,9 @@ def _add_channel(out: _Families, channel: Status) -> None:
     out.add("channel_packets_total", channel["packets"], labels)
     out.add("channel_consumers", roles["consumer"], labels)
     out.add("channel_observers", roles["observer"] + roles["capture"], labels)
+    if handler := channel["handler"]:
+        out.add_each("handler_packets_total", "verdict", handler["verdicts"], labels)
+        out.add("handler_off", int(handler["off_because"] is not None), labels)
     for direction in "in", "out":
         paths = {each["path"] for each in channel["firewall"] if each["direction"] == direction}
         worst = next((each for each in ("closed", "kernel", "partial") if each in paths), "fast")

@@ -14,6 +14,7 @@ from tiled.errors import UnknownChannel
 from tiled.supervisor.resources.attachments import Attachment
 from tiled.supervisor.resources.memory import TileSegments
 from tiled.supervisor.service import Service
+from tiled.supervisor.serving import handlers
 from tiled.supervisor.state.interfaces import Tile
 from tiled.supervisor.state.model import Consumer, OpenChannel
 from tiled.supervisor.workers.interface import KERNEL_ONLY, Interface
@@ -38,6 +39,7 @@ def _tile(interface: Interface, tile: Tile, own: TileSegments, in_slots: int) ->
     # The way out is read before the way in, so that no sum seems to exceed its source.
     out = {
         "published": counters.published,
+        "handled": counters.handled,
         "rx_dropped": _named(RX_DROPS, counters.rx_dropped),
         "tx_packets": (sent := _named(PATHS, counters.tx_packets)),
         "tx_dropped": (dropped := _named(TX_DROPS, counters.tx_dropped)),
@@ -141,6 +143,8 @@ def _channel(service: Service, channel: OpenChannel) -> dict[str, Any]:
     config, state, holdings = channel.config, service.state, service.holdings
     lanes = (lane for lane in state.lanes_of_channel.of(channel.id) if lane.kind == "first")
     firsts = [ring for lane in lanes for ring in holdings.headers(lane)]
+    handler = handlers.status_of(service, channel)
+    kept_back = sum(handler["verdicts"].values()) - handler["verdicts"]["pass"] if handler else 0
     return {
         "name": config.name,
         "ports": config.every_port,
@@ -155,7 +159,8 @@ def _channel(service: Service, channel: OpenChannel) -> dict[str, Any]:
         "firewall": msgspec.to_builtins(service.firewall.slow_decisions(channel)),
         "sources": None if config.sources is None else len(config.sources),
         "owner": channel.owner,
-        "packets": sum(ring.head.load() + ring.dropped.load() for ring in firsts),
+        "packets": sum(ring.head.load() + ring.dropped.load() for ring in firsts) + kept_back,
+        "handler": handler,
         "consumers": list(_consumers(service, channel)),
         "lost_before": [
             {

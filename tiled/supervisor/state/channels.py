@@ -3,7 +3,7 @@
 Each decision returns a `Change` or raises a refusal, and leaves the state as it is.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +12,31 @@ from tiled.config import Config
 from tiled.config.consistency import check_channels, check_totals, ports_counted
 from tiled.config.values import Invalid
 from tiled.errors import ConfigError, InUse
+from tiled.handlers.compiling import CompiledHandler
 from tiled.supervisor.state import consumers
 from tiled.supervisor.state.access import Access, Credentials
 from tiled.supervisor.state.handover import HandOver
-from tiled.supervisor.state.model import Change, Consumer, Lane, OpenChannel, State
+from tiled.supervisor.state.model import Change, ChannelHandler, Consumer, Lane, OpenChannel, State
 from tiled.words import counted
 
 
 def first_lanes(channel: OpenChannel) -> list[Lane]:
     return [Lane(channel, "first", shard) for shard in range(channel.config.shards)]
+
+
+def with_handler(
+    channel: OpenChannel, compiled: Mapping[str, CompiledHandler], access: Access
+) -> OpenChannel:
+    """The one that its config names, if any."""
+    if not channel.config.handler:
+        return channel
+    writers = access.trusted if channel.allowed is None else channel.allowed
+    return replace(channel, handler=ChannelHandler(compiled[channel.config.handler], writers))
+
+
+def switch_off_handler(channel: OpenChannel, why: str) -> Change:
+    assert channel.handler
+    return Change([replace(channel, handler=replace(channel.handler, off_because=why))])
 
 
 def names_an_interface(keys: dict[str, Any]) -> bool:

@@ -94,7 +94,7 @@ def drop(
     return change
 
 
-def _find(state: State, name: str, user: Credentials) -> OpenChannel:
+def usable_channel(state: State, name: str, user: Credentials) -> OpenChannel:
     if (channel := state.channels.get(name)) is None:
         hint = values.nearest(name, state.channels)
         raise UnknownChannel(f"the daemon has no channel {values.shown(name)}. {hint}")
@@ -188,7 +188,7 @@ def _hold(state: State, new: Consumer, request: Attach) -> Change:
 
 
 def attach(state: State, request: Attach, user: Credentials, now: int) -> Change:
-    channel = _find(state, request.channel, user)
+    channel = usable_channel(state, request.channel, user)
     _check_name(request)
     new = Consumer(
         channel, request.role, user, (), now, request.name, program=request.program or None

@@ -11,6 +11,7 @@ from tiled.abi import layout
 from tiled.abi.protocol import Program, Role
 from tiled.config import ChannelConfig
 from tiled.config.consistency import ports_counted
+from tiled.handlers.compiling import CompiledHandler
 from tiled.shm import rings
 from tiled.supervisor.state.access import Access, Credentials, People
 from tiled.supervisor.state.arrangement import Arrangement
@@ -30,6 +31,13 @@ def new_id() -> str:
 
 
 @dataclass(frozen=True)
+class ChannelHandler:
+    compiled: CompiledHandler
+    writers: People  # of its table
+    off_because: str | None = None  # why it was switched off, if it was
+
+
+@dataclass(frozen=True)
 class OpenChannel:
     config: ChannelConfig  # with every default settled
     tiles: tuple[Tile, ...]
@@ -38,6 +46,7 @@ class OpenChannel:
     owner: int | None = None  # the user who opened it at run time
     id: str = field(default_factory=new_id)  # lasts as long as its rings do
     keys_list_groups: bool = False  # its owner's keys have a table for each group, in order
+    handler: ChannelHandler | None = None
 
 
 @dataclass(frozen=True)

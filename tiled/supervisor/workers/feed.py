@@ -20,6 +20,7 @@ class Feed:
         self.worker, self._tiles, self._holdings = worker, tiles, holdings
         self._consumers: set[str] = set()
         self._sockets: set[int] = set()
+        self._handled: set[str] = set()  # channels
 
     def _serves(self, channel: OpenChannel) -> bool:
         return self._tiles[0] in channel.tiles
@@ -42,7 +43,12 @@ class Feed:
         for consumer in (each for each in served if each.state == "returning"):
             self._set_consumer(consumer)  # its ring is protected before any packet can come
         for channel in filter(self._serves, change.new_channels):
+            if channel.handler:  # before any packet can come
+                self._set_handler(channel)
             self._set_channel(channel, change.part)
+            if not channel.handler and channel.id in self._handled:
+                self._handled.remove(channel.id)
+                self.worker.send(commands.DropHandler(channel.id))
         for consumer in (each for each in served if each.state == "attached"):
             self._set_consumer(consumer)
 
@@ -52,6 +58,7 @@ class Feed:
         for lane in change.dropped_lanes:
             if self._serves(lane.channel) and lane.channel.id not in dropped:
                 self.worker.send(commands.DropLane(lane.id))
+        self._handled -= dropped
         for channel in dropped:
             self.worker.send(commands.DropChannel(channel))
 
@@ -63,6 +70,15 @@ class Feed:
     def set_retired(self, tile: Tile) -> None:
         rings = [ring.descriptor for ring in self._holdings.tiles[tile].retired]
         self.worker.send(commands.SetRetired(tile.number), rings)
+
+    def _set_handler(self, channel: OpenChannel) -> None:
+        held = self._holdings.handlers.held[channel.config.name]
+        memory, first = held.segment.path.name, channel.tiles.index(self._tiles[0])
+        command = commands.SetHandler(
+            channel.id, memory, held.shape, first, held.entry, held.number
+        )
+        self._handled.add(channel.id)
+        self.worker.send(command, [held.segment.descriptor, held.table.descriptor])
 
     def _set_channel(self, channel: OpenChannel, part: Part | None) -> None:
         sockets, made = self._holdings.sockets, channel.arrangement

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from io import FileIO
 from ipaddress import ip_address
@@ -78,8 +78,10 @@ class Interface:
         holdings: Holdings,
         mirror: "Mirror | None",
         firewall: Firewall,
+        switch_off: Callable[[int, str], None],
     ) -> None:
-        self._firewall = firewall
+        """`switch_off` gets the number of a handler that cost a worker, and what it did."""
+        self._firewall, self._switch_off = firewall, switch_off
         self._tables = {True: b"", False: b""}  # the firewall's, by whether it is the inbound one
         self.plan, self._state, self._holdings, self._mirror = plan, state, holdings, mirror
         self.name, self.tiles = plan.settings.name, plan.tiles
@@ -292,8 +294,12 @@ class Interface:
                 closing.callback(pool.close)
                 descriptors += pool, each.counters_segment.descriptor
                 each.counters.worker_pid = new.pid
+                each.counters.in_handler.store(0)
             pools = [own[tile].pool for tile in self.tiles]
             new.send(commands.Prepare(self.plan.settings, self.plan.needs, pools), descriptors)
+            arena = FileIO(os.dup(self._holdings.handlers.arena.fd))
+            closing.callback((code := Descriptor(arena, beyond_allowance=math.inf)).close)
+            new.send(commands.SetArena(), [code])
             if self._mirror and self.plan.link:
                 tables = Descriptor(
                     FileIO(os.dup(self._mirror.tables_fd)), beyond_allowance=math.inf
@@ -431,6 +437,8 @@ class Interface:
             if worker and worker.ended.done():
                 log.error("%s: outage: the worker ended: %s", self.name, worker.cause_of_death())
                 await self._retire()
+                if worker.has_crashed:
+                    self._blame(self.counters, f"it ended the worker: {worker.cause_of_death()}")
                 deaths += not worker.was_killed  # a kill says nothing of what the next will do
             link = self._usable_link()
             if deaths >= FAULTS_BEFORE_RESTING and self._link and self.plan.provider != "socket":
@@ -448,6 +456,10 @@ class Interface:
                     deaths += 1
                     self._changed.set()  # or an old worker that still serves would stay for good
                 self._patience = 0
+
+    def _blame(self, tiles: Iterable[Counters], what: str) -> None:
+        for number in {each.in_handler.load() for each in tiles} - {0}:
+            self._switch_off(number, what)
 
     @property
     def is_recoverable(self) -> bool:
@@ -473,4 +485,9 @@ class Interface:
             log.error("%s: the worker (pid %d) hangs, so it is killed", self.name, worker.pid)
             self._down_since = self._down_since or min(beats)
             self._step(Event.STOP)
+            still = zip(self.counters, self._still_ticks, strict=True)
+            hung = (
+                [] if worker.is_stopped else [each for each, ticks in still if ticks >= HUNG_TICKS]
+            )
             worker.kill()
+            self._blame(hung, f"it did not return within {HUNG_TICKS * TICK_SECONDS:g} s")

@@ -9,6 +9,8 @@ import socket
 import subprocess
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Final
 
 from tiled import libc
@@ -105,6 +107,17 @@ class WorkerProcess:
     @property
     def was_killed(self) -> bool:
         return self._process.returncode == -signal.SIGKILL
+
+    @property
+    def has_crashed(self) -> bool:
+        return -(self._process.returncode or 0) in (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE)
+
+    @property
+    def is_stopped(self) -> bool:
+        """By a signal or a debugger."""
+        with suppress(OSError):
+            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[0] in "Tt"
+        return False
 
     def cause_of_death(self) -> str:
         status = self._process.returncode

@@ -1,0 +1,1 @@
+"""Handlers: functions of the administrator's that run inside the tile. See docs/handlers.md."""

@@ -1,0 +1,1 @@
+"""What the compile child makes of a handler."""
