@@ -118,7 +118,7 @@ DRIVERS: Final = {
     "mlx5_core": Driver(
         "mlx5e_xdp_allowed, mlx5e_validate_xsk_param, mlx5e_xmit_xdp_frame_mpwqe",
         largest_mtu=3498,
-        multi_buffer=(6, 1),
+        multi_buffer=(6, 12),  # 6.1 refuses it on a striding queue, which is the default
         zero_copy=(6, 1),  # 5.10 numbers those queues apart, and sends no traffic to them
         sends_when_polled=True,
         refuses_merging=True,
