@@ -182,9 +182,31 @@ tests:
             exp_annotations:
               summary: "The ring of slow on quotes is nearly full."
 
+  - name: TiledHandlerOff
+    interval: 1m
+    input_series:
+      - series: 'tiled_handler_off{channel="ntp"}'
+        values: '0 0 1'
+    alert_rule_test:
+      - {alertname: TiledHandlerOff, eval_time: 1m}
+      - alertname: TiledHandlerOff
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, channel: ntp}
+            exp_annotations:
+              summary: "The handler of ntp is off, and its packets are dropped. The log says why."
+
   - name: TiledChannelUnread
     interval: 1m
     input_series:
+      - series: 'tiled_channel_packets_total{channel="ntp"}'
+        values: '0+9x13'
+      - series: 'tiled_channel_consumers{channel="ntp"}'
+        values: '0x13'
+      - series: 'tiled_channel_observers{channel="ntp"}'
+        values: '0x13'
+      - series: 'tiled_handler_packets_total{channel="ntp", verdict="pass"}'
+        values: '0x13'
       - series: 'tiled_channel_packets_total{channel="quotes"}'
         values: '0+9x13'
       - series: 'tiled_channel_consumers{channel="quotes"}'

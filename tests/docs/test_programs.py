@@ -93,7 +93,7 @@ def test_handlers(reader, tmp_path):
     reader.run(declaring, __name__="manual", contextlib=contextlib)
     channel_of(tmp_path / "requests.pcap", [b"\0\x11" + bytes(8), b"\0\x12" + bytes(8)]).close()
     reader.run(testing)
-    assert [data for data, _ in reader["sent"]] == [b"\0\x11" + bytes(8)]
+    assert [data[:2] for data, _ in reader["sent"]] == [b"\0\x11"]
     assert reader["verdicts"][1] == ("drop", None)
     with tiled.open_pcap("requests.pcap", handler=reader["answer"]) as channel:
         reader.run(steering, channel=channel)

@@ -12,6 +12,7 @@ from urllib.parse import urlencode
 import pytest
 
 import tiled
+from tests.handlers import EXAMPLES, installed
 from tests.neighbour.network import shout
 from tests.support.daemon import PORT, prepared
 from tests.support.needs import need_tool
@@ -35,6 +36,8 @@ def rig():
 def daemon(rig):
     with prepared(rig, depth=64, groups=[GROUP], unicast=True) as made:
         del made.config["metrics"]  # the scrape job must find it at the default
+        relay = f"{installed(EXAMPLES / 'handler_relay.py')}:relay"
+        made.config["channel"].append({"name": "relay", "ports": PORT + 7, "handler": relay})
         made.write_config()
         yield made.start()
 

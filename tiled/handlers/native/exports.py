@@ -9,7 +9,7 @@ from tiled.abi import handlers as h
 from tiled.abi.frames import Frame
 from tiled.abi.handlers import HandlerTile, Hook
 from tiled.abi.layout import HARDWARE_TIME, IPV6, SEND_RING_SIZE, TO_MANY, Send
-from tiled.handlers.native.loading import load
+from tiled.handlers.loading import load
 from tiled.handlers.native.packet import Fields
 from tiled.handlers.native.translating import place_of, translate
 from tiled.jit import compiled
@@ -21,7 +21,7 @@ from tiled.wire.addresses import ends_of
 
 SEND_PORTS: Final = offset_of(Send, "destination_port")  # and the two fields after it, as one word
 
-_handler = load(compiled.options["handler"])
+_handler, compiled.other_sources, compiled.notes["checked"] = load(compiled.options["handler"])
 _call = translate(_handler)
 compiled.notes["shape"] = msgspec.to_builtins(_handler.shape)
 compiled.notes["place"] = place_of(_handler.function)

@@ -151,5 +151,8 @@ def translate(handler: Handler) -> Any:
         )
         return builder.select(status.is_error, WORD(-1), verdict)
 
-    signature = types.int64(View(Fields), types.int64, types.int64)
-    return intrinsic(lambda _, fields, state, table: (signature, emit))
+    @intrinsic  # type: ignore[untyped-decorator]
+    def call(_: Any, fields: Any, state: Any, table: Any) -> Any:
+        return types.int64(View(Fields), types.int64, types.int64), emit
+
+    return call

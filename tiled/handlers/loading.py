@@ -16,7 +16,6 @@ from tiled.errors import ConfigError
 from tiled.handlers.compiling import STAGED
 from tiled.handlers.declaration import Handler
 from tiled.handlers.trust import check_file, is_installed
-from tiled.jit import compiled
 from tiled.jit.artifact import digest_of
 
 IMPORT_SECONDS: Final = 60
@@ -29,6 +28,7 @@ class _Watch:
 
     def __init__(self, *, checks: bool) -> None:
         self.is_on, self._checks = True, checks
+        self.digests: dict[str, str] = {}
         self.checked: list[str] = []
         self.refusal: ConfigError | None = None
 
@@ -44,7 +44,7 @@ class _Watch:
                 if self._checks and not is_installed(path):
                     check_file(path)
                     self.checked.append(path)
-                compiled.other_sources[path] = digest_of(path)
+                self.digests[path] = digest_of(path)
         except ConfigError as error:
             self.refusal = error
             raise
@@ -81,7 +81,8 @@ def _explain(home: str, error: BaseException) -> ConfigError:
     return ConfigError(f"{place}: importing it raised {type(error).__name__}: {error}")
 
 
-def load(name: str) -> Handler:
+def load(name: str) -> tuple[Handler, dict[str, str], list[str]]:
+    """With the digests of the files that it was made from, and those that had to be checked."""
     home, _, attribute = name.rpartition(":")
     sys.addaudithook(watch := _Watch(checks=not home.endswith(STAGED)))
     # Bytecode on disk would be read in place of the source that was checked.
@@ -96,9 +97,8 @@ def load(name: str) -> Handler:
     finally:
         signal.alarm(0)
         watch.is_on, sys.pycache_prefix = False, None
-    compiled.notes["checked"] = sorted(set(watch.checked))
     if isinstance(found := namespace.get(attribute), Handler):
-        return found
+        return found, watch.digests, watch.checked
     if found is not None:
         raise ConfigError(f"{home}: {attribute} is no handler. Put @tiled.handler above it.")
     known = (key for key, value in namespace.items() if isinstance(value, Handler))
