@@ -162,6 +162,27 @@ def test_a_consumer_stays_through_reload_watchdog_and_restart(peer):
     assert "ready:" in run("journalctl --unit=tiled --priority=info..info --output=cat")
 
 
+def test_root_compiles_a_handler_at_the_start_and_at_a_reload(peer):
+    def write(mark):
+        code = "import tiled\n@tiled.handler\ndef mark(packet):\n"
+        put("/etc/tiled/edge.py", f"{code}    packet.payload[0] = {mark}\n    return tiled.REPLY\n")
+
+    def answer():
+        peer.sendto(b"?", ("192.0.2.1", 900))
+        return peer.recv(9)[0]
+
+    write(1)
+    put(CONFIG, SERVED + 'handler = "/etc/tiled/edge.py:mark"\n')
+    run("systemctl start tiled")
+    assert answer() == 1
+    write("len([1])")
+    assert run("systemctl reload tiled", check=False)
+    assert "/etc/tiled/edge.py:4: " in journal() and answer() == 1
+    write(2)
+    run("systemctl reload tiled")
+    assert answer() == 2 and unit("NRestarts") == "0"
+
+
 def test_an_instance_has_its_own_folder_and_a_bad_config_is_not_retried(installed):
     put("/etc/tiled/second.toml", "[[channel")
     assert run("systemctl start tiled@second", check=False)

@@ -1,7 +1,8 @@
 """Runs a handler on a capture's packets, with the very code that a tile would run."""
 
 import ctypes
-from typing import Final
+import time
+from typing import Final, cast
 
 from tiled import jit
 from tiled.abi import handlers as h
@@ -12,7 +13,7 @@ from tiled.abi.session import HEADER_BYTES, Packet
 from tiled.config.schema import MAX_DATAGRAM, MAX_SHARDS
 from tiled.handlers.compiling import EXPORT, CompiledHandler
 from tiled.jit.layout import address_of, round_up
-from tiled.port import Channel, HandlerMemory, Sent, received_address
+from tiled.port import Channel, HandlerMemory, OfflinePort, Sent, port_of, received_address
 from tiled.port.inputs import packets_at
 from tiled.shm.mapping import Mapping
 
@@ -36,7 +37,7 @@ class HandledReader:
         ring: Mapping,
     ) -> None:
         self.source, self._ring, self._sent, self._verdicts = source, ring, sent, verdicts
-        shape = compiled.shape
+        shape, self._port = compiled.shape, cast(OfflinePort, port_of(source))
         self.memory = HandlerMemory(shape, Mapping(shape.size), Mapping(shape.table_bytes or 1))
         self._shared = HandlerTile.at(self.memory.segment.address + shape.tile_at(0))
         self._hook = hook = Hook(shared=address_of(self._shared))
@@ -89,14 +90,23 @@ class HandledReader:
             ctypes.memmove(chunk + headers, address_of(hook.scratch) + h.RESIZED, hook.resized)
         ring.head.release(ring.head.load() + 1)
 
-    def refill(self) -> None:
+    @property
+    def awaited(self) -> int | None:
+        return None if self._port.unread() else self._port.reader.awaited
+
+    def wait(self, seconds: float | None) -> bool:
+        return bool(self._port.unread()) or self._port.reader.wait(seconds)
+
+    def refill(self, deadline: float) -> bool:
         head = Ring.at(self._ring.address).head
         before = head.load()
-        while head.load() == before:
-            batch = self.source.recv_batch(SLOTS)
+        while head.load() == before and (batch := self.source.recv_batch(SLOTS, timeout=0)):
             packets, origin = packets_at(batch)
             for packet in (Packet.at(packets, index) for index in range(len(batch))):
                 self._offer(packet, origin + packet.offset)
+            if self.awaited is not None and time.monotonic() >= deadline:
+                break  # what the handler drops may never stop coming
+        return head.load() != before
 
     def close(self) -> None:
         self.source.close()
