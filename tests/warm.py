@@ -14,6 +14,7 @@ MODULES = (
     "tiled.client.native.builtins",
     "tiled.segments.native.access",
     "tiled.blocks.native.exports",
+    "tiled.blocks.native.in_tile",
     "tiled.captures.native.exports",
     "tiled.feeds.native.exports",
     "tiled.providers.mlx5.native.selftest",

@@ -24,6 +24,7 @@ IPV6: Final = 4
 TO_MANY: Final = 8  # sent to a group or by broadcast, so its destination cannot be a source
 SENT: Final = 16  # a capture's copy of a frame that the channel sent
 AFTER_LOSS: Final = 32  # packets were lost between the one before and this one
+PLACED: Final = 64  # its data is on the consumer's board; see `tiled.abi.placing`
 
 # Send.interface. With SEND_HAS_TOS, it holds the TOS byte too, above 23 bits of scope.
 SEND_HAS_TOS: Final = 1 << 31

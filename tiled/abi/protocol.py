@@ -85,6 +85,17 @@ class Share(Message):
     channel: str
 
 
+class Place(Message):
+    """Asks the tiles to put data on a new board of that size; with 0, to stop.
+
+    The report's `done` says whether the board's descriptor follows; with 0, whether the holes
+    in the packets that wait have been filled.
+    """
+
+    id: str  # of the attachment
+    size: Annotated[int, msgspec.Meta(ge=0)]
+
+
 class Status(Message):
     audit: bool = False
 
@@ -143,7 +154,9 @@ class Refused(Message):
         return error
 
 
-Request = Attach | Bind | Find | Amend | Membership | Share | Status | Reload | Route | Firewall
+Request = (
+    Attach | Bind | Find | Amend | Membership | Share | Place | Status | Reload | Route | Firewall
+)
 Reply = Attached | Shared | Report | Refused
 
 

@@ -31,13 +31,13 @@ RX_SOCKET, SENDER, MAIL = 1, 2, 3
 WATCHER_KIND: Final = 3
 
 # Edit.action
-STORE, PROTECT, RELEASE, FREEZE, ADD_SENDER, REMOVE_SENDER, NOTE_LOSS = range(7)
+STORE, PROTECT, RELEASE, FREEZE, ADD_SENDER, REMOVE_SENDER, NOTE_LOSS, FILL_HOLES = range(8)
 
 # What `run` returns.
 STOPPED, FAULTED = range(2)
 
 
-class RingProducer(Layout, size=128):
+class RingProducer(Layout, size=192):
     """A ring, as its tile sees it."""
 
     head: I64
@@ -49,6 +49,7 @@ class RingProducer(Layout, size=128):
     stride: I64  # 0: it swaps
     next: I64  # the shard's next producer. One that swaps is the last.
     next_touched: I64
+    placer: I64  # a `Placer`, for a copy ring whose consumer has a board; else 0
     ring: I64
     status: I64  # its consumer's TileStatus; 0 while it overwrites
     cursor: I64  # the address of the consumer's cursor; 0 while we have no control

@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+import weakref
 from collections import Counter as Tally
 from collections.abc import Iterable
 from typing import Any, Final, Self
@@ -10,7 +11,8 @@ import numpy as np
 
 from tiled.blocks import layout as b
 from tiled.blocks.accounts import Account
-from tiled.blocks.block import Block, Buffer, Buffers, Notes
+from tiled.blocks.block import Block, BoardBuffer, Buffer, Buffers, Notes
+from tiled.blocks.board import Offers, Placing
 from tiled.blocks.layout import Assembly, OpenBlock, Source, Span
 from tiled.blocks.library import library
 from tiled.blocks.placers import Placer
@@ -79,6 +81,7 @@ class Blocks:
         memory: tuple[Mapping, Assembly],
         buffers: Buffers,
         timeout: float | None,
+        may_use_tiles: bool,
     ) -> None:
         self._channel, self._placer, self._buffers, self._timeout = (
             channel,
@@ -95,6 +98,10 @@ class Blocks:
         self._handed_over = self._missing_before = 0
         self._ending: Exception | None = None
         self._is_quiet, self._next_telling = True, 0.0
+        self._placing = None
+        if may_use_tiles:
+            leave = weakref.WeakMethod(self._leave_board)  # the channel keeps the placing
+            self._placing = Placing(channel, memory, placer, leave)
 
     def __iter__(self) -> Self:
         return self
@@ -114,12 +121,16 @@ class Blocks:
                     return self._hand_over(*crowded)
             elif wants == b.WANTS_WIDER_ROWS:
                 self._widen()
+            elif wants == b.WANTS_OWN_BUFFER:
+                self._move_off_board(state.wanted_run, state.wanted)
             elif wants == b.RUN_ENDED:
                 if account := self._accounts.pop(state.wanted_run, None):
                     self._missing_before += account.missing(state, state.runs[state.wanted_run])
             elif self._ending:
                 self._reasons.tell(is_quiet=True)
                 ending, self._ending = self._ending, StopIteration()
+                if self._placing:
+                    self._placing.end()
                 raise ending
             else:
                 state.cursor = state.count = 0
@@ -134,17 +145,16 @@ class Blocks:
 
     def _receive(self) -> Exception | None:
         """Returns what is to end the loop, if the stream has ended."""
-        state, channel, timeout = self._state, self._channel, self._timeout
+        state, timeout = self._state, self._timeout
+        receive = self._placing.receive if self._placing else self._channel.recv_batch
         if self._is_quiet or time.monotonic() >= self._next_telling:
             self._reasons.tell(is_quiet=self._is_quiet)
             self._next_telling = time.monotonic() + TELL_EVERY
         try:
-            batch = channel.recv_batch(b.BATCH, GATHER_SECONDS, GATHER_PACKETS)
+            batch = receive(b.BATCH, GATHER_SECONDS, GATHER_PACKETS)
             if not batch:
                 self._reasons.tell(is_quiet=False)
-                batch = channel.recv_batch(
-                    b.BATCH, self._quiet_seconds() if timeout is None else timeout
-                )
+                batch = receive(b.BATCH, self._quiet_seconds() if timeout is None else timeout)
         except EndOfCapture:
             return StopIteration()
         except BadCapture as error:
@@ -156,6 +166,8 @@ class Blocks:
             return None
         packets, origin = packets_at(batch)
         self._placer.run(packets, len(batch), origin, address_of(state.placements))
+        if self._placing:
+            library().find_placed(self._memory.address, packets, len(batch), origin)
         if state.bits != self._placer.bits:
             _set_counter_width(state, self._placer.bits)
         self._batch, state.count, self._is_quiet = batch, len(batch), False
@@ -164,9 +176,26 @@ class Blocks:
     def _slot(self, which: int, index: int) -> OpenBlock:
         return OpenBlock.at(self._state.runs[which].blocks, index % self._state.window)
 
+    @property
+    def _offers(self) -> Offers | None:
+        return self._placing.offers if self._placing else None
+
+    def _move_off_board(self, which: int, index: int) -> None:
+        """Copy an open block, so that what a tile has put in its buffer stays there."""
+        buffer, notes = self._open[which, index]
+        if isinstance(buffer, BoardBuffer) and (offers := self._offers):
+            self._lend(which, index, self._buffers.copy_of(buffer), notes)
+            offers.withdraw(buffer.number)
+
+    def _leave_board(self) -> None:
+        for key in list(self._open):
+            self._move_off_board(*key)
+
     def _lend(self, which: int, index: int, buffer: Buffer, notes: Notes) -> None:
         self._open[which, index], slot = (buffer, notes), self._slot(which, index)
         slot.data, slot.notes = _address(buffer[1]), _address(notes.memory)
+        number = buffer.number if isinstance(buffer, BoardBuffer) else None
+        slot.first_claim = 0 if number is None else number * self._state.packets + 1
         slot.pieces = 0 if notes.pieces is None else _address(notes.pieces)
 
     def _open_block(self, which: int, index: int) -> tuple[int, int] | None:
@@ -177,9 +206,14 @@ class Blocks:
         if len(self._open) >= state.window and not self._buffers.has_free(runs):
             ((fullest, _),) = Tally(run for run, _ in self._open).most_common(1)
             return min(key for key in self._open if key[0] == fullest)
-        buffer = self._buffers.take(
-            runs, LONGEST_PATIENCE if self._timeout is None else self._timeout
+        offers, patience = (
+            self._offers,
+            LONGEST_PATIENCE if self._timeout is None else self._timeout,
         )
+        offered = offers and offers.offered(state.runs[which].number, index)
+        buffer = self._buffers.take(runs, patience, offered)
+        if offers and offered:
+            offers.opened(index)
         self._lend(which, index, buffer, Notes(state.packets, state.header, state.piece_stride))
         state.runs[which].open_count += 1
         return None
@@ -188,6 +222,9 @@ class Blocks:
         """Make room in every open block for the longer data or header of a packet that waits."""
         state, payload, header = self._state, self._state.wanted_payload, self._state.wanted_header
         stride = round_up(16 + payload // b.GRANULE + 2, 8) * state.wants_pieces
+        if payload != state.payload and (offers := self._offers):
+            self._leave_board()
+            offers.withdraw_all()
         self._buffers.widen(payload)
         wider = {
             key: (self._buffers.widened(buffer), notes.widened(header, stride))
@@ -199,6 +236,9 @@ class Blocks:
 
     def _hand_over(self, which: int, index: int) -> Block:
         run, slot = self._state.runs[which], self._slot(which, index)
+        buffer, offers = self._open[which, index][0], self._offers
+        if isinstance(buffer, BoardBuffer) and offers and not offers.close(buffer.number):
+            self._move_off_board(which, index)
         rows = slot.rows - slot.handed_rows
         slot.handed_rows = slot.rows
         slot.data, slot.was_handed_over, run.has_handed_over = 0, 1, 1
@@ -219,7 +259,10 @@ class Blocks:
         return self._reasons.counts()
 
     def stats(self) -> dict[str, int]:
-        """Packets by what became of them; and rows that are `missing`, `blocks` and `restarts`."""
+        """Packets by what became of them; and rows that are `missing`, `blocks` and `restarts`.
+
+        `in_tile` is how many of the `placed` ones a tile had put there itself.
+        """
         state = self._state
         missing = sum(each.missing(state, state.runs[run]) for run, each in self._accounts.items())
         return dict(zip(b.COUNTS, state.counts, strict=False)) | {
@@ -227,6 +270,7 @@ class Blocks:
             "restarts": max(state.run_count - 1, 0),
             "missing": self._missing_before + missing,
             "blocks": self._handed_over,
+            "in_tile": state.in_tile,
         }
 
 
@@ -268,4 +312,5 @@ def assemble(
         made.short = b.ANYWHERE
     elif short is None and (states_no_length or isinstance(place, Vita49)):
         made.short = b.AT_FRAME_END
-    return Blocks(channel, placer, (memory, made), pool, timeout)
+    may_use_tiles = buffers is None and not (placer.is_users or port_of(channel).is_offline)
+    return Blocks(channel, placer, (memory, made), pool, timeout, may_use_tiles)

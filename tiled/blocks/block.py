@@ -18,6 +18,13 @@ Buffer = tuple[Any, NDArray[np.uint8]]  # as the user gave it, and as rows
 SPARE: Final = 2  # buffers beyond the window, unless the user says
 
 
+class BoardBuffer(tuple[Any, NDArray[np.uint8]]):
+    """A buffer on a board. Once nobody uses it, its `number` goes into `unused`."""
+
+    number: int
+    unused: list[int]
+
+
 def _allocated(packets: int, payload: int) -> Buffer:
     size = packets * payload
     align = HUGE_PAGE if size >= HUGE_PAGE else mmap.PAGESIZE
@@ -77,7 +84,7 @@ class Buffers:
         """`runs` is how many have open blocks: without a count from the user, each has a window."""
         return self._lent < self._limit(runs)
 
-    def take(self, runs: int, patience: float) -> Buffer:
+    def take(self, runs: int, patience: float, offered: Buffer | None = None) -> Buffer:
         with self._changed:
             is_free = partial(self.has_free, runs)
             if not is_free() and not self._changed.wait_for(is_free, patience):
@@ -86,14 +93,25 @@ class Buffers:
                     "and none was released "
                     f"within {patience:g} s. Call block.release(), or give more with buffers=."
                 )
-            buffer = self._free.pop() if self._free else _allocated(self._packets, self.payload)
             self._lent += 1
-            return buffer
+            return offered or self._spare()
+
+    def _spare(self) -> Buffer:
+        return self._free.pop() if self._free else _allocated(self._packets, self.payload)
+
+    def copy_of(self, buffer: Buffer) -> Buffer:
+        """In place of one that was taken."""
+        with self._changed:
+            own = self._spare()
+        own[1][:] = buffer[1]
+        return own
 
     def give_back(self, buffer: Buffer) -> None:
         with self._changed:
             self._lent -= 1
-            if buffer[1].shape[1] == self.payload:
+            if isinstance(buffer, BoardBuffer):
+                buffer.unused.append(buffer.number)
+            elif buffer[1].shape[1] == self.payload:
                 self._free.append(buffer)
             self._changed.notify()
 

@@ -7,8 +7,9 @@ window of open blocks, and each source is a member of one run at a time.
 
 from typing import Final
 
+from tiled.abi.placing import BoardStart
 from tiled.formats.fields import Field
-from tiled.jit.layout import I64, Array, Layout, array
+from tiled.jit.layout import I64, Array, Atomic, Layout, array, new_line
 
 BATCH: Final = 2048
 HEAPS: Final = 1 << 14  # the last so many heaps of several packets are remembered
@@ -42,6 +43,7 @@ NO_HEAP_START, OUT_OF_RANGE, STRAY, CONFLICT, STOP = range(10, 15)
 
 # What `fill_blocks` returns, and what its steps return besides.
 WANTS_PACKETS, WANTS_BUFFER, WANTS_WIDER_ROWS, HAND_OVER, RUN_ENDED, HAS_STOPPED = range(6)
+WANTS_OWN_BUFFER: Final = 6  # a tile has put data in a row that is about to be written
 DONE, AGAIN = -1, -2  # AGAIN: other work comes first, and then the same step is repeated
 
 NEVER, AT_FRAME_END, ANYWHERE = range(3)  # Assembly.short
@@ -67,6 +69,7 @@ class Placement(Layout):
     size: I64  # of the row's data, in all its pieces
     heap: I64  # the same for the pieces of one heap, and for no others
     may_be_short: I64
+    on_board: I64  # the row in which a tile has put its data, counted over the board, plus 1
 
 
 class Heap(Layout):
@@ -126,6 +129,38 @@ class Format(Layout):
     heaps: Array[Heap] = array(Heap, HEAPS)
 
 
+# Each row of the board has a word. The tiles add pieces in rising order, until it is closed.
+CLOSED, PIECE, PIECES, FILLED_SHIFT = 1, 2, (1 << 32) - 2, 32
+OFFERS, OFFER_SHIFT = 64, 8
+COUNTED, SPEAD, VDIF, VITA49 = range(4)  # Geometry.kind
+
+
+class Geometry(Layout):
+    """Where things are on a board, and which row a packet has, as in `Assembly`."""
+
+    kind: I64
+    packets: I64
+    payload: I64
+    first: I64
+    step: I64
+    sources: I64
+    bits: I64
+    buffers: I64
+    buffers_at: I64
+    stride: I64  # from one buffer to the next
+
+
+class Board(Layout):
+    """The start of a board. Its rows' words follow. Tiles believe nothing of it unchecked."""
+
+    start: BoardStart
+    is_described: Atomic  # the tiles read `geometry` and `format` once, after this is set
+    latest: Atomic  # a count near the stream's, for a narrow counter
+    offers: Array[Atomic] = array(Atomic, OFFERS)  # by index: that plus 1, above a buffer's number
+    geometry: Geometry = new_line()
+    format: Format
+
+
 class OpenBlock(Layout):
     index: I64  # plus 1; 0 for none
     rows: I64  # that are whole, those handed over before it was whole too
@@ -135,6 +170,7 @@ class OpenBlock(Layout):
     data: I64  # 0 while it has no buffer
     notes: I64  # each row's timestamp; then their lengths, `present` bytes, and headers
     pieces: I64  # for each row its heap, a count of bytes, and a byte for each granule
+    first_claim: I64  # the number of its first row on the board, plus 1; 0 if it is not there
 
 
 class Span(Layout):
@@ -269,6 +305,9 @@ class Assembly(Layout):
     is_replaying: I64
     room: I64
     room_head: I64
+    board: I64
+    taken: I64  # for each row of the board, how many of the tiles' pieces have been dealt with
+    in_tile: I64  # packets whose data a tile had put in its place
     claim: Claim
     counts: Array[int] = array(I64, STOP)
     examples: Array[int] = array(I64, STOP)  # the last wrong value of each kind

@@ -3,8 +3,9 @@
 import importlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
+from tiled.blocks import layout as b
 from tiled.blocks.layout import Format
 from tiled.blocks.library import library
 from tiled.formats.fields import Field, field_of
@@ -43,6 +44,9 @@ def _describe(shape: Format, place: Rows) -> Callable[..., int]:
     for position, thread in enumerate(place.threads, 1):
         shape.threads[thread] = position
     return library().place_vdif
+
+
+KINDS: Final = {Counter: b.COUNTED, Spead: b.SPEAD, Vdif: b.VDIF, Vita49: b.VITA49}
 
 
 class Placer:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Final
 from cyclopts import Parameter
 
 from tiled import jit
+from tiled.abi import placing
 from tiled.cli.options import Flag
 from tiled.config import load
 from tiled.errors import ResourceError
@@ -20,7 +21,7 @@ from tiled.routing import tables
 from tiled.worker.runner import warm_loop
 
 PROVIDERS: Final = ("mlx5", "xdp", "socket")
-FOR_DAEMON: Final = (tables.MODULE, "tiled.providers.mlx5.native.selftest")
+FOR_DAEMON: Final = (tables.MODULE, placing.MODULE, "tiled.providers.mlx5.native.selftest")
 FOR_COMMANDS: Final = ("tiled.client.native.builtins", "tiled.captures.native.exports")
 
 

@@ -47,6 +47,7 @@ class Channel(SocketMethods):
         )
         self._send_one = self._calls.send_one
         self._daemon: object = None  # an embedded one
+        self._reclaim: Callable[[], None] | None = None  # see `lend`
 
     def __enter__(self) -> Self:
         return self
@@ -133,6 +134,8 @@ class Channel(SocketMethods):
     def connect(self, address: Place | None, /) -> None:
         """`send` goes there, and single receives skip what others send. None undoes it."""
         self._peer = peer = address and self._port.current_headers().normalise(address)
+        if self._reclaim:
+            self._reclaim()
         plain = self._calls.next_datagram
 
         def next_from_peer() -> Any:
@@ -195,6 +198,8 @@ class Channel(SocketMethods):
 
         On time-out the batch has what there is, which may be nothing.
         """
+        if self._reclaim:
+            self._reclaim()
         if type(limit) is not int or not 0 < limit <= MAX_BATCH:
             limit = min(operator.index(limit), MAX_BATCH)
             if limit < 1:
@@ -338,7 +343,22 @@ class Channel(SocketMethods):
 def port_of(channel: Channel) -> Port:
     if not isinstance(channel, Channel):
         raise TypeError(f"give a channel from tiled.attach or tiled.bind, not {channel!r:.60}")
+    if channel._reclaim:
+        channel._reclaim()
     return channel._port
+
+
+def lend(channel: Channel, reclaim: Callable[[], None] | None) -> None:
+    """While a library alone can read its packets, every way to receive first calls `reclaim`."""
+    plain = getattr(channel._next_datagram, "plain", channel._next_datagram)
+
+    def after_reclaiming() -> Any:
+        if reclaim:
+            reclaim()
+        return plain()
+
+    after_reclaiming.plain = plain  # type: ignore[attr-defined]
+    channel._reclaim, channel._next_datagram = reclaim, after_reclaiming if reclaim else plain
 
 
 def attach(

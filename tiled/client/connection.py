@@ -95,9 +95,7 @@ class Connection:
         self._down_since = self._next_try = 0.0
         self._last_refusal = ""
         deadline_after(timeout), deadline_after(reconnect)
-        answer, self._run_dir = (
-            (answer, None) if answer else first_answer(run_dir, request, timeout)
-        )
+        answer, self.run_dir = (answer, None) if answer else first_answer(run_dir, request, timeout)
         view, self.reply = answer.view, answer.reply
         assert view is not None
         self._request = Bind(self.reply.keys) if self.reply.keys else request  # the very same one
@@ -201,14 +199,14 @@ class Connection:
 
     def _regroup(self, groups: Any, join: bool) -> None:
         with self._regrouping:  # so that the keys that we keep are the last ones
-            report = control.report(self._run_dir, Membership(self.reply.id, join, groups))
+            report = control.report(self.run_dir, Membership(self.reply.id, join, groups))
             with self._lock:
                 self._request = Bind(report["keys"])
                 self.reply = replace(self.reply, ports=report["ports"])
 
     def _fetch_handler(self) -> HandlerMemory:
         with self._lock:
-            self.handler = fetch(self._run_dir, self.reply.channel, self.handler)
+            self.handler = fetch(self.run_dir, self.reply.channel, self.handler)
             return self.handler
 
     def _share(self) -> None:
@@ -301,7 +299,7 @@ class Connection:
 
     def _ask(self, view: View) -> None:
         request = replace(self._request, resume=self.reply.id)
-        self._asking = Request(self._run_dir, request, [view.descriptors.control.fileno()])
+        self._asking = Request(self.run_dir, request, [view.descriptors.control.fileno()])
 
     def _pause(self, view: View, error: BaseException) -> None:
         self._next_try, self._last_refusal = time.monotonic() + RETRY_SECONDS, str(error)

@@ -100,6 +100,12 @@ class Port:
         if not self.connection.sends:
             raise AccessDenied("an observer cannot send. Attach without observe=True.")
 
+    def discard_unread(self) -> None:
+        """Drop the packets that wait now, and count them as lost."""
+        left = self.unread()
+        while left > 0 and (count := len(self.take(left))):
+            left, self.session.overwritten = left - count, self.session.overwritten + count
+
     def take(self, limit: int) -> Batch:
         """Release the last batch, and take what waits now."""
         packets, frames, generation = self.calls.next_batch(limit)

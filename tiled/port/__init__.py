@@ -6,8 +6,9 @@ Feeds, blocks, captures, rpc and segments import nothing else of it. Their compi
 
 from tiled.client.address import Address, received_address
 from tiled.client.batch import Batch, Short, copy_records, place_of, stale_batch
+from tiled.client.board import close_board, open_board
 from tiled.client.calls import Builtins
-from tiled.client.channel import Channel, port_of
+from tiled.client.channel import Channel, lend, port_of
 from tiled.client.connection import deadline_after
 from tiled.client.handler_memory import HandlerMemory
 from tiled.client.offline import OfflinePort, Sent, open_offline
@@ -30,8 +31,11 @@ __all__ = [
     "Sent",
     "Short",
     "are_complete",
+    "close_board",
     "copy_records",
     "deadline_after",
+    "lend",
+    "open_board",
     "open_offline",
     "place_of",
     "port_of",

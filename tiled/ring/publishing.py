@@ -2,12 +2,14 @@
 
 from typing import Final, NamedTuple
 
+from tiled.abi import formats as f
 from tiled.abi.counters import RX_RING_FULL, Counters
 from tiled.abi.frames import MAX_BATCH, Frame
 from tiled.abi.layout import (
     AFTER_LOSS,
     CHUNK_SHIFT,
     HARDWARE_TIME,
+    PLACED,
     SLOT_BUSY,
     ConsumerControl,
     Ring,
@@ -15,6 +17,7 @@ from tiled.abi.layout import (
     TileControl,
     TileStatus,
 )
+from tiled.abi.placing import Hole, Placer
 from tiled.abi.tile import NEVER, RingProducer, Tile
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
@@ -115,6 +118,51 @@ def _copy_long_into(producer: RingProducer, run: Run, count: int) -> None:
 
 
 @routine
+def fill_or_place(
+    producer: RingProducer, slot: Slot, sequence: int, frame: Frame, run: Run
+) -> None:
+    """For a ring with a placer, and so with no observer."""
+    placer, headers, length = Placer.at(producer.placer), run.shape >> 32 & 0xFFFF, frame.length
+    timestamp = frame.timestamp if run.shape >> 56 & HARDWARE_TIME else run.now
+    payload = frame.start + headers
+    start = raw.call_pointer(placer.code, producer.placer, payload, run.shape + length, timestamp)
+    if not start:
+        fill_slot(slot, sequence, producer.base, frame, run, length, COPY_LONG)
+        return
+    start -= payload
+    target, end = producer.base + (slot.chunk << CHUNK_SHIFT) + headers, start + placer.hole.length
+    fill_slot(slot, sequence, producer.base, frame, run, start, COPY)
+    raw.copy(target + start, address_of(placer.hole), Hole.SIZE)
+    raw.copy(target + end, payload + end, length - end)
+    raw.store16(target - f.UDP + f.UDP_LENGTH, start)
+    slot.length, slot.flags = length, slot.flags | PLACED
+
+
+@routine
+def _place_into(producer: RingProducer, run: Run, count: int) -> None:
+    for index in range(count):
+        slot = Slot.at(producer.slots, producer.head & producer.mask)
+        fill_or_place(producer, slot, producer.head, Frame.at(run.frames, index), run)
+        producer.head += 1
+
+
+@routine
+def fill_holes(producer: RingProducer, placer: Placer) -> None:
+    """Make whole again the packets that the consumer has not released."""
+    read_cursor(producer)
+    for sequence in range(min(producer.limit - producer.mask - 1, producer.head), producer.head):
+        slot = Slot.at(producer.slots, sequence & producer.mask)
+        if slot.flags & PLACED:
+            payload = producer.base + (slot.chunk << CHUNK_SHIFT) + slot.payload
+            start = payload + raw.load16(payload - f.UDP + f.UDP_LENGTH)
+            offset, length = Hole.at(start).offset, Hole.at(start).length
+            if offset + length <= placer.size:  # else it was on an earlier board
+                raw.copy(start, placer.board + offset, length)
+                raw.store_be16(payload - f.UDP + f.UDP_LENGTH, f.UDP + slot.length)
+                slot.flags &= ~PLACED
+
+
+@routine
 def _swap_into(producer: RingProducer, run: Run, count: int) -> None:
     _fill_slots(producer, run, count, SWAP)
 
@@ -163,6 +211,8 @@ def offer(tile: Tile, first_producer: int, run: Run) -> int:
             producer.next_touched, tile.touched = tile.touched, address_of(producer)
         if not producer.stride and Frame.at(run.frames).chunk:
             _swap_into(producer, run, count)
+        elif raw.unlikely(producer.placer != 0):
+            _place_into(producer, run, count)
         elif Frame.at(run.frames).length > LONG_FRAME:
             _copy_long_into(producer, run, count)
         else:

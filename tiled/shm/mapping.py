@@ -1,8 +1,10 @@
 """Memory mappings that hold no descriptor, and can be placed side by side."""
 
 import ctypes
+import errno
 import mmap
 import os
+import time
 import weakref
 from typing import Final
 
@@ -12,6 +14,8 @@ from tiled.errors import ResourceError, VersionMismatch
 MAP_FIXED: Final = 0x10
 MAP_NORESERVE: Final = 0x4000
 HUGE_PAGE: Final = 2 << 20
+MADV_COLLAPSE: Final = 25
+COLLAPSE_SECONDS: Final = 0.25  # of CPU: a host with fragmented memory must not hold up the start
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -61,6 +65,21 @@ class Mapping:
     def place(self, address: int, size: int, fd: int = -1, *, writable: bool = False) -> None:
         """Replace a part of the range."""
         _map(address, size, writable, MAP_FIXED | (mmap.MAP_POPULATE if fd >= 0 else 0), fd)
+
+
+def prefer_huge_pages(memory: Mapping, fd: int) -> None:
+    """Only a wish. On small pages, a reader misses the TLB for every second packet.
+
+    From Linux 6.1 this works on any tmpfs, unless transparent_hugepage/shmem_enabled is "deny".
+    """
+    deadline = time.thread_time() + COLLAPSE_SECONDS
+    for offset in range(0, memory.size - HUGE_PAGE + 1, HUGE_PAGE):
+        os.pwrite(fd, b"\0", offset)  # the kernel collapses no range that is all holes
+        start, length = ctypes.c_void_p(memory.address + offset), ctypes.c_size_t(HUGE_PAGE)
+        if _libc.madvise(start, length, MADV_COLLAPSE) and ctypes.get_errno() != errno.EAGAIN:
+            break
+        if time.thread_time() > deadline:
+            break
 
 
 def write_header(address: int, kind: int, size: int, label: bytes = b"") -> None:

@@ -25,14 +25,12 @@ from tiled.errors import InUse, ResourceError, VersionMismatch
 from tiled.jit.layout import round_up
 from tiled.jit.machine import syscall_number
 from tiled.shm.descriptor import Descriptor
-from tiled.shm.mapping import HUGE_PAGE, Mapping, mib, read_header, write_header
+from tiled.shm.mapping import Mapping, mib, prefer_huge_pages, read_header, write_header
 
 SHM: Final = Path("/dev/shm")
 CGROUP: Final = Path("/sys/fs/cgroup")  # in a container, its own
 PROCESS_BYTES: Final = 512 << 20  # of a container's memory, kept for the daemon's processes
 MPOL_PREFERRED: Final = 1
-MADV_COLLAPSE: Final = 25
-COLLAPSE_SECONDS: Final = 0.25  # of CPU: a host with fragmented memory must not hold up the start
 DYING_SECONDS: Final = 2.0
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -164,21 +162,6 @@ def _prefer_node(memory: Mapping, node: int) -> None:
     _libc.syscall(*map(ctypes.c_long, words), mask, ctypes.c_long(1024), ctypes.c_long(0))
 
 
-def _prefer_huge_pages(memory: Mapping, fd: int) -> None:
-    """Only a wish too. On small pages, a reader misses the TLB for every second packet.
-
-    From Linux 6.1 this works on any tmpfs, unless transparent_hugepage/shmem_enabled is "deny".
-    """
-    deadline = time.thread_time() + COLLAPSE_SECONDS
-    for offset in range(0, memory.size - HUGE_PAGE + 1, HUGE_PAGE):
-        os.pwrite(fd, b"\0", offset)  # the kernel collapses no range that is all holes
-        start, length = ctypes.c_void_p(memory.address + offset), ctypes.c_size_t(HUGE_PAGE)
-        if _libc.madvise(start, length, MADV_COLLAPSE) and ctypes.get_errno() != errno.EAGAIN:
-            break
-        if time.thread_time() > deadline:
-            break
-
-
 class Store:
     """The segments of the daemon in one run directory."""
 
@@ -207,7 +190,7 @@ class Store:
             if node is not None:
                 _prefer_node(memory, node)
             if huge and folder == SHM:
-                _prefer_huge_pages(memory, fd)
+                prefer_huge_pages(memory, fd)
             os.posix_fallocate(fd, 0, size)  # or a full file system would be a SIGBUS later
             undo.pop_all()
         segment = self._open[path] = ShmSegment(path, b"", memory, descriptor)

@@ -121,6 +121,8 @@ class Service:
             if channel := self.state.channels.get(consumer.channel.config.name):
                 self.losses.tell_channel(channel)  # those drops are not the newcomer's
         closing = self.holdings.commit(change)
+        for paused in self.holdings.boards.commit(change):
+            self.tell_of_board(paused)
         self.state.apply(change)
         addresses = change.part.addresses if change.part else None
         if self.groups.shared or addresses or any(each.config.groups for each in change.channels):
@@ -149,6 +151,13 @@ class Service:
                     await interface.synced()
 
         return in_force
+
+    def tell_of_board(self, consumer: Consumer) -> list[Interface]:
+        """That it has one now, or has none. Returns those that were told."""
+        told = [self.interfaces[name] for name in {tile.interface for tile in consumer.tiles}]
+        for interface in told:
+            interface.update_board(consumer)
+        return told
 
     def _finish_hand_over(self, heirs: Iterable[Consumer], touched: list[Interface]) -> None:
         """What they had can be counted once the tiles have let go of it."""

@@ -2,12 +2,13 @@
 
 from tiled.abi import tile as layout
 from tiled.abi.layout import CHUNK_SHIFT, Ring, Slot, TileStatus
+from tiled.abi.placing import Placer
 from tiled.abi.tile import NEVER, Edit, RingProducer, Sender, Tile
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of
 from tiled.jit.machine import syscall_number
-from tiled.ring.publishing import note_loss, read_cursor
+from tiled.ring.publishing import fill_holes, note_loss, read_cursor
 from tiled.tile.send import add_sender, remove_sender
 
 SYS_SCHED_YIELD = syscall_number("sched_yield")
@@ -56,6 +57,8 @@ def apply_edits(tile: Tile) -> None:
             remove_sender(tile, Sender.at(edit.target), edit.value != 0)
         elif edit.action == layout.NOTE_LOSS:
             note_loss(RingProducer.at(edit.target))
+        elif edit.action == layout.FILL_HOLES:
+            fill_holes(RingProducer.at(edit.target), Placer.at(edit.value))
     tile.ready_count = 0  # a socket may be gone
     tile.epoch += 1
     tile.applied.release(posted)

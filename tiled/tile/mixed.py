@@ -28,6 +28,7 @@ from tiled.ring.publishing import (
     LONG_FRAME,
     SWAP,
     Run,
+    fill_or_place,
     fill_slot,
     publish,
     shape_of,
@@ -200,6 +201,8 @@ def _fill(tile: Tile, frames: int, count: int, now: int, stamp: int) -> None:
         run = Run(0, 1, target.shape | stamp, target.interface, now)
         if producer.stride == 0 and frame.chunk != 0:
             fill_slot(slot, sequence, producer.base, frame, run, length, SWAP)
+        elif raw.unlikely(producer.placer != 0):
+            fill_or_place(producer, slot, sequence, frame, run)
         elif length <= LONG_FRAME:
             fill_slot(slot, sequence, producer.base, frame, run, length, COPY)
         else:

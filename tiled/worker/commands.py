@@ -110,6 +110,17 @@ class SetConsumer(Message):
     first_tile: int  # where this worker's tiles start among the status's
 
 
+class SetBoard(Message):
+    """Descriptor: the board on which the tiles place the data of a consumer's packets."""
+
+    consumer: str
+    entry: int  # in the arena; 0 for a pause
+
+
+class DropBoard(Message):
+    consumer: str
+
+
 class DropConsumer(Message):
     consumer: str
     ends_lane: bool = False  # it may read on, so its rings must overwrite nothing
@@ -196,6 +207,8 @@ Command = (
     | CloseSockets
     | SetRetired
     | SetConsumer
+    | SetBoard
+    | DropBoard
     | DropConsumer
     | NoteLoss
     | SetLineRate

@@ -26,6 +26,7 @@ from tiled.logs import configure_logging
 from tiled.providers.base import Advice, Card, CardFault, Steering
 from tiled.shm.mapping import Mapping, map_segment
 from tiled.worker import commands, sandbox
+from tiled.worker.boards import Boards
 from tiled.worker.hooks import Hooks
 from tiled.worker.moderation import Moderation, Nap
 from tiled.worker.runner import Runner, load_loop
@@ -47,6 +48,7 @@ class Worker:
         self._runners: list[Runner] = []
         self._wirings: list[Wiring] = []
         self._hooks: list[Hooks] = []
+        self._boards: list[Boards] = []
         self._arena = 0
         self._last_senders = Mapping(8 * layout.LAST_SENDERS)
         self._sockets: dict[int, int] = {}  # descriptors, by number
@@ -122,6 +124,7 @@ class Worker:
                         self._runners[-1].count_abandoned(self._abandoned)
                 self._wirings = [Wiring(runner) for runner in self._runners]
                 self._hooks = list(map(Hooks, self._runners, self._wirings))
+                self._boards = list(map(Boards, self._runners))
             case commands.SetArena():
                 self._arena = map_arena(fds[0])
             case commands.SetHandler():
@@ -172,8 +175,14 @@ class Worker:
                 self._wirings[command.tile].set_retired(fds)
             case commands.SetConsumer():
                 self._set_consumer(command, fds)
+            case commands.SetBoard():
+                self._set_board(command, fds[0])
+            case commands.DropBoard():
+                for boards in self._boards:
+                    boards.drop(command.consumer, fills_holes=True)
             case commands.DropConsumer():
-                for wiring in self._wirings:
+                for wiring, boards in zip(self._wirings, self._boards, strict=True):
+                    boards.drop(command.consumer, fills_holes=False)
                     wiring.drop_consumer(command)
                 self._send_rings.pop(command.consumer, None)
                 if self._card and self._card.pins:
@@ -230,6 +239,15 @@ class Worker:
         if len(memory) > 1:
             self._send_rings[command.consumer] = memory[1]
             self._pin(command.consumer)
+
+    def _set_board(self, command: commands.SetBoard, fd: int) -> None:
+        board, code = (
+            Mapping(os.fstat(fd).st_size, fd),
+            command.entry and self._arena + command.entry,
+        )
+        for wiring, boards in zip(self._wirings, self._boards, strict=True):
+            if (producer := wiring.producer_of(command.consumer)) is not None:
+                boards.set(command.consumer, producer, board, code)
 
     def _pin(self, consumer: str) -> None:
         if self._card and self._card.pins:

@@ -387,6 +387,9 @@ class Wiring:
                 epoll.register(doorbell, select.EPOLLIN | select.EPOLLET)
         self._consumers[command.consumer] = _Consumer(memory, producer, sender)
 
+    def producer_of(self, consumer: str) -> RingProducer | None:
+        return self._consumers[consumer].producer
+
     def set_key(self, consumer: str, key: int) -> None:
         if (sender := self._consumers[consumer].sender) is not None:
             self._runner.set(sender, key=key)

@@ -2,6 +2,7 @@
 
 from tiled.blocks import layout as b
 from tiled.blocks.layout import AGAIN, DONE, Assembly, Placement
+from tiled.blocks.native.board import note_taken
 from tiled.blocks.native.claims import judge
 from tiled.blocks.native.deciding import clear_the_way, consider, decide
 from tiled.blocks.native.holding import held_at, replay, source_at
@@ -89,6 +90,9 @@ def fill_blocks(assembly: Assembly) -> int:
         elif assembly.cursor == assembly.count:
             done = b.WANTS_PACKETS
         else:
-            done = _offer(assembly, assembly.placements[assembly.cursor])
+            packet = assembly.placements[assembly.cursor]
+            done = _offer(assembly, packet)
+            if done == DONE and packet.on_board:
+                note_taken(assembly, packet)
             assembly.cursor += done == DONE
     return done

@@ -39,7 +39,7 @@ def hold(assembly: Assembly, index: int, packet: Placement) -> Held:
     raw.copy(address_of(kept), address_of(packet), Placement.SIZE)
     raw.copy(address_of(claim), address_of(assembly.claim), Claim.SIZE)
     kept.head = assembly.room + (assembly.room_head & (b.HELD_ROOM - 1))
-    kept.data = kept.head + packet.head_length
+    kept.data, kept.on_board = kept.head + packet.head_length, 0
     raw.copy(kept.head, packet.head, packet.head_length)
     raw.copy(kept.data, packet.data, packet.length)
     held.state, held.source, held.advances = b.WAITING, index, source.advances

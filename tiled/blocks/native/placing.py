@@ -30,7 +30,7 @@ def begin(into: Placement, packet: Packet, payload: int) -> None:
         packet.flags & AFTER_LOSS,
         payload,
     )
-    into.sender = into.source = into.offset = into.heap = into.may_be_short = 0
+    into.sender = into.source = into.offset = into.heap = into.may_be_short = into.on_board = 0
 
 
 @inline

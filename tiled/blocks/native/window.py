@@ -4,6 +4,7 @@ from typing import Final
 
 from tiled.blocks import layout as b
 from tiled.blocks.layout import AGAIN, DONE, Assembly, OpenBlock, Placement, Run, Source, Span
+from tiled.blocks.native.board import close_row
 from tiled.formats.native.hashing import mix
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
@@ -160,7 +161,10 @@ def _copy(assembly: Assembly, block: OpenBlock, row: int, packet: Placement) -> 
             return verdict
         is_whole = raw.load64(pieces + PIECE_BYTES) == packet.size
     target = block.data + row * assembly.payload
-    raw.copy(target + packet.offset, packet.data, packet.length)
+    if packet.data == target + packet.offset:
+        assembly.in_tile += 1
+    else:
+        raw.copy(target + packet.offset, packet.data, packet.length)
     if not packet.offset:
         header = block.notes + 17 * packets + row * assembly.header
         raw.copy(header, packet.head, min(packet.head_length, assembly.header))
@@ -172,6 +176,15 @@ def _copy(assembly: Assembly, block: OpenBlock, row: int, packet: Placement) -> 
         raw.store8(block.notes + 16 * packets + row, 1)
         block.rows += 1
     return b.PLACED
+
+
+@inline
+def _may_fill(assembly: Assembly, block: OpenBlock, row: int, packet: Placement) -> bool:
+    """A row on the board: unless nothing is to be written, the tiles must be done with it."""
+    is_in_place = packet.data == block.data + row * assembly.payload + packet.offset
+    if is_in_place and packet.size == assembly.payload:
+        return True
+    return close_row(assembly, block.first_claim - 1 + row, is_in_place)
 
 
 @inline
@@ -251,6 +264,9 @@ def put(assembly: Assembly, which: int, source: Source, packet: Placement, count
         assembly.wanted, assembly.wanted_run, block.opened = index, which, packet.timestamp
         run.newest = max(run.newest, index)
         return b.WANTS_BUFFER
+    if block.first_claim and not _may_fill(assembly, block, row, packet):
+        assembly.wanted, assembly.wanted_run = index, which
+        return b.WANTS_OWN_BUFFER
     verdict = _copy(assembly, block, row, packet)
     tally(assembly, verdict, packet.counter)
     if verdict == b.PLACED:

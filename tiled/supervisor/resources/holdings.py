@@ -27,6 +27,7 @@ from tiled.supervisor.resources.attachments import (
     identity_of,
     status_size,
 )
+from tiled.supervisor.resources.boards import Boards
 from tiled.supervisor.resources.handlers import Handlers
 from tiled.supervisor.resources.lingering import Lingering
 from tiled.supervisor.resources.memory import Memory, TileSegments
@@ -48,7 +49,7 @@ class Holdings:
 
     def __init__(self, state: State, memory: Memory, sockets: Sockets, arena: Arena) -> None:
         self._state, self.memory, self.sockets = state, memory, sockets
-        self.handlers = Handlers(memory, arena)
+        self.handlers, self.boards = Handlers(memory, arena), Boards(state)
         self.tiles: dict[Tile, TileSegments] = {}
         self.rings: dict[str, dict[Tile, ShmSegment]] = {}
         self.attachments: dict[str, Attachment] = {}

@@ -15,7 +15,7 @@ from tiled.shm.descriptor import Descriptor
 from tiled.supervisor.links import PATIENCE_SECONDS, drive, ready, refuse_descriptors, reply
 from tiled.supervisor.resources.limits import SPARE_FOR_REQUESTS
 from tiled.supervisor.service import Service
-from tiled.supervisor.serving import handlers, hosting, status
+from tiled.supervisor.serving import handlers, hosting, placing, status
 from tiled.supervisor.state import programs
 from tiled.supervisor.state.access import Credentials
 from tiled.supervisor.state.channels import names_an_interface
@@ -124,6 +124,9 @@ class ControlServer:
             raise AccessDenied("only root and the daemon's own user may do that. Use sudo.")
         if isinstance(request, protocol.Share):
             await handlers.share(daemon.service, link, request.channel, user)
+            return
+        if isinstance(request, protocol.Place):
+            await placing.place(daemon.service, link, request, user)
             return
         if isinstance(request, protocol.Status):
             report = await daemon.status(request.audit)

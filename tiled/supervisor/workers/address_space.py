@@ -44,6 +44,10 @@ class AddressSpace:
                 "depth, or raise LimitAS in the systemd unit (ulimit -v in a shell)."
             )
 
+    @property
+    def is_bounded(self) -> bool:
+        return self._limit != resource.RLIM_INFINITY
+
     def add(self, change: Change) -> None:
         if self._limit != resource.RLIM_INFINITY:
             self._used += self._growth(change)

@@ -71,6 +71,12 @@ class Feed:
         rings = [ring.descriptor for ring in self._holdings.tiles[tile].retired]
         self.worker.send(commands.SetRetired(tile.number), rings)
 
+    def set_board(self, consumer: Consumer) -> None:
+        if board := self._holdings.boards.held.get(consumer.id):
+            self.worker.send(commands.SetBoard(consumer.id, board.entry), [board.descriptor])
+        else:
+            self.worker.send(commands.DropBoard(consumer.id))
+
     def _set_handler(self, channel: OpenChannel) -> None:
         held = self._holdings.handlers.held[channel.config.name]
         memory, first = held.segment.path.name, channel.tiles.index(self._tiles[0])
@@ -126,3 +132,5 @@ class Feed:
         self._consumers.add(consumer.id)
         command = commands.SetConsumer(consumer.id, consumer.channel.id, lane, first)
         self.worker.send(command, descriptors)
+        if consumer.id in self._holdings.boards.held:
+            self.set_board(consumer)

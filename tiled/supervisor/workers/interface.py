@@ -153,6 +153,10 @@ class Interface:
         if any(lane.swaps for lane in change.dropped_lanes):
             self._sweep_retired()
 
+    def update_board(self, consumer: Consumer) -> None:
+        if self._feed:
+            self._feed.set_board(consumer)
+
     def close_sockets(self, closing: Iterable[HeldSocket]) -> None:
         if self._feed:
             self._feed.close_sockets(closing)
