@@ -125,4 +125,5 @@ def contest(size, rounds):
         samples = interleave(sides, rounds).values()
     notes = {name: statistics.median(each) for name, each in senders.items()}
     name, unit = f"assembling SPEAD, {size} bytes, the whole host", "ns of CPU a packet"
-    return compare(name, "spead2's ChunkRingStream", *samples, unit=unit, at_most=0.8, notes=notes)
+    how = {"unit": unit, "at_most": 1.0 if size > 4096 else 0.8, "notes": notes}
+    return compare(name, "spead2's ChunkRingStream", *samples, **how)

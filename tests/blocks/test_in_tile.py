@@ -68,6 +68,11 @@ class Assembler:
         thread.start()
         stack.callback(thread.join)
         stack.callback(self.channel.close)
+        stack.callback(wait_until, self._is_asleep)
+
+    def _is_asleep(self):
+        port = self.channel._port
+        return self.error or (not port.unread() and port.has_sleepers)
 
     def _run(self):
         try:
@@ -120,7 +125,7 @@ class Stream:
 
 @contextmanager
 def contest(provider, kind, seed=1):
-    with rig_for(provider) as rig, running(rig, depth=1024) as daemon, ExitStack() as stack:
+    with rig_for(provider) as rig, running(rig, depth=4096) as daemon, ExitStack() as stack:
         ours = Assembler(stack, daemon, KINDS[kind][0])
         plain = Assembler(stack, daemon, KINDS[kind][0], buffers=20 * WINDOW)
         stream = Stream(rig, daemon, kind, seed, [ours, plain])
@@ -132,9 +137,7 @@ def contest(provider, kind, seed=1):
 
 
 def assert_same_blocks(ours, plain):
-    shared = min(len(ours.found), len(plain.found))
-    assert shared >= len(plain.found) - 200 * SOURCES // ROWS  # the close may cut the last batch
-    for one, other in zip(ours.found, plain.found, strict=False):
+    for one, other in zip(ours.found, plain.found, strict=True):
         assert one[:2] == other[:2] and one == other
 
 
@@ -171,7 +174,7 @@ def test_so_they_are_through_kills_and_a_remade_channel():
         daemon.stop(signal.SIGKILL)
         daemon.start()
         stream.until_in_tile(ours)
-        daemon.config["channel"][0]["depth"] = 2048
+        daemon.config["channel"][0]["depth"] = 8192
         daemon.write_config()
         daemon.command("reload")
         stream.until_in_tile(ours)
@@ -271,7 +274,7 @@ def test_a_consumer_that_scribbles_on_its_board_harms_nobody_else(monkeypatch):
 @contextmanager
 def contest_without_placing():
     """The neighbour must get each row as it was sent."""
-    with rig_for(PROVIDERS[0]) as rig, running(rig, depth=1024) as daemon, ExitStack() as stack:
+    with rig_for(PROVIDERS[0]) as rig, running(rig, depth=4096) as daemon, ExitStack() as stack:
         how, channel = KINDS["spead"][0], stack.enter_context(daemon.attach(copy=True))
         neighbour = Assembler(stack, daemon, how, buffers=WINDOW + 2)
         channel.blocks = tiled.assemble(channel, how, ROWS, 1024, WINDOW)

@@ -210,7 +210,7 @@ class Blocks:
             self._offers,
             LONGEST_PATIENCE if self._timeout is None else self._timeout,
         )
-        offered = offers and offers.offered(state.runs[which].number, index)
+        offered = offers.offered(state.runs[which].number, index) if offers else None
         buffer = self._buffers.take(runs, patience, offered)
         if offers and offered:
             offers.opened(index)

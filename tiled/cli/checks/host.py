@@ -19,7 +19,7 @@ from tiled.providers.xdp.permission import setup_capabilities
 from tiled.providers.xdp.probe import check_kernel
 from tiled.rdma import verbs
 from tiled.shm import segment
-from tiled.shm.mapping import HUGE_PAGE, mib
+from tiled.shm.mapping import HUGE_PAGE, MADV_COLLAPSE, mib
 from tiled.supervisor.plan import Plan, pin_limit, pinned_size
 from tiled.supervisor.resources import privileges
 from tiled.supervisor.resources.limits import kept_back
@@ -106,7 +106,7 @@ def _has_transparent_pages() -> bool:
     setting = sysfs.read(sysfs.root() / "kernel/mm/transparent_hugepage/shmem_enabled")
     with mmap.mmap(-1, mmap.PAGESIZE) as memory:
         try:
-            memory.madvise(segment.MADV_COLLAPSE, 0, 0)  # no bytes: only whether it is known
+            memory.madvise(MADV_COLLAPSE, 0, 0)  # no bytes: only whether it is known
         except OSError:
             return False
     return bool(setting) and "[deny]" not in setting
