@@ -171,7 +171,7 @@ static int steer(int first)
                                         {RTE_FLOW_ACTION_TYPE_END}};
     for (int index = 0; index < CHANNELS; index++) {
         char name[] = {'a' + index, 0};
-        channels[index].ring = rte_ring_create(name, 1024, 0, RING_F_SP_ENQ | RING_F_SC_DEQ);
+        channels[index].ring = rte_ring_create(name, index ? LAP : 2 * LAP, 0, RING_F_SP_ENQ | RING_F_SC_DEQ);
         by_port[first + index] = &channels[index];
     }
     return !rte_flow_create(0, &(struct rte_flow_attr){.ingress = 1}, pattern, actions, &(struct rte_flow_error){0});

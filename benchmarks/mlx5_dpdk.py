@@ -104,7 +104,7 @@ class OurSide:
         flow.channel, flow.path = address_of(self._bare.wiring.record_of(1)), FAST
         flow.room, flow.header_length, flow.ip, flow.epoch = 1472, HEADERS, 14, tile.epoch
         flow.ident, flow.submit_flags = address_of(tile.idents[0]), SEND_CHECKSUM
-        tile.epoch_ends = NEVER
+        tile.epoch_ends, flow.sender_number = NEVER, 1
 
     def _echo(self, replays, _length):
         self._library.replay_receives(self._receives)
