@@ -210,6 +210,7 @@ class Placing:
             return
         if self._is_on:
             self._stop()
+        self._next_try = time.monotonic() + LONGEST_RETRY  # it may take turns with the assembly
         if self.offers:
             self._port.discard_unread()
             self._forget()
