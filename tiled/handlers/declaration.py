@@ -26,7 +26,14 @@ class Verdict(enum.IntEnum):
     FORWARD = h.FORWARDED
 
 
-PASS, DROP, REPLY, FORWARD = Verdict
+PASS: Final = Verdict.PASS
+"""The packet goes to the channel's rings."""
+DROP: Final = Verdict.DROP
+"""The packet ends here."""
+REPLY: Final = Verdict.REPLY
+"""The packet goes back to its source."""
+FORWARD: Final = Verdict.FORWARD
+"""The packet goes to its `destination`."""
 
 
 class Endpoint(NamedTuple):
