@@ -15,6 +15,7 @@ MODEL_TESTS = "tests/vm/test_model.py tests/vm/test_connectx.py tests/vm/test_ma
 PYTEST = (
     *(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--color=no"),
     *("--disable-plugin-autoload", "-p", "timeout"),  # the others take long to load there
+    *("-p", "tests.vm.at_once"),
 )
 
 

@@ -31,7 +31,7 @@ NOBODY = 65534
 
 def mode_of(card, mtu):
     """As docs/xdp.md has it."""
-    if card in MODELS:
+    if card in MODELS and (mtu < 9000 or KERNEL > (6, 1)):  # 6.1 refuses a striding queue's pieces
         return "copy" if mtu == 9000 else "zero-copy"
     if mtu == 9000 or card == "e1000e" or (card == "vmxnet3" and KERNEL < (6, 12)):
         return "generic"

@@ -22,6 +22,7 @@ from tests.vm.test_cards import (
     echo_all,
     echoing,
     longest_fast,
+    mode_of,
     wait_for_echoes,
 )
 from tiled.abi.protocol import Attach
@@ -310,7 +311,7 @@ def test_af_xdp_is_fast_with_right_checksums_while_another_channel_is_captured(c
     channels = [{"name": name, "ports": [port]} for name, port in (("test", PORT), ("seen", 9001))]
     longest = longest_fast(card, mtu)
     with card_rig(card, mtu=mtu) as rig, running(rig, channels) as daemon, ExitStack() as stack:
-        assert interface_of(daemon)["mode"] == ("zero-copy" if mtu == 1500 else "copy")
+        assert interface_of(daemon)["mode"] == mode_of(card, mtu)
         stack.enter_context(
             Channel(Port(Connection(daemon.run_dir, Attach("seen", "capture"), 0, 0)))
         )
