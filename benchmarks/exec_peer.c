@@ -3,7 +3,7 @@
  *   recvfrom N   for each of N datagrams that wait on port 9000, or -1 if there are fewer
  *   other N      for each of N reads of a descriptor that is no socket
  *
- * Given an argument, it has a second thread, which does nothing.
+ * Given an argument, it has a second thread, which does nothing, and takes port 9001.
  */
 #include <arpa/inet.h>
 #include <fcntl.h>
@@ -24,10 +24,10 @@ static void *idle(void *unused) { return pause() ? unused : NULL; }
 int main(int words, char **unused) {
     pthread_t thread;
     if (words > 1) pthread_create(&thread, NULL, idle, unused);
-    struct sockaddr_in name = {AF_INET, htons(9000), {0}, {0}};
+    struct sockaddr_in name = {AF_INET, htons(9000 + (words > 1)), {0}, {0}};
     int fd = socket(AF_INET, SOCK_DGRAM, 0), zero = open("/dev/zero", O_RDONLY), count;
     char word[16], buffer[2048];
-    setsockopt(fd, SOL_SOCKET, SO_RCVBUFFORCE, &(int){64 << 20}, sizeof(int));
+    setsockopt(fd, SOL_SOCKET, SO_RCVBUFFORCE, &(int){16 << 20}, sizeof(int));
     if (bind(fd, (struct sockaddr *)&name, sizeof name)) return 1;
     for (puts("ready"); !fflush(stdout) && scanf("%15s %d", word, &count) == 2;) {
         int is_other = !strcmp(word, "other");

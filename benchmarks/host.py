@@ -90,11 +90,11 @@ def told(receiver):
     return [int(word) for word in receiver.line().split()]
 
 
-def stream_to(rig, port, receiver, processes, seconds):
+def stream_to(rig, port, receiver, processes, seconds, rate=RATE):
     """The parts of a packet's cost, and what the receiver then says after its count."""
     before, meter = told(receiver)[0], Meter(processes)
     sent, in_kernel = numbers_from(
-        rig.peer, FEEDING_CPU, "trickle", ADDRESS, port, SIZE, RATE, seconds
+        rig.peer, FEEDING_CPU, "trickle", ADDRESS, port, SIZE, rate, seconds
     )
     parts = meter.micros_for_each(sent) | {"sender": in_kernel / 1000 / sent}
     time.sleep(0.05)

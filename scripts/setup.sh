@@ -38,9 +38,15 @@ install_packages() {
     fi
     echo "Installing $missing" >&2
     mkdir -p .tools
+    # Debian starts each server that it installs, unless a policy forbids that.
+    policy=/usr/sbin/policy-rc.d
+    if [ -e "$policy" ]; then policy=; else printf '#!/bin/sh\nexit 101\n' >"$policy" && chmod +x "$policy"; fi
+    failed=
     # shellcheck disable=SC2086
     { apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $missing; } \
-        >.tools/apt.log 2>&1 || { tail -n 20 .tools/apt.log >&2; exit 1; }
+        >.tools/apt.log 2>&1 || failed=yes
+    [ -z "$policy" ] || rm "$policy"
+    [ -z "$failed" ] || { tail -n 20 .tools/apt.log >&2; exit 1; }
 }
 
 # pyverbs must match the host's libibverbs, so it comes from the distribution.

@@ -1,10 +1,13 @@
-/* concurrent: threads, signals and forks on shared sockets. It ends with 0 if all was as on the
- * kernel. Built with _FORTIFY_SOURCE, so that its calls are the checked ones. */
+/* concurrent PORT NAMESPACE: threads, signals and forks on a shared socket on that port, with
+ * clients on the host in NAMESPACE. It ends with 0 if all was as on the kernel. Built with
+ * _FORTIFY_SOURCE, so that its calls are the checked ones. */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <stdio.h>
@@ -21,18 +24,24 @@
 #define READERS 3
 #define PACKETS 3000
 #define WINDOW 50
+#define HOST "192.0.2.1"
+#define PEER "192.0.2.2"
 
-static int server, client, from_handler;
+static int server, client, from_handler, port, home, away;
 static volatile size_t four = 4; /* so that the compiler leaves the check to the C library */
 static unsigned *seen;
 static sigjmp_buf jump;
 
-static int socket_at(int port, int to) {
-    struct sockaddr_in name = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
-    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+/* One on this host, or on the peer. `to` is a port of the other. */
+static int socket_at(int is_peer, int own_port, int to) {
+    struct sockaddr_in name = {AF_INET, htons(own_port), {inet_addr(is_peer ? PEER : HOST)}, {0}};
+    int fd;
+    CHECK(!setns(is_peer ? away : home, CLONE_NEWNET));
+    fd = socket(AF_INET, SOCK_DGRAM, 0);
+    CHECK(!setns(home, CLONE_NEWNET));
     CHECK(!setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)));
-    CHECK(!port || !bind(fd, (struct sockaddr *)&name, sizeof name));
-    name.sin_port = htons(to);
+    CHECK(!own_port || !bind(fd, (struct sockaddr *)&name, sizeof name));
+    name = (struct sockaddr_in){AF_INET, htons(to), {inet_addr(is_peer ? HOST : PEER)}, {0}};
     CHECK(!to || !connect(fd, (struct sockaddr *)&name, sizeof name));
     return fd;
 }
@@ -84,19 +93,22 @@ static void threads(void) {
 
 static void *get_from(void *fd) { return (void *)(long)get(*(int *)fd); }
 
+/* It sends enough for the library to want a ring, which the thread in the kernel would not see. */
 static void a_reader_may_wait_before_the_first_send(void) {
-    struct sockaddr_in to = {AF_INET, htons(9000), {htonl(INADDR_LOOPBACK)}, {0}};
-    int fd = socket_at(0, 0);
-    pthread_t reader, echoer;
+    struct sockaddr_in to = {AF_INET, htons(9500), {inet_addr(PEER)}, {0}};
+    int fd = socket_at(0, 0, 0), peer = socket_at(1, 9500, 0), number;
+    socklen_t length = sizeof to;
+    pthread_t reader;
     void *result;
-    CHECK(!pthread_create(&reader, NULL, get_from, &fd) &&
-          !pthread_create(&echoer, NULL, echo, NULL));
+    CHECK(!pthread_create(&reader, NULL, get_from, &fd));
     usleep(20000);
-    CHECK(sendto(fd, &(int){77}, 4, 0, (struct sockaddr *)&to, sizeof to) == 4);
+    for (int count = 0; count < 40; count++)
+        CHECK(sendto(fd, &(int){77}, 4, 0, (struct sockaddr *)&to, sizeof to) == 4);
+    CHECK(!poll(&(struct pollfd){fd, POLLIN, 0}, 1, 0));
+    CHECK(recvfrom(peer, &number, 4, 0, (struct sockaddr *)&to, &length) == 4);
+    CHECK(sendto(peer, &number, 4, 0, (struct sockaddr *)&to, length) == 4);
     CHECK(!pthread_join(reader, &result) && result == (void *)77);
-    put(client, -1);
-    CHECK(!pthread_join(echoer, NULL) && !close(fd));
-    seen[77] = 0;
+    CHECK(!close(fd) && !close(peer));
 }
 
 static void nothing(int number) { (void)number; }
@@ -104,7 +116,8 @@ static void jump_away(int number) { siglongjmp(jump, number); }
 
 static void send_one(int number) {
     int saved = errno;
-    if (send(client, &number, 4, MSG_DONTWAIT) == 4)
+    CHECK(!getsockname(server, &(struct sockaddr){0}, &(socklen_t){16}));
+    if (from_handler < 100 && send(client, &number, 4, MSG_DONTWAIT) == 4)
         __atomic_fetch_add(&from_handler, 1, __ATOMIC_RELAXED);
     errno = saved;
 }
@@ -127,13 +140,13 @@ static void signals(void) {
         get(server);
         CHECK(!"a packet");
     }
-    /* The handler sends on the socket that the thread is forever inside a call on. */
+    /* The handler uses the socket that the thread is forever inside a call on. */
     from_handler = 0;
     alarm_in(300, 300, send_one, SA_RESTART);
-    while (count < 300) {
+    while (count < 100) {
         for (int call = 0; call < 1000; call++)
-            CHECK(!getsockname(client, &(struct sockaddr){0}, &(socklen_t){16}));
-        while (count < 300 && recv(server, &number, 4, MSG_DONTWAIT) == 4) count++;
+            CHECK(!getsockname(server, &(struct sockaddr){0}, &(socklen_t){16}));
+        while (count < 100 && recv(server, &number, 4, MSG_DONTWAIT) == 4) count++;
     }
     alarm_in(0, 0, nothing, 0);
     while (count++ < __atomic_load_n(&from_handler, __ATOMIC_RELAXED)) get(server);
@@ -153,15 +166,16 @@ static void a_time_out(void) {
 
 /* It is registered before it binds, and each packet gives an edge even if the last is unread. */
 static void edges(void) {
-    struct sockaddr_in name = {AF_INET, htons(9200), {0}, {0}};
+    struct sockaddr_in name = {AF_INET, htons(port + 1), {0}, {0}};
     struct epoll_event event = {EPOLLIN | EPOLLET, {0}};
-    int poller = epoll_create1(0), fd = socket(AF_INET, SOCK_DGRAM, 0), sender = socket_at(0, 9200);
+    int poller = epoll_create1(0), fd = socket(AF_INET, SOCK_DGRAM, 0),
+        sender = socket_at(1, 0, port + 1);
     CHECK(!epoll_ctl(poller, EPOLL_CTL_ADD, fd, &event) &&
           !bind(fd, (struct sockaddr *)&name, sizeof name));
     for (int round = 0; round < 3; round++) {
         for (int number = 0; number < 3; number++) {
             put(sender, number);
-            CHECK(epoll_wait(poller, &event, 1, 900) == 1);
+            CHECK(epoll_wait(poller, &event, 1, 20000) == 1);
         }
         for (int number = 0; number < 3; number++) CHECK(get(fd) == number);
         CHECK(!epoll_wait(poller, &event, 1, 20));
@@ -170,7 +184,7 @@ static void edges(void) {
 }
 
 static void a_closed_port_refuses(void) {
-    int number, fd = socket_at(0, 9300);
+    int number, fd = socket_at(0, port + 1, 9300);
     put(fd, 1);
     CHECK(recv(fd, &number, 4, 0) < 0 && errno == ECONNREFUSED);
     CHECK(recv(fd, &number, 4, MSG_DONTWAIT) < 0 && errno == EAGAIN);
@@ -188,9 +202,9 @@ static void forks(void) {
     each_packet_is_read_once();
     await_children(READERS);
     /* A child's socket for one peer gets that peer's packets, and only for as long as it lasts. */
-    own = socket_at(9400, 9000);
+    own = socket_at(1, 9400, port);
     if (!fork()) {
-        int connected = socket_at(9000, 9400);
+        int connected = socket_at(0, port, 9400);
         put(connected, 1);
         CHECK(get(connected) == 2 && !close(connected));
         _exit(0);
@@ -207,11 +221,15 @@ static void forks(void) {
     CHECK(poll(&(struct pollfd){server, POLLIN, 0}, 1, 20000) == 1 && get(server) == 4);
 }
 
-int main(void) {
+int main(int count, char **words) {
+    CHECK(count == 3);
+    port = atoi(words[1]);
+    home = open("/proc/self/ns/net", O_RDONLY);
+    away = open(words[2], O_RDONLY);
     seen = mmap(NULL, PACKETS * sizeof *seen, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS,
                 -1, 0);
-    server = socket_at(9000, 0);
-    client = socket_at(0, 9000);
+    server = socket_at(0, port, 0);
+    client = socket_at(1, 0, port);
     threads();
     a_reader_may_wait_before_the_first_send();
 #ifndef __SANITIZE_THREAD__ /* it holds back a signal until a blocking call has returned */

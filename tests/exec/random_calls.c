@@ -1,11 +1,14 @@
-/* random_calls SEED COUNT: makes random socket calls on loopback, and prints every result.
- * Its peers are made by number, so that they are the kernel's under `tiled exec` too. */
+/* random_calls SEED COUNT NAMESPACE: makes random socket calls, and prints every result.
+ * Its peers are on the host in NAMESPACE, and are made by number, so that they are the kernel's
+ * under `tiled exec` too. It takes turns with a helper that it forks or execs, and they pass
+ * sockets. */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <netinet/udp.h>
 #include <poll.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,12 +16,19 @@
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define ONE_OF(...) ((const long[]){__VA_ARGS__}[pick(COUNT(((long[]){__VA_ARGS__})))])
 #define PLACES 4
 #define CONFIGURED 9000
+#define FENCE 9001 /* configured too */
+#define OWN 9100
+#define HOST "192.0.2.1"
+#define SECOND_HOST "192.0.2.11"
+#define HOST6 "2001:db8::1"
+#define PATIENCE_MS 30000
 #define FIRST_EPHEMERAL 32768
 #define SHORTEST_SEGMENT 72 /* also sent as a TOS */
 
@@ -32,17 +42,30 @@ typedef struct {
     socklen_t length;
 } Name;
 
+/* All that a helper inherits. */
 static struct {
-    int fd, family, waiting;
-} sockets[PLACES];
-static const char *const PEER_HOSTS[] = {"127.0.0.1", "127.0.0.2", "::1"};
-static int own_port = 9100, peers[3], fence, fence_peer;
-static uint64_t state;
+    struct {
+        int fd, family;
+    } sockets[PLACES];
+    int peers[3], fence, kernel_fence, fence_peer, partner;
+} own;
+#define sockets own.sockets
+#define peers own.peers
+
+/* And all that goes with the turn. */
+static struct {
+    uint64_t state;
+    int waiting, steps, family;
+} turn;
+
+static const char *const PEER_HOSTS[] = {"192.0.2.2", "192.0.2.12", "2001:db8::2"};
+static pid_t helper;
+static int is_helper;
 static char payload[70000], got[3][70000];
 
 static unsigned pick(unsigned below) {
-    state = state * 6364136223846793005u + 1442695040888963407u;
-    return (unsigned)(state >> 33) % below;
+    turn.state = turn.state * 6364136223846793005u + 1442695040888963407u;
+    return (unsigned)(turn.state >> 33) % below;
 }
 
 static Name named(int family, const char *host, int port) {
@@ -92,57 +115,86 @@ static void show_controls(struct msghdr *message) {
     }
 }
 
-/* A channel delivers a moment after the call. While the fence goes round once, every other channel
- * has a turn, but on a slow host a turn is one datagram. One more round passes before the tile has
- * noticed them, and two before the library's thread has made the socket readable. */
-static void let_it_arrive(int datagrams) {
-    Name to = named(AF_INET, "127.0.0.1", 7100);
-    for (int round = 0; round < datagrams + 3; round++) {
-        struct pollfd ready = {fence, POLLIN, 0};
-        if (sendto(fence_peer, "", 0, 0, &to.any, to.length) || poll(&ready, 1, 20000) != 1 ||
-            recv(fence, NULL, 0, 0) || send(fence, "", 0, 0) || recv(fence_peer, NULL, 0, 0))
-            exit(3);
+static void await(int fd) {
+    if (poll(&(struct pollfd){fd, POLLIN, 0}, 1, PATIENCE_MS) != 1) exit(3);
+}
+
+static void pass_fence(int fence, int port) {
+    Name to = named(AF_INET, HOST, port);
+    if (sendto(own.fence_peer, "", 0, 0, &to.any, to.length)) exit(4);
+    await(fence);
+    if (recv(fence, NULL, 0, 0)) exit(4);
+}
+
+/* Whether the daemon has yet to read from its kernel sockets on the configured port. */
+static int daemon_is_behind(const char *table) {
+    FILE *file = fopen(table, "re");
+    unsigned port, queued, found = 0;
+    char line[256];
+    while (fgets(line, sizeof line, file))
+        if (sscanf(line, "%*d: %*[0-9A-F]:%x %*s %*x %*x:%x", &port, &queued) == 2)
+            found |= port == CONFIGURED && queued;
+    fclose(file);
+    return found;
+}
+
+/* The kernel and the one tile each work in order. So all that the peers have sent has arrived once
+ * a later datagram has, and the tile has rung for it once it has gone on to yet another. */
+static void let_it_arrive(void) {
+    pass_fence(own.kernel_fence, 7100);
+    while (getenv("TILED_RUN_DIR") &&
+           (daemon_is_behind("/proc/net/udp") || daemon_is_behind("/proc/net/udp6")))
+        usleep(100);
+    pass_fence(own.fence, FENCE);
+    pass_fence(own.fence, FENCE);
+}
+
+/* Until they have got that many messages' worth of bytes. */
+static void read_peers(long messages, long bytes) {
+    while (messages > 0 || bytes > 0) {
+        struct pollfd ready[] = {
+            {peers[0], POLLIN, 0}, {peers[1], POLLIN, 0}, {peers[2], POLLIN, 0}};
+        _Alignas(struct cmsghdr) char controls[64];
+        struct iovec piece = {got[0], sizeof got[0]};
+        Name from = {0};
+        struct msghdr message = {&from, sizeof from.room, &piece, 1, controls, sizeof controls, 0};
+        ssize_t length;
+        int peer = 0;
+        if (poll(ready, COUNT(ready), PATIENCE_MS) < 1) exit(5);
+        while (!ready[peer].revents) peer++;
+        length = recvmsg(peers[peer], &message, 0);
+        printf("\n  peer %d got %zd", peer, length);
+        show_bytes(got[0], length);
+        from.length = message.msg_namelen;
+        show_name(from);
+        show_controls(&message);
+        messages--, bytes -= length;
     }
 }
 
-static void read_peers(void) {
-    for (size_t peer = 0; peer < COUNT(peers); peer++) {
-        for (;;) {
-            _Alignas(struct cmsghdr) char controls[64];
-            struct iovec piece = {got[0], sizeof got[0]};
-            Name from = {0};
-            struct msghdr message = {&from,    sizeof from.room, &piece, 1,
-                                     controls, sizeof controls,  0};
-            ssize_t length = recvmsg(peers[peer], &message, MSG_DONTWAIT);
-            if (length < 0) break;
-            printf("\n  peer %zu got %zd", peer, length);
-            show_bytes(got[0], length);
-            from.length = message.msg_namelen;
-            show_name(from);
-            show_controls(&message);
-        }
-    }
+static int port_of(int fd) {
+    Name at = {.length = sizeof at.room};
+    return getsockname(fd, &at.any, &at.length) ? 0 : ntohs(at.four.sin_port);
 }
 
 static void from_a_peer(int place) {
-    Name at = {.length = sizeof at.room};
     int peer = pick(3), tos = ONE_OF(0, 0x2e), size = ONE_OF(0, 1, 17, 300, 1400),
         count = 1 + pick(3);
-    int offset = pick(100), is_second = pick(4) == 0;
-    if (getsockname(sockets[place].fd, &at.any, &at.length) || !at.four.sin_port) return;
-    if ((sockets[0].waiting += count) > 60) return; /* what would overflow a kernel socket */
-    at = named(family_of(PEER_HOSTS[peer]),
-               peer == 2   ? "::1"
-               : is_second ? "127.0.0.2"
-                           : "127.0.0.1",
-               ntohs(at.four.sin_port));
+    int offset = pick(100), is_second = pick(4) == 0, port = port_of(sockets[place].fd);
+    Name at = named(family_of(PEER_HOSTS[peer]),
+                    peer == 2   ? HOST6
+                    : is_second ? SECOND_HOST
+                                : HOST,
+                    port);
+    if (!port || turn.waiting > 60) return; /* what would overflow a kernel socket */
+    turn.waiting += count;
     setsockopt(peers[peer], peer == 2 ? IPPROTO_IPV6 : IPPROTO_IP, peer == 2 ? IPV6_TCLASS : IP_TOS,
                &tos, sizeof tos);
     printf("\npeer %d sends %d of %d", peer, count, size);
     show_name(at);
     for (int left = count; left--;)
         sendto(peers[peer], payload + offset + left, size, 0, &at.any, at.length);
-    let_it_arrive(count);
+    let_it_arrive();
 }
 
 static Name a_destination(int family) {
@@ -152,9 +204,9 @@ static Name a_destination(int family) {
     case 0:
         return named(family, family == AF_INET ? "198.51.100.1" : "2001:db8:9::1", 7001);
     case 1:
-        return named(family, "127.255.255.255", 7999);
+        return named(family, "192.0.2.255", 7999);
     case 2:
-        return named(family == AF_INET ? AF_INET6 : AF_INET, "127.0.0.1", 7001);
+        return named(family == AF_INET ? AF_INET6 : AF_INET, PEER_HOSTS[0], 7001);
     case 3:
         name.length = ONE_OF(1, 8, 15, 23, 128, 129);
         break;
@@ -175,7 +227,8 @@ static void send_something(int fd, int family) {
     struct msghdr *message = &many[0].msg_hdr;
     struct cmsghdr *control = (struct cmsghdr *)controls;
     int kind = pick(8), flags = ONE_OF(0, 0, MSG_DONTWAIT, MSG_NOSIGNAL, MSG_CONFIRM);
-    struct in_pktinfo info = {0, {htonl(INADDR_LOOPBACK)}, {0}};
+    struct in_pktinfo info = {0, {inet_addr(HOST)}, {0}};
+    long sent = -1, messages = 1;
     if (!pick(40)) to.four.sin_port = 0;
     if (kind == 0) *control = (struct cmsghdr){CMSG_LEN(ONE_OF(4, 4, 2)), IPPROTO_IP, IP_TOS};
     if (kind == 1) *control = (struct cmsghdr){CMSG_LEN(4), IPPROTO_IPV6, IPV6_TCLASS};
@@ -199,27 +252,27 @@ static void send_something(int fd, int family) {
     printf(" %zu bytes, ancillary %d", size, kind);
     switch (pick(8)) {
     case 0:
-        show("send", send(fd, payload, size, flags));
+        sent = show("send", send(fd, payload, size, flags));
         break;
     case 1:
-        show("write", write(fd, payload, size));
+        sent = show("write", write(fd, payload, size));
         break;
     case 2:
-        show("writev", writev(fd, pieces, 3));
+        messages = (sent = show("writev", writev(fd, pieces, 3))) > 0; /* it sends nothing empty */
         break;
     case 3:
     case 4:
-        show("sendto", sendto(fd, payload, size, flags, &to.any, to.length));
+        sent = show("sendto", sendto(fd, payload, size, flags, &to.any, to.length));
         break;
     case 5:
     case 6:
-        show("sendmsg", sendmsg(fd, message, flags));
+        sent = show("sendmsg", sendmsg(fd, message, flags));
         break;
     case 7:
-        if (show("sendmmsg", sendmmsg(fd, many, 2, flags)) > 0) printf(" %u", many[0].msg_len);
+        if ((messages = show("sendmmsg", sendmmsg(fd, many, 2, flags))) > 0)
+            printf(" %ld", sent = messages * many[0].msg_len);
     }
-    let_it_arrive(size > UINT16_MAX ? 0 : COUNT(many) * (1 + size / SHORTEST_SEGMENT));
-    read_peers();
+    if (sent >= 0) read_peers(messages, sent);
 }
 
 static void receive_something(int fd) {
@@ -313,13 +366,13 @@ static void use_an_option(int fd) {
 }
 
 static void bind_somewhere(int place) {
-    static const char *const HOSTS[] = {
-        "0.0.0.0", "0.0.0.0", "127.0.0.1", "127.0.0.2", "198.51.100.1", "::", "::", "::", "::1"};
+    static const char *const HOSTS[] = {"0.0.0.0", "0.0.0.0", HOST, SECOND_HOST, "198.51.100.1",
+                                        "::",      "::",      "::", HOST6};
     int fd = sockets[place].fd, family = sockets[place].family;
     Name name = named(family, HOSTS[pick(family == AF_INET ? 5 : 9)],
-                      ONE_OF(CONFIGURED, CONFIGURED, own_port++, 0));
+                      ONE_OF(CONFIGURED, CONFIGURED, OWN, OWN, OWN + 1, 0));
     if (!pick(12)) name.length = ONE_OF(0, 8, 200);
-    if (pick(2)) setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    if (pick(4)) setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     show("bind", bind(fd, &name.any, name.length));
     show_name(name);
 }
@@ -357,22 +410,123 @@ static void look(int fd) {
     }
 }
 
+/* What waits in a ring cannot be read by stdio, so it is read first. A configured port refuses. */
+static void use_stdio(int place) {
+    int fd = sockets[place].fd, flags = fcntl(fd, F_GETFL);
+    char line[2000] = "";
+    FILE *file;
+    if (!port_of(fd) || port_of(fd) == CONFIGURED) return;
+    fcntl(fd, F_SETFL, flags | O_NONBLOCK);
+    file = fdopen(dup(fd), "r+");
+    while (recv(fd, NULL, 0, 0) >= 0) continue;
+    from_a_peer(place);
+    show_bytes(line, show("fread", fread(line, 1, sizeof line, file)));
+    if (fputs("by stdio", file) >= 0 && !show("fflush", fflush(file))) read_peers(1, 8);
+    fclose(file);
+    fcntl(fd, F_SETFL, flags);
+}
+
+/* Gives the partner the turn, and perhaps a socket. */
+static void give_turn(int steps) {
+    _Alignas(struct cmsghdr) char controls[CMSG_SPACE(sizeof(int))] = {0};
+    struct iovec piece = {&turn, sizeof turn};
+    struct msghdr message = {.msg_iov = &piece, .msg_iovlen = 1, .msg_control = controls};
+    int place = pick(PLACES), passes = pick(2) && sockets[place].fd >= 0 && steps >= 0;
+    int gives_up = passes && pick(2);
+    if (passes) {
+        *(struct cmsghdr *)controls =
+            (struct cmsghdr){CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+        memcpy(CMSG_DATA((struct cmsghdr *)controls), &sockets[place].fd, sizeof(int));
+        message.msg_controllen = sizeof controls;
+        turn.family = sockets[place].family;
+        printf("\npasses %d", place);
+    }
+    turn.steps = steps;
+    fflush(stdout);
+    if (sendmsg(own.partner, &message, 0) < 0) exit(6);
+    if (gives_up) close(sockets[place].fd), sockets[place].fd = -1;
+    if (write(own.partner, "", 1) != 1) exit(6); /* only now is this process at rest */
+}
+
+static void take_turn(void) {
+    _Alignas(struct cmsghdr) char controls[CMSG_SPACE(sizeof(int))];
+    struct iovec piece = {&turn, sizeof turn};
+    struct msghdr message = {NULL, 0, &piece, 1, controls, sizeof controls, 0};
+    int place;
+    if (recvmsg(own.partner, &message, 0) <= 0 || read(own.partner, got[0], 1) != 1) exit(7);
+    if (!message.msg_controllen) return;
+    if (sockets[place = pick(PLACES)].fd >= 0) close(sockets[place].fd);
+    memcpy(&sockets[place].fd, CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof(int));
+    sockets[place].family = turn.family;
+}
+
+static void step(void);
+
+static void help(void) {
+    is_helper = 1;
+    for (take_turn(); turn.steps >= 0; take_turn()) {
+        for (int left = turn.steps; left; left--) step();
+        give_turn(0);
+    }
+    exit(0);
+}
+
+static void end_helper(void) {
+    int status;
+    give_turn(-1);
+    if (waitpid(helper, &status, 0) < 0 || status) exit(8);
+    close(own.partner);
+    helper = 0;
+}
+
+static void start_helper(void) {
+    int pair[2], execs = pick(2);
+    printf("\n%s", execs ? "exec" : "fork");
+    fflush(stdout);
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, pair) || (helper = fork()) < 0) exit(9);
+    own.partner = pair[!helper];
+    close(pair[!!helper]);
+    if (helper) {
+        if (read(own.partner, got[0], 1) != 1) exit(9);
+        return;
+    }
+    if (execs) {
+        int inherited[2];
+        char number[16];
+        for (int place = 0; place < PLACES; place++)
+            if (sockets[place].fd >= 0 && fcntl(sockets[place].fd, F_GETFD)) sockets[place].fd = -1;
+        if (pipe(inherited) || write(inherited[1], &own, sizeof own) < 0) exit(9);
+        snprintf(number, sizeof number, "%d", inherited[0]);
+        execl("/proc/self/exe", "random_calls", number, NULL);
+    }
+    if (execs || write(own.partner, "", 1) != 1) exit(9);
+    help();
+}
+
+static void use_helper(void) {
+    if (!helper) start_helper();
+    give_turn(1 + pick(30));
+    take_turn();
+    if (!pick(4)) end_helper();
+}
+
 static void step(void) {
-    int place = pick(PLACES), other = pick(PLACES), kind = pick(100), fd = sockets[place].fd;
+    int place = pick(PLACES), other = pick(PLACES), kind = pick(104), fd = sockets[place].fd;
     Name name = a_destination(sockets[place].family), at = {.length = sizeof at.room};
     printf("\n-- %d", place);
     if (fd < 0) {
         sockets[place].family = ONE_OF(AF_INET, AF_INET6);
         sockets[place].fd = socket(sockets[place].family, SOCK_DGRAM | ONE_OF(0, SOCK_NONBLOCK), 0);
+        setsockopt(sockets[place].fd, SOL_SOCKET, SO_RCVBUFFORCE, &(int){250000}, sizeof(int));
         show("socket", sockets[place].fd);
         if (sockets[place].family == AF_INET6 && !pick(3))
             show("v6only",
                  setsockopt(sockets[place].fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){1}, sizeof(int)));
-        if (pick(4)) bind_somewhere(place);
+        if (pick(8)) bind_somewhere(place);
     } else if (kind < 3) {
         show("close", close(fd));
         sockets[place].fd = -1;
-        sockets[0].waiting /= 2;
+        turn.waiting /= 2;
     } else if (kind < 4 && sockets[other].fd >= 0) {
         show("dup2", dup2(fd, sockets[other].fd));
         sockets[other].family = sockets[place].family;
@@ -396,7 +550,7 @@ static void step(void) {
                  connect(fd, &(struct sockaddr){AF_UNSPEC, {0}}, sizeof(struct sockaddr)));
         setsockopt(fd, SOL_SOCKET, SO_INCOMING_CPU, &(int){-1}, sizeof(int)); /* it breaks ties */
     } else if (kind < 15) {
-        if (!pick(3)) show("shutdown", shutdown(fd, ONE_OF(SHUT_RD, SHUT_WR, 7)));
+        if (!pick(3) && port_of(fd)) show("shutdown", shutdown(fd, ONE_OF(SHUT_RD, SHUT_WR, 7)));
     } else if (kind < 28) {
         use_an_option(fd);
     } else if (kind < 42) {
@@ -405,9 +559,13 @@ static void step(void) {
         from_a_peer(place);
     } else if (kind < 74) {
         send_something(fd, sockets[place].family);
+    } else if (kind > 100) {
+        if (!is_helper) use_helper();
+    } else if (kind == 100) {
+        if (!pick(3)) use_stdio(place);
     } else {
         receive_something(fd);
-        sockets[0].waiting -= sockets[0].waiting > 0 && pick(2);
+        turn.waiting -= turn.waiting > 0 && pick(2);
     }
 }
 
@@ -422,16 +580,24 @@ static int kernel_socket(const char *host, int port) {
 }
 
 int main(int count, char **words) {
-    Name at = named(AF_INET, "127.0.0.1", 7100), to = named(AF_INET, "127.0.0.1", 7101);
-    if (count != 3) return 2;
-    state = strtoull(words[1], NULL, 10);
+    Name at = named(AF_INET, HOST, FENCE);
+    int home = open("/proc/self/ns/net", O_RDONLY | O_CLOEXEC);
     for (size_t index = 0; index < sizeof payload; index++) payload[index] = (char)pick(256);
+    if (count == 2) {
+        if (read(atoi(words[1]), &own, sizeof own) < 0 || write(own.partner, "", 1) != 1) return 2;
+        help();
+    }
+    if (count != 4 || setns(open(words[3], O_RDONLY | O_CLOEXEC), CLONE_NEWNET)) return 2;
+    turn.state = strtoull(words[1], NULL, 10);
     for (int index = 0; index < 3; index++)
         peers[index] = kernel_socket(PEER_HOSTS[index], 7001 + index);
-    fence_peer = kernel_socket("127.0.0.1", 7101);
-    fence = socket(AF_INET, SOCK_DGRAM, 0);
-    if (bind(fence, &at.any, at.length) || connect(fence, &to.any, to.length)) return 2;
+    own.fence_peer = kernel_socket(PEER_HOSTS[0], 7101);
+    if (setns(home, CLONE_NEWNET)) return 2;
+    own.kernel_fence = kernel_socket(HOST, 7100);
+    own.fence = socket(AF_INET, SOCK_DGRAM, 0);
+    if (bind(own.fence, &at.any, at.length)) return 2;
     for (int place = 0; place < PLACES; place++) sockets[place].fd = -1;
     for (int left = atoi(words[2]); left; left--) step();
+    if (helper) end_helper();
     return puts("") < 0;
 }

@@ -1,16 +1,15 @@
-"""What `tiled exec` takes, what it leaves, and what it says."""
+"""The commands, and sockets on configured channels: what is served, refused and said."""
 
+import json
 import os
-import select
 import shutil
 import signal
 import socket
 import subprocess
-import time
 
 import pytest
 
-from tests.exec.running import programs_of, python, started, under
+from tests.exec.running import programs_of, python, sockets_of, started, under, until_paths
 from tests.support.daemon import PORT, prepared, running
 from tests.support.needs import need_tool
 from tests.support.netns import Namespace
@@ -34,11 +33,12 @@ def errno_of(call):
     return f"try: {call}\nexcept OSError as error: print(errno.errorcode[error.errno])\n"
 
 
-def test_with_no_daemon_the_program_is_not_started(tmp_path):
+def test_with_no_daemon_the_program_has_the_kernel():
+    source = UDP + "s.bind(('', 9100)); s.sendto(b'a', ('127.0.0.1', 9100)); print(s.recv(9))"
     with Namespace() as host, prepared(host) as absent:
-        done = under(absent, "touch", tmp_path / "ran", check=False)
-    assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
-    assert "no tiled daemon is running" in done.stderr
+        done = under(absent, *python(source))
+    assert done.stdout == "b'a'\n"
+    assert "no tiled daemon is running" in done.stderr and len(done.stderr.splitlines()) == 1
 
 
 def test_with_no_compiler_it_says_what_to_install(daemon):
@@ -72,28 +72,37 @@ def test_it_warns_of_programs_that_it_cannot_reach(daemon, tmp_path, source, fla
     assert under(daemon, "true").stderr == ""
 
 
-def test_verbose_says_what_was_taken_and_why_not(daemon):
-    source = UDP + "s.bind(('', 9000))\nt = socket(AF_INET6, SOCK_DGRAM)\n"
-    source += "t.setsockopt(SOL_SOCKET, SO_MARK, 5); t.bind(('::1', 9100))\n"
-    source += NOBODY + UDP + "s.bind(('', 9200)); socket().bind(('', 9300))"
-    lines = under(daemon, *python(source), options=["--verbose"]).stderr.splitlines()
-    assert lines[0] == "tiled exec: socket 3 at 0.0.0.0:9000 is on the channel 'test'"
-    assert "[::1]:9100 stays with the kernel: a channel cannot do what option 36" in lines[1]
-    assert "9200 stays with the kernel: user 65534 may not open channels" in lines[2]
-    assert len(lines) == 3
-    assert under(daemon, *python(source)).stderr.splitlines() == lines[1:2]
+def test_verbose_says_which_path_and_why(daemon):
+    source = UDP + "s.bind(('', 9000))\nt = socket(AF_INET6, SOCK_DGRAM); t.bind(('::1', 9100))\n"
+    source += "socket().bind(('', 9300))"
+    assert under(daemon, *python(source), options=["--verbose"]).stderr.splitlines() == [
+        "tiled exec: socket 3 at 0.0.0.0:9000 is on the channel 'test'",
+        "tiled exec: socket 4 at [::1]:9100 is with the kernel: no interface has a fast path",
+    ]
+    assert under(daemon, *python(source)).stderr == ""
 
 
 def test_an_unprivileged_program_needs_only_the_configs_leave():
     source = NOBODY + UDP + "s.bind(('', int(sys.argv[1])))\n" + ECHO
-    allowed = {"allow": ["nobody"], "daemon": {"bind_allow": ["nobody"]}}
-    with Namespace() as host, running(host, **allowed) as daemon, host.socket() as client:
-        for port, name in (PORT, "test"), (9100, "port-9100"):
-            with started(daemon, *python(source), port) as program:
+    with rig_for("xdp") as rig, running(rig, allow=["nobody"]) as daemon:
+        for port, path, binders in (
+            (PORT, "channel", []),
+            (9100, "kernel", []),
+            (9100, "fast", ["nobody"]),
+        ):
+            daemon.config["daemon"]["bind_allow"] = binders
+            daemon.write_config()
+            daemon.command("reload")
+            with started(daemon, *python(source), port) as program, rig.peer.socket() as client:
                 program.line()
-                client.sendto(b"a", ("127.0.0.1", port))
-                assert client.recvfrom(9) == (b"a", ("127.0.0.1", port))
-                assert programs_of(daemon)[name] == ["python"]
+                until_paths(daemon, port, path)
+                client.sendto(b"a", (HOST4, port))
+                assert client.recvfrom(9) == (b"a", (HOST4, port))
+                (found,) = sockets_of(daemon, port)
+                assert found["reason"] == (
+                    "user 65534 is not in bind_allow" * (path == "kernel") or None
+                )
+            until_paths(daemon, port)
 
 
 def test_a_user_who_may_not_use_the_channel_is_told(daemon):
@@ -105,96 +114,135 @@ def test_configured_only_leaves_the_rest(daemon):
     source = UDP + "s.bind(('', 9100))\n" + ECHO
     with started(daemon, *python(source), options=["--configured-only"]) as program:
         program.line()
-        assert list(programs_of(daemon)) == ["test"]
+        assert not sockets_of(daemon, 9100)
+        assert "--configured-only is set" in daemon.command("sockets").stdout
 
 
-def test_status_names_it_and_counts_what_no_socket_wanted(daemon, tmp_path):
+def test_sockets_lists_each_with_its_queue_and_names_stay_text(daemon, tmp_path):
     shutil.copy(os.path.realpath("/usr/bin/python3"), named := tmp_path / "feed[b]\x1bé")
-    source = UDP + "s.bind(('127.0.0.2', 9000))\n" + ECHO
+    source = UDP + "s.bind(('127.0.0.2', 9000))\nt = socket(AF_INET6, SOCK_DGRAM)\n"
+    source += "t.bind(('::1', 9100)); t.connect(('::1', 7)); print('bound'); input()\n" + ECHO
     with started(daemon, named, *python(source)[1:], options=["--spin-us", "2000"]) as program:
         program.line()
         with daemon.host.socket() as client:
             for host in "127.0.0.1", "127.0.0.3", "127.0.0.2":
                 client.sendto(host.encode(), (host, PORT))
-            assert client.recv(99) == b"127.0.0.2"
-        assert daemon.consumers()[0]["discarded"] == 2
-        assert daemon.command("status").stdout.count("feed[b]???") == 2
-
-
-def test_what_reaches_the_ring_during_bind_is_kept(daemon):
-    source = f"for _ in range(10):\n {UDP.strip()}; s.bind(('', 9000)); print(); input(); s.close()"
-    with started(daemon, *python(source)) as program, daemon.host.socket() as client:
-        for _ in range(10):
-            deadline = time.monotonic() + 120
-            while not select.select([program.stdout], [], [], 1e-4)[0]:
-                assert time.monotonic() < deadline
-                client.sendto(b"", ("127.0.0.1", PORT))
-            program.line()
-            assert [each["discarded"] for each in daemon.consumers()] == [0]
+            wait_until(lambda: sockets_of(daemon, PORT)[0]["queued_packets"])
+            rows = json.loads(daemon.command("sockets", str(program.pid), "--json").stdout)[
+                "sockets"
+            ]
+            keys = "pids", "address", "port", "peer_port", "path", "channel", "queued_packets"
+            assert [[row[key] for key in keys] for row in rows] == [
+                [[program.pid], "127.0.0.2", PORT, None, "channel", "test", 1],
+                [[program.pid], "::1", 9100, 7, "kernel", None, 0],
+            ]
+            text = daemon.command("sockets").stdout
+            assert "feed[b]??? [::1]:9100 is with the kernel: no interface has a fast path" in text
+            assert "Process 1 has no bound UDP socket" in daemon.command("sockets", "1").stdout
+            assert "feed[b]???" in daemon.command("status").stdout
             program.tell()
+            assert client.recv(99) == b"127.0.0.2"
 
 
-def test_two_programs_share_a_port_only_as_sockets_would():
+def test_programs_share_a_configured_port_only_as_sockets_would():
     bind = UDP + "s.setsockopt(SOL_SOCKET, SO_REUSEPORT, int(sys.argv[1]))\n"
     bind += errno_of("s.bind(('', 9000))")
     with Namespace() as host, running(host, shards=2) as daemon:
-        assert "would read only one" in under(daemon, *python(bind), "0").stderr
-        with (
-            started(daemon, *python(bind + ECHO), 1) as one,
-            started(daemon, *python(bind + ECHO), 1) as two,
-        ):
-            assert one.line() == two.line() == "ready"
-            for shares, said in ("0", "has port 9000"), ("1", "Raise its 'shards'"):
-                done = under(daemon, *python(bind), shares)
-                assert done.stdout == "EADDRINUSE\n" and said in done.stderr
-            for _ in range(20):
+        with started(daemon, *python(bind + ECHO), 1) as one:
+            assert one.line() == "ready"
+            done = under(daemon, *python(bind), "0")
+            assert done.stdout == "EADDRINUSE\n" and f"(process {one.pid}) has port" in done.stderr
+            assert under(daemon, *python(bind), "1").stdout == ""
+            until_paths(daemon, PORT, "channel")
+            for _ in range(20):  # of both shards
                 with host.socket() as client:
                     client.sendto(b"a", ("127.0.0.1", PORT))
                     assert client.recv(9) == b"a"
+        assert under(daemon, *python(bind), "0").stdout == ""
 
 
-@pytest.mark.parametrize(
-    ("call", "code"),
-    [
-        ("s.setsockopt(SOL_UDP, 1, 1)", "ENOPROTOOPT"),
-        ("s.sendto(b'a', MSG_MORE, ('127.0.0.1', 9))", "ENOTSUP"),
-        ("s.sendmsg([b'a'], [(SOL_IP, IP_TTL, b'\\5\\0\\0\\0')], 0, ('127.0.0.1', 9))", "EINVAL"),
-        ("os.sendfile(s.fileno(), os.open('/etc/passwd', 0), 0, 9)", "EINVAL"),
-        ("s.sendto(bytes(201), ('127.0.0.1', 9))", "EMSGSIZE"),
-    ],
-    ids=["cork", "more", "ttl", "sendfile", "max_datagram"],
-)
-def test_what_it_cannot_do_is_refused_with_one_line(daemon, call, code):
-    source = UDP + "s.bind(('', 0))\n" + 2 * errno_of(call)
-    done = under(daemon, *python(source), options=["--max-datagram", "200"])
-    assert done.stdout.split() == [code, code] and len(done.stderr.splitlines()) == 1
+def test_a_quota_is_not_told_as_a_port_in_use():
+    source = NOBODY + UDP + errno_of("s.bind(('', 9000))")
+    limits = {"allow": ["nobody"], "daemon": {"user_memory": "64 KiB"}}
+    with Namespace() as host, running(host, **limits) as daemon:
+        done = under(daemon, *python(source))
+    assert done.stdout == "ENOBUFS\n" and "user_memory" in done.stderr
+
+
+BOUND, TO = "s.bind(('', 9000))\n", "('127.0.0.1', 9)"
+REFUSALS = {
+    "mark before bind": ("s.setsockopt(SOL_SOCKET, SO_MARK, 5)\n", BOUND, "ENOTSUP", "option 36"),
+    "cork": (BOUND, "s.setsockopt(SOL_UDP, 1, 1)", "ENOPROTOOPT", "option 1 of level 17"),
+    "more": (BOUND, f"s.sendto(b'a', MSG_MORE, {TO})", "ENOTSUP", "MSG_MORE"),
+    "ttl": (
+        BOUND + "s.setsockopt(SOL_IP, IP_TTL, 5)\n",
+        f"s.sendto(b'a', {TO})",
+        "ENOTSUP",
+        "'ttl'",
+    ),
+    "sendfile": (BOUND, "os.sendfile(3, os.open('/etc/passwd', 0), 0, 9)", "EINVAL", "sendfile"),
+    "max_datagram": (BOUND, f"s.sendto(bytes(60000), {TO})", "EMSGSIZE", "max_datagram"),
+    "SIGIO": (BOUND, "import fcntl; fcntl.fcntl(s, fcntl.F_SETFL, os.O_ASYNC)", "ENOTSUP", "SIGIO"),
+    "IPV6_MTU": (
+        "s = socket(AF_INET6, SOCK_DGRAM); s.setsockopt(41, 24, 1280)\n" + BOUND,
+        "s.sendto(bytes(1232), ('::1', 9)); s.sendto(bytes(1233), ('::1', 9))",
+        "EMSGSIZE",
+        "IPV6_MTU",
+    ),
+}
+
+
+@pytest.mark.parametrize(("before", "call", "code", "cause"), REFUSALS.values(), ids=REFUSALS)
+def test_what_a_channel_cannot_do_is_refused_with_one_line(daemon, before, call, code, cause):
+    done = under(daemon, *python(UDP + before + errno_of(call.strip())))
+    (line,) = done.stderr.splitlines()
+    assert done.stdout == f"{code}\n" and cause in line
+
+
+def test_stdio_on_a_configured_port_fails_aloud(daemon):
+    source = UDP + BOUND + f"s.connect({TO})\nimport ctypes, subprocess\n"
+    source += "libc = ctypes.CDLL(None, use_errno=True)\n"
+    source += "print(libc.fdopen(3, b'w'), errno.errorcode[ctypes.get_errno()])\n"
+    source += "print(subprocess.run(['/bin/echo', 'a'], stdout=s).returncode)"
+    done = under(daemon, *python(source))
+    assert done.stdout == "0 ENOTSUP\n1\n" and "uses stdio" in done.stderr
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stop", "kill"])
-def test_programs_survive_a_restart(provider, how):
-    """Two processes share each socket, and by then they are another user."""
-    source = UDP + "s.bind(('', int(sys.argv[1])))\n" + NOBODY
+def test_programs_survive_a_restart(provider, how, tmp_path):
+    """Two processes share each socket, and by then they are another user, in a chroot."""
+    source = UDP + "s.bind(('', int(sys.argv[1]))); import encodings.idna\n"
+    source += "os.chroot(sys.argv[2]); os.chdir('/')\n" + NOBODY
     source += "if not os.fork():\n    while sys.stdin.readline(): s.sendto(b'child', "
-    source += f"('{PEER4}', 7000))\n    os._exit(0)\n" + ECHO
+    source += f"('{PEER4}', 7000)); print('sent')\n    os._exit(0)\n" + ECHO
     with rig_for(provider) as rig, running(rig) as daemon, rig.peer.socket() as client:
         client.bind((PEER4, 7000))
         with (
-            started(daemon, *python(source), PORT) as configured,
-            started(daemon, *python(source), 9100) as own,
+            started(daemon, *python(source), PORT, tmp_path) as configured,
+            started(daemon, *python(source), 9100, tmp_path) as own,
         ):
             assert configured.line() == own.line() == "ready"
             for _ in range(2):
                 daemon.stop(how)
-                own.tell()
+                configured.tell()
+                assert configured.line() == "sent"
+                wait_until(lambda: "xdp" not in rig.host.ip(f"link show {rig.interface}"))
+                if provider != "mlx5" or how == signal.SIGTERM:  # a card's rules end a moment later
+                    client.sendto(b"no daemon", (HOST4, 9100))
+                    assert client.recvfrom(9) == (b"no daemon", (HOST4, 9100))
                 daemon.start()
-                assert client.recvfrom(9) == (b"child", (HOST4, 9100))
-                for program, port in (configured, PORT), (own, 9100):
+                assert client.recvfrom(9) == (b"child", (HOST4, PORT))
+                if rig.path == "fast":
+                    until_paths(daemon, 9100, "fast")
+                for port in PORT, 9100:
                     client.sendto(b"a", (HOST4, port))
                     assert client.recvfrom(9) == (b"a", (HOST4, port))
+                for program, port in (configured, PORT), (own, 9100):
                     program.tell()
+                    assert program.line() == "sent"
                     assert client.recvfrom(9) == (b"child", (HOST4, port))
-            assert programs_of(daemon) == {"test": ["python"], "port-9100": ["python"]}
+            assert programs_of(daemon) == {"test": ["python"]}
 
 
 def test_a_program_outlasts_a_reload_that_gives_its_channel_new_rings():
@@ -230,21 +278,24 @@ print('left'); sys.stdin.read()
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
-def test_groups_are_joined_by_the_daemon(provider):
+def test_groups_arrive_with_their_ancillary_data(provider):
     cases = (9100, "", "first"), (9101, GROUP, "last"), (PORT, "", "last"), (PORT, GROUP, "first")
     with rig_for(provider) as rig, running(rig, groups=[GROUP]) as daemon:
         for port, address, when in cases:
             with started(daemon, *python(UDP + MEMBER), port, address, when) as program:
                 assert program.line() == "ready"
+                until_paths(daemon, port, "channel" if port == PORT else rig.path)
                 before = daemon.books().rx_packets[rig.path]
                 with rig.peer.socket() as sender:
                     sender.setsockopt(0, socket.IP_MULTICAST_IF, socket.inet_aton(PEER4))
                     sender.sendto(b"tick", (GROUP, port))
                 assert program.line() == f"tick {rig.interface} {HOST4} {GROUP}"
-                assert daemon.books().rx_packets[rig.path] == before + 1
+                is_seen = port == PORT or rig.path == "fast"
+                assert daemon.books().rx_packets[rig.path] == before + is_seen
                 assert (program.line(), program.line()) == ("EADDRINUSE", "left")
-                assert not any(each["groups"] for each in daemon.status()["channels"][1:])
+                assert not sockets_of(daemon, port)[0]["groups"]
                 program.finish()
+            until_paths(daemon, port)
         done = under(
             daemon,
             *python(UDP + MEMBER.replace(GROUP, "239.2.2.2")),
@@ -262,7 +313,8 @@ def test_the_wire_sees_the_sockets_ttl_and_interface(provider):
 s.setsockopt(SOL_IP, IP_MULTICAST_TTL, 7)
 s.setsockopt(SOL_IP, IP_MULTICAST_IF, bytes(8) + struct.pack('i', if_nametoindex(sys.argv[1])))
 s.sendto(b'group', ('{GROUP}', 7000)); s.sendto(b'usual', ('{PEER4}', 7000)); input()
-s.setsockopt(SOL_IP, IP_TTL, 9); s.connect(('{PEER4}', 7000)); s.send(b'set')
+s.setsockopt(SOL_IP, IP_TTL, 9); s.sendto(b'group', ('{GROUP}', 7000)); input()
+s.connect(('{PEER4}', 7000)); s.send(b'set')
 s.setsockopt(SOL_IP, 10, 2); print(s.getsockopt(SOL_IP, 14))  # IP_PMTUDISC_DO, IP_MTU
 {errno_of("s.send(bytes(1473))")}"""
     with rig_for(provider) as rig, running(rig) as daemon, rig.peer.socket() as listener:
@@ -277,6 +329,8 @@ s.setsockopt(SOL_IP, 10, 2); print(s.getsockopt(SOL_IP, 14))  # IP_PMTUDISC_DO, 
 
         with started(daemon, *python(UDP + source), rig.interface) as program:
             assert {heard(), heard()} == {(b"group", 7), (b"usual", 64)}
+            program.tell()
+            assert heard() == (b"group", 7)
             program.tell()
             assert heard() == (b"set", 9)
             assert program.finish().split() == ["1500", "EMSGSIZE"]

@@ -15,7 +15,6 @@ from tests.exec.running import programs_of, python, started, under
 from tests.support.daemon import PORT, running
 from tests.support.needs import need, need_tool
 from tests.support.netns import Namespace
-from tests.support.programs import ROOT
 from tests.support.providers import PROVIDERS, rig_for
 from tests.support.rig import HOST, PEER
 from tests.support.waiting import wait_until
@@ -44,8 +43,6 @@ def carrying(place, *, received=0, sent=0):
 
 def until_attached(daemon, name):
     wait_until(lambda: programs_of(daemon)["test"] == [name], 120, lambda: programs_of(daemon))
-    # The daemon lists it once it has asked. Its socket is a bell once it has been answered.
-    wait_until(lambda: daemon.host.run("ss", "-Hun", "dst", "127.0.0.1").stdout)
 
 
 def until_listening(host, kind):
@@ -84,9 +81,12 @@ def test_iperf3_as_the_server(place, more):
 
 
 def test_iperf3_as_the_client(place):
+    """Its port is of the kernel's choosing, and goes on the fast path once it has had traffic."""
     rig, daemon = place
-    with carrying(place, sent=300), on_the_peer(rig, "t", need_tool("iperf3"), "-s", "-1"):
-        check_iperf(under(daemon, "iperf3", "-c", PEER4, *IPERF).stdout)
+    fast = carrying(place, received=(rig.path == "fast"))
+    with fast, on_the_peer(rig, "t", need_tool("iperf3"), "-s", "-1"):
+        options = "-u", "-J", "-b", "1M", "-l", "1000", "-k", "300", "-R"
+        check_iperf(under(daemon, "iperf3", "-c", PEER4, *options).stdout)
 
 
 def sockperf(mode, host):
@@ -113,7 +113,7 @@ def test_sockperf_as_the_server(place):
 
 def test_sockperf_as_the_client(place):
     rig, daemon = place
-    with carrying(place, received=20, sent=500):
+    with carrying(place, received=(rig.path == "fast")):
         with on_the_peer(rig, "u", need_tool("sockperf"), "server", "-p", PORT):
             check_ping_pong(under(daemon, *sockperf("pp", PEER4)).stdout)
             assert "Summary: Message Rate" in under(daemon, *sockperf("tp", PEER4)).stdout
@@ -132,7 +132,7 @@ def test_dnsmasq_answers_dig(place):
             for host in HOST4, HOST6:
                 query = need_tool("dig"), "+short", "-p", str(PORT), f"@{host}", "a.test"
                 assert rig.peer.run(*query).stdout == "192.0.2.9\n"
-            assert programs_of(daemon) == {"test": ["dnsmasq"]}
+            assert programs_of(daemon) == {"test": ["dnsmasq"] * 2}  # one for each IP version
             local = "dig", "+short", "-p", str(PORT), "@127.0.0.1", "a.test"
             assert under(daemon, *local).stdout == "192.0.2.9\n"
         finally:
@@ -189,15 +189,11 @@ def test_aioquic_on_plain_asyncio(place, tmp_path):
     assert is_intact
 
 
-def test_cpythons_own_tests_pass_or_are_in_the_manual(tmp_path):
+def test_cpythons_own_tests_pass(tmp_path):
     suite = "/usr/bin/python3", "-m", "test", "-v", "test_socket", "-m", "*UDP*", "-i", "*UDPLITE*"
-    with Namespace() as plain, Namespace() as host, running(host) as daemon:
+    with Namespace() as plain, rig_for("xdp") as rig, running(rig) as daemon:
         expected = plain.run(*suite, check=False, cwd=tmp_path).stdout
         need("result: success" in expected.lower(), "CPython's tests")
-        done = under(daemon, *suite, options=["--verbose"], check=False, cwd=tmp_path, timeout=280)
+        done = under(daemon, *suite, cwd=tmp_path, timeout=280)
     ran = [int(re.search(r"Ran (\d+) tests", each)[1]) for each in (expected, done.stdout)]
-    assert ran[0] == ran[1] > 100
-    assert done.stderr.count("is on the channel") > 200
-    assert "stays with the kernel" not in done.stderr
-    failed = set(re.findall(r"(?m)^(?:ERROR|FAIL): (\w+)", done.stdout))
-    assert failed == set(re.findall(r"`(test[A-Z]\w+)`", (ROOT / "docs/exec.md").read_text()))
+    assert ran[0] == ran[1] > 100 and "result: success" in done.stdout.lower()

@@ -132,7 +132,6 @@ class ConsumerControl(Layout, size=128):
     header: Header
     asleep: Atomic = new_line()  # changes when the consumer wants its doorbell rung
     futex: Atomic  # above 0 while it waits there. Its waker stores 0, or HUNG_UP.
-    discarded: I64  # packets that it read and could give to no socket, under `tiled exec`
 
 
 class TileControl(Layout, size=128):

@@ -1,6 +1,7 @@
 """The control protocol: where the socket is, what is said on it, and how. See docs/protocol.md."""
 
 import errno
+import hashlib
 import os
 import select
 import socket
@@ -8,7 +9,7 @@ import struct
 import time
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal, TypeVar
+from typing import Annotated, Any, Final, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -20,6 +21,7 @@ SYSTEM_RUN_DIR: Final = Path("/run/tiled")
 SOCKET_NAME: Final = "control"
 FDS_AT_ONCE: Final = 200
 MAX_REQUEST: Final = 1 << 20
+MAX_REQUEST_FDS: Final = 4
 _FRAME: Final = struct.Struct("<II")  # the length of the JSON, and how many descriptors follow it
 
 Role = Literal["consumer", "observer", "sender", "capture"]
@@ -32,12 +34,50 @@ class Message(msgspec.Struct, tag=str.lower, kw_only=True):
     version: int = PROTOCOL_VERSION
 
 
-class Program(msgspec.Struct, frozen=True):
-    """A consumer that runs under `tiled exec`."""
+class GroupMembership(NamedTuple):
+    group: str
+    device: int
+    only_sources: bool  # the socket hears those and no others; else all but those
+    sources: tuple[str, ...]
 
-    name: Annotated[str, msgspec.Meta(pattern=r"\A[ -~]{0,64}\Z")]
-    port: int = 0  # that its first socket bound
-    shares: bool = False  # that socket has SO_REUSEADDR or SO_REUSEPORT
+
+class ProgramSocket(msgspec.Struct, frozen=True):
+    """A UDP socket of a program under `tiled exec`, as the daemon found it when it was shown."""
+
+    name: str  # of the program
+    inode: int
+    owner: int
+    address: str  # a mapped IPv4 address is written as itself
+    port: int
+    is_configured: bool  # its port is a configured channel's, and so not its own in the kernel
+    is_ipv6: bool
+    v6only: bool
+    peer: str | None
+    peer_port: int
+    device: int
+    reuse_address: bool
+    reuse_port: bool
+    memberships: tuple[GroupMembership, ...]
+    hears_other_groups: tuple[bool, bool]  # of IPv4 and of IPv6
+    receive_buffer: int
+    depth: int  # the least that its ring is to have
+    max_datagram: int  # the most that its ring need hold, on a port of its own
+    since: int  # when it came to its address, on the monotonic clock
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.address in ("0.0.0.0", "::")
+
+    def covers(self, address: str) -> bool:
+        """Whether it is bound so as to get what is sent there."""
+        if self.address == "::":
+            return ":" in address or not self.v6only
+        return ":" not in address if self.is_wildcard else address == self.address
+
+    def may_overlap(self, address: str) -> bool:
+        """With a socket that is bound there, and whose options are not known."""
+        is_ipv4 = ":" not in self.address
+        return self.covers(address) or address == "::" or (address == "0.0.0.0" and is_ipv4)
 
 
 class Attach(Message):
@@ -46,22 +86,42 @@ class Attach(Message):
     name: str | None = None
     shard: int | None = None
     resume: str | None = None  # `Attached.id` from before an outage; its control block comes
-    program: Program | msgspec.UnsetType = msgspec.UNSET
     copy: bool = False  # leave the rings that need no copy to another consumer
 
 
 class Bind(Message):
     keys: dict[str, Any]
     resume: str | None = None
-    program: Program | msgspec.UnsetType = msgspec.UNSET
 
 
 class Find(Message):
-    """The report has the configured `channel` that a socket's place is in, and its `shards`."""
+    """The report has the configured `channel` that a socket's place is in, and its `shards`.
+    For port 0 it has all the configured `ports`."""
 
     port: int
     address: str | None = None  # None for every address of both families
     is_group: bool = False
+
+
+class Show(Message):
+    """Descriptors: a UDP socket. With `wants_ring`, the library's record and flag if it has them,
+    and then its control block if it has one. The answer is `Attached` or a `Report`."""
+
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[ -~]{0,64}\Z")]
+    port: Annotated[int, msgspec.Meta(ge=0, le=0xFFFF)] = (
+        0  # a configured one that it stands in for
+    )
+    wants_ring: bool = False
+    depth: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1024
+    max_datagram: Annotated[int, msgspec.Meta(ge=1, le=0xFFFF)] = 0xFFFF
+    held_back: Annotated[str, msgspec.Meta(pattern=r"\A[ -~]{0,200}\Z")] | None = None  # and why
+    since: int = 0  # when it came to its address, on the monotonic clock
+    has_joined: bool = False  # any group, ever
+    has_just_joined: bool = False
+
+
+class Closed(Message):
+    """A socket that was shown is closed. The report comes once its port is free."""
 
 
 class Amend(Message):
@@ -124,6 +184,7 @@ class Attached(Message):
     handed_over: bool = False  # its rings have ended, and these go on from their last packets
     shards: int = 1
     keys: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET  # that bind the very same channel
+    socket: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET  # as the report for `Show`
 
 
 class Shared(Message):
@@ -154,8 +215,19 @@ class Refused(Message):
         return error
 
 
+SocketRequest = Find | Show | Closed
 Request = (
-    Attach | Bind | Find | Amend | Membership | Share | Place | Status | Reload | Route | Firewall
+    Attach
+    | Bind
+    | SocketRequest
+    | Amend
+    | Membership
+    | Share
+    | Place
+    | Status
+    | Reload
+    | Route
+    | Firewall
 )
 Reply = Attached | Shared | Report | Refused
 
@@ -184,6 +256,11 @@ def own_run_dir() -> Path:
 def socket_path(folder_fd: int) -> str:
     """A socket's path may have only 107 bytes. This one is short however deep the folder is."""
     return f"/proc/self/fd/{folder_fd}/{SOCKET_NAME}"
+
+
+def abstract_name(run_dir: Path) -> str:
+    """Of the socket that serves each `SocketRequest` too, for programs that have called chroot."""
+    return f"tiled-{hashlib.sha256(bytes(run_dir.resolve())).hexdigest()[:32]}"
 
 
 def close_all(fds: Iterable[int]) -> None:

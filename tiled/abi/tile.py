@@ -93,6 +93,7 @@ class TileChannel(Layout):
     kernel_only: I64
     bypasses_firewall: I64
     senders: I64  # the first of a list
+    sockets: I64  # how many programs' sockets are on it; see `tile.sockets`
     producers: Array[int] = array(I64, MAX_SHARDS)  # the first of each shard
 
 
@@ -109,6 +110,38 @@ class Binding(Layout):
     position: I64  # of the port among the channel's
     count: I64  # a group's GroupCount; else 0
     next: I64
+
+
+class GroupFilter(Layout):
+    """Whether a socket hears a group from a source. The first that matches counts."""
+
+    interface: I64
+    high: I64
+    low: I64
+    source_high: I64  # both words 0 for any
+    source_low: I64
+    hears: I64
+
+
+class TileSocket(Layout):
+    """A socket of a program under `tiled exec`. Those of a port are listed by falling rank."""
+
+    channel: I64
+    producer: I64
+    max_datagram: I64
+    rank: I64
+    salt: I64  # for the flow's hash; 0 without SO_REUSEPORT
+    interface: I64  # 0 for any
+    high: I64
+    low: I64
+    peer_high: I64
+    peer_low: I64
+    peer_port: I64  # 0 unless it is connected
+    filters: I64
+    filter_count: I64
+    next: I64
+    takes_any: Array[int] = array(I64, 2)  # address of IPv4, and of IPv6
+    hears_other_groups: Array[int] = array(I64, 2)
 
 
 class RxSocket(Layout):
@@ -290,4 +323,6 @@ class Tile(Layout):
     # The first of each list of bindings: by hash of address and port, and by port and family.
     exact: Array[int] = array(I64, 1 << BUCKET_BITS)
     wildcards: Array[int] = array(I64, 2 << 16)
+    sockets: Array[int] = array(I64, 1 << 16)  # by port: the first TileSocket
+    own_sockets: Binding  # for those that are on no channel
     watchers: Array[int] = array(I64, MAX_FDS)  # by descriptor

@@ -25,6 +25,7 @@ COMMANDS: Final = (
     "record",
     "replay",
     "exec",
+    "sockets",
     "route",
     "firewall",
     "doctor",

@@ -16,27 +16,27 @@ def main(
     verbose: Flag = False,
     configured_only: Flag = False,
     spin_us: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=10**6))] = 0,
-    depth: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=MAX_DEPTH))] = 512,
+    depth: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=MAX_DEPTH))] = 1024,
     max_datagram: Annotated[
         int, Parameter(validator=validators.Number(gte=1, lte=MAX_DATAGRAM))
     ] = MAX_DATAGRAM,
 ) -> int:
-    """Run an unmodified program, with its UDP sockets on channels.
+    """Run an unmodified program, with its UDP sockets on the fast path.
 
     Parameters
     ----------
     command
         The program and its arguments, after `--`.
     verbose
-        Say which sockets were taken, and why others were not.
+        Say which path each socket has, and why.
     configured_only
-        Take only sockets that bind a port of a channel in the config.
+        Leave every socket to the kernel but those on a port of a channel in the config.
     spin_us
         How long a blocking receive polls its ring before it sleeps.
     depth
-        Of each channel that is opened for the program.
+        The least depth of a socket's ring. SO_RCVBUF raises it.
     max_datagram
-        Of each channel that is opened for the program.
+        Saves memory on ports of the program's own: the fast path drops and counts larger ones.
     """
     if not command:
         raise ConfigError("give a program to run, as in `tiled exec -- iperf3 -s`.")

@@ -21,7 +21,7 @@ RATE_SECONDS = 0.2
 TILE_HEADINGS = "tile", "provider", "received", "rx/s", "sent", "tx/s", "kernel rx / tx"
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """Numbers go to the right, and text stays text."""
     rows = list(rows)
     table = Table(box=None, pad_edge=False, header_style="bold")
@@ -68,9 +68,9 @@ def _drops(status: Row) -> Iterator[tuple[str, str, str, int]]:
                 yield f"{tile['interface']}/{tile['tile']}", direction, reason, count
         for reason, count in tile.get("icmp_errors", {}).items():
             yield f"{tile['interface']}/{tile['tile']}", "by ICMP", reason, count
-    for channel in status["channels"]:
-        for each in (each for each in channel["consumers"] if each.get("program")):
-            yield each["program"], channel["name"], "discarded", each["discarded"]
+    for program in status.get("programs", ()):
+        for reason, count in program["lost"].items():
+            yield program["name"], "program", reason, count
 
 
 def _channel(channel: Row) -> Sequence[object]:
@@ -154,4 +154,4 @@ def main(
     ):
         if rows:
             console.print()
-            console.print(_table(headings, rows))
+            console.print(table(headings, rows))

@@ -56,6 +56,9 @@ def _counters(status: Status) -> Counter[Key]:
     for interface in status["interfaces"]:
         for reason, count in interface["upstream_dropped"].items():
             counts["drop", interface["name"], "upstream", reason] = count
+    for program in status.get("programs", ()):
+        for reason, count in program["lost"].items():
+            counts["drop", program["name"], "program", reason] = count
     for channel in status["channels"]:
         counts["channel", channel["name"]] = channel["packets"]
         for verdict, count in channel["handler"]["verdicts"].items() if channel["handler"] else ():
@@ -192,7 +195,7 @@ class Screen:
             fill = _cell(f"{one['ring_fill']:.0%}", "bold red" * (one["ring_fill"] > NEARLY_FULL))
             figures: Row = [short(one["lag"]), fill, _cell(short(lost), "red" if lost else "")]
             yield [
-                one["name"] or ("unnamed" if has_ring else one["role"]),
+                one["name"] or one.get("program") or ("unnamed" if has_ring else one["role"]),
                 channel["name"] + f"/{one['shard']}" * is_sharded,
                 *(figures if has_ring else ["-"] * 3),
                 _user(one["uid"]),

@@ -13,9 +13,10 @@ from typing import Final
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
+from tiled.abi import protocol
 from tiled.abi.protocol import Find
 from tiled.client import control
-from tiled.errors import ResourceError
+from tiled.errors import NoDaemon, ResourceError
 from tiled.exec import preload
 
 CANNOT_RUN, NOT_FOUND = 126, 127  # as a shell's
@@ -43,11 +44,16 @@ def _why_unreached(path: str) -> str | None:
     return None
 
 
-def _daemons_folder(run_dir: Path | None) -> Path:
-    link, folder = control.connect(run_dir)
-    with link:
-        control.ask(link, Find(0))  # a daemon of another version refuses now, and says why
-    return folder
+def _ask_daemon(run_dir: Path | None) -> tuple[Path, list[int]]:
+    """Its folder and its configured ports. With no daemon, the program goes on with the kernel."""
+    try:
+        link, folder = control.connect(run_dir)
+    except NoDaemon as error:
+        print(f"tiled exec: {error} Until then, sockets stay with the kernel.", file=sys.stderr)
+        return protocol.given_run_dir(run_dir) or protocol.SYSTEM_RUN_DIR, []
+    link.close()
+    # A daemon of another version refuses now, and says why.
+    return folder, control.report(folder, Find(0)).get("ports", [])
 
 
 def _loadable_library() -> bytes:
@@ -68,7 +74,7 @@ def _given_environment() -> dict[bytes, bytes]:
 
 def launch(command: Sequence[str], run_dir: Path | None, settings: Mapping[str, int]) -> int:
     """Returns only if the program cannot run, with the status that a shell would give."""
-    folder = _daemons_folder(run_dir)
+    folder, ports = _ask_daemon(run_dir)
     if not (path := shutil.which(command[0])):
         print(f"tiled: {command[0]!r} was not found, or this user cannot run it.", file=sys.stderr)
         return CANNOT_RUN if "/" in command[0] and os.path.exists(command[0]) else NOT_FOUND
@@ -80,6 +86,9 @@ def launch(command: Sequence[str], run_dir: Path | None, settings: Mapping[str, 
     libraries = environment.get(b"LD_PRELOAD", b"").replace(b":", b" ").split()
     environment[b"LD_PRELOAD"] = b":".join(dict.fromkeys([*libraries, _loadable_library()]))
     environment[b"TILED_RUN_DIR"] = bytes(folder)
+    environment[b"TILED_EXEC_NAME"] = protocol.abstract_name(folder).encode()
+    environment[b"TILED_EXEC_PORTS"] = ",".join(map(str, ports)).encode()
+    environment.setdefault(b"UV_USE_IO_URING", b"0")  # or libuv would wait round the library
     for name, value in settings.items():
         environment[f"TILED_EXEC_{name}".encode()] = b"%d" % value
     for ignored in signal.SIGPIPE, signal.SIGXFSZ:  # by Python, and an exec would keep that

@@ -17,11 +17,12 @@ from tiled.supervisor.resources.labels import ConsumerLabel, RingLabel
 from tiled.supervisor.resources.memory import RETIRED
 from tiled.supervisor.resources.remnants import Remnant
 from tiled.supervisor.service import Service
-from tiled.supervisor.state import channels, consumers
+from tiled.supervisor.state import channels, consumers, programs
 from tiled.supervisor.state.handover import HandOver
 from tiled.supervisor.state.interfaces import Tile
 from tiled.supervisor.state.model import Change, Consumer, Lane, OpenChannel
 from tiled.supervisor.users import allowed_on
+from tiled.worker.commands import OWN_SOCKETS
 
 LeftLane = dict[Tile, tuple[RingLabel, ShmSegment]]
 
@@ -51,6 +52,8 @@ class _Adoption:
         if found.keys() != set(channel.tiles):
             return None
         for tile, (label, _) in found.items():
+            if label.kind == "socket":
+                config = (channel := programs.with_depth(channel, label.depth)).config
             shape = label.shards, label.depth, label.max_datagram
             is_in_reach = label.pool in (None, self._holdings.tiles[tile].segment.path.name)
             if not is_in_reach or shape != (config.shards, config.depth, config.max_datagram):
@@ -96,6 +99,9 @@ class _Adoption:
             channel = self._service.resolve_keys(label.bound, allowed, label.user)
             channels.check_bound(state, channel, label.user)
             change = Change([channel], self._first_lanes(channel))
+        elif label.program and not label.program.is_configured:
+            if not (channel := programs.own_channel(state, label.program.max_datagram)).tiles:
+                return
         elif label.channel in state.channels:
             channel = state.channels[label.channel]
         else:
@@ -115,7 +121,7 @@ class _Adoption:
         if len(lanes) == len(found) and label.tiles in ((), channel.tiles):
             change.lanes += (lane for lane in lanes if lane.id not in known)
             self._keep_rings(change, changed(consumer, lanes=lanes), label, status)
-        elif self._left[label.channel].keys().isdisjoint(known):
+        elif channel.id != OWN_SOCKETS and self._left[label.channel].keys().isdisjoint(known):
             self._hand_over(change, consumer, list(known.values()), label, status)
 
     def _earlier_remnants(self, label: ConsumerLabel) -> list[Remnant]:
@@ -130,6 +136,7 @@ class _Adoption:
     ) -> None:
         state, holdings = self._state, self._holdings
         is_superseded = consumer.holds_lane and consumer.lanes[0].id in state.held_lanes
+        is_superseded |= bool(label.program and label.program.inode in state.sockets)
         if is_superseded or not consumers.may_stay(state, state.access, consumer.channel, consumer):
             return
         self._apply(change)
@@ -156,8 +163,6 @@ class _Adoption:
             return
         shapes = [next(iter(rings.values()))[0] for rings in had]
         old_lanes = tuple(Lane(consumer.channel, each.kind, each.shard) for each in shapes)
-        if label.program and shapes and shapes[0].shards != consumer.channel.config.shards:
-            return
         tiles = [Tile(*tile) for tile in label.tiles] if consumer.holds_lane else []
         held = [map_again(had[0][tile][1]) for tile in tiles if tile in had[0]]
         remnant = Remnant(label.id, label.user, status, label.control, held)

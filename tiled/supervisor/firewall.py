@@ -60,7 +60,10 @@ class Firewall:
         if only:
             rest = {key: ports for key, ports in self._request.groups.items() if key[0] not in only}
             request = replace(request, ports=self._request.ports, groups=rest | {**request.groups})
-        self._ask(replace(request, redirecting=self._request.redirecting & request.ports))
+        redirecting = self._request.redirecting
+        for ports in state.socket_claims.values():  # they send by the kernel, unseen by any tile
+            redirecting |= ports
+        self._ask(replace(request, redirecting=redirecting & request.ports))
 
     def note_redirecting(self, ports: Iterable[int]) -> None:
         """They send to destinations that NAT replaces, so the kernel must get the replies."""

@@ -1,6 +1,7 @@
 """Watches the groups that channels have joined: who else listens, and whether they still hold."""
 
 import logging
+from collections import Counter
 
 from tiled.host import proc
 from tiled.providers.socket.ports import rejoin
@@ -15,6 +16,7 @@ class Groups:
     def __init__(self, sockets: Sockets) -> None:
         self._sockets = sockets
         self.shared: Shared = {}
+        self.program_joins: Counter[tuple[int, bytes]] = Counter()  # of sockets under `tiled exec`
         self._failing: set[tuple[int, bytes]] = set()
 
     def look(self, host: Host, only: frozenset[bytes] | None = None) -> bool:
@@ -24,6 +26,9 @@ class Groups:
         ours = {
             key: len(held) for key, held in members.items() if not endings or key[1][-2:] in endings
         }
+        for key, count in self.program_joins.items():
+            if not endings or key[1][-2:] in endings:
+                ours[key] = ours.get(key, 0) + count
         try:
             found = proc.read_memberships(endings) if ours else proc.Memberships({}, {})
         except OSError as error:

@@ -21,6 +21,7 @@ from tiled.supervisor import plan as planning
 from tiled.supervisor.firewall import Firewall
 from tiled.supervisor.groups import Groups
 from tiled.supervisor.losses import LossReports
+from tiled.supervisor.programs import Programs
 from tiled.supervisor.resources.holdings import Holdings
 from tiled.supervisor.resources.privileges import lowest_open_port
 from tiled.supervisor.resources.sockets import HeldSocket
@@ -49,6 +50,7 @@ class Service:
         self.mirror: Mirror | None = None
         self.interfaces: dict[str, Interface] = {}
         self.groups, self.losses = Groups(holdings.sockets), LossReports(state, holdings)
+        self.programs = Programs(self)
         self._indexes: dict[str, int] = {}  # an interface that is gone keeps its last one
         self._freeing: set[asyncio.Task[None]] = set()
         self._handing_over: set[asyncio.Task[None]] = set()
@@ -254,6 +256,7 @@ class Service:
         self.holdings.handlers.save_tables()
         self.losses.tell_all(self.interfaces)
         self.release_unused()
+        self.programs.tick()
 
     def release_unused(self) -> None:
         """Free all that was kept for processes which have ended, or have let go of it since."""

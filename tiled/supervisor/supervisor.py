@@ -239,6 +239,9 @@ class Supervisor:
             if is_watched and all(each.is_recoverable for each in self._interfaces.values()):
                 self._manager.notify("WATCHDOG=1")
 
+    async def _listen(self) -> None:
+        await self._control.accept_from(self._directory.listen(), self._directory.abstract_name())
+
     def _complain_once(self, text: str) -> None:
         if text not in self._complaints:
             self._complaints.add(text)
@@ -247,7 +250,7 @@ class Supervisor:
     async def _mend_what_was_removed(self) -> None:
         if not self._directory.is_intact():
             try:
-                await self._control.accept_from(self._directory.listen())
+                await self._listen()
                 log.warning("made the control socket in %s again", self._directory.path)
             except OSError as error:
                 self._complain_once(f"the control socket is gone, and no client can come: {error}")
@@ -301,7 +304,7 @@ class Supervisor:
             try:
                 await self._start_interfaces(memory, Sockets(self._manager))
                 limits.set_allowance(self.service.state.interfaces.values())
-                await self._control.accept_from(self._directory.listen())
+                await self._listen()
             except BaseException:
                 await self._stop_interfaces()
                 memory.abandon_start()
@@ -341,6 +344,7 @@ class Supervisor:
         for gone in disconnected_clients(service, service.state.consumers.values()):
             if gone.id in service.state.consumers:  # else it went with its channel's owner
                 service.apply(consumers.leave(service.state, gone))
+        service.programs.look()
         await service.hand_overs_finished()
         service.release_unused()
         await self._control.hang_up()

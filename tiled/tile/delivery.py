@@ -13,9 +13,10 @@ from tiled.abi.tile import BUCKET_BITS, Binding, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
-from tiled.ring.publishing import Run, offer, publish, shape_of
+from tiled.ring.publishing import Run, offer, shape_of
 from tiled.tile.handling import handle_run
 from tiled.tile.shards import shard_of
+from tiled.tile.sockets import publish_to
 from tiled.wire.addresses import destination_of, is_multicast, source_of
 from tiled.wire.networks import contains
 
@@ -91,7 +92,7 @@ def deliver_run(tile: Tile, binding: Binding, run: Run) -> None:
     if raw.unlikely(channel.hook != 0):
         handle_run(tile, binding, run)
     else:
-        publish(tile, channel.producers[0], run)
+        publish_to(tile, channel, 0, run)
 
 
 @inline
@@ -128,7 +129,7 @@ def deliver(tile: Tile, binding: Binding, datagram: Datagram) -> int:
         return tile.single.chunk
     if channel.shards > 1:
         shard = shard_of(channel, binding.position, datagram.ip, six, datagram.payload, length)
-    publish(tile, channel.producers[shard], _run_of_one(tile, datagram))
+    publish_to(tile, channel, shard, _run_of_one(tile, datagram))
     return tile.single.chunk
 
 

@@ -14,9 +14,10 @@ from tiled.abi.tile import Binding, Sender, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
-from tiled.ring.publishing import Run, publish, shape_of
+from tiled.ring.publishing import Run, shape_of
 from tiled.tile.fairness import make_hot
 from tiled.tile.shards import shard_of
+from tiled.tile.sockets import publish_to
 from tiled.wire.build import write_headers_like
 
 _frame = raw.stack(Frame.SIZE)
@@ -49,12 +50,12 @@ def _shard(binding: Binding, run: Run, index: int, route: int) -> int:
 @routine
 def _publish_routed(tile: Tile, binding: Binding, run: Run, routes: int) -> None:
     """Neighbours for one shard go together."""
-    producers, first, shard = TileChannel.at(binding.channel).producers, 0, -1
+    channel, first, shard = TileChannel.at(binding.channel), 0, -1
     for index in range(run.size + 1):
         own = _shard(binding, run, index, raw.load8(routes + index)) if index < run.size else -1
         if own != shard:
             if shard >= 0:
-                publish(tile, producers[shard], _part(run, first, index))
+                publish_to(tile, channel, shard, _part(run, first, index))
             first, shard = index, own
 
 
@@ -101,7 +102,7 @@ def handle_run(tile: Tile, binding: Binding, run: Run) -> None:
             if hook.is_routed or channel.shards > 1:
                 _publish_routed(tile, binding, in_place, address_of(hook.routes))
             else:
-                publish(tile, channel.producers[0], in_place)
+                publish_to(tile, channel, 0, in_place)
         if raw.unlikely(hook.resized >= 0):
             _publish_resized(tile, binding, run, seen - 1, hook)
         run = _part(run, seen, run.size)

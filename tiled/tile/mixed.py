@@ -55,7 +55,7 @@ DESTINATION_ONLY: Final = -1 << 32  # of IPv4's two addresses
 
 @routine
 def _learn(tile: Tile, target: Target, start: int, ip: int, key: int, high: int, low: int) -> bool:
-    """False for a frame that is for no channel, or for a handler, or whose IPv6 source matters."""
+    """False for a frame for no channel, a handler or a socket, or whose IPv6 source matters."""
     six = raw.load8(ip) >> 4 == 6
     interface, vlan = tile.interface, raw.swap16(key >> 16 & VLAN_ID)
     if vlan:
@@ -65,7 +65,7 @@ def _learn(tile: Tile, target: Target, start: int, ip: int, key: int, high: int,
         return False
     binding = Binding.at(address)
     channel, has_source = TileChannel.at(binding.channel), binding.source_high | binding.source_low
-    if channel.hook or (six and has_source):
+    if channel.hook or channel.sockets or (six and has_source):
         return False
     target.low_mask = -1 if six or has_source else DESTINATION_ONLY
     target.key, target.high, target.low = key, high, low

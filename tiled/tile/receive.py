@@ -27,6 +27,7 @@ from tiled.tile.delivery import (
 )
 from tiled.tile.firewall import count_allowed_ipv4, count_allowed_ipv6, denied_sources, is_denied
 from tiled.tile.mixed import UNUSABLE, take_mixed
+from tiled.tile.sockets import own_binding
 from tiled.wire.addresses import destination_of, is_loopback, is_multicast
 from tiled.wire.ecn import decapsulate
 from tiled.wire.parse import (
@@ -86,6 +87,8 @@ def _take_any(tile: Tile, frame: Frame, now: int) -> None:
         counters.rx_tunnelled += 1
     port = raw.load_be16(found.udp + f.UDP_DESTINATION)
     binding = find_binding(tile, found.ip, six, port, interface) if interface else 0
+    if not binding and interface:
+        binding = own_binding(tile, port)
     if not binding:
         counters.rx_dropped[c.RX_NO_CHANNEL] += 1
         return
@@ -197,6 +200,8 @@ def _take_run(tile: Tile, frames: int, limit: int, six: bool, now: int) -> int:
     ip = first.start + f.ETHERNET
     port = raw.load_be16(ip + ip_back - f.UDP + f.UDP_DESTINATION)
     address = find_binding(tile, ip, six, port, tile.interface)
+    if raw.unlikely(address == 0):
+        address = own_binding(tile, port)
     if raw.unlikely(address == 0 or not starts_a_run(first.start, six)):
         return 0
     binding = Binding.at(address)

@@ -9,13 +9,15 @@ from typing import Annotated
 from msgspec import Meta, field
 
 from tiled.abi.handlers import Shape
-from tiled.abi.protocol import Message, Refused
+from tiled.abi.protocol import Message, ProgramSocket, Refused
 from tiled.config import ChannelConfig, InterfaceConfig
 from tiled.providers.base import Advice, Link, Needs, Steering
 from tiled.providers.socket.ports import Place
 from tiled.worker.pool import Pool
 
 TAP = -1  # in place of a shard: the lane that takes copies of sent frames
+SOCKETS = -2  # likewise: the lane of one socket of a program under `tiled exec`
+OWN_SOCKETS = "(sockets)"  # in place of a channel, for such sockets on ports of their own
 
 
 class Prepare(Message):
@@ -121,6 +123,14 @@ class DropBoard(Message):
     consumer: str
 
 
+class SetSocket(Message):
+    """Which datagrams a lane of the shard SOCKETS gets, until it is dropped."""
+
+    lane: str
+    socket: ProgramSocket
+    max_datagram: int
+
+
 class DropConsumer(Message):
     consumer: str
     ends_lane: bool = False  # it may read on, so its rings must overwrite nothing
@@ -209,6 +219,7 @@ Command = (
     | SetConsumer
     | SetBoard
     | DropBoard
+    | SetSocket
     | DropConsumer
     | NoteLoss
     | SetLineRate

@@ -180,6 +180,9 @@ class Worker:
             case commands.DropBoard():
                 for boards in self._boards:
                     boards.drop(command.consumer, fills_holes=True)
+            case commands.SetSocket():
+                for wiring in self._wirings:
+                    wiring.set_socket(command)
             case commands.DropConsumer():
                 for wiring, boards in zip(self._wirings, self._boards, strict=True):
                     boards.drop(command.consumer, fills_holes=False)

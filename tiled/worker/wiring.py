@@ -40,12 +40,14 @@ from tiled.abi.tile import (
 )
 from tiled.config import ChannelConfig, PayloadField
 from tiled.config.consistency import EVERY_ADDRESS, unicast_addresses
+from tiled.config.schema import MAX_DATAGRAM
 from tiled.jit.layout import address_of
 from tiled.providers.socket.ports import Place
 from tiled.shm.mapping import Mapping, map_segment
 from tiled.shm.rings import wake_consumer
 from tiled.worker import commands
 from tiled.worker.runner import Runner
+from tiled.worker.sockets import Entry, SocketLists
 
 Chain = tuple[str, int]  # a table of `Tile`, and an index into it
 Bindings = dict[Place, tuple[Chain, Binding]]
@@ -135,6 +137,7 @@ class Wiring:
         self.sender_numbers = itertools.count(1)
         self._retired: dict[int, Mapping] = {}  # by inode
         self._verdicts: dict[bool, object] = {}
+        self._sockets = SocketLists(runner)
 
     def producers(self) -> list[RingProducer]:
         return [lane.producer for lane in self._lanes.values()]
@@ -184,12 +187,25 @@ class Wiring:
         self._runner.commit()
 
     def drop_lane(self, id: str) -> None:
+        self._sockets.drop(id)
         lane = self._lanes.pop(id)
         channel = self._channels[lane.channel]
         channel.lanes = [other for other in channel.lanes if other is not lane]
         self._relink_producers(lane)
 
+    def set_socket(self, command: commands.SetSocket) -> None:
+        lane, runner = self._lanes[command.lane], self._runner
+        record = self._channels[lane.channel].record
+        if lane.channel == commands.OWN_SOCKETS:
+            runner.set(record, max_datagram=MAX_DATAGRAM, shards=1)
+            runner.set(runner.tile.own_sockets, channel=address_of(record))
+        self._sockets.set(
+            Entry(lane.id, command.socket, record, lane.producer, command.max_datagram)
+        )
+
     def _relink_producers(self, changed: _Lane) -> None:
+        if changed.shard == commands.SOCKETS:
+            return
         runner, channel = self._runner, self._channels[changed.channel]
         producers = [lane.producer for lane in channel.lanes if lane.shard == changed.shard]
         first = 0
@@ -346,6 +362,7 @@ class Wiring:
         self._replace(channel, None, {}, {})
         when_unbound()
         for lane in channel.lanes:
+            self._sockets.drop(lane.id)
             del self._lanes[lane.id]
 
     def set_consumer(

@@ -19,11 +19,10 @@ static int bind_to(int fd, int family, const Place *place) {
     return (int)or_errno(REAL(bind)(fd, &name.any, length));
 }
 
-/* By number, since a thread may be blocked on the socket, which TSan's connect takes for a race. */
 static int connect_to(int fd, int family, const Place *place) {
     Name name;
     socklen_t length = name_of(place, family, &name);
-    return (int)or_errno(REAL(syscall)(SYS_connect, fd, &name.any, length));
+    return (int)or_errno(REAL(connect)(fd, &name.any, length));
 }
 
 static Place end_of(int fd, int is_peer) {
@@ -73,18 +72,20 @@ static int may_probe(int64_t now) {
 }
 
 /* An answer holds for a second. If it is not known, it has no error, MTU or source. */
-static const Route *route_of(Attachment *attachment, const Slot *slot, const Host *to,
-                             const Host *from, uint32_t device) {
+static const Route *route_of(Socket *socket, const Host *to, const Host *from, uint32_t device) {
     static const Route unknown;
-    int64_t now = tiled_clock(CLOCK_MONOTONIC_COARSE);
-    uint32_t mixed = to->s6_addr32[1] ^ to->s6_addr32[3] ^ (uint32_t)slot->version;
-    Route *route = &attachment->routes[(mixed * 0x9e3779b1u >> 24) % ROUTES];
-    if (likely(route->version == slot->version && now < route->expires && route->device == device &&
+    int64_t now = coarse_now(), version = socket->shared->version;
+    uint32_t mixed = to->s6_addr32[1] ^ to->s6_addr32[3];
+    Route *route;
+    if (unlikely(sandbox.forbids_asking)) return &unknown;
+    if (!socket->routes && !(socket->routes = calloc(ROUTES, sizeof *route))) return &unknown;
+    route = &socket->routes[(mixed * 0x9e3779b1u >> 24) % ROUTES];
+    if (likely(route->version == version && now < route->expires && route->device == device &&
                is_same(&route->to, to) && is_same(&route->from, from)))
         return route;
     if (!may_probe(now)) return &unknown;
-    *route = (Route){*to, *from, slot->version, now + SECOND, device, 0, 0, NO_HOST};
-    find_route(&slot->options, route);
+    *route = (Route){*to, *from, version, now + SECOND, device, 0, 0, NO_HOST};
+    find_route(&socket->shared->options, route);
     return route;
 }
 
@@ -92,7 +93,7 @@ static const Route *route_of(Attachment *attachment, const Slot *slot, const Hos
 static int device_with(const Host *host) {
     struct ifaddrs *all, *each;
     int device = 0;
-    if (getifaddrs(&all)) return 0;
+    if (sandbox.forbids_asking || getifaddrs(&all)) return 0;
     for (each = all; each && !device; each = each->ifa_next) {
         int family = each->ifa_addr ? each->ifa_addr->sa_family : AF_UNSPEC;
         Place place;
@@ -105,11 +106,22 @@ static int device_with(const Host *host) {
     return device;
 }
 
-/* Where the routes send a group; 0 for nowhere. */
-static int device_towards(const Host *group) {
-    Options plain = {.family = is_ipv4(group) ? AF_INET : AF_INET6};
-    Route route = {.to = *group};
-    if (needs_scope(group)) route.to.s6_addr[1] = 5; /* all of ff00::/8 has the same routes */
-    find_route(&plain, &route);
-    return route.error ? 0 : device_with(&route.source);
+#define STAND_IN_MARK 0x74696c65
+
+/* A stand-in's filter drops all. Its unreached part tells the next process the port. */
+static int mark_stand_in(int fd, uint16_t port) {
+    struct sock_filter code[] = {BPF_STMT(BPF_RET, 0), BPF_STMT(BPF_LD | BPF_IMM, STAND_IN_MARK),
+                                 BPF_STMT(BPF_LD | BPF_IMM, port), BPF_STMT(BPF_RET, 0)};
+    struct sock_fprog program = {COUNT(code), code};
+    return (int)or_errno(
+        REAL(setsockopt)(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program));
+}
+
+/* 0 for any other socket. */
+static uint16_t port_stood_in_for(int fd) {
+    struct sock_filter code[4] = {{0}};
+    socklen_t count = COUNT(code);
+    int has_filter = !REAL(getsockopt)(fd, SOL_SOCKET, SO_GET_FILTER, code, &count);
+    return has_filter && count == COUNT(code) && code[1].k == STAND_IN_MARK ? (uint16_t)code[2].k
+                                                                            : 0;
 }

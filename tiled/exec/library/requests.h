@@ -1,73 +1,9 @@
-/* What the library asks of the daemon. The caller holds `registry`. */
+/* What the library asks of the daemon. See docs/protocol.md. */
 
-#define PATIENCE (5 * SECOND) /* for a daemon that is restarting */
-#define GROUP_ROOM 256
+#define PATIENCE (5 * SECOND) /* for an answer, and for a daemon that is restarting */
+#define REST (30 * SECOND)    /* after no answer came, sockets that can use the kernel do not ask */
 
-static char *put_host(char *end, const Host *host) {
-    char text[TEXT_ROOM];
-    return tiled_json_quote(end, is_same(host, &NO_HOST) ? NULL : host_text(host, text));
-}
-
-static char *put_device(char *end, int device) {
-    char name[IF_NAMESIZE];
-    end = stpcpy(end, ",\"interface\":");
-    return tiled_json_quote(end, device ? if_indextoname((unsigned)device, name) : NULL);
-}
-
-static char *put_mark(char *end, const char *key, int value) {
-    return end + (value == UNSET ? sprintf(end, "\"%s\":null,", key)
-                                 : sprintf(end, "\"%s\":%d,", key, value));
-}
-
-/* The keys that change while a channel is open. */
-static char *put_amendable(char *end, const Shared *shared) {
-    end = put_mark(end, "ttl", shared->marks.ttl);
-    end = put_mark(end, "multicast_ttl", shared->marks.multicast_ttl);
-    end += sprintf(end, "\"multicast_loop\":%s,\"groups\":[",
-                   shared->marks.multicast_loop ? "true" : "false");
-    for (int index = 0; index < shared->membership_count; index++) {
-        const Membership *each = &shared->memberships[index];
-        end = put_host(stpcpy(end, index ? ",{\"group\":" : "{\"group\":"), &each->group);
-        end = put_host(stpcpy(end, ",\"source\":"), &each->source);
-        end = stpcpy(put_device(end, each->device), "}");
-    }
-    return stpcpy(end, "]");
-}
-
-static char *put_address(char *end, const Host *host, int v6only) {
-    end = stpcpy(end, ",\"address\":");
-    return v6only && is_any(host) ? stpcpy(end, "\"::\"") : put_host(end, host);
-}
-
-/* Returns where it goes on. */
-static char *start_request(char **request, const Attachment *attachment, const char *type) {
-    size_t groups = attachment ? (size_t)attachment->shared->membership_count : 0;
-    if (!(*request = malloc(8 * NAME_ROOM + groups * GROUP_ROOM))) return NULL;
-    return *request +
-           sprintf(*request, "{\"type\":\"%s\",\"version\":%d", type, TILED_PROTOCOL_VERSION);
-}
-
-/* To attach or bind, without its closing brace. The caller holds the attachment's lock too. */
-static char *request_for(const Attachment *attachment) {
-    const Place *place = &attachment->place;
-    char *request,
-        *end = start_request(&request, attachment, attachment->is_own ? "bind" : "attach");
-    if (!end) return NULL;
-    if (attachment->is_own) {
-        end +=
-            sprintf(end, ",\"keys\":{\"ports\":%u,\"depth\":%d,\"max_datagram\":%d,\"unicast\":%s",
-                    place->port, settings.depth, settings.max_datagram,
-                    is_group(&place->host) ? "false" : "true");
-        if (!is_group(&place->host))
-            end = put_device(put_address(end, &place->host, attachment->v6only), (int)place->scope);
-        end = stpcpy(put_amendable(stpcpy(end, ","), attachment->shared), "}");
-    } else {
-        end = tiled_json_quote(stpcpy(end, ",\"channel\":"), attachment->name);
-    }
-    end = tiled_json_quote(stpcpy(end, ",\"program\":{\"name\":"), settings.program);
-    sprintf(end, ",\"port\":%u,\"shares\":%s}", place->port, attachment->shares ? "true" : "false");
-    return request;
-}
+static int64_t silent_until;
 
 static int is_outage(int result) {
     return result == -ECONNREFUSED || result == -ETIMEDOUT || result == -EAGAIN;
@@ -78,127 +14,141 @@ static void pause_for(int64_t length) {
     nanosleep(&pause, NULL);
 }
 
-/* It frees `request`, and the caller frees `reply`. */
-static int ask(tiled_channel *errors, char *request, tiled_message *reply) {
+static uid_t peer_user(int link) {
+    struct ucred peer = {0, (uid_t)-1, 0};
+    socklen_t length = sizeof peer;
+    REAL(getsockopt)(link, SOL_SOCKET, SO_PEERCRED, &peer, &length);
+    return peer.uid;
+}
+
+/* After chroot only the abstract name is in reach. Anyone can take that, so its owner is checked.
+ */
+static int connect_to_daemon(tiled_channel *errors) {
+    static uid_t daemons_user = (uid_t)-1;
+    struct sockaddr_un name = {AF_UNIX, ""};
+    size_t length = strlen(strcpy(name.sun_path + 1, settings.abstract_name));
+    int link, failure = tiled_connect(errors, settings.run_dir);
+    if (failure >= 0) TILED_STORE(daemons_user, peer_user(failure), RELAXED);
+    if (failure == -EACCES && TILED_LOAD(daemons_user, RELAXED) != (uid_t)-1)
+        failure = -ECONNREFUSED; /* the program has become another user, or has another root */
+    if (failure >= 0 || !length) return failure;
+    if ((link = REAL(socket)(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)) < 0)
+        return failure;
+    length += offsetof(struct sockaddr_un, sun_path) + 1;
+    if (!REAL(connect)(link, (struct sockaddr *)&name, (socklen_t)length) &&
+        (!peer_user(link) || peer_user(link) == TILED_LOAD(daemons_user, RELAXED)))
+        return link;
+    REAL(close)(link);
+    return failure;
+}
+
+/* A request is small, and its link is new, so there is room for all of it. */
+static void send_request(int link, const char *request, const int *fds, int count) {
+    uint32_t frame[2] = {(uint32_t)strlen(request), (uint32_t)count};
+    struct iovec pieces[] = {{frame, sizeof frame}, {(void *)request, frame[0]}, {(void *)"", 1}};
+    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = 2};
+    tiled_rights rights = {{0}};
+    struct cmsghdr *control = (struct cmsghdr *)(void *)rights.bytes;
+    if (REAL(sendmsg)(link, &message, MSG_NOSIGNAL) < 0 || !count) return;
+    *control = (struct cmsghdr){CMSG_LEN((size_t)count * sizeof *fds), SOL_SOCKET, SCM_RIGHTS};
+    memcpy(CMSG_DATA(control), fds, (size_t)count * sizeof *fds);
+    message = (struct msghdr){.msg_iov = pieces + 2,
+                              .msg_iovlen = 1,
+                              .msg_control = rights.bytes,
+                              .msg_controllen = CMSG_SPACE((size_t)count * sizeof *fds)};
+    if (REAL(sendmsg)(link, &message, MSG_NOSIGNAL) < 0) REAL(shutdown)(link, SHUT_WR);
+}
+
+/* Returns the link. The caller frees `reply`, whatever this returns. */
+static int ask(tiled_channel *errors, const char *request, const int *fds, int count,
+               tiled_message *reply, int64_t patience) {
+    tiled_exchange exchange;
+    char type[16] = "";
     int link, result;
     memset(reply, 0, sizeof *reply);
-    if (!request) return tiled_fail(errors, ENOMEM, "out of memory");
-    if ((result = link = tiled_connect(errors, settings.run_dir)) >= 0) {
-        result = tiled_ask(errors, link, request, -1, reply, "report");
+    if (sandbox.forbids_asking)
+        return tiled_fail(errors, EPERM, "the program's seccomp filter forbids asking the daemon");
+    if ((link = connect_to_daemon(errors)) < 0) return link;
+    send_request(link, request, fds, count);
+    tiled_exchange_begin(&exchange, link, request, -1);
+    exchange.is_receiving = 1;
+    result = tiled_exchange_wait(errors, &exchange, "attached", tiled_now() + patience);
+    *reply = exchange.reply;
+    if (result == -EPROTO && reply->json) tiled_json_text(reply->json, "type", type, sizeof type);
+    if (!result || !strcmp(type, "report")) return link;
+    REAL(close)(link);
+    if (result != -EINPROGRESS) return result;
+    TILED_STORE(silent_until, coarse_now() + REST, RELAXED);
+    return tiled_fail(errors, ETIMEDOUT, "the daemon gave no answer. See its log.");
+}
+
+static char *start_request(char *request, const char *type) {
+    return request +
+           sprintf(request, "{\"type\":\"%s\",\"version\":%d", type, TILED_PROTOCOL_VERSION);
+}
+
+static const char *truth(int fact) { return fact ? "true" : "false"; }
+
+/* Returns whether a configured channel has that place, or minus an errno. */
+static int is_configured(tiled_channel *errors, const Place *place, int v6only) {
+    int is_dual = is_same(&place->host, &NO_HOST) && !v6only, link, found;
+    char request[256], text[TEXT_ROOM], *end = start_request(request, "find");
+    tiled_message reply;
+    end = tiled_json_quote(stpcpy(end, ",\"address\":"),
+                           is_dual ? NULL : host_text(&place->host, text));
+    sprintf(end, ",\"port\":%u,\"is_group\":%s}", place->port, truth(is_group(&place->host)));
+    found = link = ask(errors, request, NULL, 0, &reply, PATIENCE);
+    if (link >= 0) {
+        found = *tiled_json_find(tiled_json_find(reply.json, "body"), "channel") != 0;
         REAL(close)(link);
     }
-    free(request);
-    return result;
-}
-
-typedef struct {
-    char name[NAME_ROOM]; /* empty if there is none */
-    int shards;
-} Found;
-
-/* The configured channel of a place. */
-static int find_channel(tiled_channel *errors, const Place *place, int v6only, Found *found) {
-    int64_t deadline = tiled_now() + PATIENCE;
-    for (;; pause_for(TILED_RETRY_NS)) {
-        char *request, *end = start_request(&request, NULL, "find");
-        tiled_message reply;
-        int result;
-        if (end)
-            sprintf(put_address(end, &place->host, v6only), ",\"port\":%u,\"is_group\":%s}",
-                    place->port, is_group(&place->host) ? "true" : "false");
-        if (!(result = ask(errors, request, &reply))) {
-            const char *body = tiled_json_find(reply.json, "body");
-            tiled_json_text(body, "channel", found->name, sizeof found->name);
-            found->shards = atoi(tiled_json_find(body, "shards"));
-        }
-        tiled_message_free(&reply);
-        if (!is_outage(result) || tiled_now() > deadline) return result;
-    }
-}
-
-/* Tells the daemon the groups and marks of a channel of our own; in an outage, the next daemon.
- * The caller holds the attachment's lock too. */
-static int amend(Attachment *attachment) {
-    char *request, *end = start_request(&request, attachment, "amend");
-    tiled_message reply;
-    int result;
-    if (end) {
-        end = tiled_json_quote(stpcpy(end, ",\"id\":"), view_of(attachment)->id);
-        strcpy(put_amendable(stpcpy(end, ",\"keys\":{"), attachment->shared), "}}");
-    }
-    result = ask(&attachment->channel, request, &reply);
     tiled_message_free(&reply);
-    attachment->shared->must_amend = is_outage(result);
-    return is_outage(result) ? 0 : result;
+    return found;
 }
 
-/* For the first time, or after an outage. The program's calls go on while the daemon answers. */
-static int attach(Attachment *attachment) {
-    const tiled_view *earlier;
+/* Returns once the daemon steers nothing more to the sockets that have been closed. */
+static void tell_closed(void) {
+    char request[64];
     tiled_channel errors;
     tiled_message reply;
-    char *request;
-    int result = 0, link;
-    lock(attachment);
-    earlier = view_of(attachment);
-    request = request_for(attachment);
-    unlock(attachment);
-    if (!request) return tiled_fail(&attachment->channel, ENOMEM, "out of memory");
-    link = tiled_ask_to_attach(&errors, settings.run_dir, request, earlier, &reply);
-    free(request);
-    lock(attachment);
-    if (link < 0)
-        result = tiled_fail(&attachment->channel, -link, "%s", errors.error);
-    else if (attachment->is_forked && (result = leave_in_locker(attachment, link, &reply)))
-        REAL(close)(link);
-    else
-        result = use_reply(attachment, link, &reply, 1);
-    if (!result && attachment->is_own) {
-        tiled_json_text(view_of(attachment)->reply, "channel", attachment->name, NAME_ROOM);
-        if (!attachment->place.port) attachment->place.port = attachment->channel.port;
-    }
-    /* Before its first socket, all that has come would be discarded as for none. */
-    if (!result && attachment->shared->used_count) tend(attachment);
-    unlock(attachment);
+    int link;
+    strcpy(start_request(request, "closed"), "}");
+    if ((link = ask(&errors, request, NULL, 0, &reply, PATIENCE)) >= 0) REAL(close)(link);
     tiled_message_free(&reply);
-    return result;
 }
 
-/* One try at ending an outage. Returns how long to wait before the next, or 0 if it has ended. */
-static int64_t come_back(Attachment *attachment) {
-    int is_down, result = 0;
-    if (take_shared(&attachment->shared->returning, pthread_mutex_trylock)) return TILED_RETRY_NS;
-    lock(attachment);
-    is_down = attachment->is_down;
-    unlock(attachment);
-    if (is_down) result = attach(attachment);
-    pthread_mutex_unlock(&attachment->shared->returning);
-    lock(attachment);
-    if (!result && attachment->shared->must_amend && amend(attachment))
-        say("channel '%s': %s", attachment->name, attachment->channel.error);
-    if (is_down && !result && settings.is_verbose) say("channel '%s' is back", attachment->name);
-    if (result && !is_outage(result) && !attachment->has_complained++)
-        say("channel '%s' cannot be had again yet: %s", attachment->name,
-            attachment->channel.error);
-    unlock(attachment);
-    return !result ? 0 : is_outage(result) ? TILED_RETRY_NS : SECOND;
+/* NULL if the daemon may steer its datagrams. */
+static const char *why_held_back(const Socket *socket) {
+    const Shared *shared = socket->shared;
+    if (socket->port) return NULL;
+    if (*shared->held_back) return shared->held_back;
+    if (shared == &socket->unshared)
+        return socket->is_shared ? "several processes had it before it had a ring"
+                                 : "a thread was waiting for it in the kernel";
+    if (shared->strangers > 0) return "a process got it that has not used it through the library";
+    return shared->is_awaited ? NULL : "the program has not waited for it through the library yet";
 }
 
-/* Before the attachment goes. A daemon that is there does the same by itself. */
-static void await_sends(Attachment *attachment) {
-    for (int64_t deadline = tiled_now() + PATIENCE;; pause_for(come_back(attachment))) {
-        struct pollfd link = {-1, POLLIN, 0};
-        int is_stuck;
-        lock(attachment);
-        link.fd = view_of(attachment)->link;
-        is_stuck = tiled_view_unsent(view_of(attachment)) && poll(&link, 1, 0) > 0;
-        attachment->is_down |= is_stuck;
-        unlock(attachment);
-        if (!is_stuck) return;
-        if (tiled_now() > deadline) {
-            say("channel '%s': the last datagrams are not sent, since the daemon is down",
-                attachment->name);
-            return;
-        }
+typedef enum { TO_UPDATE, TO_JOIN, FOR_A_RING, JOINED_FOR_A_RING = TO_JOIN | FOR_A_RING } Purpose;
+
+/* Returns the link, as `ask` does. */
+static int send_socket(Socket *socket, int fd, Purpose purpose, tiled_message *reply) {
+    int fds[] = {fd, socket->record, socket->flag,
+                 view_of(socket) ? view_of(socket)->control_fd : -1};
+    int count = !(purpose & FOR_A_RING) || fds[1] < 0 ? 1 : fds[3] < 0 ? 3 : 4;
+    char request[2048], *end = start_request(request, "show");
+    if (!socket->port && coarse_now() < TILED_LOAD(silent_until, RELAXED) && !view_of(socket)) {
+        memset(reply, 0, sizeof *reply);
+        return tiled_fail(&socket->channel, ETIMEDOUT, "the daemon gave no answer a moment ago");
     }
+    end = tiled_json_quote(stpcpy(end, ",\"name\":"), settings.program);
+    end = tiled_json_quote(stpcpy(end, ",\"held_back\":"), why_held_back(socket));
+    end += sprintf(end, ",\"max_datagram\":%d", settings.max_datagram);
+    end += sprintf(end, ",\"since\":%lld", (long long)socket->shared->bound_at);
+    sprintf(end,
+            ",\"port\":%u,\"depth\":%d,\"wants_ring\":%s,\"has_joined\":%s,\"has_just_joined\":%s}",
+            socket->port, settings.depth, truth(purpose & FOR_A_RING),
+            truth(socket->shared->has_joined || socket->is_stranger), truth(purpose & TO_JOIN));
+    return ask(&socket->channel, request, fds, count, reply,
+               socket->port ? TILED_ANSWER_SECONDS * SECOND : PATIENCE);
 }

@@ -93,8 +93,7 @@ struct tiled_consumer_control {
     struct tiled_header header;
     int64_t asleep;
     int64_t futex;
-    int64_t discarded;
-    uint8_t pad88[40];
+    uint8_t pad80[48];
 };
 
 struct tiled_tile_control {

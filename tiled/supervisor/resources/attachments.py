@@ -187,10 +187,14 @@ class Attachment:
                 lost["overwritten"] += max(0, ring.head.load() - ring.depth - cursor)
         return lost
 
-    def discarded(self) -> int:
-        """The consumer's own word."""
-        control = self.connection and ConsumerControl.at(self.connection.control_memory.address)
-        return max(0, control.discarded) if control else 0
+    def lost_by_socket(self) -> Counter[str]:
+        """For a socket under `tiled exec`."""
+        lost = self.lost()
+        return Counter(
+            ring_full=lost["ring_full"],
+            unread=lost["overwritten"],
+            unsent=sum(sum(list(e.send_dropped)[: len(layout.TX_DROPS)]) for e in self._tiles()),
+        )
 
     @property
     def upstream_lost(self) -> int:

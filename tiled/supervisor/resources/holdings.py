@@ -58,6 +58,7 @@ class Holdings:
         self.lingering, self.absences = Lingering(state), Absences(state, self.headers)
         # What each channel's consumers had lost when they left.
         self.lost_before: defaultdict[str, Losses] = defaultdict(lambda: defaultdict(Counter))
+        self.lost_by_sockets: defaultdict[int, Counter[str]] = defaultdict(Counter)  # by inode
 
     def headers(self, lane: Lane) -> list[Ring]:
         return [Ring.at(ring.address) for ring in self.rings[lane.id].values()]
@@ -216,7 +217,9 @@ class Holdings:
         ended: dict[Consumer, list[ShmSegment]] = {}
         for consumer in change.dropped_consumers:
             is_ousted = consumer.state == "away" or change.access is not None
-            if consumer.holds_lane and is_ousted and consumer.id not in successors:
+            if consumer.program:
+                self._book_socket(consumer, consumer.program.inode, consumer.id in successors)
+            elif consumer.holds_lane and is_ousted and consumer.id not in successors:
                 self.absences.place_is_lost(consumer, self.attachments[consumer.id])
             self._disconnect(consumer)
             status = self.attachments.pop(consumer.id).status
@@ -227,6 +230,15 @@ class Holdings:
         for heir in (each for each in handed_over.values() if each.state == "away"):
             self.attachments[heir.id].disconnect()
         return ended
+
+    def _book_socket(self, consumer: Consumer, inode: int, has_successor: bool) -> None:
+        """With no successor, what waits in its rings is lost too."""
+        attachment, lost = self.attachments[consumer.id], self.lost_by_sockets[inode]
+        if not (has_successor and consumer.known_as):  # else that one has taken the counts over
+            lost += attachment.lost_by_socket()
+        if not has_successor:
+            lost["unread"] += sum(waiting for waiting, _ in attachment.unread())
+            lost["unread"] += sum(each.unread() for each in self.remnants.get(consumer.id, ()))
 
     def _release_lanes(self, change: Change, ended: dict[Consumer, list[ShmSegment]]) -> None:
         payers = {lane: each for each in ended for lane in each.lanes if not each.user.is_admin}
@@ -279,7 +291,7 @@ class Holdings:
     def _disconnect(self, consumer: Consumer) -> None:
         """Its losses so far go into the channel's books, unless its successor has yet to hear."""
         attachment = self.attachments[consumer.id]
-        if consumer.holds_lane and attachment.last_cursors is None:
+        if consumer.holds_lane and attachment.last_cursors is None and not consumer.program:
             lost = attachment.lost()
             attachment.missed = lost.total() if consumer.known_as else 0
             if not consumer.known_as:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from tiled.abi.handlers import Shape
-from tiled.abi.protocol import Program, Role
+from tiled.abi.protocol import ProgramSocket, Role
 from tiled.supervisor.state.access import Credentials
 from tiled.supervisor.state.interfaces import Tile
 from tiled.supervisor.state.model import Consumer, Lane, LaneKind
@@ -64,7 +64,7 @@ class ConsumerLabel(Label, frozen=True):
     groups: tuple[int, ...]
     control: tuple[int, int]  # the device and inode of its control block
     bound: dict[str, Any] | None  # the keys of the channel that it opened, if it did
-    program: Program | None
+    program: ProgramSocket | None
     known_as: str | None
 
     @property

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import socket
+import stat
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Final
@@ -101,6 +102,11 @@ class RunDirectory:
             listener.listen(1024)
             self._socket_inode = self._inode_of(protocol.SOCKET_NAME)
             return listener.dup()
+
+    def abstract_name(self) -> str | None:
+        """None unless every user may enter the folder, since any user can reach such a name."""
+        is_public = os.fstat(self._folder).st_mode & stat.S_IXOTH
+        return protocol.abstract_name(self.path) if is_public else None
 
     def close(self) -> None:
         if self._is_locked():

@@ -15,7 +15,7 @@ from tiled.shm.descriptor import Descriptor
 from tiled.supervisor.links import PATIENCE_SECONDS, drive, ready, refuse_descriptors, reply
 from tiled.supervisor.resources.limits import SPARE_FOR_REQUESTS
 from tiled.supervisor.service import Service
-from tiled.supervisor.serving import handlers, hosting, placing, status
+from tiled.supervisor.serving import handlers, hosting, placing, showing, status
 from tiled.supervisor.state import programs
 from tiled.supervisor.state.access import Credentials
 from tiled.supervisor.state.channels import names_an_interface
@@ -37,19 +37,33 @@ class Daemon(Protocol):
     async def follow_routes(self) -> object: ...
 
 
+def _listen_at(abstract_name: str) -> socket.socket | None:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as listener:
+        try:
+            listener.bind(f"\0{abstract_name}")
+        except OSError as error:
+            log.warning("programs in a chroot cannot reach @%s: %s", abstract_name, error.strerror)
+            return None
+        listener.listen(1024)
+        return listener.dup()
+
+
 class ControlServer:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon, self.refused = daemon, 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._connections: Counter[int] = Counter()
-        self._accepting: asyncio.Task[None] | None = None
+        self._accepting: list[asyncio.Task[None]] = []
 
-    async def accept_from(self, listener: socket.socket | None) -> None:
-        """In place of any earlier one."""
-        if self._accepting:
-            self._accepting.cancel()
-            await asyncio.wait([self._accepting])
-        self._accepting = asyncio.create_task(self._accept(listener)) if listener else None
+    async def accept_from(
+        self, listener: socket.socket | None, abstract_name: str | None = None
+    ) -> None:
+        """In place of any earlier ones. Programs in a chroot can still reach the abstract name."""
+        while self._accepting:
+            (task := self._accepting.pop()).cancel()
+            await asyncio.wait([task])
+        for each in filter(None, [listener, _listen_at(abstract_name) if abstract_name else None]):
+            self._accepting.append(asyncio.create_task(self._accept(each)))
 
     async def hang_up(self) -> None:
         """Consumers keep their places, and wait for the next daemon."""
@@ -104,10 +118,16 @@ class ControlServer:
             connections = counted(limit, "connection")
             raise InUse(f"user {user.uid} has {connections} to the daemon. Close some.")
         async with asyncio.timeout(PATIENCE_SECONDS):
-            body, fds = await drive(protocol.receiving(link, protocol.MAX_REQUEST, 1), link)
+            steps = protocol.receiving(link, protocol.MAX_REQUEST, protocol.MAX_REQUEST_FDS)
+            body, fds = await drive(steps, link)
         refuse_descriptors(link)
         try:
-            request = protocol.decode(body, protocol.Request)
+            is_abstract = isinstance(link.getsockname(), bytes)
+            kinds = protocol.SocketRequest if is_abstract else protocol.Request
+            request = protocol.decode(body, kinds)
+            if isinstance(request, protocol.Show):
+                await showing.show(daemon.service, link, request, user, fds)
+                return
             if (
                 isinstance(request, Bind)
                 and access.may_bind(user)
@@ -139,6 +159,11 @@ class ControlServer:
         elif isinstance(request, protocol.Find):
             found = programs.find(daemon.service.state, request)
             report = {"channel": found.config.name, "shards": found.config.shards} if found else {}
+            if not request.port:
+                report = {"ports": programs.configured_ports(daemon.service.state)}
+        elif isinstance(request, protocol.Closed):
+            await showing.sweep(daemon.service)
+            report = {}
         elif isinstance(request, protocol.Firewall):
             report = await status.firewall(daemon.service, request.channel)
         elif isinstance(request, protocol.Reload):

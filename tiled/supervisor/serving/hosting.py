@@ -73,9 +73,8 @@ async def _decider(
     state.access.check_bind(user)
     keys, written = request.keys, channel_from({"name": "unnamed", **request.keys})
     allowed = None if written.allow is None else await asyncio.to_thread(allowed_on, written)
-    program = request.program or None
     return lambda: channels.bind(
-        state, service.resolve_keys(keys, allowed, user), keys, user, time.monotonic_ns(), program
+        state, service.resolve_keys(keys, allowed, user), keys, user, time.monotonic_ns()
     )
 
 
@@ -88,8 +87,7 @@ def _resuming(
     if not fds:
         raise ProtocolError("a request to resume must bring its control block")
     earlier = service.state.returning.get(request.resume)
-    # Servers bind as root, and then become another user.
-    if earlier is None or (earlier.user.uid != user.uid and not earlier.program):
+    if earlier is None or earlier.user.uid != user.uid or earlier.program:
         return None
     is_its_own = service.holdings.attachments[earlier.id].control_identity == identity_of(fds[0])
     return consumers.resume(earlier, request, time.monotonic_ns()) if is_its_own else None

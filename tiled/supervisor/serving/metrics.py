@@ -55,6 +55,8 @@ HELP: Final = {
     "consumer_lag_packets": "Packets published and not yet released.",
     "consumer_ring_fill_ratio": "How full the consumer's fullest ring is.",
     "consumer_lost_packets_total": "Packets that the consumer missed.",
+    "program_lost_packets_total": "Packets that a program under tiled exec lost.",
+    "program_sockets": "Its open sockets, by their path.",
     "route_entries": "Entries in the mirror of the kernel's tables.",
     "route_rebuilds_total": "Times that the mirror was rebuilt.",
     "route_mirror_behind": "1 while the mirror is behind, and packets leave by the kernel path.",
@@ -136,6 +138,7 @@ def _add_channel(out: _Families, channel: Status) -> None:
     rows: defaultdict[tuple[int, str], list[Status]] = defaultdict(list)
     rows.update({(shard, "unnamed"): [] for shard in range(channel["shards"])})
     holders = [each for each in channel["consumers"] if each["role"] == "consumer"]
+    holders = [each for each in holders if not each["program"]]  # those go by their names
     for row in (*holders, *channel["lost_before"]):
         rows[row["shard"], row["name"] or "unnamed"].append(row)
     for (shard, name), same in rows.items():
@@ -161,6 +164,16 @@ def _add_groups(out: _Families, channels: list[Status]) -> None:
     out.add("groups_without_series", len(rows[MOST_GROUPS:]), {})
 
 
+def _add_programs(out: _Families, status: Status) -> None:
+    """By name alone, so that no port or process makes a new series."""
+    paths = Counter((each["program"], each["path"]) for each in status["sockets"])
+    for program in status["programs"]:
+        labels = {"program": program["name"]}
+        out.add_each("program_lost_packets_total", "reason", program["lost"], labels)
+        counts = {path: paths[program["name"], path] for path in ("fast", "channel", "kernel")}
+        out.add_each("program_sockets", "path", counts, labels)
+
+
 def render(status: Status) -> bytes:
     out = _Families()
     for tile in status["tiles"]:
@@ -177,6 +190,7 @@ def render(status: Status) -> bytes:
     for channel in status["channels"]:
         _add_channel(out, channel)
     _add_groups(out, status["channels"])
+    _add_programs(out, status)
     if routes := status["routes"]:
         out.add_each("route_entries", "table", routes["entries"], {})
         out.add_each("route_rebuilds_total", "cause", routes["rebuilds"], {})

@@ -98,13 +98,14 @@ def _interface(interface: Interface, socket_drops: int, daemon: DaemonConfig) ->
 
 def _consumer(consumer: Consumer, attachment: Attachment) -> dict[str, Any]:
     lost, unread = attachment.lost(), attachment.unread()
+    has_shard = consumer.role in ("consumer", "observer") and not consumer.program
     return {
         "name": consumer.name,
         "program": consumer.program and consumer.program.name,
-        "discarded": attachment.discarded(),
+        "discarded": attachment.lost_by_socket()["unread"] if consumer.program else 0,
         "role": consumer.role,
         "state": consumer.state,
-        "shard": consumer.lanes[0].shard if consumer.role in ("consumer", "observer") else None,
+        "shard": consumer.lanes[0].shard if has_shard else None,
         "pid": None if consumer.state == "away" else consumer.user.pid,
         "uid": consumer.user.uid,
         "zero_copy": any(lane.swaps for lane in consumer.lanes),
@@ -195,6 +196,7 @@ async def firewall(service: Service, name: str | None) -> dict[str, Any]:
 
 def snapshot(service: Service) -> dict[str, Any]:
     state, holdings, interfaces = service.state, service.holdings, service.interfaces.values()
+    programs = service.programs.report()
     in_slots: Counter[Tile] = Counter()
     for lane in state.everything().lanes:
         in_slots.update(dict.fromkeys(lane.swaps, lane.channel.config.depth))
@@ -207,5 +209,6 @@ def snapshot(service: Service) -> dict[str, Any]:
             for tile in each.tiles
         ],
         "channels": [_channel(service, each) for each in state.channels.values()],
+        **programs,
         "routes": service.mirror.statistics() if service.mirror else None,
     }

@@ -7,17 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tiled.abi.protocol import Program
 from tiled.config import Config
 from tiled.config.consistency import check_channels, check_totals, ports_counted
 from tiled.config.values import Invalid
 from tiled.errors import ConfigError, InUse
 from tiled.handlers.compiling import CompiledHandler
-from tiled.supervisor.state import consumers
+from tiled.supervisor.state import consumers, programs
 from tiled.supervisor.state.access import Access, Credentials
 from tiled.supervisor.state.handover import HandOver
 from tiled.supervisor.state.model import Change, ChannelHandler, Consumer, Lane, OpenChannel, State
 from tiled.words import counted
+from tiled.worker.commands import OWN_SOCKETS
 
 
 def first_lanes(channel: OpenChannel) -> list[Lane]:
@@ -86,14 +86,13 @@ def bind(
     keys: dict[str, Any],
     user: Credentials,
     now: int,
-    program: Program | None = None,
 ) -> Change:
     config = channel.config
     check_bound(state, channel, user)
     settled = {"name": config.name, "ports": list(config.ports) or None, "depth": config.depth}
     again = keys | settled | {"max_datagram": config.max_datagram}  # opens the very same one
     lanes = first_lanes(channel)
-    owner = Consumer(channel, "consumer", user, (lanes[0],), now, bound=again, program=program)
+    owner = Consumer(channel, "consumer", user, (lanes[0],), now, bound=again)
     change = Change([channel], lanes, [owner])
     consumers.check_quotas(state, change)
     return change
@@ -137,6 +136,7 @@ def reload(state: State, wanted: Sequence[OpenChannel], access: Access) -> Chang
         raise ConfigError(f"channel: {error}") from None
 
     change, staying = Change(access=access), {each.id: each for each in bound}
+    staying[OWN_SOCKETS] = programs.own_channel(state)
     for new in wanted:
         old = state.channels.get(new.config.name)
         if old and _shape(old) == _shape(new):

@@ -12,7 +12,6 @@ from tiled.abi.protocol import Attach, Bind
 from tiled.config import values
 from tiled.errors import AccessDenied, ConfigError, InUse, UnknownChannel
 from tiled.shm.mapping import mib
-from tiled.supervisor.state import programs
 from tiled.supervisor.state.access import Access, Credentials
 from tiled.supervisor.state.model import (
     Change,
@@ -39,6 +38,8 @@ def may_read(state: State, access: Access, lane: Lane, user: Credentials) -> boo
 
 
 def may_stay(state: State, access: Access, channel: OpenChannel, consumer: Consumer) -> bool:
+    if consumer.program and not consumer.program.is_configured:
+        return access.may_bind(consumer.user)
     return may_use(access, channel, consumer.user) and all(
         may_read(state, access, lane, consumer.user) for lane in consumer.lanes
     )
@@ -155,9 +156,7 @@ def _namesake(holders: list[Consumer], request: Attach, user: Credentials) -> Co
 def _hold(state: State, new: Consumer, request: Attach) -> Change:
     """Give `new` its namesake's place, else the first lane, else a lane of its own."""
     channel, user = new.channel, new.user
-    shard = (
-        programs.shard_for(state, channel, new.program) if new.program else _shard(channel, request)
-    )
+    shard = _shard(channel, request)
     limit = channel.config.max_consumers
     holders = state.holders.of((channel.id, shard))
     earlier = _namesake(holders, request, user)
@@ -190,9 +189,7 @@ def _hold(state: State, new: Consumer, request: Attach) -> Change:
 def attach(state: State, request: Attach, user: Credentials, now: int) -> Change:
     channel = usable_channel(state, request.channel, user)
     _check_name(request)
-    new = Consumer(
-        channel, request.role, user, (), now, request.name, program=request.program or None
-    )
+    new = Consumer(channel, request.role, user, (), now, request.name)
     if request.role == "consumer":
         change = _hold(state, new, request)
     else:
@@ -211,11 +208,11 @@ def attach(state: State, request: Attach, user: Credentials, now: int) -> Change
     return change
 
 
-def resume(consumer: Consumer, request: Attach | Bind, now: int) -> Change:
+def resume(consumer: Consumer, request: Attach | Bind | None, now: int) -> Change:
     """After a restart it has the same blocks again. In a remade channel it gets new ones."""
     if not consumer.known_as:
         return Change(consumers=[replace(consumer, state="attached", succeeds=None)])
-    reads_a_shard = consumer.role in ("consumer", "observer") and not consumer.program
+    reads_a_shard = consumer.role in ("consumer", "observer")
     if isinstance(request, Attach) and reads_a_shard:
         _shard(consumer.channel, request)  # one that named none must not get a part in silence
     back = replace(consumer, state="attached", succeeds=consumer.id)

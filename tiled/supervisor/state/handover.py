@@ -17,7 +17,8 @@ from tiled.supervisor.state.model import (
     State,
     new_id,
 )
-from tiled.worker.commands import TAP
+from tiled.supervisor.state.programs import with_depth
+from tiled.worker.commands import SOCKETS, TAP
 
 
 class HandOver:
@@ -60,6 +61,10 @@ class HandOver:
         return first
 
     def _lanes_for(self, old: Consumer) -> tuple[Lane, ...]:
+        if old.program:
+            channel = with_depth(self._channel, old.lanes[0].channel.config.depth)
+            self._change.lanes.append(lane := Lane(channel, "socket", SOCKETS))
+            return (lane,)
         if old.role == "capture":
             shards = range(self._channel.config.shards)
             watched = [self._lane_to_observe(old, shard) for shard in shards]
@@ -72,8 +77,6 @@ class HandOver:
         shards = self._channel.config.shards
         if not may_use(self._access, self._channel, old.user):
             return False
-        if old.program and old.holds_lane:  # its shard is the daemon's choice, made anew
-            return old.channel.config.shards == shards
         return old.role in ("capture", "sender") or old.lanes[0].shard < shards
 
     def add(self, old: Consumer) -> Consumer | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final, Literal, TypeVar
 
 from tiled.abi import layout
-from tiled.abi.protocol import Program, Role
+from tiled.abi.protocol import ProgramSocket, Role
 from tiled.config import ChannelConfig
 from tiled.config.consistency import ports_counted
 from tiled.handlers.compiling import CompiledHandler
@@ -18,7 +18,7 @@ from tiled.supervisor.state.arrangement import Arrangement
 from tiled.supervisor.state.interfaces import InterfacePlan, Tile, ring_size
 from tiled.supervisor.state.steering import PortSets, toggle_ports
 
-LaneKind = Literal["first", "copy", "observers", "tap"]
+LaneKind = Literal["first", "copy", "observers", "tap", "socket"]
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
@@ -93,7 +93,7 @@ class Consumer:
     bound: dict[str, Any] | None = None  # the keys of the channel that it opened, if it did
     state: Literal["attached", "returning", "away"] = "attached"
     succeeds: str | None = None  # the id of the one whose place it took
-    program: Program | None = None
+    program: ProgramSocket | None = None  # the socket that it is, under `tiled exec`
     known_as: str | None = None  # in a remade channel, until its process is answered: its old id
     id: str = field(default_factory=new_id)
 
@@ -122,7 +122,7 @@ class Change:
     dropped_channels: list[OpenChannel] = field(default_factory=list)
     dropped_lanes: list[Lane] = field(default_factory=list)
     dropped_consumers: list[Consumer] = field(default_factory=list)
-    relabelled: list[Consumer] = field(default_factory=list)  # only `bound` or `known_as` is new
+    relabelled: list[Consumer] = field(default_factory=list)  # new `bound`, `known_as` or `program`
     access: Access | None = None
     warnings: list[str] = field(default_factory=list)
     part: Part | None = None  # all that is new in its only channel
@@ -140,6 +140,7 @@ class Change:
     def interfaces(self) -> set[str]:
         """Those whose workers it concerns."""
         lanes, consumers = self.lanes + self.dropped_lanes, self.consumers + self.dropped_consumers
+        consumers += (each for each in self.relabelled if each.program)
         channels = [*self.channels, *self.dropped_channels, *(lane.channel for lane in lanes)]
         tiles = [each.tiles for each in channels] + [each.tiles for each in consumers]
         return {tile.interface for some in tiles for tile in some}
@@ -172,6 +173,8 @@ class State:
         self.on_port = Index[int, OpenChannel]()
         self.port_count = 0
         self.port_sets: PortSets = {}
+        self.sockets: dict[int, Consumer] = {}  # those with a `program`, by its inode
+        self.socket_claims: PortSets = {}  # what is steered for them; `Programs` sets it
         self.lanes = Index[tuple[str, int], Lane]()  # by channel and shard
         self.lanes_of_channel = Index[str, Lane]()
         self.consumers_of_channel = Index[str, Consumer]()
@@ -234,9 +237,12 @@ class State:
 
     def claims_on(self, addresses: frozenset[bytes] | None) -> PortSets:
         """All of them for None."""
+        claims = self.port_sets
+        if self.socket_claims:
+            claims = claims | {k: v | claims.get(k, 0) for k, v in self.socket_claims.items()}
         if addresses is None:
-            return self.port_sets
-        return {key: ports for key, ports in self.port_sets.items() if key.address in addresses}
+            return claims
+        return {key: ports for key, ports in claims.items() if key.address in addresses}
 
     def _index_lane(self, lane: Lane, sign: int) -> None:
         self.lanes.mark((lane.channel.id, lane.shard), lane.id, lane, sign)
@@ -253,6 +259,10 @@ class State:
             self.returning[consumer.known_as or consumer.id] = consumer
         elif consumer.state == "returning":
             del self.returning[consumer.known_as or consumer.id]
+        if consumer.program and sign > 0:
+            self.sockets[consumer.program.inode] = consumer
+        elif consumer.program:
+            del self.sockets[consumer.program.inode]
         if consumer.holds_lane:
             self.holders.mark((channel, consumer.lanes[0].shard), consumer.id, consumer, sign)
             self.held_lanes ^= {consumer.lanes[0].id}

@@ -29,13 +29,16 @@ class Feed:
         """Tell the worker what begins, and which consumers end, before the card's new rules."""
         leaving = [each for each in change.consumers if each.state == "away"]
         ending_lanes, handed_over = set(change.dropped_lanes), change.handed_over()
+        late = []  # a socket's ring takes packets until its next one does
         for consumer in (*change.dropped_consumers, *leaving):
             if consumer.id in self._consumers:
                 self._consumers.remove(consumer.id)
                 ends_lane = not ending_lanes.isdisjoint(consumer.lanes)
-                self.worker.send(
-                    commands.DropConsumer(consumer.id, ends_lane, consumer.id in handed_over)
-                )
+                drop = commands.DropConsumer(consumer.id, ends_lane, consumer.id in handed_over)
+                if consumer.program and consumer.id in handed_over:
+                    late.append(drop)
+                else:
+                    self.worker.send(drop)
         for lane in (lane for lane in change.lanes if self._serves(lane.channel)):
             rings = [self._holdings.rings[lane.id][tile].descriptor for tile in self._tiles]
             self.worker.send(commands.AddLane(lane.id, lane.channel.id, lane.shard), rings)
@@ -51,6 +54,10 @@ class Feed:
                 self.worker.send(commands.DropHandler(channel.id))
         for consumer in (each for each in served if each.state == "attached"):
             self._set_consumer(consumer)
+        for consumer in (each for each in change.relabelled if each.id in self._consumers):
+            self._set_socket(consumer)
+        for drop in late:
+            self.worker.send(drop)
 
     def remove(self, change: Change) -> None:
         """Tell the worker which lanes and channels end, after the card's new rules."""
@@ -134,3 +141,9 @@ class Feed:
         self.worker.send(command, descriptors)
         if consumer.id in self._holdings.boards.held:
             self.set_board(consumer)
+        self._set_socket(consumer)
+
+    def _set_socket(self, consumer: Consumer) -> None:
+        if consumer.program:
+            largest = consumer.channel.config.max_datagram or 0
+            self.worker.send(commands.SetSocket(consumer.lanes[0].id, consumer.program, largest))
