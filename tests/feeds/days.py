@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tests.feeds import exchanges
-from tests.feeds.model import Packet
+from tests.feeds.model import Packet, on_the_wire
 from tiled import formats
 from tiled.formats.fields import bits_of
 
@@ -17,6 +17,8 @@ ENCODERS = {
     "PITCH": exchanges.pitch,
     "PILLAR": exchanges.pillar,
     "EOBI": exchanges.eobi,
+    "MEMX": exchanges.memx,
+    "MIAX": exchanges.miax,
 }
 
 
@@ -57,15 +59,13 @@ def _send_run(chance, day, stream, run, session, number, now):
         messages = tuple(b"%d %d %d %d" % (stream, run, index, n) for n in range(count))
         day.truth[stream] += [(run, number + n * step, each) for n, each in enumerate(messages)]
         now += chance.randint(pace // 2, 2 * pace)
-        sent.append((now, Packet(session, number % 2 ** bits_of(how.sequence), messages, now)))
+        sent.append((now, Packet(session, on_the_wire(how, number), messages, now)))
         number += count if step else 1
         if chance.random() < 0.01:
             for _ in range(chance.randint(1, 4)):
                 now += SECOND
                 if has_heartbeats:
-                    sent.append(
-                        (now, Packet(session, number % 2 ** bits_of(how.sequence), (), now))
-                    )
+                    sent.append((now, Packet(session, on_the_wire(how, number), (), now)))
     return sent
 
 
@@ -108,8 +108,6 @@ def _follow_stream(chance, day, stream):
         if run:
             number, now = how.first, now + chance.choice([2 * HOLD, 300_000, 10 * SECOND])
             session += bool(how.session) and chance.random() < 0.5
-        if how.unnumbered is not None and number > 2**31:
-            number = 2**31
         sent = _send_run(chance, day, stream, run, session * bool(how.session), number, now)
         _carry(chance, day, stream, sent, delays, alive)
         for _ in range(chance.choice([0, 1, 3])):

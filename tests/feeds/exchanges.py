@@ -1,4 +1,4 @@
-"""Packets of the built-in feeds. One with no messages is a heartbeat."""
+"""Packets of the built-in feeds. One with no messages is a heartbeat, given the next number."""
 
 import struct
 from contextlib import suppress
@@ -47,13 +47,13 @@ def eobi(sequence, messages, session=None, clock=0, **_):
 
 def memx(sequence, messages, session=1, **_):
     if not messages:
-        return struct.pack(">BBQQ", 0, 18, session, sequence)
+        return struct.pack(">BBQQ", 0, 18, session, sequence - 1)
     return struct.pack(">BBQQH", 2, 18, session, sequence, len(messages)) + _blocks(messages, ">H")
 
 
 def miax(sequence, messages, session=1, kind=0, **_):
     if not messages:
-        return struct.pack("<QHBB", sequence, 12, kind, session)
+        return struct.pack("<QHBB", sequence - 1, 12, kind, session)
     return b"".join(
         struct.pack("<QHBB", sequence + n, 12 + len(each), 3, session) + each
         for n, each in enumerate(messages)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tiled.feeds import rules as r
-from tiled.formats.fields import bits_of
 
 WEAK, LIKELY, PROVEN = range(3)
 
@@ -63,13 +62,18 @@ def facts_of(**facts):
     return sum(getattr(r, name) for name, is_true in facts.items() if is_true)
 
 
-def nearest(number, bits, near):
-    return near + (number - near + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
+def nearest(number, period, near):
+    return near + (number - near + period // 2) % period - period // 2
+
+
+def on_the_wire(how, number):
+    lowest = how.period % 2
+    return (number - lowest) % how.period + lowest
 
 
 class Model:
     def __init__(self, how, lines, hold):
-        self.how, self.bits, self.hold, self.line_count = how, bits_of(how.sequence), hold, lines
+        self.how, self.period, self.hold, self.line_count = how, how.period, hold, lines
         self.quiet, self.brief = max(r.QUIET_NS, 2 * hold), max(r.BRIEF_NS, hold)
         self.runs, self.doubt, self.lines = [], None, defaultdict(Line)
         self.now, self.loops, self.delivering, self.expected = 0, False, -1, 0
@@ -84,7 +88,7 @@ class Model:
         return count if self.how.numbers == "messages" else min(count, 1)
 
     def near(self, packet, number):
-        return nearest(packet.number, self.bits, number)
+        return nearest(packet.number, self.period, number)
 
     def is_live(self, line):
         return line.run is self.run and self.now - line.spoke <= self.quiet
@@ -105,7 +109,7 @@ class Model:
         return r.COPY * any(new == old for new, old in pairs)
 
     def clock_lead(self, packet):
-        return nearest(packet.clock, 32, self.run.clock) - self.run.clock if self.how.clock else 0
+        return nearest(packet.clock - self.run.clock, 2**32, 0) if self.how.clock else 0
 
     def unwrap(self, line, packet):
         run, far, own = self.run, self.how.reorder, self.near(packet, line.expected)
@@ -114,7 +118,7 @@ class Model:
         if self.is_live(line) and line.expected - far <= own <= run.end + far:
             return own
         number, lead = self.near(packet, run.end), self.clock_lead(packet)
-        lap, is_back = 2**self.bits * (self.bits <= 32), not self.is_live(line)
+        lap, is_back = self.period * (self.period <= 2**32), not self.is_live(line)
         if number > run.end + far:
             may_lag = is_back and self.now - run.last <= self.hold and number - lap >= run.low
             return number - lap * (lead < 0 or (lead == 0 and may_lag))
@@ -136,7 +140,7 @@ class Model:
     def facts_of_run(self, line, packet, number):
         run, far, end = self.run, self.how.reorder, number + self.count(packet)
         if number > run.end + far:
-            wraps = number % 2**self.bits < run.end % 2**self.bits and self.how.first is not None
+            wraps = packet.number < on_the_wire(self.how, run.end) and self.how.first is not None
             return r.FAR_AHEAD | (self.facts_of_first(packet, number, True) if wraps else 0)
         is_joined, is_paused = line.run is run, self.now - run.last >= self.quiet
         is_known = is_joined and (self.is_live(line) or number == line.expected or not is_paused)
@@ -156,11 +160,12 @@ class Model:
             | self.compare(run, packet, number)
         )
 
-    def facts_of_old_run(self, line, packet, number):
+    def facts_of_old_run(self, line, packet, number, known):
         (old, run), far = self.runs[-2:], self.how.reorder
         there, age = self.near(packet, old.end), self.now - run.began_at
         resumes = 0 <= there - old.end <= far
         away = there - (line.expected if line.run is old else old.end)
+        is_beyond = self.delivering == len(self.runs) - 1 and there + self.count(packet) > old.end
         if packet.session != run.session:
             if not (age <= self.quiet or resumes or (line.run is old and 0 <= away <= far)):
                 return facts_of(COPY=there < old.end)
@@ -176,8 +181,9 @@ class Model:
                 return 0
             if self.compare(old, packet, there) == r.DIFFERS:
                 return 0
-        is_closed = self.delivering == len(self.runs) - 1
-        return facts_of(OLD_RUN=True, BEYOND_OLD=is_closed and there + self.count(packet) > old.end)
+            if is_beyond and number < run.end and not known & r.DIFFERS:
+                return 0  # the newest run has had this number, so it may be a retransmission
+        return facts_of(OLD_RUN=True, BEYOND_OLD=is_beyond)
 
     def rank(self, kind, seen):
         is_new = seen & r.DIFFERS or (seen & r.OTHER_SESSION and not seen & r.COPY)
@@ -199,7 +205,7 @@ class Model:
         match, is_copy = self.compare(doubt, packet, there), known & r.COPY
         if doubt.kind == r.RESTART and there < doubt.lines.get(index, -math.inf):
             is_aged = doubt.packets > 1 and self.now - doubt.since > self.hold
-            is_again = there == doubt.base and packet.messages and is_aged
+            is_again = (there == doubt.base or there < doubt.low) and packet.messages and is_aged
             facts |= facts_of(LAPS_DOUBT=is_again or (match == r.DIFFERS and not is_copy))
         own = number - (line.expected if line.run is self.run else self.run.end)
         if match == r.DIFFERS:
@@ -219,6 +225,19 @@ class Model:
             fits = not follows_on and max(doubt.low - there, there - doubt.end, 0) < abs(own)
         return facts | facts_of(FITS_DOUBT=fits)
 
+    def has_left_run(self, index, packet, number, known):
+        doubt, rank = self.doubt, self.rank(self.doubt.kind, self.doubt.seen)
+        if doubt.packets < 2 or rank == WEAK or self.now - self.run.last <= self.hold:
+            return False
+        if known & (r.OTHER_SESSION | r.DIFFERS):
+            return True
+        if packet.session != doubt.session:
+            return False
+        if rank == PROVEN and index in doubt.lines:
+            return number != self.lines[index].expected
+        match = self.compare(doubt, packet, self.near(packet, doubt.end))
+        return match == r.DIFFERS and not known & r.COPY
+
     def facts(self, index, packet):
         """The facts about a packet, and its number in the newest run."""
         if not self.runs:
@@ -235,14 +254,11 @@ class Model:
         else:
             facts |= facts_of(OTHER_SESSION=True, AT_FIRST=packet.number == self.how.first)
         if len(self.runs) > 1 and packet.session == self.runs[-2].session:
-            facts |= self.facts_of_old_run(line, packet, number)
+            facts |= self.facts_of_old_run(line, packet, number, facts)
         if self.doubt and packet.session == self.doubt.session:
             facts |= self.facts_of_doubt(index, packet, number, facts)
-        if (doubt := self.doubt) and index in doubt.lines and doubt.packets > 1:
-            is_elsewhere = packet.session == doubt.session and number != line.expected
-            has_left = packet.session != run.session or is_elsewhere
-            is_proven = self.rank(doubt.kind, doubt.seen) == PROVEN
-            facts |= facts_of(LEFT_RUN=has_left and is_proven and self.now - run.last > self.hold)
+        if self.doubt:
+            facts |= facts_of(LEFT_RUN=self.has_left_run(index, packet, number, facts))
         return facts, number
 
     def new_run(self, packet, low, origin=None, **more):
@@ -264,8 +280,12 @@ class Model:
                 self.doubt.lines.pop(index, None)
         if end >= run.end + bool(packet.messages):
             run.since = self.now if run.end == run.low else run.since
+            if self.doubt and self.doubt.kind == r.RESTART:
+                self.doubt.goal += end - run.end
             run.end, run.last = end, self.now
             run.clock += max(self.clock_lead(packet), 0)
+        while self.how.first is not None and end - run.base > self.period:
+            run.base, run.contents = run.base + self.period, {}
         self.keep(run, packet, number)
 
     def join(self, index, packet, facts):
@@ -273,7 +293,8 @@ class Model:
         number = self.near(packet, doubt.end)
         end = number + self.count(packet)
         doubt.packets += not (packet.messages and doubt.lines.get(index) == end)
-        doubt.seen |= facts & (r.DIFFERS | r.COPY | r.HEARTBEAT | r.AT_FIRST)
+        has_wrapped = number != packet.number and self.how.first is not None
+        doubt.seen |= facts & (r.DIFFERS | r.COPY | r.HEARTBEAT | r.AT_FIRST * (not has_wrapped))
         if end > doubt.end or not packet.messages:
             if doubt.seen & r.COPY and 2 * (self.now - doubt.last) > self.quiet:
                 doubt.growing_since = self.now
@@ -339,7 +360,11 @@ class Model:
         live = {
             n for n, each in lines if each.run is run and doubt.since - each.spoke <= self.quiet
         }
+        numbers, time = float(run.end - run.low), float(run.last - run.since)
+        is_burst = (doubt.end - doubt.low) * time > r.BURST * numbers * (doubt.last - doubt.since)
         facts = facts_of(
+            EARLIER=doubt.end <= run.low < run.base + self.how.reorder and doubt.kind == r.RESTART,
+            PACED=is_forced or not is_burst,
             CONTRADICTED=run.last - doubt.since > self.hold,
             ABANDONED=not doubt.lines,
             AGREED=doubt.packets > 1,
@@ -393,9 +418,9 @@ class Model:
         self.deliver(has_ended=False)
 
     def receive(self, index, packet):
-        while True:
+        for lapped in 0, r.LAPPED:
             facts, number = self.facts(index, packet)
-            if (action := look_up(r.PACKET_RULES, facts)) != r.LAP:
+            if (action := look_up(r.PACKET_RULES, facts | lapped)) != r.LAP:
                 break
             self.loops |= facts & (r.FULL_DOUBT | r.STRONG_DOUBT) == r.FULL_DOUBT
             self.believe()

@@ -11,7 +11,6 @@ from scapy.layers.rtp import RTP, RTPExtension
 import tiled
 from tests.captures.files import START, tshark
 from tests.client.talk import Talk, example
-from tests.feeds import exchanges
 from tests.feeds.days import ENCODERS
 from tests.feeds.exchanges import drain, eobi, memx, miax, mold, receives
 from tests.support.daemon import running
@@ -132,9 +131,9 @@ def test_a_format_of_ones_own(feed_of):
         formats.Sequenced(sequence=(0, 8), header=4)
 
 
-@pytest.mark.parametrize("name", [*ENCODERS, "MEMX", "MIAX"])
+@pytest.mark.parametrize("name", ENCODERS)
 def test_fuzzed_packets_give_only_their_own_bytes_in_rising_order(feed_of, name):
-    encode = ENCODERS.get(name) or getattr(exchanges, name.lower())
+    encode = ENCODERS[name]
     for seed in range(size(8, 1000)):
         chance, lines = random.Random(seed), ([], [])
         for number, line in product(range(300), lines):
@@ -156,18 +155,23 @@ def test_fuzzed_packets_give_only_their_own_bytes_in_rising_order(feed_of, name)
         assert last
 
 
-@pytest.mark.parametrize("back", [0, 1], ids=["the next number", "the last number"])
 @pytest.mark.parametrize(("how", "encode"), [(MEMX, memx), (MIAX, miax)], ids=["MEMX", "MIAX"])
-def test_heartbeats_of_a_kind_of_their_own(feed_of, how, encode, back):
-    sent = [encode(0, [], 0), encode(1, [b"a", b""]), encode(3 - back, []), encode(3 - back, [])]
-    sent += [encode(3, [b"c"]), encode(5 - back, [])]
+def test_the_very_first_heartbeat_shows_a_lost_last_message(feed_of, how, encode):
+    feed = feed_of(how, [encode(1, [b"a"]), (10**6, encode(3, []))])
+    assert drain(feed) == [(0, 1, b"a")] and feed.gaps == [(2, 1)]
+
+
+@pytest.mark.parametrize(("how", "encode"), [(MEMX, memx), (MIAX, miax)], ids=["MEMX", "MIAX"])
+def test_heartbeats_of_a_kind_of_their_own(feed_of, how, encode):
+    sent = [encode(1, [], 0), encode(1, [b"a", b""]), encode(3, []), encode(3, [])]
+    sent += [encode(3, [b"c"]), encode(5, [])]
     feed = feed_of(how, [(3 * 10**6 * index, packet) for index, packet in enumerate(sent)])
     assert drain(feed) == [(0, 1, b"a"), (0, 2, b""), (0, 3, b"c")] and feed.gaps == [(4, 1)]
     assert feed.stats()["lines"][0]["heartbeats"] == 4
 
 
 def test_miax_bundles_control_packets_with_messages(feed_of):
-    start, end = miax(0, [], kind=1), miax(3, [], kind=2)
+    start, end = miax(1, [], kind=1), miax(4, [], kind=2)
     skipping = miax(3, [b"x"]) + miax(5, [b"y"])
     feed = feed_of(MIAX, [start + miax(1, [b"a", b"b"]), skipping, miax(2, [b"b", b"c"]) + end])
     assert drain(feed) == [(0, 1, b"a"), (0, 2, b"b"), (0, 3, b"c")]

@@ -50,10 +50,33 @@ def check_truth(day, found):
         assert all({(run, g[0]), (run, g[-1])} <= numbers for run in lost for g in lost[run])
 
 
+HARD = {  # seeds that few of the others are like
+    "MOLDUDP64": {
+        225: "in an outage, a retransmission of the whole run follows a pause",
+        294: "a retransmission has the numbers with which the run before would go on",
+        471: "a short run lacks its first packet, and the next run has one",
+        721: "a doubt that was given up long ago is joined",
+    },
+    "IEX_TP": {
+        33: "a new session comes before a short run was believed",
+        79: "two lines retransmit the first packet, which never came",
+        497: "the lines of a short session die, and another line brings the next",
+    },
+    "MDP3": {
+        417: "a long retransmission, far from the first number, comes just before a pause",
+        939: "a retransmission passes 0 and 1, where the counter wraps",
+    },
+    "RTP": {665: "in an outage, a retransmission of the whole run follows a pause"},
+    "PITCH": {428: "a line that was last heard in the run before retransmits"},
+    "PILLAR": {605: "in an outage, the first packets are retransmitted three times"},
+    "EOBI": {669: "the line of a short run dies, and others bring the next"},
+}
+
+
 @pytest.mark.parametrize("name", ENCODERS)
 def test_each_message_comes_once_and_in_order_or_lies_in_a_gap(feed_of, name):
     gaps = 0
-    for seed in range(size(25, 1000)):
+    for seed in *HARD.get(name, ()), *range(size(25, 1000)):
         print("seed", seed)
         day = random_day(random.Random(f"{name} {seed}"), name)
         found = by_tiled(feed_of, day)

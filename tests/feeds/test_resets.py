@@ -187,13 +187,13 @@ def test_a_feed_that_began_with_a_wild_packet_recovers(feed_of):
     assert places(feed)[1:] == of_run(1, range(5001, 5030))
 
 
-@pytest.mark.parametrize("meaning", ["next", "last", "own", "auto"])
+@pytest.mark.parametrize("meaning", ["next", "last", "own"])
 def test_a_heartbeat_uses_up_no_number_of_data_and_shows_a_gap_at_the_tail(feed_of, meaning):
     how = formats.Sequenced(
         order="little", sequence=(0, 4), header=12, length=(0, 2), length_includes_itself=True,
         first=1, heartbeat_number=meaning,
     )  # fmt: skip
-    back, own = meaning in ("last", "auto"), meaning == "own"
+    back, own = meaning == "last", meaning == "own"
     sent = [(1, 1), (2, 1), (3 - back, 0), (3 + own, 1), (4 + own, 1), (6 + own - back, 0)]
     feed = feed_of(how, [(3 * SECOND * t, mdp3(n, [b"x"] * c)) for t, (n, c) in enumerate(sent)])
     assert places(feed) == of_run(0, [1, 2, 3 + own, 4 + own]) and feed.gaps == [(5 + own, 1)]
@@ -219,6 +219,30 @@ def test_the_number_zero_is_no_reset_and_its_messages_come_once(feed_of, unnumbe
 def test_zero_is_a_number_where_the_counter_wraps_around(feed_of):
     numbers = range(2**32 - 3, 2**32 + 3)
     assert places(feed_of(MDP3, stretch(numbers, encode=mdp3))) == of_run(0, numbers)
+
+
+@pytest.mark.parametrize("before", [1, 2, 3, 3000])  # numbers, so a packet may span the rollover
+@pytest.mark.parametrize("loses", [False, True])
+def test_cboes_numbers_roll_over_to_one(feed_of, before, loses):
+    firsts = range(2**32 - before, 2**32 + 3000, 3)
+    lost = [n for n in firsts[1:] if n <= 2**32][-1:] * loses
+    line = [
+        pitch(n if n < 2**32 else n - 2**32 + 1, messages)
+        for n in firsts
+        for messages in ([], [b"%d" % (n + each) for each in range(3)])
+        if n not in lost
+    ]
+    feed = feed_of(formats.PITCH, line, line)
+    kept = [n + each for n in firsts if n not in lost for each in range(3)]
+    assert drain(feed) == [(0, n, b"%d" % n) for n in kept]
+    assert feed.gaps == [(n, 3) for n in lost]
+
+
+def test_after_a_wrap_the_low_numbers_tell_a_retransmission_from_a_reset(feed_of):
+    old = stretch(range(2**32 - 2000, 2**32 + 500), encode=mdp3)
+    again = stretch(range(2**32 + 1, 2**32 + 9), 2_500_000, encode=mdp3)
+    feed = feed_of(MDP3, old + again + stretch([1, 2], 9 * SECOND, lap=1, encode=mdp3))
+    assert runs_of(feed) == [(2**32 - 2000, 2**32 + 499), (1, 2)]
 
 
 @pytest.mark.parametrize(("lag", "joins_at"), [(32_768, 0), (40_000, 40_000), (60_000, 70_000)])

@@ -17,7 +17,7 @@ RECENT: Final = 4096  # packets with no number, whose copies on other lines are 
 
 COUNTS: Final = ("wins", "duplicates", "gaps", "heartbeats", "malformed", "strays")
 WINS, DUPLICATES, LINE_GAPS, HEARTBEATS, MALFORMED, STRAYS = range(6)
-NEXT, LAST, OWN, AUTO = range(4)  # what a heartbeat's number is
+NEXT, LAST, OWN = range(3)  # what a heartbeat's number is
 GENERIC, RTP, MACH = range(3)  # framings
 
 
@@ -105,7 +105,7 @@ class Track(Layout):
 
 
 class Prints(Layout):
-    """Hashes of a run's first messages, which tell a retransmission from a restart."""
+    """Hashes of a run's or a lap's first messages, which tell a retransmission from a restart."""
 
     base: I64
     hashes: Array[int] = array(I64, PRINTS)
@@ -118,6 +118,7 @@ class Stream(Layout):
     index: I64
     used: I64  # a time
     plain_from: I64  # from this number on, a packet that follows on its line needs no rule
+    plain_until: I64  # where the counter wraps around
     run: I64  # that is being delivered; the first is 1
     expected: I64
     first_island: I64
@@ -133,7 +134,6 @@ class Stream(Layout):
     moved_at: I64  # when `highest` left `began`
     is_unproven: I64
     loops: I64  # it has repeated the same messages from the first number on
-    heartbeat_lacks: I64  # 1 once heartbeats have shown that they carry the last number
     gap_first: I64  # the last gap that was longer than `reorder`
     gap_end: I64
     old_session_high: I64  # of the run before
@@ -159,6 +159,7 @@ class SessionField(Layout):
 
 class Protocol(Layout):
     sequence: Field
+    lap: I64  # the counter's period, which is odd if it skips 0; or 0 if it is too wide to wrap
     count: Field
     length: Field
     session_high: SessionField

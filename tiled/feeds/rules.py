@@ -14,6 +14,7 @@ PRINTS: Final = 1024  # a run's first numbers, whose messages are remembered by 
 # A line that has moved to a new run is back in the old one only with a number that is BIAS times
 # nearer to that, and SLACK more. A short run's end is otherwise crossed by reordered packets.
 BIAS, SLACK = 4, 32
+BURST: Final = 4  # a retransmission is more than this many times as fast as its run was
 
 
 class Rule(NamedTuple):
@@ -44,7 +45,8 @@ FITS_DOUBT: Final = 1 << 17  # better than it fits the run
 LAPS_DOUBT: Final = 1 << 18  # it starts the doubt's numbers again
 STRONG_DOUBT: Final = 1 << 19  # the open doubt is PROVEN or LIKELY
 FULL_DOUBT: Final = 1 << 20  # the open doubt has repeated the whole run
-LEFT_RUN: Final = 1 << 21  # its line is in a proven doubt, and does not return to where it was
+LEFT_RUN: Final = 1 << 21  # the run has stopped for a strong doubt, and it is not the run's
+LAPPED: Final = 1 << 22  # it has just outrun a doubt, which was believed for that
 
 BEGIN, TAKE, TAKE_OLD, IGNORE, JOIN, LAP, RESTART, JUMP, RESUME, RETURN = range(10)
 PACKET_RULES: Final = (
@@ -52,7 +54,7 @@ PACKET_RULES: Final = (
     # A line has outrun the open doubt, as in a short loop. Believe that, and look at it again.
     Rule(LAPS_DOUBT | STRONG_DOUBT, 0, LAP),
     Rule(LAPS_DOUBT | FULL_DOUBT, 0, LAP),
-    Rule(LEFT_RUN, FITS_DOUBT, LAP),
+    Rule(LEFT_RUN, FITS_DOUBT | OLD_RUN, LAP),
     # A weak doubt takes nothing that the run can use.
     Rule(FITS_DOUBT | WANTED, STRONG_DOUBT | OTHER_SESSION | FAR_AHEAD | DIFFERS, TAKE),
     Rule(FITS_DOUBT, 0, JOIN),
@@ -64,6 +66,7 @@ PACKET_RULES: Final = (
     Rule(FAR_AHEAD | NEAR_FIRST, 0, RESTART),
     Rule(FAR_AHEAD, 0, JUMP),
     Rule(DIFFERS, 0, RESTART),
+    Rule(STEPS_BACK | LAPPED, 0, RESTART),
     Rule(STEPS_BACK | AT_FIRST | COPY, REPLAYED | FAR_BACK, RESTART),
     Rule(WANTED, 0, TAKE),
     Rule(REPLAYED, HEARTBEAT, IGNORE),
@@ -93,24 +96,26 @@ LONG: Final = 1 << 13  # it grew for QUIET_NS; with copies, steadily and on a le
 FORCED: Final = 1 << 14  # memory is full, or the captures have ended
 BIG: Final = 1 << 15  # a leading line took it beyond `reorder` numbers
 COPIES: Final = 1 << 16  # it has messages that the run had
+PACED: Final = 1 << 17  # its numbers came at most BURST times as fast as the run's; or FORCED
+EARLIER: Final = 1 << 18  # it has only the first few numbers, which the run lacked
 
 WAIT, BELIEVE, DROP = range(3)
 DOUBT_RULES: Final = (
     Rule(CONTRADICTED, 0, DROP),
-    Rule(ABANDONED | FORCED, 0, DROP),
+    Rule(ABANDONED | QUIET, 0, DROP),
     Rule(ABANDONED, 0, WAIT),
     Rule(IS_JUMP | AGREED, 0, BELIEVE),
     Rule(IS_JUMP | FORCED, 0, BELIEVE),
     Rule(PROVEN | AGREED | ALL_LINES, 0, BELIEVE),
     Rule(PROVEN | AGREED | QUIET, 0, BELIEVE),
     Rule(PROVEN | FROM_FIRST | QUIET, 0, BELIEVE),
-    Rule(LIKELY | AGREED | ALL_LINES | SEVERAL_LINES, 0, BELIEVE),
-    Rule(LIKELY | AGREED | ALL_LINES | BRIEFLY_QUIET, 0, BELIEVE),
+    Rule(LIKELY | AGREED | ALL_LINES | SEVERAL_LINES, EARLIER, BELIEVE),
+    Rule(LIKELY | AGREED | ALL_LINES | BRIEFLY_QUIET, EARLIER, BELIEVE),
     Rule(LIKELY | AGREED | QUIET, 0, BELIEVE),
     # The rest may be a retransmission. These are too much for one: a capture played again, say.
-    Rule(AGREED | CAUGHT_UP | FROM_FIRST | AFTER_PAUSE, 0, BELIEVE),
+    Rule(AGREED | CAUGHT_UP | FROM_FIRST | AFTER_PAUSE | PACED, 0, BELIEVE),
     Rule(AGREED | LONG | QUIET, CAUGHT_UP, BELIEVE),
-    Rule(AGREED | BIG | QUIET, CAUGHT_UP | COPIES, BELIEVE),
+    Rule(AGREED | BIG | QUIET | PACED, CAUGHT_UP | COPIES, BELIEVE),
     Rule(AGREED | BIG | AFTER_PAUSE | FORCED, CAUGHT_UP, BELIEVE),
     Rule(FORCED, 0, DROP),
     Rule(0, 0, WAIT),

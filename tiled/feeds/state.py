@@ -28,6 +28,7 @@ def _protocol(given: Sequenced) -> Protocol:
         mask = int.from_bytes(ones.to_bytes(width, given.order), "little")
         made.session_high = SessionField(offset, mask % (1 << 64))
         made.session_low = SessionField(offset + 8 * (width > 8), mask >> 64)
+    made.lap = given.period if given.period <= 1 << 32 else 0
     made.is_usual = given.length is not None and (*given.length,) == (0, 2)
     made.framing = {Rtp: k.RTP, Mach: k.MACH}.get(type(given), k.GENERIC)
     made.length_covers = end_of("length", given.length) * given.length_includes_itself

@@ -7,7 +7,7 @@ from tiled.errors import ConfigError
 from tiled.formats.fields import LONGEST, Order, Span, bits_of, check_order, end_of, whole_number
 
 MOST_KINDS: Final = 8  # in `heartbeats` and `retransmissions` together
-HEARTBEAT_NUMBERS: Final = ("next", "last", "own", "auto")
+HEARTBEAT_NUMBERS: Final = ("next", "last", "own")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Sequenced:
     kind: Span | None = None  # the packet's type
     heartbeats: tuple[int, ...] = ()  # the kinds that have no messages
     retransmissions: tuple[int, ...] = ()  # the kinds that only fill gaps
-    heartbeat_number: Literal["next", "last", "own", "auto"] = "next"
+    heartbeat_number: Literal["next", "last", "own"] = "next"
     unnumbered: int | None = None  # a number that stands for none
     clock: Span | None = None  # the sender's, which tells the laps of a short counter apart
 
@@ -53,6 +53,12 @@ class Sequenced:
         if self.count and not self.length:
             raise ConfigError("count needs length, to tell where each message ends.")
         self._check_heartbeats()
+
+    @property
+    def period(self) -> int:
+        """The numbers in one lap of the counter. If 0 stands for none, it rolls over to 1."""
+        bits = bits_of(self.sequence)
+        return (1 << bits) - (self.unnumbered == 0 and bits <= 32)
 
     def _check_heartbeats(self) -> None:
         if self.heartbeat_number not in HEARTBEAT_NUMBERS:
@@ -138,7 +144,7 @@ EOBI: Final = Sequenced(
 MEMX: Final = Sequenced(
     kind=(0, 1),
     heartbeats=(0, 1),  # and the end of a session
-    heartbeat_number="auto",
+    heartbeat_number="last",
     session=(2, 8),
     sequence=(10, 8),
     count=(18, 2),
@@ -154,7 +160,7 @@ MIAX: Final = Mach(
     session=(11, 1),
     header=12,
     numbers="messages",
-    heartbeat_number="auto",
+    heartbeat_number="last",
     first=1,
     reorder=1000,
 )

@@ -15,7 +15,6 @@ from tiled.feeds.native.framing import LIES, read_header, split_any
 from tiled.feeds.native.holding import lacks_room
 from tiled.feeds.native.plain import advance, peek, take_any, take_simple
 from tiled.feeds.native.prints import is_on_another_line, next_message
-from tiled.formats.native.fields import unwrapped
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.port.native.inputs import oldest_input
@@ -33,8 +32,9 @@ def _is_unnumbered(feed: Feed, stream: Stream, arrival: Arrival) -> bool:
     if arrival.number or protocol.first == 0 or (protocol.first < 0 and arrival.packet.length):
         return False
     near = track.expected if track.run == stream.newest else stream.highest
-    wrap = unwrapped(0, protocol.sequence.bits, near)
-    return not (wrap and s.is_within(wrap - near, protocol.reorder))
+    wrap = s.nearest(feed, 0, near)
+    was_passed = arrival.packet.length != 0 and stream.began <= wrap <= stream.highest
+    return not (wrap and (was_passed or s.is_within(wrap - near, protocol.reorder)))
 
 
 @inline

@@ -11,7 +11,7 @@ from tiled.feeds.native.streams import (
     count_packet,
     stream_at,
     track_of,
-    update_plain_from,
+    update_plain_range,
 )
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
@@ -124,7 +124,7 @@ def serve(feed: Feed, stream: Stream) -> bool:
     if is_done and stream.doubt.kind:
         decide(feed, stream, False)
     is_done = is_done and _serve(feed, stream)
-    update_plain_from(stream)
+    update_plain_range(feed, stream)
     if not is_done:
         feed.due = feed.now
     return is_done

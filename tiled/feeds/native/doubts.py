@@ -5,8 +5,7 @@ from tiled.feeds import rules as r
 from tiled.feeds.layout import Arrival, Feed, Island, Packet, Prints, Stream, Track
 from tiled.feeds.native.holding import chain, hold, release, remove_island
 from tiled.feeds.native.prints import remember
-from tiled.feeds.native.streams import count_packet, prints_of, track_of
-from tiled.formats.native.fields import unwrapped
+from tiled.feeds.native.streams import count_packet, nearest, prints_of, track_of
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
@@ -48,6 +47,20 @@ def has_caught_up(stream: Stream) -> bool:
     return stream.doubt.goal != k.NEVER and stream.doubt.end - stream.doubt.goal >= 0
 
 
+@inline
+def _is_burst(stream: Stream) -> bool:
+    """Whether the doubt's numbers came far faster than the run's did."""
+    doubt, time = stream.doubt, float(stream.progressed - stream.moved_at)
+    numbers = float(stream.highest - stream.began)
+    return (doubt.end - doubt.low) * time > r.BURST * numbers * (doubt.last - doubt.since)
+
+
+@inline
+def _is_earlier(feed: Feed, stream: Stream) -> bool:
+    is_late_start = stream.began - prints_of(stream, stream.newest).base < feed.protocol.reorder
+    return stream.doubt.kind == r.RESTART and stream.doubt.end <= stream.began and is_late_start
+
+
 @routine
 def _facts(feed: Feed, stream: Stream, is_forced: bool) -> int:
     doubt, joined, others = stream.doubt, 0, 0
@@ -77,6 +90,8 @@ def _facts(feed: Feed, stream: Stream, is_forced: bool) -> int:
         | r.BIG * (is_led and doubt.end - doubt.low > feed.protocol.reorder)
         | r.COPIES * has_copies
         | r.FORCED * is_forced
+        | r.PACED * (is_forced or not _is_burst(stream))
+        | r.EARLIER * _is_earlier(feed, stream)
     )
 
 
@@ -179,11 +194,12 @@ def doubt_prints(stream: Stream) -> Prints:
 def join(feed: Feed, stream: Stream, track: Track, arrival: Arrival, facts: int) -> None:
     """Add a packet to the open doubt."""
     doubt, packet = stream.doubt, arrival.packet
-    packet.sequence = unwrapped(arrival.number, feed.protocol.sequence.bits, doubt.end)
+    packet.sequence = nearest(feed, arrival.number, doubt.end)
     packet.end = packet.sequence + packet.count
     is_repeat = track.is_in_doubt != 0 and packet.end == track.doubt_expected and packet.length != 0
     doubt.packets += not is_repeat
-    doubt.seen |= facts & _OF_ANY_PACKET
+    has_wrapped = packet.sequence != arrival.number and feed.protocol.first >= 0
+    doubt.seen |= facts & _OF_ANY_PACKET & ~(r.AT_FIRST * has_wrapped)
     doubt.low += min(packet.sequence - doubt.low, 0)
     if packet.end - doubt.end > 0 or not packet.length:
         if doubt.seen & r.COPY and 2 * (feed.now - doubt.last) > feed.quiet:

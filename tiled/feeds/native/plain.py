@@ -9,7 +9,6 @@ from tiled.feeds.native import streams as s
 from tiled.feeds.native.framing import LIES, describe, read_header, read_session, split
 from tiled.feeds.native.prints import next_message
 from tiled.formats.fields import Field
-from tiled.formats.native.fields import unwrapped
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.port.layout import Input
@@ -114,6 +113,8 @@ def _take_in_order(feed: Feed, preferred: int, is_big: bool) -> bool:
         ):
             break
         end = sequence + (count if protocol.numbers_messages else 1)
+        if end > stream.plain_until:
+            break
         is_new = end - stream.expected > 0
         if is_new:
             tags = index << s.LINE_SHIFT
@@ -172,9 +173,10 @@ def _take_plain(feed: Feed, is_simple: bool) -> None:
                 return
             packet.tags |= stream.index << s.STREAM_SHIFT
         track = s.track_of(stream, index)
-        sequence = unwrapped(arrival.number, protocol.sequence.bits, track.expected)
+        sequence = s.nearest(feed, arrival.number, track.expected)
         if (
             track.expected < stream.plain_from
+            or sequence + packet.count > stream.plain_until
             or track.run != stream.newest
             or arrival.session_high != stream.session_high
             or arrival.session_low != stream.session_low

@@ -2,7 +2,7 @@
 
 from tiled.feeds import layout as k
 from tiled.feeds import rules as r
-from tiled.feeds.layout import Arrival, Feed, Line, Stream, Track
+from tiled.feeds.layout import Arrival, Feed, Line, Prints, Stream, Track
 from tiled.feeds.native import doubts
 from tiled.feeds.native.delivery import offer
 from tiled.feeds.native.prints import compare, remember
@@ -12,13 +12,13 @@ from tiled.feeds.native.streams import (
     is_live,
     is_within,
     line_index,
+    nearest,
     prints_of,
     sequence_in_run,
     start_of,
     track_of,
     wrapped,
 )
-from tiled.formats.native.fields import unwrapped
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
@@ -71,20 +71,23 @@ def _facts_of_run(feed: Feed, stream: Stream, track: Track, arrival: Arrival) ->
     is_open = stream.run < stream.newest or end - stream.expected > 0
     facts |= r.WANTED * (is_open or end - stream.highest >= (arrival.packet.length != 0))
     facts |= r.GIVEN_UP * raw.below(sequence - stream.gap_first, stream.gap_end - stream.gap_first)
-    ahead = unwrapped(arrival.number, feed.protocol.sequence.bits, track.replay_expected)
+    ahead = nearest(feed, arrival.number, track.replay_expected)
     is_replayed = raw.below(ahead - track.replay_expected, reorder + 1)
     facts |= r.REPLAYED * (is_replayed and feed.now < track.replay_until)
     return facts | compare(feed, prints_of(stream, stream.newest), arrival, sequence)
 
 
 @routine
-def _facts_of_old_run(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> int:
+def _facts_of_old_run(
+    feed: Feed, stream: Stream, track: Track, arrival: Arrival, known: int
+) -> int:
     """Whether a packet with the session of the run before belongs to that run."""
     reorder, sequence = feed.protocol.reorder, arrival.packet.sequence
-    old = unwrapped(arrival.number, feed.protocol.sequence.bits, stream.old_highest)
+    old = nearest(feed, arrival.number, stream.old_highest)
     age, is_behind = feed.now - stream.began_at, track.run == stream.newest - 1
     resumes = raw.below(old - stream.old_highest, reorder + 1)
     away = old - (track.expected if is_behind else stream.old_highest)
+    is_beyond = stream.run == stream.newest and old + arrival.packet.count - stream.old_highest > 0
     if not _is_of(arrival, stream.session_high, stream.session_low):
         is_old = age <= feed.quiet or resumes or (is_behind and raw.below(away, reorder + 1))
         if not is_old:
@@ -101,7 +104,8 @@ def _facts_of_old_run(feed: Feed, stream: Stream, track: Track, arrival: Arrival
             is_old &= feed.now - stream.old_progressed <= feed.hold or (resumes and is_young)
             is_old &= not is_within(away_from_new, r.BIAS * abs(away) + r.SLACK)
         is_old &= compare(feed, prints_of(stream, stream.newest - 1), arrival, old) != r.DIFFERS
-    is_beyond = stream.run == stream.newest and old + arrival.packet.count - stream.old_highest > 0
+        if is_beyond and sequence - stream.highest < 0:  # it may be a retransmission of the newest
+            is_old &= known & r.DIFFERS != 0
     return r.OLD_RUN | r.BEYOND_OLD * is_beyond if is_old else 0
 
 
@@ -109,7 +113,7 @@ def _facts_of_old_run(feed: Feed, stream: Stream, track: Track, arrival: Arrival
 def _facts_of_doubt(feed: Feed, stream: Stream, track: Track, arrival: Arrival, known: int) -> int:
     """How a packet with the open doubt's session stands to it. `known` are its other facts."""
     doubt, reorder, sequence = stream.doubt, feed.protocol.reorder, arrival.packet.sequence
-    number = unwrapped(arrival.number, feed.protocol.sequence.bits, doubt.end)
+    number = nearest(feed, arrival.number, doubt.end)
     rank = doubts.rank_of(stream, doubt.kind, doubt.seen)
     is_strong = rank != doubts.WEAK_RANK
     is_full = doubt.seen & r.AT_FIRST != 0 and doubts.has_caught_up(stream)
@@ -118,8 +122,9 @@ def _facts_of_doubt(feed: Feed, stream: Stream, track: Track, arrival: Arrival, 
         return facts
     match = compare(feed, doubts.doubt_prints(stream), arrival, number)
     if track.is_in_doubt and doubt.kind == r.RESTART and number - track.doubt_expected < 0:
-        is_first = number == doubts.doubt_prints(stream).base and arrival.packet.length != 0
-        is_again = is_first and doubt.packets > 1 and feed.now - doubt.since > feed.hold
+        is_first = number == doubts.doubt_prints(stream).base or number - doubt.low < 0
+        is_aged = doubt.packets > 1 and feed.now - doubt.since > feed.hold
+        is_again = is_first and arrival.packet.length != 0 and is_aged
         facts |= r.LAPS_DOUBT * ((match == r.DIFFERS and not known & r.COPY) or is_again)
     if match == r.DIFFERS:
         return facts
@@ -137,15 +142,20 @@ def _facts_of_doubt(feed: Feed, stream: Stream, track: Track, arrival: Arrival, 
     return facts | r.FITS_DOUBT * (away < 0 or not is_within(own, away))
 
 
-@inline
-def _has_left_run(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> bool:
-    doubt = stream.doubt
-    if not track.is_in_doubt or doubt.packets < 2 or feed.now - stream.progressed <= feed.hold:
+@routine
+def _has_left_run(feed: Feed, stream: Stream, track: Track, arrival: Arrival, known: int) -> bool:
+    doubt, rank = stream.doubt, doubts.rank_of(stream, stream.doubt.kind, stream.doubt.seen)
+    if doubt.packets < 2 or rank == doubts.WEAK_RANK or feed.now - stream.progressed <= feed.hold:
         return False
-    is_back = _is_of(arrival, stream.session_high, stream.session_low)
-    if _is_of(arrival, doubt.session_high, doubt.session_low):
-        is_back &= arrival.packet.sequence == track.expected
-    return not is_back and doubts.rank_of(stream, doubt.kind, doubt.seen) == doubts.PROVEN_RANK
+    if known & (r.OTHER_SESSION | r.DIFFERS):
+        return True
+    if not _is_of(arrival, doubt.session_high, doubt.session_low):
+        return False
+    if rank == doubts.PROVEN_RANK and track.is_in_doubt:
+        return arrival.packet.sequence != track.expected
+    number = nearest(feed, arrival.number, doubt.end)
+    match = compare(feed, doubts.doubt_prints(stream), arrival, number)
+    return match == r.DIFFERS and not known & r.COPY
 
 
 @routine
@@ -163,10 +173,12 @@ def _facts(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> int:
     else:
         facts |= r.OTHER_SESSION | r.AT_FIRST * (arrival.number == feed.protocol.first)
     if stream.newest > 1 and _is_of(arrival, stream.old_session_high, stream.old_session_low):
-        facts |= _facts_of_old_run(feed, stream, track, arrival)
+        facts |= _facts_of_old_run(feed, stream, track, arrival, facts)
     if stream.doubt.kind and _is_of(arrival, stream.doubt.session_high, stream.doubt.session_low):
         facts |= _facts_of_doubt(feed, stream, track, arrival, facts)
-    return facts | r.LEFT_RUN * _has_left_run(feed, stream, track, arrival)
+    if stream.doubt.kind and _has_left_run(feed, stream, track, arrival, facts):
+        facts |= r.LEFT_RUN
+    return facts
 
 
 @inline
@@ -174,9 +186,9 @@ def _begin(feed: Feed, stream: Stream, arrival: Arrival) -> None:
     bits, start, sequence = feed.protocol.sequence.bits, start_of(feed, stream), arrival.number
     if start >= 0:
         stream.run, stream.expected = 1, start
-        is_near = is_within(unwrapped(sequence, bits, start) - start, feed.protocol.reorder)
+        is_near = is_within(nearest(feed, sequence, start) - start, feed.protocol.reorder)
         if bits <= _SHORT_COUNTER or is_near or wrapped(feed, start) != start:
-            sequence = unwrapped(sequence, bits, start)
+            sequence = nearest(feed, sequence, start)
     _place(arrival, sequence)
     stream.newest, stream.doubt.origin, stream.clock = 1, k.ANYWHERE, arrival.clock
     stream.session_high, stream.session_low = arrival.session_high, arrival.session_low
@@ -199,9 +211,16 @@ def _take(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> None:
     if packet.end - stream.highest >= (packet.length != 0):
         if stream.highest == stream.began:
             stream.moved_at = feed.now
+        if stream.doubt.kind == r.RESTART and stream.doubt.goal != k.NEVER:
+            stream.doubt.goal += packet.end - stream.highest
         stream.highest, stream.progressed = packet.end, feed.now
         stream.clock += max(clock_lead(feed, stream, arrival), 0)
-    remember(feed, prints_of(stream, stream.newest), arrival, packet.sequence)
+    prints, lap = prints_of(stream, stream.newest), feed.protocol.lap
+    if lap and feed.protocol.first >= 0 and packet.end - prints.base > lap:
+        base = prints.base + (packet.end - 1 - prints.base) // lap * lap
+        raw.fill(address_of(prints), 0, Prints.SIZE)  # a restart would have these numbers again
+        prints.base = base
+    remember(feed, prints, arrival, packet.sequence)
     offer(feed, stream, packet, stream.newest)
 
 
@@ -215,14 +234,10 @@ def _take_old(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> Non
 
 
 @inline
-def _number_heartbeat(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> None:
+def _number_heartbeat(feed: Feed, arrival: Arrival) -> None:
     """Make a heartbeat's number the one that comes next, or let it take its own."""
     meaning = feed.protocol.heartbeat_number
-    if meaning == k.AUTO and track.run and track.run == stream.newest:
-        is_last = wrapped(feed, arrival.number + 1) == wrapped(feed, track.expected)
-        is_same = _is_of(arrival, stream.session_high, stream.session_low)
-        stream.heartbeat_lacks |= is_last and is_same and feed.now - track.spoke > feed.hold
-    if meaning == k.LAST or stream.heartbeat_lacks:
+    if meaning == k.LAST:
         arrival.number = wrapped(feed, arrival.number + 1)
     arrival.packet.count = meaning == k.OWN
 
@@ -230,19 +245,19 @@ def _number_heartbeat(feed: Feed, stream: Stream, track: Track, arrival: Arrival
 @routine
 def judge(feed: Feed, stream: Stream, arrival: Arrival) -> None:
     """Deal with a line's packet that is well-formed and has a number."""
-    track, bits = track_of(stream, line_index(arrival.packet)), feed.protocol.sequence.bits
+    track = track_of(stream, line_index(arrival.packet))
     if not arrival.packet.length:
-        _number_heartbeat(feed, stream, track, arrival)
-    facts, action = 0, r.LAP
+        _number_heartbeat(feed, arrival)
+    facts, action, lapped = 0, r.LAP, 0
     while action == r.LAP:
-        facts = _facts(feed, stream, track, arrival)
+        facts, lapped = _facts(feed, stream, track, arrival) | lapped, r.LAPPED
         action = doubts.look_up(address_of(feed.packet_rules), facts)
         if action == r.LAP:
             stream.loops |= facts & r.FULL_DOUBT != 0 and not facts & r.STRONG_DOUBT
             doubts.believe(feed, stream)
     track.spoke = feed.now
     if action in (r.TAKE_OLD, r.RESUME):
-        _place(arrival, unwrapped(arrival.number, bits, stream.old_highest))
+        _place(arrival, nearest(feed, arrival.number, stream.old_highest))
     if action == r.BEGIN:
         _begin(feed, stream, arrival)
     if action in (r.BEGIN, r.TAKE):
@@ -250,7 +265,7 @@ def judge(feed: Feed, stream: Stream, arrival: Arrival) -> None:
     elif action == r.TAKE_OLD:
         _take_old(feed, stream, track, arrival)
     elif action == r.IGNORE:
-        number = unwrapped(arrival.number, bits, track.replay_expected)
+        number = nearest(feed, arrival.number, track.replay_expected)
         track.replay_expected = number + arrival.packet.count
         track.replay_until = feed.now + feed.quiet
         count_packet(feed, arrival.packet, k.DUPLICATES)
@@ -269,7 +284,7 @@ def fill(feed: Feed, stream: Stream, arrival: Arrival) -> None:
         run, highest = run - 1 if is_old else 0, stream.old_highest
     near = stream.expected if run == stream.run else highest
     near += max(highest - near, 0) >> 1
-    _place(arrival, unwrapped(arrival.number, feed.protocol.sequence.bits, near))
+    _place(arrival, nearest(feed, arrival.number, near))
     if run <= 0 or packet.sequence - highest >= 0:
         count_packet(feed, packet, k.STRAYS)
     elif packet.length:

@@ -1,7 +1,5 @@
 """Finds a packet's stream, a line's place in it, and what its number means there."""
 
-from typing import Final
-
 from tiled.feeds import layout as k
 from tiled.feeds.layout import Arrival, Feed, Line, Packet, Prints, Start, Stream, Track
 from tiled.feeds.rules import PRINTS
@@ -12,7 +10,6 @@ from tiled.jit.layout import address_of
 
 LINE_SHIFT, STREAM_SHIFT = 16, 48  # in a packet's tags
 REFUSED, LATER = 0, -1  # in place of a stream's address
-_NARROW: Final = 32  # bits, above which a counter never wraps around
 
 
 @inline
@@ -87,17 +84,32 @@ def start_of(feed: Feed, stream: Stream) -> int:
 
 
 @inline
-def update_plain_from(stream: Stream) -> None:
+def update_plain_range(feed: Feed, stream: Stream) -> None:
     if stream.doubt.kind or not stream.run or stream.run != stream.newest:
         stream.plain_from = k.NEVER
     else:
-        printed = prints_of(stream, stream.newest).base + PRINTS
+        base, protocol = prints_of(stream, stream.newest).base, feed.protocol
         is_before_start = stream.highest - stream.expected < 0
-        stream.plain_from = k.NEVER if is_before_start else max(printed, stream.gap_end)
+        stream.plain_from = k.NEVER if is_before_start else max(base + PRINTS, stream.gap_end)
+        stream.plain_until = (
+            base + protocol.lap if protocol.lap and protocol.first >= 0 else k.NEVER
+        )
+
+
+@inline
+def nearest(feed: Feed, number: int, near: int) -> int:
+    """Of the sequences that have this number on the wire, the one that is closest to `near`."""
+    lap = feed.protocol.lap
+    if lap & 1 and number != near:
+        return near + (number - near + (lap >> 1)) % lap - (lap >> 1)
+    return unwrapped(number, feed.protocol.sequence.bits, near)
 
 
 @inline
 def wrapped(feed: Feed, sequence: int) -> int:
+    """Its number on the wire."""
+    if feed.protocol.lap & 1:
+        return (sequence - 1) % feed.protocol.lap + 1
     return sequence & raw.shift_right(-1, 64 - feed.protocol.sequence.bits)
 
 
@@ -122,19 +134,19 @@ def clock_lead(feed: Feed, stream: Stream, arrival: Arrival) -> int:
 @routine
 def sequence_in_run(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> int:
     """A packet's number in the newest run, unwrapped by its own line's, so that a line may lag."""
-    bits, reorder = feed.protocol.sequence.bits, feed.protocol.reorder
-    own, live = unwrapped(arrival.number, bits, track.expected), is_live(feed, stream, track)
+    lap, reorder = feed.protocol.lap, feed.protocol.reorder
+    own, live = nearest(feed, arrival.number, track.expected), is_live(feed, stream, track)
     if track.run == stream.newest and own == track.expected:
         return own
     if live and own - track.expected >= -reorder and own - stream.highest <= reorder:
         return own
-    sequence = unwrapped(arrival.number, bits, stream.highest)
-    if bits > _NARROW:
+    sequence = nearest(feed, arrival.number, stream.highest)
+    if not lap:
         return sequence
     lead = clock_lead(feed, stream, arrival)
     if sequence - stream.highest > reorder:
         is_moving = feed.now - stream.progressed <= feed.hold
-        may_lag = not live and is_moving and sequence - (1 << bits) >= stream.began
-        return sequence - (1 << bits) if lead < 0 or (lead == 0 and may_lag) else sequence
+        may_lag = not live and is_moving and sequence - lap >= stream.began
+        return sequence - lap if lead < 0 or (lead == 0 and may_lag) else sequence
     is_newer = lead > 0 and not live and stream.highest - sequence > reorder
-    return sequence + (1 << bits) if is_newer else sequence
+    return sequence + lap if is_newer else sequence
