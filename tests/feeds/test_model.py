@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 
+import numpy as np
 import pytest
 
 from tests.captures.files import START
@@ -10,6 +11,7 @@ from tests.feeds.days import ENCODERS, HOLD, random_day
 from tests.feeds.exchanges import receives
 from tests.feeds.model import Model
 from tests.support.needs import size
+from tiled import formats
 
 
 def by_tiled(feed_of, day):
@@ -84,6 +86,29 @@ def test_each_message_comes_once_and_in_order_or_lies_in_a_gap(feed_of, name):
         assert found == by_model(day)
         gaps += sum(len(each) for _, each in found.values())
     assert gaps > 100
+
+
+@pytest.mark.parametrize("name", ["MOLDUDP64", "MDP3"])
+def test_the_short_way_for_two_lines_gives_what_the_general_way_does(feed_of, name):
+    """A third line, even an empty one, rules out the short way."""
+
+    def outcome(*lines):
+        feed = feed_of(getattr(formats, name), *lines, hold=HOLD / 1e6, start=5000)
+        columns = [(m.sequences, m.lines, m.timestamps) for m in receives(feed)]
+        return np.hstack(columns).tolist(), feed.gaps, feed.stats()["lines"][:2]
+
+    step = 2 if name == "MOLDUDP64" else 1
+    packets = [ENCODERS[name](5000 + step * n, [b"a", b"b"]) for n in range(500)]
+    for seed in range(size(30, 1000)):
+        chance, lines = random.Random(seed), ([], [])
+        loss, pace = chance.choice([0.01, 0.2]), chance.choice([2, 200])
+        for which, line in enumerate(lines):
+            time = which  # the lines' times are odd and even, since ties may go either way
+            for index, packet in enumerate(packets):
+                stall = chance.choice([HOLD // 2, HOLD, 2 * HOLD]) * (chance.random() < 0.01)
+                time = max(time + 2, pace * index + which + stall)
+                line += [(time, packet)] * (chance.random() > loss)
+        assert outcome(*lines) == outcome(*lines, []), seed
 
 
 def spoil(chance, day):

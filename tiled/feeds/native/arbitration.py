@@ -60,7 +60,7 @@ def _receive(feed: Feed, index: int) -> bool:
         arrival.messages = split_any(feed.protocol, packet, 0, next_message(feed))
     if arrival.messages == LIES:
         line.counts[k.MALFORMED] += 1
-        advance(line.input, True)
+        advance(line.input)
         return True
     at, is_fill = s.find_stream(feed, arrival.stream), index == feed.line_count
     if not at and not is_fill:
@@ -68,7 +68,7 @@ def _receive(feed: Feed, index: int) -> bool:
         if at == s.LATER:
             return False
         feed.refused += at == s.REFUSED
-    advance(line.input, True)
+    advance(line.input)
     line.counts[k.HEARTBEATS] += not packet.length
     if not at:
         s.count_packet(feed, packet, k.STRAYS)

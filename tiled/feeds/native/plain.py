@@ -14,8 +14,9 @@ from tiled.jit.compiled import inline, routine
 from tiled.port.layout import Input
 from tiled.port.native.inputs import oldest_input
 
-_AHEAD: Final = 8 * session.Packet.SIZE
-_HEADER: Final = 24  # the bytes that a duplicate's fields usually lie in
+_HEADERS_AHEAD: Final = 24 * session.Packet.SIZE
+_MESSAGES_AHEAD: Final = 12 * session.Packet.SIZE
+_HEADER: Final = 24  # the bytes that a packet's fields usually lie in
 _arrival = raw.stack(Arrival.SIZE)
 
 
@@ -27,16 +28,19 @@ def peek(line: Line, index: int, arrival: Arrival) -> None:
 
 
 @inline
-def advance(given: Input, has_won: bool) -> None:
-    """A line that is behind needs only its headers. Beyond 256 bytes the CPU sees the pattern."""
+def advance(given: Input) -> None:
+    """Asks for coming packets' headers, and then for their messages, since either line may win.
+
+    Beyond 256 bytes the CPU sees the pattern.
+    """
     given.packet += session.Packet.SIZE
-    coming = session.Packet.at(min(given.packet + _AHEAD, given.end - session.Packet.SIZE))
-    start = given.origin + coming.offset
+    last = given.end - session.Packet.SIZE
+    start = given.origin + session.Packet.at(min(given.packet + _HEADERS_AHEAD, last)).offset
     raw.prefetch(start)
     raw.prefetch(start + _HEADER)
-    if has_won:
-        for offset in 64, 128, 192, 256:
-            raw.prefetch(start + min(offset, coming.length))
+    coming = session.Packet.at(min(given.packet + _MESSAGES_AHEAD, last))
+    for offset in 64, 128, 192, 256:
+        raw.prefetch(given.origin + coming.offset + min(offset, coming.length))
 
 
 @inline
@@ -87,15 +91,24 @@ def _split_usual(
 
 @inline
 def _take_in_order(feed: Feed, preferred: int, is_big: bool) -> bool:
+    """A packet after a loss stays in its batch, while the other line brings what it lacks in time.
+
+    That gives the same messages as holding it would, and copies nothing.
+    """
     protocol, stream = feed.protocol, Stream.at(feed.streams)
     one, other, now = Line.at(feed.lines, preferred), Line.at(feed.lines, 1 - preferred), feed.now
     if stream.first_island or (feed.line_count == 1 and other.input.packet < other.input.end):
         return False  # with one line, the other is that of fills
     high, low, has_taken = stream.session_high, stream.session_low, False
+    filler, lacking, due = 0, stream.expected, feed.due  # that line's turn, up to that number
     while feed.message_count < feed.limit:
         time, other_time = _time_of(one.input), _time_of(other.input)
         index, time = preferred ^ (other_time < time), min(time, other_time)
-        if time < 0 or max(now, time) >= feed.due:
+        is_filling = lacking - stream.expected > 0
+        if raw.unlikely(is_filling):
+            index, time = filler, _time_of(Line.at(feed.lines, filler).input)
+        heard = max(now, time)
+        if time < 0 or heard >= (due if is_filling else feed.due):
             break
         line, track = Line.at(feed.lines, index), s.track_of(stream, index)
         given, sequence = session.Packet.at(line.input.packet), track.expected
@@ -104,39 +117,49 @@ def _take_in_order(feed: Feed, preferred: int, is_big: bool) -> bool:
             break
         count = _read(protocol.count, start, is_big) if protocol.count.bits else -1
         if (
-            (_read(protocol.sequence, start, is_big) - sequence) << 64 - protocol.sequence.bits
-            | read_session(protocol.session_high, start) ^ high
+            read_session(protocol.session_high, start) ^ high
             | read_session(protocol.session_low, start) ^ low
         ) or (
             protocol.count.bits
             and (count == protocol.end_count or not raw.below(count - 1, length))
         ):
             break
+        number, unused = _read(protocol.sequence, start, is_big), 64 - protocol.sequence.bits
+        lost = raw.shift_right(number - sequence << unused, unused)
+        if raw.unlikely(lost != 0):
+            is_loss = raw.below(lost, protocol.reorder) and heard - track.spoke <= feed.quiet
+            if not is_loss or not number:
+                break
+            sequence += lost
         end = sequence + (count if protocol.numbers_messages else 1)
         if end > stream.plain_until:
             break
-        is_new = end - stream.expected > 0
-        if is_new:
+        if end - stream.expected <= 0:
+            line.counts[k.DUPLICATES] += 1
+        elif raw.likely(sequence == stream.expected):
             tags = index << s.LINE_SHIFT
-            if sequence != stream.expected:
-                break
             if not _split_usual(feed, start, start + length, time, tags, count, is_big):
                 break
             line.counts[k.WINS] += 1
             stream.expected = stream.highest = end
-            stream.progressed = max(now, time)
+            stream.progressed = now if is_filling else heard
+        elif is_filling or sequence - stream.expected < 0:
+            break
         else:
-            line.counts[k.DUPLICATES] += 1
-        now, has_taken = max(now, time), True
-        track.expected, track.spoke = end, now
-        advance(line.input, is_new)
+            filler, lacking, now = 1 - index, sequence, heard
+            due = min(feed.due, heard + max(feed.hold, 1))
+            continue
+        now, has_taken = now if is_filling else heard, True
+        line.counts[k.LINE_GAPS] += lost != 0
+        track.expected, track.spoke = end, heard
+        advance(line.input)
     feed.now = now
     return has_taken
 
 
 @routine
 def _take_usual(feed: Feed, preferred: int) -> bool:
-    """`_take_plain` for the usual feed, while nothing is lost. Returns whether it took a packet.
+    """`_take_plain` for the usual feed, while nothing is held. Returns whether it took a packet.
 
     That feed has one stream on one or two lines, and two bytes of length before each message.
     """
@@ -209,7 +232,7 @@ def _take_plain(feed: Feed, is_simple: bool) -> None:
         line.counts[k.LINE_GAPS] += sequence != track.expected
         track.expected, misfits = end, 0
         feed.now = track.spoke = stream.used = now
-        advance(line.input, is_new)
+        advance(line.input)
 
 
 @routine
