@@ -1,9 +1,11 @@
 """Captures that are compressed, flow through a pipe, or are one of a series."""
 
+import asyncio
 import io
 import os
 import random
 import select
+import socket
 import subprocess
 import sys
 import threading
@@ -12,6 +14,7 @@ from contextlib import suppress
 import pytest
 
 import tiled
+import tiled.aio
 from tests.captures.files import by_tiled, datagrams, udp_frame, write_frames
 from tests.support.needs import need_tool, size
 from tiled.captures import compression
@@ -126,6 +129,32 @@ def test_feeds_blocks_and_a_later_named_pipe_keep_their_timeouts_too(tmp_path):
         assert len(feed.recv_messages()) == 1 and not feed.recv_messages(0.01)
         threading.Timer(0.01, capture, [tmp_path / "pipe", mold[1:], 1]).start()
         assert feed.recv_messages().sequences.tolist() == [2]
+
+
+def test_an_empty_pipe_leaves_the_event_loop_free(tmp_path):
+    plain = capture(tmp_path / "f", [b"a", b"b"]).read_bytes()
+
+    async def collect(pipe, writer):
+        found = asyncio.Queue()
+
+        class Collecting(asyncio.DatagramProtocol):
+            def datagram_received(self, data, _):
+                found.put_nowait(data)
+
+            def connection_lost(self, error):
+                found.put_nowait(error)
+
+        writer.sendall(plain[:-9])
+        await tiled.aio.create_datagram_endpoint(Collecting, tiled.open_pcap(pipe))
+        first = await found.get()
+        writer.sendall(plain[-9:])
+        second = await found.get()
+        writer.close()
+        return first, second, await found.get()
+
+    reader, writer = socket.socketpair()
+    with reader, writer, reader.makefile("rb") as pipe:
+        assert asyncio.run(collect(pipe, writer)) == (b"a", b"b", None)
 
 
 def test_a_series_is_one_stream_whatever_each_files_form(tmp_path, caplog):
