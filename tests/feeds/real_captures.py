@@ -10,7 +10,7 @@ A DISSECTOR is a Lua file of Open-Markets-Initiative/wireshark-lua, which tshark
 The captures are from timpalpant/go-iex and Open-Markets-Initiative/omi-data-packets on GitHub:
 
 lines     IEX's DEEP sample on two lines that each lose 5%, beside the whole capture on one line:
-          391,087 messages and 11 resets
+          391,087 messages and 11 resets. Likewise MIAX's two long examples: 61,253 and 2
 framing   PITCH, PILLAR, EOBI, MEMX and MIAX: 46 packets, with heartbeats of each
 itch      Nasdaq, BX and PSX, beside itchfeed: 227 messages of 16 types
 sbe       CME's schema of version 9, on packets of versions 5, 8 and 9: 839 fields of 33 messages
