@@ -360,10 +360,12 @@ class Model:
         live = {
             n for n, each in lines if each.run is run and doubt.since - each.spoke <= self.quiet
         }
+        is_earlier = doubt.end <= run.low < run.base + self.how.reorder
+        has_sign = doubt.seen & (r.AT_FIRST | r.HEARTBEAT)
         numbers, time = float(run.end - run.low), float(run.last - run.since)
         is_burst = (doubt.end - doubt.low) * time > r.BURST * numbers * (doubt.last - doubt.since)
         facts = facts_of(
-            EARLIER=doubt.end <= run.low < run.base + self.how.reorder and doubt.kind == r.RESTART,
+            MAY_FILL=doubt.kind == r.RESTART and (is_earlier or not has_sign),
             PACED=is_forced or not is_burst,
             CONTRADICTED=run.last - doubt.since > self.hold,
             ABANDONED=not doubt.lines,

@@ -46,9 +46,10 @@ def check_truth(day, found):
         # A counter's laps are counted from the first packet that came.
         first = next(n for n, each in enumerate(truth) if each[2] == messages[0][2])
         laps = truth[first][1] - messages[0][1]
-        sent = [(run, number - laps * (not run), data) for run, number, data in truth[first:]]
-        assert messages == [each for each in sent if not any(each[1] in g for g in lost[each[0]])]
-        numbers = {each[:2] for each in sent}
+        sent = [(run, number - laps * (not run), data) for run, number, data in truth]
+        kept = [each for each in sent[first:] if not any(each[1] in g for g in lost[each[0]])]
+        assert messages == kept
+        numbers = {each[:2] for each in sent}  # a heartbeat may show a gap before the first message
         assert all({(run, g[0]), (run, g[-1])} <= numbers for run in lost for g in lost[run])
 
 
@@ -71,6 +72,7 @@ HARD = {  # seeds that few of the others are like
     "RTP": {665: "in an outage, a retransmission of the whole run follows a pause"},
     "PITCH": {428: "a line that was last heard in the run before retransmits"},
     "PILLAR": {605: "in an outage, the first packets are retransmitted three times"},
+    "MIAX": {151: "in an outage, just two lost packets are retransmitted"},
     "EOBI": {669: "the line of a short run dies, and others bring the next"},
 }
 

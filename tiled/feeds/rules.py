@@ -97,7 +97,7 @@ FORCED: Final = 1 << 14  # memory is full, or the captures have ended
 BIG: Final = 1 << 15  # a leading line took it beyond `reorder` numbers
 COPIES: Final = 1 << 16  # it has messages that the run had
 PACED: Final = 1 << 17  # its numbers came at most BURST times as fast as the run's; or FORCED
-EARLIER: Final = 1 << 18  # it has only the first few numbers, which the run lacked
+MAY_FILL: Final = 1 << 18  # it may have only numbers that the run lost, at its start or later
 
 WAIT, BELIEVE, DROP = range(3)
 DOUBT_RULES: Final = (
@@ -109,9 +109,10 @@ DOUBT_RULES: Final = (
     Rule(PROVEN | AGREED | ALL_LINES, 0, BELIEVE),
     Rule(PROVEN | AGREED | QUIET, 0, BELIEVE),
     Rule(PROVEN | FROM_FIRST | QUIET, 0, BELIEVE),
-    Rule(LIKELY | AGREED | ALL_LINES | SEVERAL_LINES, EARLIER, BELIEVE),
-    Rule(LIKELY | AGREED | ALL_LINES | BRIEFLY_QUIET, EARLIER, BELIEVE),
-    Rule(LIKELY | AGREED | QUIET, 0, BELIEVE),
+    Rule(LIKELY | AGREED | ALL_LINES | SEVERAL_LINES, MAY_FILL, BELIEVE),
+    Rule(LIKELY | AGREED | ALL_LINES | BRIEFLY_QUIET, MAY_FILL, BELIEVE),
+    Rule(LIKELY | AGREED | QUIET, MAY_FILL, BELIEVE),
+    Rule(LIKELY | AGREED | QUIET | PACED, 0, BELIEVE),
     # The rest may be a retransmission. These are too much for one: a capture played again, say.
     Rule(AGREED | CAUGHT_UP | FROM_FIRST | AFTER_PAUSE | PACED, 0, BELIEVE),
     Rule(AGREED | LONG | QUIET, CAUGHT_UP, BELIEVE),

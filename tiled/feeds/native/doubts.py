@@ -56,9 +56,10 @@ def _is_burst(stream: Stream) -> bool:
 
 
 @inline
-def _is_earlier(feed: Feed, stream: Stream) -> bool:
-    is_late_start = stream.began - prints_of(stream, stream.newest).base < feed.protocol.reorder
-    return stream.doubt.kind == r.RESTART and stream.doubt.end <= stream.began and is_late_start
+def _may_fill(feed: Feed, stream: Stream) -> bool:
+    doubt, base = stream.doubt, prints_of(stream, stream.newest).base
+    is_earlier = doubt.end <= stream.began and stream.began - base < feed.protocol.reorder
+    return doubt.kind == r.RESTART and (is_earlier or not doubt.seen & (r.AT_FIRST | r.HEARTBEAT))
 
 
 @routine
@@ -91,7 +92,7 @@ def _facts(feed: Feed, stream: Stream, is_forced: bool) -> int:
         | r.COPIES * has_copies
         | r.FORCED * is_forced
         | r.PACED * (is_forced or not _is_burst(stream))
-        | r.EARLIER * _is_earlier(feed, stream)
+        | r.MAY_FILL * _may_fill(feed, stream)
     )
 
 
