@@ -261,6 +261,26 @@ def test_a_program_outlasts_a_reload_that_gives_its_channel_new_rings():
             assert client.recv(9) == b"b"
 
 
+def test_a_socket_whose_channel_is_removed_says_so_and_comes_back_with_it():
+    source = UDP + BOUND + "print('bound')\n" + errno_of("s.recv(9)")
+    source += errno_of(f"s.sendto(b'a', {TO})") + ECHO
+    with Namespace() as host, running(host) as daemon, host.socket() as client:
+        with started(daemon, *python(source), stderr=subprocess.STDOUT) as program:
+            program.line()
+            daemon.config["channel"][0] = {"name": "other", "ports": [9001]}
+            daemon.write_config()
+            daemon.command("reload")
+            assert "has lost the channel 'test': no channel in the config" in program.line()
+            assert [program.line() for _ in range(3)] == ["ENETDOWN", "ENETDOWN", "ready"]
+            daemon.config["channel"][0]["ports"] = [PORT]
+            daemon.write_config()
+            daemon.command("reload")
+            wait_until(lambda: programs_of(daemon) == {"other": ["python"]})
+            until_paths(daemon, PORT, "channel")
+            client.sendto(b"a", ("127.0.0.1", PORT))
+            assert client.recv(9) == b"a"
+
+
 MEMBER = f"""
 request = inet_aton('{GROUP}') + inet_aton('{HOST4}')
 s.setsockopt(SOL_IP, 8, 1); s.setsockopt(SOL_SOCKET, 35, 1)  # IP_PKTINFO, SO_TIMESTAMPNS

@@ -333,6 +333,51 @@ def test_the_firewall_is_named_when_it_keeps_a_socket_with_the_kernel():
             assert program.finish() == "b'a'"
 
 
+FIREWALLS = {
+    "only replies may leave": (
+        "add table inet f; add chain inet f o { type filter hook output priority 0; policy drop; };"
+        "add rule inet f o ct state established,related accept",
+        "data, peer = s.recvfrom(9); s.sendto(data, peer); print(peer[0])",
+        PEER4,
+    ),
+    "NAT replaces the destination": (
+        "add table ip n; add chain ip n o { type nat hook output priority -100; };"
+        f"add rule ip n o ip daddr 192.0.2.77 udp dport 7000 dnat to {PEER4}",
+        "s.sendto(b'a', ('192.0.2.77', 7000)); print(s.recvfrom(9)[1][0])",
+        "192.0.2.77",
+    ),
+}
+
+
+@pytest.mark.parametrize(("rules", "source", "seen"), FIREWALLS.values(), ids=FIREWALLS)
+def test_conntrack_sees_both_directions_where_it_must(rules, source, seen):
+    with rig_for(FAST[0]) as rig, running(rig) as daemon, rig.peer.socket() as peer:
+        peer.bind((PEER4, 7000))
+        rig.host.run(need_tool("nft"), rules)
+        daemon.command("firewall")
+        with started(daemon, *python(AWAITED + source), OWN) as program:
+            program.line()
+            program.tell()
+            if seen == PEER4:
+                peer.sendto(b"a", (HOST4, OWN))
+            peer.sendto(*peer.recvfrom(9))
+            assert program.finish() == seen
+
+
+def test_a_handler_comes_before_the_sockets(tmp_path):
+    (tmp_path / "odd.py").write_text(
+        "import numpy as np, tiled\n@tiled.handler\ndef odd(packet):\n"
+        "    return tiled.PASS if packet.read_be(np.uint8, 0) & 1 else tiled.DROP\n"
+    )
+    source = AWAITED + "print(s.recv(9), s.recv(9))"
+    with rig_for(FAST[0]) as rig, running(rig, handler=f"{tmp_path}/odd.py:odd") as daemon:
+        with started(daemon, *python(source), PORT) as program:
+            program.line()
+            send(rig, PORT, b"0", b"1", b"2", b"3")
+            program.tell()
+            assert program.finish() == "b'1' b'3'"
+
+
 FILTERED = r"""
 #include <arpa/inet.h>
 #include <linux/filter.h>

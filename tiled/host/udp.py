@@ -1,6 +1,7 @@
 """What the kernel says of other processes' UDP sockets."""
 
 import ctypes
+import functools
 import select
 import socket
 import struct
@@ -30,6 +31,7 @@ class Row(NamedTuple):
     drops: int
 
 
+@functools.lru_cache(4096)
 def plain_address(address: str | bytes) -> str:
     """Without a scope, and a mapped IPv4 address as itself."""
     found = ip_address(address.partition("%")[0] if isinstance(address, str) else address)

@@ -157,7 +157,7 @@ static inline int epoll_for(int set, struct epoll_event *events, int room, int64
         if (count < 0 || (!count && length == patience)) return count;
         is_full = count == room && TILED_LOAD(served_count, RELAXED) && entry_of(set);
         count = answer_bells(events, count);
-        if (unlikely(is_full)) complete_events(set, events, count);
+        if (unlikely(is_full) && !sandbox.forbids_rings) complete_events(set, events, count);
         if (likely(count)) return count;
         if (deadline == UNSET) deadline = start ? start + patience + COARSE_STEP : patience;
         if (!(patience = time_until(deadline)) && !length) return 0;

@@ -28,8 +28,8 @@ static int sleep_in_poll(struct pollfd *fds, nfds_t count, int64_t length, const
 
 /* A call of the program's with a UDP socket in it, or perhaps an epoll set that has one. */
 static inline int concerns_us(const struct pollfd *fds, nfds_t count) {
-    if (likely(!TILED_LOAD(listed_count, RELAXED)) || thread.is_inside || is_wild(fds) ||
-        count > MAX_FDS)
+    if (likely(!TILED_LOAD(listed_count, RELAXED)) || thread.is_inside || sandbox.forbids_rings ||
+        is_wild(fds) || count > MAX_FDS)
         return 0;
     for (nfds_t index = 0; index < count; index++)
         if (unlikely((uintptr_t)entry_of(fds[index].fd) > (uintptr_t)HIDDEN)) return 1;
@@ -121,7 +121,8 @@ static int poll_for(struct pollfd *fds, nfds_t count, int64_t deadline, const si
 #define BIT_OF(fd) (1ul << (fd) % WORD_BITS)
 
 static inline int select_concerns_us(int end, fd_set *readable) {
-    if (likely(!TILED_LOAD(listed_count, RELAXED)) || thread.is_inside || is_wild(readable))
+    if (likely(!TILED_LOAD(listed_count, RELAXED)) || thread.is_inside || sandbox.forbids_rings ||
+        is_wild(readable))
         return 0;
     end = MIN(end, TILED_LOAD(table_end, RELAXED));
     for (int first = 0; first < end; first += WORD_BITS)

@@ -18,9 +18,16 @@ typedef struct {
 
 static const Call FOR_SAYING[] = {{SYS_write, {STDERR_FILENO}}};
 static const Call FOR_RINGS[] = {
-    {SYS_read, {ANY_FD}},   {SYS_write, {ANY_FD}}, {SYS_recvfrom, {ANY_FD}},
-    {SYS_sendto, {ANY_FD}}, {SYS_ppoll, {0}},      {SYS_close, {ANY_FD}},
-    {SYS_getpid, {0}},      {SYS_munmap, {0}},     {SYS_fcntl, {ANY_FD, F_GETFL}},
+    {SYS_read, {ANY_FD}},
+    {SYS_write, {ANY_FD}},
+    {SYS_recvfrom, {ANY_FD}},
+    {SYS_sendto, {ANY_FD}},
+    {SYS_ppoll, {0}},
+    {SYS_close, {ANY_FD}},
+    {SYS_getpid, {0}},
+    {SYS_munmap, {0}},
+    {SYS_fcntl, {ANY_FD, F_GETFL}},
+    {SYS_getsockopt, {ANY_FD, SOL_SOCKET, SO_RCVTIMEO}},
 };
 static const Call FOR_ASKING[] = {
     {SYS_socket, {AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK}},

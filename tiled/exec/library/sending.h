@@ -241,7 +241,8 @@ static int put(Socket *socket, const struct msghdr *message, const Envelope *env
 static int send_what_fits(Socket *socket, struct mmsghdr *messages, unsigned count, int flags) {
     int result = 0;
     unsigned sent = 0;
-    if (is_cut_off(socket)) return -ENETDOWN;
+    if (unlikely(socket->is_down) && !is_cut_off(socket)) come_back(socket);
+    if (is_cut_off(socket) || unlikely(socket->is_down && socket->has_complained)) return -ENETDOWN;
     note_errors(socket);
     for (; sent < count; sent++) {
         struct msghdr message;
@@ -259,7 +260,7 @@ static int send_what_fits(Socket *socket, struct mmsghdr *messages, unsigned cou
     }
     tiled_announce(socket->state);
     if (unlikely(socket->state->is_unheard)) note_outage(socket);
-    if (unlikely(socket->is_down)) come_back(socket);
+    if (unlikely(socket->is_down)) come_back(socket); /* or what it has put there would wait */
     return sent ? (int)sent : result;
 }
 
