@@ -56,6 +56,7 @@ static struct {
 static struct {
     uint64_t state;
     int waiting, steps, family;
+    unsigned partners_peers; /* see `connected_peers` */
 } turn;
 
 static const char *const PEER_HOSTS[] = {"192.0.2.2", "192.0.2.12", "2001:db8::2"};
@@ -426,6 +427,17 @@ static void use_stdio(int place) {
     fcntl(fd, F_SETFL, flags);
 }
 
+/* A bit for each peer that a socket of this process is connected to. */
+static unsigned connected_peers(void) {
+    unsigned found = 0;
+    for (int place = 0; place < PLACES; place++) {
+        Name at = {.length = sizeof at.room};
+        if (!getpeername(sockets[place].fd, &at.any, &at.length))
+            found |= 1u << ntohs(at.four.sin_port) % 4;
+    }
+    return found;
+}
+
 /* Gives the partner the turn, and perhaps a socket. */
 static void give_turn(int steps) {
     _Alignas(struct cmsghdr) char controls[CMSG_SPACE(sizeof(int))] = {0};
@@ -442,6 +454,7 @@ static void give_turn(int steps) {
         printf("\npasses %d", place);
     }
     turn.steps = steps;
+    turn.partners_peers = steps < 0 ? 0 : connected_peers();
     fflush(stdout);
     if (sendmsg(own.partner, &message, 0) < 0) exit(6);
     if (gives_up) close(sockets[place].fd), sockets[place].fd = -1;
@@ -468,6 +481,7 @@ static void help(void) {
         for (int left = turn.steps; left; left--) step();
         give_turn(0);
     }
+    closefrom(3); /* the daemon learns a moment late of sockets that end with their process */
     exit(0);
 }
 
@@ -537,10 +551,8 @@ static void step(void) {
         bind_somewhere(place);
     } else if (kind < 12) { /* from IPv6 to IPv4 or back, the kernel keeps half of the old */
         if (sockets[place].family == AF_INET6 && !getpeername(fd, &at.any, &at.length)) return;
-        for (other = 0; other < PLACES; other++) /* between two like that, the CPU decides */
-            if (!getpeername(sockets[other].fd, &at.any, &at.length) &&
-                at.four.sin_port == name.four.sin_port)
-                return;
+        /* Between two sockets with one peer, the CPU or the kernel's version decides. */
+        if ((connected_peers() | turn.partners_peers) >> ntohs(name.four.sin_port) % 4 & 1) return;
         show("connect", connect(fd, &name.any, name.length));
         show_name(name);
     } else if (kind < 14) { /* the kernel takes away a port that it chose, and keeps an IPv6 peer */

@@ -345,7 +345,7 @@ REPLACE(int, fclose, (FILE * file)) {
     return left_with(result);
 }
 
-REPLACE(int, close_range, (unsigned first, unsigned last, int flags)) {
+static int close_many(unsigned first, unsigned last, int flags) {
     unsigned end = (unsigned)TILED_LOAD(table_end, RELAXED);
     if (first <= last && !(flags & CLOSE_ON_EXEC_ONLY) && !sandbox.forbids_rings &&
         is_our_process())
@@ -356,6 +356,19 @@ REPLACE(int, close_range, (unsigned first, unsigned last, int flags)) {
             if ((first = fd + 1) > last) return 0;
         }
     return (int)REAL(syscall)(SYS_close_range, first, last, flags);
+}
+
+REPLACE(int, close_range, (unsigned first, unsigned last, int flags)) {
+    int result;
+    is_closing_many = 1;
+    result = close_many(first, last, flags);
+    is_closing_many = 0;
+    if (must_tell) {
+        begin();
+        tell_if_due();
+        end();
+    }
+    return result;
 }
 
 REPLACE(void, closefrom, (int first)) { our_close_range(first < 0 ? 0 : (unsigned)first, ~0u, 0); }

@@ -92,7 +92,6 @@ typedef struct Socket {
     ino_t inode;
     int descriptors, fd; /* one of them, as far as is known */
     int is_shared;       /* another process may have it */
-    int is_untouched;    /* it came by a fork, and this process has not used it */
     int is_shown, is_refused, is_down, empty_looks, has_complained, holds_shared_lock, home_device;
     int link, record, flag, poller;
     int64_t down_since;

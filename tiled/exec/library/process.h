@@ -25,7 +25,6 @@ static void after_fork(void) {
 
 static void after_fork_in_child(void) {
     if (!sandbox.forbids_rings) own_pid = getpid();
-    EACH_SOCKET(socket) socket->is_untouched = 1;
     after_fork();
 }
 

@@ -249,7 +249,6 @@ static inline Socket *use(int fd) {
         return NULL;
     }
     socket->fd = fd;
-    socket->is_untouched = 0;
     if (unlikely(socket->is_stranger)) adopt(socket, fd);
     return socket;
 }
@@ -413,6 +412,14 @@ static Socket *unlist(int fd, int is_open) {
     return socket->descriptors ? NULL : socket;
 }
 
+/* A `close_range` tells the daemon once, at its end. */
+static __thread __attribute__((tls_model("initial-exec"))) int is_closing_many, must_tell;
+
+static void tell_if_due(void) {
+    if (must_tell) tell_closed();
+    must_tell = 0;
+}
+
 /* Once its last descriptor is closed. */
 static void let_go(Socket *socket) {
     int was_steered;
@@ -423,7 +430,8 @@ static void let_go(Socket *socket) {
         !count_published(socket) && !socket->is_shared)
         add_to(&short_lives, 1);
     drop_rings(socket);
-    if (was_steered && !socket->is_untouched) tell_closed();
+    must_tell |= was_steered;
+    if (!is_closing_many) tell_if_due();
     close_hidden(&socket->link);
     while (socket->watches) free_watch(&socket->watches);
     free(socket->routes);

@@ -106,7 +106,10 @@ def check_sharing(state: State, new: ProgramSocket) -> None:
             old.reuse_port and new.reuse_port and old.owner == new.owner
         )
         is_apart = old.device and new.device and old.device != new.device
-        if not (shares or is_apart) and (old.covers(new.address) or new.covers(old.address)):
+        # IPv4's wildcard meets a socket of both versions even once that has an IPv6 peer.
+        meets_any = new.covers("0.0.0.0") and not old.v6only
+        overlaps = meets_any or old.covers(new.address) or new.covers(old.address)
+        if overlaps and not (shares or is_apart):
             raise InUse(f"{old.name} (process {other.user.pid}) has port {new.port}.")
 
 
