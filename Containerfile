@@ -6,7 +6,9 @@ FROM docker.io/library/debian:bookworm-slim AS build
 RUN apt-get update && apt-get install -y --no-install-recommends python3-venv gcc libc6-dev
 COPY . /src
 ARG TILED_CPU
-RUN /src/scripts/install
+# COPY rounds files' times, so bytecode that goes by them would be made again at every start.
+RUN PIP_COMPILE=0 /src/scripts/install \
+    && python3 -m compileall -qf --invalidation-mode unchecked-hash /usr/local/lib/tiled
 
 FROM docker.io/library/debian:bookworm-slim
 RUN apt-get update \

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 import tiled
-from tests.deploy.image import build
+from tests.deploy.image import Store
 from tests.deploy.pods import Node, first_process, manifests
 from tests.support.netns import Namespace
 from tests.support.waiting import wait_until
+from tests.vm.roots import inside
 from tiled.host.capabilities import mask
 from tiled.shm.segment import SHM
 
@@ -26,7 +27,7 @@ FAST = f'{RECEIVED}.*path="fast"'
 
 @pytest.fixture(scope="module")
 def image(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("image"))
+    return Store(tmp_path_factory.mktemp("image")).build().unpacked()
 
 
 @pytest.fixture
@@ -128,6 +129,13 @@ def test_without_one_capability_there_is_no_fast_path(node, peer, template, name
             assert total(node, FAST) == 0
         else:
             assert pod.wait() == 1
+
+
+def test_the_image_has_the_bytecode_of_what_the_command_imports(image):
+    verbose = "env", "PYTHONVERBOSE=1", "PYTHONDONTWRITEBYTECODE=1", *image.entrypoint, "run", "-h"
+    said = subprocess.run(inside(image.root, [], verbose), capture_output=True, text=True).stderr
+    assert "/tiled/cli/run.py" in said
+    assert re.findall(r"(?m)^# code object from (\S+\.py)$", said) == []
 
 
 def test_the_image_serves_as_it_is_with_no_capability(node):

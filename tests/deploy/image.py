@@ -1,106 +1,79 @@
-"""Carries out the Containerfile's steps in fresh Debian roots, with no container engine."""
+"""Builds the Containerfile with buildah, on a base that is made here from Debian's packages."""
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
-from dataclasses import dataclass, field
 from pathlib import Path
-from string import Template
+from typing import NamedTuple
 
+import tiled
 from tests.deploy import CHECKOUT, HOME
+from tests.support.needs import need_tool
 from tests.vm.debian import call
 from tests.vm.roots import SUITE, make_root
 
 BASE = f"docker.io/library/debian:{SUITE}-slim"  # Debian's minbase variant, as is our root
-PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# Lent to each RUN, so that it reaches the same package mirrors as this host.
-HOST_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/ssl/certs/ca-certificates.crt")
-HOST_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "PIP_INDEX_URL")
+NAME, PAUSE = f"localhost/tiled:{tiled.__version__}", "localhost/pause:1"
+CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 
 
-@dataclass
-class Image:
+class Image(NamedTuple):
     root: Path
-    environment: dict[str, str] = field(default_factory=lambda: {"PATH": PATH})
-    user: str = "0:0"
-    entrypoint: list[str] = field(default_factory=list)
-    command: list[str] = field(default_factory=list)
+    environment: dict[str, str]
+    user: str
+    entrypoint: list[str]
+    command: list[str]
 
 
-def inside(root, mounts, command, *, apart=()):
-    """A command line that runs `command` as process 1 of `root`. `mounts` are mount's arguments."""
-    lines = [
-        ("mount", "--bind", root, root),
-        ("mount", "-t", "proc", "proc", root / "proc"),
-        ("mount", "-t", "tmpfs", "-o", "mode=755", "dev", root / "dev"),
-        ("cp", "-a", "/dev/null", "/dev/zero", "/dev/urandom", root / "dev"),
-        ("cp", "-a", "/dev/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr", root / "dev"),
-        ("mount", "--mkdir", "-t", "tmpfs", "-o", "size=64m", "shm", root / "dev/shm"),
-        *(("mount", *arguments) for arguments in mounts),
-        ("exec", "chroot", root, *command),
-    ]
-    script = " && ".join(shlex.join(map(str, line)) for line in lines)
-    spaces = "--mount", "--pid", "--ipc", "--uts", *apart
-    return ["unshare", *spaces, "--fork", "--kill-child", "sh", "-c", script]
+def pip_settings(certificates):
+    """A pip.conf that leads to the same index as this host's."""
+    index = os.environ.get("PIP_INDEX_URL")
+    return f"[global]\ncert = {certificates}\n" + f"index-url = {index}\n" * bool(index)
 
 
-def _run(image, arguments, line):
-    lent = image.root / "run/lent"
-    lent.mkdir(exist_ok=True)
-    certificates = shutil.copy(HOST_FILES[-1], lent)
-    for file in HOST_FILES[:-1]:
-        shutil.copy(file, image.root / "etc")
-    variables = {name: os.environ[name] for name in HOST_VARIABLES if name in os.environ}
-    variables |= {"PIP_CERT": f"/run/lent/{Path(certificates).name}"}
-    variables |= arguments | image.environment
-    command = "env", "-i", *map("=".join, variables.items()), "/bin/sh", "-c", line
-    subprocess.run(inside(image.root, [], command), stdin=subprocess.DEVNULL, check=True)
-    shutil.rmtree(lent)
+class Store:
+    """buildah's images, in a folder of the test's."""
 
+    def __init__(self, folder):
+        self.folder = folder
+        places = f"--root={folder}/images", f"--runroot={folder}/run", "--storage-driver=vfs"
+        self._command = need_tool("buildah"), *places
 
-def _copy_context(source, target):
-    patterns = (CHECKOUT / ".dockerignore").read_text().replace("**/", "").split()
-    ignored = shutil.ignore_patterns(*patterns)
-    shutil.copytree(CHECKOUT / source, target, symlinks=True, ignore=ignored)
+    def _buildah(self, *arguments):
+        return call(*self._command, *arguments).decode().strip()
 
+    def _from_files(self, name, source, *settings):
+        working = self._buildah("from", "scratch")
+        self._buildah("copy", working, source, "/")
+        self._buildah("config", *settings, working)
+        self._buildah("commit", "--rm", working, name)
 
-def _steps():
-    text = (CHECKOUT / "Containerfile").read_text().replace("\\\n", "")
-    return [line.split(None, 1) for line in text.splitlines() if line and line[0] != "#"]
+    def build(self):
+        path = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+        self._from_files(BASE, make_root(HOME / "minbase", "--variant=minbase"), "--env", path)
+        (settings := self.folder / "pip.conf").write_text(pip_settings("/run/mirror.crt"))
+        lent = (
+            f"--volume={settings}:/etc/pip.conf:ro",
+            f"--volume={CERTIFICATES}:/run/mirror.crt:ro",
+        )
+        how = "--isolation=chroot", "--pull-never", f"--tag={NAME}"
+        subprocess.run([*self._command, "build", *how, *lent, CHECKOUT], check=True)
+        return self
 
+    def unpacked(self):
+        config = json.loads(self._buildah("inspect", "--type=image", NAME))["OCIv1"]["config"]
+        return Image(
+            Path(self._buildah("mount", self._buildah("from", "--pull-never", NAME))),
+            dict(each.split("=", 1) for each in config["Env"]),
+            *(config[key] for key in ("User", "Entrypoint", "Cmd")),
+        )
 
-def build(folder):
-    """The last stage's image. A step that this does not understand is a failure."""
-    base = make_root(HOME / "minbase", "--variant=minbase")
-    stages, image, defaults, arguments = {}, None, {}, {}
-    for step, rest in _steps():
-        match step, rest.split():
-            case "FROM", [name, *alias] if name == BASE:
-                image, arguments = Image(folder / f"stage{len(stages)}"), {}
-                stages[alias[-1] if alias else ""] = image
-                call("cp", "-a", base, image.root)
-            case "ARG", [word] if image is None:
-                defaults.update([word.split("=")])
-            case "ARG", [name]:
-                arguments[name] = defaults[name]
-            case "ENV", words:
-                filled = (Template(word).substitute(arguments) for word in words)
-                image.environment.update(word.split("=") for word in filled)
-            case "RUN", _ if image.user == "0:0":
-                _run(image, arguments, rest)
-            case "COPY", [source, target]:
-                _copy_context(source, f"{image.root}{target}")
-            case "COPY", [stage, source, target]:
-                origin = stages[stage.removeprefix("--from=")].root
-                call("cp", "-aT", f"{origin}{source}", f"{image.root}{target}")
-            case "USER", [user]:
-                image.user = user
-            case "ENTRYPOINT", _:
-                image.entrypoint = json.loads(rest)
-            case "CMD", _:
-                image.command = json.loads(rest)
-            case _:
-                raise AssertionError(f"cannot carry out: {step} {rest}")
-    return image
+    def archives(self):
+        """Of tiled's image, and of one whose process holds a pod's namespaces."""
+        sleep = json.dumps(["/busybox", "sleep", str(2**31 - 1)])
+        self._from_files(PAUSE, shutil.which("busybox"), "--entrypoint", sleep)
+        archives = {NAME: self.folder / "tiled.tar", PAUSE: self.folder / "pause.tar"}
+        for name, archive in archives.items():
+            self._buildah("push", name, f"oci-archive:{archive}:{name}")
+        return list(archives.values())

@@ -14,7 +14,7 @@ from pathlib import Path
 import yaml
 
 from tests.deploy import CHECKOUT
-from tests.deploy.image import inside
+from tests.vm.roots import inside
 
 
 def manifests():

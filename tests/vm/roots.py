@@ -1,5 +1,6 @@
 """Fresh Debian roots, made by mmdebstrap in .tools/."""
 
+import shlex
 import shutil
 
 from tests.vm.debian import KEYRING, MachineError, call, mirror
@@ -20,3 +21,20 @@ def make_root(folder, *options):
         call("unshare", "--mount", "mmdebstrap", "--mode=root", *options, SUITE, unfinished, source)
         unfinished.rename(folder)
     return folder
+
+
+def inside(root, mounts, command, *, apart=()):
+    """A command line that runs `command` as process 1 of `root`. `mounts` are mount's arguments."""
+    lines = [
+        ("mount", "--bind", root, root),
+        ("mount", "-t", "proc", "proc", root / "proc"),
+        ("mount", "-t", "tmpfs", "-o", "mode=755", "dev", root / "dev"),
+        ("cp", "-a", "/dev/null", "/dev/zero", "/dev/urandom", root / "dev"),
+        ("cp", "-a", "/dev/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr", root / "dev"),
+        ("mount", "--mkdir", "-t", "tmpfs", "-o", "size=64m", "shm", root / "dev/shm"),
+        *(("mount", *arguments) for arguments in mounts),
+        ("exec", "chroot", root, *command),
+    ]
+    script = " && ".join(shlex.join(map(str, line)) for line in lines)
+    spaces = "--mount", "--pid", "--ipc", "--uts", *apart
+    return ["unshare", *spaces, "--fork", "--kill-child", "sh", "-c", script]
