@@ -10,7 +10,7 @@ spec:
   containers:
     - name: quotes
       image: localhost/tiled:0.2.0
-      args: [recv, quotes, --format, lines]
+      args: [recv, quotes, --format, lines, --name, pod]  # so that a restart keeps its place
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001

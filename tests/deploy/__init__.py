@@ -5,8 +5,12 @@ Their files are named check_*, so that a plain pytest does not collect them.
     package     Debian 12 with Linux 6.18 and systemd, under QEMU: install; serve by xdp on veth,
                 from hugetlbfs; upgrade under traffic with nothing lost; remove; purge
     system      the same guest: scripts/install; pools kept across a restart; --uninstall
-    container   a fresh Debian 12 root: the Containerfile's steps; both pods with their manifests'
-                users, capabilities and volumes; the probes; a new daemon under a live consumer
+    container   the image, as buildah builds it; both pods in namespaces, with their manifests'
+                users, capabilities and volumes; what each capability is needed for
+    kubernetes  that image on Kubernetes 1.34 with containerd: the probes; Prometheus; an echo from
+                a pod with no privilege; a rolling update under traffic
+    tutorial    the tutorial as it is typed, in a fresh Debian 12: from a wheel and from a git
+                URL. Its last step boots that Debian, with systemd and a virtio card
 
 Emulation is slow, so the first two copy compiled code from a build outside the guest.
 

@@ -8,6 +8,8 @@ import sys
 from tests.deploy import CHECKOUT, PACKAGES, WHEELS
 from tests.vm.debian import MachineError, call
 
+OUTSIDE_THE_GUEST = "container", "kubernetes", "tutorial"  # those that need one start their own
+
 
 def build_packages():
     shutil.rmtree(PACKAGES, ignore_errors=True)
@@ -26,13 +28,14 @@ def main():
     parser = argparse.ArgumentParser(
         prog="scripts/test-install",
         description="package: the .deb, under systemd in a guest. system: scripts/install and "
-        "hugetlbfs, likewise. container: the Containerfile and the Kubernetes manifests, in "
-        "namespaces. Other arguments go to pytest.",
+        "hugetlbfs, likewise. container: the image, with the manifests' pods in namespaces. "
+        "kubernetes: the image and the manifests on a cluster whose node is a guest. tutorial: "
+        "the tutorial, in a fresh Debian. Other arguments go to pytest.",
     )
-    parser.add_argument("what", choices=["package", "system", "container"])
+    parser.add_argument("what", choices=["package", "system", *OUTSIDE_THE_GUEST])
     options, for_pytest = parser.parse_known_args()
     tests = f"tests/deploy/check_{options.what}.py"
-    if options.what == "container":
+    if options.what in OUTSIDE_THE_GUEST:
         return subprocess.run([sys.executable, "-m", "pytest", tests, *for_pytest]).returncode
     try:
         build_packages() if options.what == "package" else fetch_wheels()

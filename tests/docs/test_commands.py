@@ -67,7 +67,7 @@ def terminal(host, text, shell, **options):
 
 
 def test_the_tutorial_with_no_interface(host, shell, tmp_path):
-    _demo, start, receive, consume, *_ = blocks("tutorial", "sh")
+    _clone, _wheel, start, receive, consume, *_ = blocks("tutorial", "sh")
     (program,) = blocks("tutorial", "python")
     (tmp_path / "tiled.toml").write_text(blocks("tutorial", "toml")[0])
     (tmp_path / "count.py").write_text(program)
@@ -79,7 +79,7 @@ def test_the_tutorial_with_no_interface(host, shell, tmp_path):
 
 
 def test_the_tutorial_on_an_interface(shell):
-    """All but the lines with sudo: tests/deploy/check_system.py has the installer and the unit."""
+    """All but the lines with sudo: tests/deploy/ has the installer, and the whole tutorial."""
     *_, look, send = blocks("tutorial", "sh")
     config = tomllib.loads(blocks("tutorial", "toml")[1])
     with (

@@ -1,7 +1,7 @@
 """Boots Debian's kernel under QEMU's software emulation, and runs one command in it as root.
 
 The guest sees this host's files, read-only, under a layer in memory that takes its changes. It has
-no network cards but those of the lab, whose cables end in the guest itself.
+no network cards but those of the lab, whose cables end in the guest itself or at a test's own host.
 """
 
 import lzma
@@ -11,14 +11,14 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.card.profiles import LAB_PROFILES
 from tests.connectx.launch import Model
 from tests.support.netns import Namespace
 from tests.vm import debian
-from tests.vm.cards import CARDS, macs_of, plug_in, plug_in_peer
+from tests.vm.cards import CARDS, VIRTIO, macs_of, plug_in, plug_in_peer
 from tests.vm.debian import HOME, MachineError, call, fetch_kernel, release_of
 
 ROOT = Path(__file__).parents[2]
@@ -42,7 +42,7 @@ for module in /modules/*; do insmod "$module"; done
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
 mount -t tmpfs -o mode=755 changes /changes
 mkdir /changes/upper /changes/work
-mount -t overlay -o lowerdir=/host,upperdir=/changes/upper,workdir=/changes/work root /new
+mount -t overlay -o lowerdir=/host{root},upperdir=/changes/upper,workdir=/changes/work root /new
 mount -t proc proc /new/proc
 mount -t sysfs sys /new/sys
 mount -t devtmpfs dev /new/dev
@@ -134,8 +134,9 @@ def _emulator(cards, memory):
     ]
 
 
-def run(command, *, kernel, cards=(), systemd=False, timeout=1100, memory=3072):
-    """Return the command's exit status. With `systemd`, that is init, and the command a unit."""
+@contextmanager
+def _prepared(command, *, kernel, cards=(), systemd=False, memory=3072, cpus=2, root=None):
+    """Yields QEMU's command line, the folder that the guest has at /vm, and the cards' models."""
     missing = [tool for tool in (*TOOLS, *[SYSTEMD] * systemd) if not shutil.which(tool)]
     if missing:
         raise MachineError(f"missing {', '.join(missing)}. scripts/test installs the packages.")
@@ -151,13 +152,14 @@ def run(command, *, kernel, cards=(), systemd=False, timeout=1100, memory=3072):
         (job / "job.service").write_text(UNIT)
         (job / "job").write_text(
             JOB.format(
-                folder=shlex.quote(str(ROOT)),
+                folder=shlex.quote("/" if root else str(ROOT)),
                 environment=shlex.join(f"{name}={value}" for name, value in environment.items()),
                 command=shlex.join(map(str, command)),
             )
         )
         init = INIT.format(
             modules=shlex.quote(str((unpacked / "lib" / "modules").resolve())),
+            root=shlex.quote(str(root.resolve())) if root else "",
             prepare=FORGET_HOST if systemd else "",
             init=f"{SYSTEMD} --unit=job.service" if systemd else "/bin/sh /vm/job",
         )
@@ -170,7 +172,8 @@ def run(command, *, kernel, cards=(), systemd=False, timeout=1100, memory=3072):
         share = "local,security_model=none,multidevs=remap,mount_tag="
         qemu = [
             *(*emulator, "-accel", "tcg,thread=multi", "-cpu", QEMU_CPU),
-            *("-smp", "2", "-m", str(memory), "-nodefaults", "-no-reboot", "-display", "none"),
+            *("-smp", str(cpus), "-m", str(memory)),
+            *("-nodefaults", "-no-reboot", "-display", "none"),
             *("-serial", "stdio", "-append", options, "-initrd", job / "initrd"),
             *("-kernel", next((unpacked / "boot").glob("vmlinuz-*"))),
             *("-virtfs", f"{share}host,path=/,readonly=on"),
@@ -178,8 +181,38 @@ def run(command, *, kernel, cards=(), systemd=False, timeout=1100, memory=3072):
             *(_cards(stack, job, cards) if cards else ()),
             *plugs,
         ]
+        yield qemu, job, models
+
+
+def run(command, *, timeout=1100, **machine):
+    """Return the command's exit status. With `systemd`, that is init, and the command a unit."""
+    with _prepared(command, **machine) as (qemu, job, models):
         status = boot(qemu, job, timeout, [fd for model in models for fd in model.fds])
         return max([status, *(model.finish() for model in models)])
+
+
+def lay_cable(peer, address):
+    """Gives the host `peer` an interface, wire0, for a guest to plug into."""
+    peer.ip("tuntap add wire0 mode tap", "link set wire0 up", f"address add {address}/24 dev wire0")
+
+
+@contextmanager
+def beside(peer, command, console, disk=None, **machine):
+    """Yields QEMU's process, while the guest's eth0 is on the cable that was laid at `peer`.
+
+    The guest's output goes to the file `console`. With `root`, it sees that folder as its own.
+    """
+    plugs = "-netdev", "tap,id=cable,ifname=wire0,script=no,downscript=no"
+    plugs += "-device", f"{VIRTIO},netdev=cable,romfile="
+    if disk:
+        plugs += "-drive", f"if=virtio,format=raw,cache=unsafe,file={disk}"
+    with _prepared(command, **machine) as (qemu, _, _), open(console, "wb") as output:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        with peer.popen(*qemu, *plugs, **streams) as guest:
+            try:
+                yield guest
+            finally:
+                guest.kill()
 
 
 def boot(qemu, job, timeout, fds=()):
