@@ -3,7 +3,7 @@
 What tiled assumes of a card follows. Sources are in rdma-core 44, or under "Linux" in mlx5_ib and
 mlx5e. Beyond our own reading, each is vouched for by:
 
-    kernel        the real drivers decide it, and did so in the lab, on Linux 6.18
+    kernel        the real drivers decide it, and did so in the lab, on Linux 6.1, 6.12 and 6.18
     drivers       mlx5e, libmlx5 or DPDK relies on the same, and works on the same model
     only a card   the check, where there is one, tells for yours
 
@@ -19,14 +19,13 @@ mlx5e. Beyond our own reading, each is vouched for by:
       Source: Linux main.c, mlx5_ib_enable_lb. Check: loopback. Vouched for by: kernel, which
       switches it on.
 - A send ring that is mapped read-only can be pinned.
-      Source: Linux umem.c. Check: send-ring. Vouched for by: kernel. By its source, 6.1 needs it
+      Source: Linux umem.c. Check: send-ring. Vouched for by: kernel. For 6.1, tiled makes it
       writable for a moment.
 - A dead worker's objects all leave the card; a reset or an unbinding ends its context.
-      Source: Linux rdma_core.c. Check: no. Vouched for by: kernel, for the worker. The rest is
-      from the source.
+      Source: Linux rdma_core.c. Check: no. Vouched for by: kernel.
 - rx_errors has frames above the MTU, and out_of_buffer those that find no chunk.
-      Source: Linux en_main.c, counters.c. Check: no. Vouched for by: kernel, for where the card's
-      counts go.
+      Source: Linux en_main.c, counters.c. Check: no. Vouched for by: kernel (6.1 and 6.18), for
+      where the card's counts go.
 - A send request's layout, inline or by address, with or without the 18-byte header.
       Source: qp.c. Check: requests. Vouched for by: drivers: libmlx5 writes the same bytes.
 - libmlx5 writes the inline header's length before it refuses too long a request.
