@@ -392,7 +392,7 @@ class Model:
         while waiting := [run for run in self.runs[max(self.delivering, 0) :] if run.held]:
             run = waiting[0]
             index = next(n for n, each in enumerate(self.runs) if each is run)
-            first, end, messages, _ = lowest = min(run.held)
+            first, end, messages, _ = lowest = min(run.held, key=lambda each: each[0])
             if index == self.delivering and first <= self.expected:
                 run.held.remove(lowest)
                 step = self.how.numbers == "messages"
