@@ -43,10 +43,25 @@ install_packages() {
     if [ -e "$policy" ]; then policy=; else printf '#!/bin/sh\nexit 101\n' >"$policy" && chmod +x "$policy"; fi
     failed=
     # shellcheck disable=SC2086
-    { apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $missing; } \
-        >.tools/apt.log 2>&1 || failed=yes
+    { apt-get update && DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y --no-remove --no-install-recommends $missing; } >.tools/apt.log 2>&1 || failed=yes
     [ -z "$policy" ] || rm "$policy"
     [ -z "$failed" ] || { tail -n 20 .tools/apt.log >&2; exit 1; }
+    # Nor shall the servers that the tests run start at the next boot.
+    command -v systemctl >/dev/null || return 0
+    for package in $missing; do
+        grep -qFx "$package" scripts/packages/servers.txt || continue
+        dpkg-query -L "$package" | sed -n 's|.*/systemd/system/\([^/@]*\.service\)$|\1|p' |
+            xargs -r systemctl --quiet disable >>.tools/apt.log 2>&1
+    done
+}
+
+# Unpacks chronyd into .tools/chrony. Installing it would remove the host's own time daemon.
+unpack_chrony() {
+    [ ! -x .tools/chrony/usr/sbin/chronyd ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null || return 0
+    mkdir -p .tools/chrony
+    (cd .tools/chrony && apt-get update && apt-get download chrony && dpkg-deb --extract chrony_*.deb .) \
+        >.tools/apt.log 2>&1 || { tail -n 20 .tools/apt.log >&2; exit 1; }
 }
 
 # pyverbs must match the host's libibverbs, so it comes from the distribution.

@@ -135,7 +135,7 @@ def test_chronyd_under_its_seccomp_filter(site):
     lines = f"port {site.port}", f"bindaddress {HOST4}", f"allow {PEER4}", "local stratum 7"
     lines += "cmdport 0", "bindcmdaddress /", f"pidfile {site.folder}/pid"
     config = write(site, "conf", "\n".join(lines) + "\n")
-    command = need_tool("chronyd"), "-4", "-d", "-x", "-F", "1", "-f", config
+    command = need_tool("chronyd"), "-4", "-d", "-x", "-F", "1", "-u", "nobody", "-f", config
     with serving(site, *command) as server:
         wait_until(lambda: "Loaded seccomp filter" in (site.folder / "output").read_text(), 120)
         for number in range(1, 30):

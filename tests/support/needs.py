@@ -2,10 +2,12 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
 FULL = os.environ.get("TILED_TEST_FULL") == "1"
+UNPACKED = Path(__file__).parents[2] / ".tools/chrony/usr/sbin"  # by scripts/test
 
 
 def size(quick, full):
@@ -19,7 +21,7 @@ def need(present, what):
 
 
 def need_tool(name):
-    path = shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin:/sbin")
+    path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin:{UNPACKED}")
     need(path, name)
     return path
 
