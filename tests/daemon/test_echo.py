@@ -139,8 +139,8 @@ def test_a_datagram_above_max_datagram_is_counted_and_never_cut_short(provider):
 
 @pytest.mark.parametrize("provider", NATIVE)
 def test_datagrams_that_the_sender_merged_arrive_one_by_one(provider):
-    if provider.startswith("mlx5") and KERNEL < (6, 11):
-        pytest.skip("this kernel refuses UDP_SEGMENT on the peer's TAP, which has no offloads")
+    if provider.startswith(("mlx5", "connectx")) and KERNEL < (6, 11):
+        pytest.skip("this kernel refuses UDP_SEGMENT on the peer's link, which has no offloads")
     with rig_for(provider) as rig, running(rig) as daemon, daemon.attach() as channel:
         with rig.peer.socket() as client:
             for segment, total in (100, 350), (1400, 60_000), (10, 20):

@@ -72,7 +72,7 @@ def installed():
         shown = " ".join({str(ROOT), sys.base_prefix, sys.prefix, *site.getsitepackages()})
         put(
             f"/etc/systemd/system/{name}.d/checkout.conf",
-            f"[Service]\nProtectHome=tmpfs\nBindReadOnlyPaths={shown}\n"
+            f"[Service]\nProtectHome=tmpfs\nBindReadOnlyPaths={shown}\nBindPaths={INSTALLED}\n"
             f"Environment=TILED_CPU={os.environ['TILED_CPU']}\n",
         )
     put("/usr/local/bin/tiled", f'#!/bin/sh\nexec {sys.executable} -m tiled "$@"\n')

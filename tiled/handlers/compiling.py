@@ -17,7 +17,7 @@ from tiled.config import ChannelConfig
 from tiled.errors import ConfigError, ResourceError
 from tiled.handlers.trust import check_file
 from tiled.jit.arena import link_at
-from tiled.jit.folder import NotInstalled, cache_folder
+from tiled.jit.folder import INSTALLED, NotInstalled, cache_folder
 
 MODULE: Final = "tiled.handlers.native.exports"
 EXPORT: Final = "handle"
@@ -40,7 +40,7 @@ def compile_handler(name: str) -> CompiledHandler:
         raise ConfigError(
             f"{name} is not compiled as it is now, and this daemon runs only what root has "
             "compiled. Use `systemctl reload`, or run `sudo tiled compile -c CONFIG` first. "
-            "Either says what is wrong with a handler that does not compile."
+            f"Either says what is wrong with it, and must be able to write {INSTALLED}."
         ) from None
     for path in build.notes["checked"]:
         check_file(path)
