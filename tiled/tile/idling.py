@@ -30,6 +30,7 @@ CONVERSATION_NS: Final = 20_000_000  # after a send, what comes may be an answer
 
 # Likewise for gaps below `spin_ns`, after receiving and after sending. A new tile is hopeful.
 WORTH_SPINNING, HOPELESS = -4, -8
+TRY_AGAIN: Final = -256  # sleeping lengthens the gaps, so now and then one spin tests them
 SHARED_CORE_NS: Final = 2_000  # a yield that takes this long ran another thread
 SHARED_FOR_NS: Final = 1_000_000  # the scheduler passes over some yields, so it keeps asking
 YIELD_EVERY_NS: Final = 10_000  # on a core of its own
@@ -42,8 +43,11 @@ def note_work(tile: Tile, sent: int) -> None:
     """After a turn that moved packets. The first after a gap learns from its length."""
     if tile.idle_since:
         gap, last = tile.now - tile.idle_since, tile.sent_last
-        hope = tile.spin_hopes[last] + (1 if gap < tile.spin_ns else -2)
-        tile.spin_hopes[last] = max(HOPELESS, min(hope, 0))
+        hope = tile.spin_hopes[last]
+        if gap < tile.spin_ns or tile.is_spinning:  # a yield may outlast `spin_ns`
+            tile.spin_hopes[last] = min(max(hope, HOPELESS) + 1, 0)
+        else:
+            tile.spin_hopes[last] = hope - 2 if hope > TRY_AGAIN else WORTH_SPINNING
         if tile.is_gathering or gap < tile.nap_ns:
             tile.streak = min(tile.streak + 1, LONGEST_STREAK)
         else:
