@@ -125,7 +125,7 @@ def test_the_wheel_ships_the_header_and_the_templates(tmp_path):
 def test_the_manual_names_all_that_is_public():
     manual = "".join(
         (ROOT / f"docs/{page}.md").read_text()
-        for page in ("consumers", "blocks", "captures", "feeds")
+        for page in ("consumers", "blocks", "captures", "feeds", "handlers")
     )
     kinds = tiled.Channel, *tiled.Channel.__bases__, tiled.Batch, tiled.Embedded
     kinds += tiled.Block, tiled.Feed, tiled.Messages

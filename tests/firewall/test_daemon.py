@@ -21,7 +21,7 @@ from scapy.layers.l2 import Ether
 
 import tiled
 from tests.daemon.test_access import ALLOWED, TRUSTED, outcomes
-from tests.exec.running import python, started, under
+from tests.exec.running import python, started, under, until_paths
 from tests.firewall.twins import decisions
 from tests.neighbour.network import chain, drain, expect, nft
 from tests.neighbour.test_firewall import random_networks
@@ -275,7 +275,7 @@ def test_a_program_under_exec_gets_no_more_and_no_less_than_without():
         decisions(daemon)
         with started(daemon, *python(server)) as serving, rig.host.socket() as local:
             assert serving.stdout.readline() == "bound\n"
-            wait_until(lambda: len(decisions(daemon)) == 2)
+            until_paths(daemon, 11211, "kernel")
             for _ in range(5):
                 peer.sendto(b"from the network", (OWN, 11211))
             daemon.settled_books()

@@ -157,7 +157,7 @@ def test_transparent_huge_pages_will_do(write, monkeypatch, setting, collapses, 
     write({"sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages": 0})
     write({"sys/kernel/mm/transparent_hugepage/shmem_enabled": setting})
     if not collapses:
-        monkeypatch.setattr(host_checks.segment, "MADV_COLLAPSE", 9999)  # as an old kernel sees it
+        monkeypatch.setattr(host_checks, "MADV_COLLAPSE", 9999)  # as an old kernel sees it
     elif KERNEL < (6, 1):
         pytest.skip("MADV_COLLAPSE came with Linux 6.1")
     interface = InterfacePlan(InterfaceConfig("eth0"), None, "xdp", Needs(2048, 1792, 0, 0))

@@ -21,8 +21,10 @@ BUILT_FROM_HEADERS = {
 
 
 def names_in(source):
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+    nodes = list(ast.walk(ast.parse(source)))
+    imported = {each.name for node in nodes if isinstance(node, ast.Import) for each in node.names}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in imported:
             yield node.value.id, node.attr
         elif isinstance(node, ast.ImportFrom):
             yield from ((node.module, each.name) for each in node.names)
