@@ -20,6 +20,7 @@ import numpy as np
 
 from tests.daemon.test_restarts import descriptors, in_thread
 from tests.support.daemon import PORT, running
+from tests.support.freezing import freeze
 from tests.support.programs import program
 from tests.support.providers import PROVIDERS, rig_for
 from tests.support.rig import HOST, PEER
@@ -90,7 +91,7 @@ class Soak:
         assert self.victim.line() == "ready"
 
     def stall_consumer(self):
-        self.victim.send_signal(signal.SIGSTOP)
+        freeze(self.victim.pid)
         time.sleep(3 * self.rng.random())
         self.victim.send_signal(signal.SIGCONT)
 

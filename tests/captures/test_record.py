@@ -18,6 +18,7 @@ import tiled
 from tests.captures.files import by_tiled, by_tshark, channel_of, datagrams, tshark
 from tests.client.talk import Talk, numbered, started
 from tests.support.daemon import PORT, TILED, running
+from tests.support.freezing import freeze
 from tests.support.needs import need_tool
 from tests.support.providers import PROVIDERS, rig_for
 from tests.support.rig import HOST, PEER, veth_rig
@@ -112,7 +113,7 @@ def test_what_a_recording_loses_is_in_the_file(host, tmp_path):
         Talk(daemon) as talk,
         recording(daemon, "test", "-w", tmp_path / "f") as process,
     ):
-        process.send_signal(signal.SIGSTOP)
+        freeze(process.pid)
         talk.send(*numbered(100))
         process.send_signal(signal.SIGCONT)
         wait_until(lambda: len(by_tiled(tmp_path / "f")) == 64)
@@ -208,7 +209,7 @@ def test_a_recording_follows_the_shards_of_a_reload_and_counts_what_it_missed(ho
         Talk(daemon) as talk,
         recording(daemon, "test", "-w", tmp_path / "f") as process,
     ):
-        process.send_signal(signal.SIGSTOP)
+        freeze(process.pid)
         reload(4)
         talk.send(*numbered(100))
         process.send_signal(signal.SIGCONT)

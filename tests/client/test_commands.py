@@ -13,6 +13,7 @@ import pytest
 from tests.client.talk import Talk, numbered, started
 from tests.daemon.test_echo import warm_up
 from tests.support.daemon import PORT, TILED, running
+from tests.support.freezing import freeze
 from tests.support.needs import need_tool
 from tests.support.programs import echoing
 from tests.support.providers import PROVIDERS, rig_for
@@ -122,7 +123,7 @@ def test_a_capture_of_all_shards_holds_nobody_back_and_counts_what_it_missed(hos
         started(daemon, *TILED, "capture", "test", "-w", file, **BINARY) as process,
     ):
         process.stderr.readline()
-        process.send_signal(signal.SIGSTOP)
+        freeze(process.pid)
         talk.send(*numbered(1000))
         assert daemon.books().published == 1000
         process.send_signal(signal.SIGINT)

@@ -9,6 +9,7 @@ import pytest
 import tiled
 from tests.client import c_client
 from tests.support.daemon import running
+from tests.support.freezing import freeze
 from tiled.client import control
 
 
@@ -42,7 +43,7 @@ def open_channel(request, library, monkeypatch):
 
 def test_no_time_out_outlasts_a_daemon_that_is_slow_to_answer(open_channel, host):
     with running(host) as daemon, ThreadPoolExecutor() as pool:
-        daemon.process.send_signal(signal.SIGSTOP)
+        freeze(daemon.process.pid)
         try:
             patient = pool.submit(open_channel, daemon.run_dir, None)
             with pytest.raises(TimeoutError, match="no answer"):

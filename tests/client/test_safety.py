@@ -14,6 +14,7 @@ import pytest
 import tiled
 from tests.client.talk import Talk, numbered
 from tests.support.daemon import running
+from tests.support.freezing import freeze
 from tests.support.programs import program
 from tests.support.waiting import wait_until
 
@@ -201,7 +202,7 @@ def test_ctrl_c_ends_every_wait(host):
 def test_a_time_out_holds_while_a_new_daemon_does_not_answer(host):
     with running(host) as daemon, Talk(daemon), daemon.attach() as channel:
         daemon.stop(signal.SIGKILL)
-        daemon.start().process.send_signal(signal.SIGSTOP)
+        freeze(daemon.start().process.pid)
         with ThreadPoolExecutor() as pool:
             try:
                 for _ in range(3):

@@ -1,8 +1,6 @@
 """The commands, as a user meets them."""
 
 import json
-import os
-import signal
 import socket
 import subprocess
 import sys
@@ -16,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import tiled
 from tests.daemon.test_restarts import in_thread
 from tests.support.daemon import PORT, TILED, prepared, running
+from tests.support.freezing import frozen
 from tests.support.needs import need_tool
 from tests.support.providers import rig_for
 from tests.support.traffic import send_numbers
@@ -155,12 +154,16 @@ def test_status_and_metrics_show_the_books_and_keep_names_as_text(host):
 
 def test_a_full_socket_buffer_is_counted_upstream(host):
     with running(host, max_datagram=60_000, depth=64) as daemon, host.socket() as sender:
-        os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)
-        for _ in range(1000):
-            sender.sendto(bytes(60_000), ("127.0.0.1", PORT))
-        os.kill(worker, signal.SIGCONT)
-        full = daemon.books().upstream_dropped["socket_full"]
-        assert full and wait_until(lambda: daemon.books().received == 1000 - full)
+        with frozen(daemon.worker_pid()):
+            for _ in range(1000):
+                sender.sendto(bytes(60_000), ("127.0.0.1", PORT))
+
+        def counted():
+            books = daemon.books()
+            return books.received, books.upstream_dropped["socket_full"]
+
+        wait_until(lambda: sum(counted()) == 1000, what=counted)
+        assert all(counted())
 
 
 def test_scrapers_that_hang_block_nothing(host):

@@ -1,6 +1,5 @@
 """One consumer's trouble is its own, and every packet that it misses is counted."""
 
-import signal
 import socket
 import threading
 import time
@@ -11,6 +10,7 @@ import pytest
 
 import tiled
 from tests.support.daemon import PORT, running
+from tests.support.freezing import freeze
 from tests.support.programs import program
 from tests.support.providers import PROVIDERS, rig_for
 from tests.support.rig import HOST
@@ -36,14 +36,15 @@ def test_a_stopped_or_killed_consumer_costs_only_its_own_packets(host):
     with running(host, depth=256) as daemon, program(daemon, source) as other:
         assert other.line() == "ready"
         with daemon.attach() as consumer:
-            for start, how in (0, signal.SIGSTOP), (1000, signal.SIGKILL):
-                other.send_signal(how)
+            freeze(other.pid)
+            for start in 0, 1000:
                 for at in range(start, start + 1000, 100):
                     send_numbers(daemon, host, range(at, at + 100))
                     assert read_numbers(consumer, 100) == list(range(at, at + 100))
-                if how == signal.SIGSTOP:
+                if not start:
                     stopped = daemon.consumers()[0]
                     assert (stopped["lag"], stopped["lost"]["ring_full"]) == (256, 1000 - 256)
+                    other.kill()
             assert consumer.lost == 0
         assert daemon.settled_books().published == 2000
 

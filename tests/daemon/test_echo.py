@@ -1,8 +1,6 @@
 """The main job, on every provider: an ordinary client is answered by another process."""
 
-import os
 import random
-import signal
 import socket
 from contextlib import ExitStack
 from socket import AF_INET, AF_INET6
@@ -10,6 +8,7 @@ from socket import AF_INET, AF_INET6
 import pytest
 
 from tests.support.daemon import PORT, running
+from tests.support.freezing import frozen
 from tests.support.needs import size
 from tests.support.programs import echoing
 from tests.support.providers import PROVIDERS, VARIANTS, rig_for
@@ -163,8 +162,7 @@ def test_merged_datagrams_are_whole_whatever_size_came_before(host, batch):
         too_large = 0
         for _ in range(150):
             usual, wanted = choose.choice([1024, 1400, 3000]), []
-            os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)
-            try:
+            with frozen(daemon.worker_pid()):
                 for _ in range(choose.randint(1, 12)):
                     segment = choose.choice([usual] * 8 + [700, 1399, 1401, 3000, 9000])
                     count = choose.choice([1, 2, 5, 5, min(60_000 // segment, 64)])
@@ -172,8 +170,6 @@ def test_merged_datagrams_are_whole_whatever_size_came_before(host, batch):
                     client.setsockopt(SOL_UDP, UDP_SEGMENT, segment)
                     client.sendto(train, (LOOPBACK, PORT))
                     wanted += [train[at : at + segment] for at in range(0, len(train), segment)]
-            finally:
-                os.kill(worker, signal.SIGCONT)
             fitting = [datagram for datagram in wanted if len(datagram) <= 3000]
             too_large += len(wanted) - len(fitting)
             assert [channel.recvfrom(timeout=10)[0] for _ in fitting] == fitting

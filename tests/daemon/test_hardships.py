@@ -15,6 +15,7 @@ from tests.daemon.test_reload import reload
 from tests.daemon.test_restarts import in_thread
 from tests.daemon.test_supervision import IS_WORKER, managed, on_start
 from tests.support.daemon import PORT, TILED, prepared, running
+from tests.support.freezing import freeze
 from tests.support.needs import need_tool, size
 from tests.support.programs import program
 from tests.support.traffic import LOOPBACK, read_all, read_numbers, send_numbers
@@ -114,7 +115,7 @@ def test_a_refused_attach_leaves_a_name_its_place(host):
 def test_an_attach_that_timed_out_is_forgotten(host, stopped):
     with running(host, depth=64) as daemon:
         pid = daemon.process.pid if stopped == "daemon" else daemon.worker_pid()
-        os.kill(pid, signal.SIGSTOP)
+        freeze(pid)
         with pytest.raises(TimeoutError):
             daemon.attach(name="impatient", timeout=0.01)
         os.kill(pid, signal.SIGCONT)
@@ -155,7 +156,7 @@ def test_an_attach_that_waits_for_a_worker_is_listed_once_packets_reach_it(host,
     with running(host, depth=64) as daemon, ThreadPoolExecutor() as pool:
         send_numbers(daemon, host, range(10))
         segments = len(daemon.segments())
-        os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)
+        freeze(worker := daemon.worker_pid())
         attaching = pool.submit(daemon.attach)
         wait_until(lambda: len(daemon.segments()) > segments)
         listed = daemon.consumers()
@@ -186,7 +187,7 @@ def test_requests_during_reloads_never_have_to_try_again(host):
 def test_removed_names_and_run_directory_stop_nothing_and_clean_takes_nothing_live(host):
     with running(host, depth=64) as daemon, daemon.attach() as first:
         segments = daemon.segments()
-        daemon.process.send_signal(signal.SIGSTOP)  # or it would have the directory back first
+        freeze(daemon.process.pid)  # or it would have the directory back first
         shutil.rmtree(daemon.run_dir)
         for command in ["clean"], ["run", "-c", daemon.file]:
             done = daemon.command(*command, check=False)

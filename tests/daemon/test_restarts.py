@@ -14,6 +14,7 @@ import pytest
 
 import tiled
 from tests.support.daemon import PORT, prepared, running
+from tests.support.freezing import freeze
 from tests.support.needs import size
 from tests.support.programs import program
 from tests.support.providers import FAST, PROVIDERS, rig_for
@@ -171,7 +172,7 @@ def test_a_send_between_the_daemons_answer_and_our_reading_of_it_is_not_stranded
     with running(host, depth=64) as daemon, daemon.attach() as channel, host.socket() as local:
         local.bind((LOOPBACK, 7000))
         daemon.stop(signal.SIGKILL)
-        daemon.start().process.send_signal(signal.SIGSTOP)
+        freeze(daemon.start().process.pid)
         assert not len(channel.recv_batch(timeout=0))  # asks to come back, and is not answered
         daemon.process.send_signal(signal.SIGCONT)
         wait_until(lambda: daemon.consumers()[0]["state"] == "attached")
@@ -279,7 +280,7 @@ def test_a_second_daemon_on_one_run_dir_is_refused(host):
 
 def test_a_hung_worker_is_replaced_and_what_queued_meanwhile_arrives(host):
     with running(host, depth=64, metrics=True) as daemon, daemon.attach() as consumer:
-        os.kill(daemon.worker_pid(), signal.SIGSTOP)
+        freeze(daemon.worker_pid())
         wait_until(lambda: daemon.scrape("/healthz")[0] == 503)
         send_numbers(daemon, host, range(50))
         assert read_all(consumer) == list(range(50)) and consumer.outages == 0

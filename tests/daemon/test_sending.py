@@ -1,8 +1,6 @@
 """What becomes of the datagrams that consumers hand over."""
 
-import os
 import random
-import signal
 import time
 from contextlib import ExitStack
 from socket import AF_INET, AF_INET6
@@ -13,6 +11,7 @@ import pytest
 import tiled
 from tests.daemon.test_echo import NOISE, warm_up
 from tests.support.daemon import PORT, running
+from tests.support.freezing import frozen
 from tests.support.programs import echoing, program
 from tests.support.providers import PROVIDERS, rig_for
 from tests.support.rig import HOST, PEER
@@ -68,11 +67,8 @@ def test_runs_of_several_flows_arrive_whole_and_in_order_for_laps_of_the_send_ri
                 longest = choose.choice([20, 130, 1452])
                 lengths = choose.choices(range(longest + 1), k=choose.randint(1, 100))
                 runs.append((peer, to, [choose.randbytes(length) for length in lengths]))
-            os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)  # so that the runs meet
-            try:
+            with frozen(daemon.worker_pid()):  # so that the runs meet
                 total += sum(channel.send_batch(run, to, timeout=0) for _, to, run in runs)
-            finally:
-                os.kill(worker, signal.SIGCONT)
             for peer, _, run in runs:
                 assert [peer.recv(2000) for _ in run] == run
         assert daemon.settled_books().tx_packets[rig.path] - before == total
@@ -153,13 +149,10 @@ def test_what_a_killed_consumer_had_handed_over_is_sent(host):
 
 def test_a_full_send_ring_makes_the_sender_wait_and_loses_nothing(host):
     with running(host) as daemon, daemon.attach() as channel, listener(host) as local:
-        os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)
-        try:
+        with frozen(daemon.worker_pid()):
             with pytest.raises(tiled.Timeout) as full:
                 datagrams = [numbered(number) * 100 for number in range(1000)]
                 channel.send_batch(datagrams, (LOOPBACK, THEIR_PORT), timeout=0.05)
-        finally:
-            os.kill(worker, signal.SIGCONT)
         channel.send_batch(datagrams[full.value.sent :], (LOOPBACK, THEIR_PORT))
         assert [local.recv(1000) for _ in datagrams] == datagrams
 

@@ -17,6 +17,7 @@ import pytest
 
 from tests.exec.running import sockets_of, started, until_paths
 from tests.support.daemon import PORT, running
+from tests.support.freezing import freeze
 from tests.support.needs import need_tool
 from tests.support.providers import FAST, rig_for
 from tests.support.rig import HOST, PEER
@@ -161,7 +162,7 @@ def test_rsyslog_holds_a_burst_that_its_buffer_should(site):
     command = need_tool("rsyslogd"), "-n", "-iNONE", "-f", write(site, "conf", config)
     lines, messages = [f"<13>line {n}" for n in range(3000)], write(site, "messages", "")
     with serving(site, *command, paths=[site.path]) as server, site.rig.peer.socket() as client:
-        server.send_signal(signal.SIGSTOP)
+        freeze(server.pid)
         for number, line in enumerate(lines):
             client.sendto(line.encode(), (HOST4, site.port))
             if number % 250 == 0:

@@ -27,6 +27,7 @@ from tests.neighbour.network import chain, drain, expect, nft
 from tests.neighbour.test_firewall import random_networks
 from tests.routing.traffic import ask, echo_once, exchange_fast, mac_of, reach_fast_path, tapped
 from tests.support.daemon import PORT, TILED, prepared, running
+from tests.support.freezing import freeze
 from tests.support.needs import need, need_tool
 from tests.support.programs import program
 from tests.support.providers import FAST, rig_for
@@ -435,7 +436,7 @@ def test_in_a_burst_from_many_sources_just_those_of_a_set_are_dropped(version, s
             for each in edges
         ]
         with daemon.attach(shard=0) as channel, tapped(rig.peer, rig.wire) as wire:
-            os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)  # so that batches are full
+            freeze(worker := daemon.worker_pid())  # so that batches are full
             for frame in frames:
                 wire.send(frame)
             os.kill(worker, signal.SIGCONT)

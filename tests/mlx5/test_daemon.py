@@ -14,6 +14,7 @@ import pytest
 from tests.mlx5.bench import PORT, V4, V6, open_bench
 from tests.mlx5.recovery import FAULTS, Echo, counted, seconds_to_recover
 from tests.support.daemon import running
+from tests.support.freezing import freeze, frozen
 from tests.support.needs import FULL, need_tool
 from tests.support.netns import Namespace
 from tests.support.rig import HOST, PEER
@@ -138,8 +139,7 @@ def test_what_a_queue_held_when_its_worker_died_is_counted(tune, victim):
         with daemon.attach(name="steady") as channel:
             bench.put_on_wire(bench.numbered(30))
             wait_until(lambda: daemon.books().published == 30)
-            os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)
-            wait_until(lambda: _all_threads_stopped(worker))
+            freeze(worker := daemon.worker_pid())
             bench.put_on_wire(100 * [bench.datagram(bytes(1400))])
             bench.counted("received", 130)
             if victim == "worker":
@@ -159,23 +159,11 @@ def test_what_a_queue_held_when_its_worker_died_is_counted(tune, victim):
 def test_frames_that_found_no_buffer_show_in_the_metrics():
     with open_bench("newer", rx_depth=64) as bench, running(bench.rig, metrics=True) as daemon:
         bench.nic.behave(patience_ms=0)
-        os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)
-        try:
-            wait_until(lambda: _all_threads_stopped(worker))
+        with frozen(daemon.worker_pid()):
             bench.put_on_wire(bench.numbered(100))
             bench.counted("out_of_buffer", 36)
-        finally:
-            os.kill(worker, signal.SIGCONT)
         line = 'tiled_upstream_dropped_packets_total{interface="mlx0",reason="card_no_buffer"} 36'
         wait_until(lambda: line in daemon.scrape()[1] and daemon.books().received == 64)
-
-
-def _all_threads_stopped(pid):
-    def state(thread):
-        with open(f"/proc/{pid}/task/{thread}/stat") as file:
-            return file.read().rpartition(") ")[2][0]
-
-    return {state(thread) for thread in os.listdir(f"/proc/{pid}/task")} == {"T"}
 
 
 def test_our_own_multicast_comes_back_once():

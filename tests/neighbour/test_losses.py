@@ -13,6 +13,7 @@ import pytest
 import tiled
 from tests.routing.mirrored import show
 from tests.support.daemon import PORT, running
+from tests.support.freezing import freeze
 from tests.support.needs import size
 from tests.support.providers import PROVIDERS, rig_for
 from tests.support.rig import HOST, veth_rig
@@ -84,7 +85,7 @@ def test_under_overload_hangs_and_kills_every_datagram_is_delivered_or_counted(p
 def test_what_waited_for_a_killed_xdp_worker_is_counted_and_the_next_packet_flagged():
     with veth_rig("xdp") as rig, running(rig) as daemon, daemon.attach() as channel:
         send_numbers(daemon, rig.peer, [0], HOST[AF_INET])
-        os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)
+        freeze(worker := daemon.worker_pid())
         with rig.peer.socket() as sender:
             for number in range(1, 3001):
                 sender.sendto(numbered(number), TO)
@@ -108,7 +109,7 @@ def test_a_full_socket_is_its_channels_loss_and_is_exact_without_gro(host, gro):
     with running(host, channels, interfaces=interfaces) as daemon, host.socket() as sender:
         with daemon.attach("a") as channel, daemon.attach("b") as other:
             send_numbers(daemon, host, [0])
-            os.kill(worker := daemon.worker_pid(), signal.SIGSTOP)
+            freeze(worker := daemon.worker_pid())
             sender.setsockopt(SOL_UDP, UDP_SEGMENT, 1000)
             for _ in range(trains):
                 sender.sendto(bytes(64_000), (LOOPBACK, PORT))

@@ -1,16 +1,14 @@
 """Frames for many channels, shards and families at random, as the kernel would deal them."""
 
-import os
 import random
-import signal
 import socket
-import time
 from collections import defaultdict
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
 
 from tests.support.daemon import running
+from tests.support.freezing import frozen
 from tests.support.providers import VARIANTS, rig_for
 from tests.support.rig import HOST, PEER
 from tests.support.waiting import wait_until
@@ -43,7 +41,7 @@ def test_each_ring_gets_its_own_frames_in_order(provider):
         for family in senders:
             rig.peer.run("ping", "-c1", HOST[family])
         for _ in range(4):
-            with stopped(daemon.worker_pid()):  # so that its batches are full
+            with frozen(daemon.worker_pid()):  # so that its batches are full
                 for _ in range(400):
                     port, family = chance.randrange(9000, 9009), chance.choice([V4] * 9 + [V6])
                     family, host = (V4, GROUP) if port == 9008 else (family, HOST[family])
@@ -64,13 +62,3 @@ def test_each_ring_gets_its_own_frames_in_order(provider):
             expected.clear()
         wait_until(lambda: daemon.books().rx_packets["fast"] == 1600)
         assert daemon.settled_books().rx_dropped == refused
-
-
-@contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        time.sleep(0.05)
-        os.kill(pid, signal.SIGCONT)

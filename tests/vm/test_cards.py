@@ -15,6 +15,7 @@ import pytest
 from tests.daemon.test_echo import NOISE, exchange, payloads
 from tests.daemon.test_restarts import in_thread
 from tests.support.daemon import PORT, TILED, prepared, running
+from tests.support.freezing import freeze
 from tests.support.programs import program
 from tests.support.rig import HOST, PEER
 from tests.support.rig_card import MODELS, PLUGGED_IN, card_rig
@@ -216,7 +217,7 @@ def test_a_stalled_tile_does_not_starve_the_host(card):
         before, sent = daemon.settled_books(), 0
         worker = daemon.worker_pid()
         for pid in daemon.process.pid, worker:  # the supervisor would replace a hung worker
-            os.kill(pid, signal.SIGSTOP)
+            freeze(pid)
         try:
             for _ in range(40):  # far more than the queues' chunks
                 with rig.peer.socket() as client:

@@ -11,6 +11,7 @@ import pytest
 
 from tests.daemon.test_echo import NOISE, exchange, payloads
 from tests.support.daemon import PORT, TILED, prepared, running
+from tests.support.freezing import freeze
 from tests.support.netns import Namespace
 from tests.support.rig import HOST, PEER
 from tests.support.rig_card import MODELS, card_rig
@@ -162,16 +163,9 @@ def test_rules_leave_other_vlans_and_tunnels_alone_and_multicast_comes_once(card
 def frozen_with_a_backlog(rig, daemon, count):
     """The daemon is stopped, and so many frames wait in its queue. Yields its worker's pid."""
     worker, supervisor = daemon.worker_pid(), daemon.process.pid
-
-    def states():
-        for thread in os.listdir(f"/proc/{worker}/task"):
-            with open(f"/proc/{worker}/task/{thread}/stat") as file:
-                yield file.read().rpartition(") ")[2][0]
-
     for pid in supervisor, worker:  # the supervisor would replace a worker that hangs
-        os.kill(pid, signal.SIGSTOP)
+        freeze(pid)
     try:
-        wait_until(lambda: set(states()) == {"T"})
         with rig.peer.socket() as client:
             for _ in range(count):
                 client.sendto(NOISE[:1400], TO)

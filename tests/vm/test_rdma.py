@@ -16,6 +16,7 @@ import pytest
 import tiled
 from tests.segments.test_atomics import check_atomics
 from tests.segments.test_model import Model
+from tests.support.freezing import freeze
 from tests.support.needs import size
 from tests.support.programs import program
 from tests.support.waiting import wait_until
@@ -159,8 +160,7 @@ input()
 def test_a_stopped_exporter_serves_on_and_a_dead_one_is_named(daemon, near):
     with program(daemon, EXPORTER) as process:
         with connect(near, process.line(), rdma=True, peer_timeout=5) as remote:
-            process.send_signal(signal.SIGSTOP)
-            os.waitpid(process.pid, os.WUNTRACED)
+            freeze(process.pid)
             remote.put(0, NOISE[: 1 << 20])
             assert remote.get(0, 1 << 20) == NOISE[: 1 << 20]
             process.kill()
@@ -214,8 +214,7 @@ def test_a_call_that_is_given_up_pins_nothing_and_the_client_goes_on(daemon, nea
     with program(daemon, source) as process:
         with tiled.rpc.Client(near, (HERE, int(process.line())), rdma=True) as client:
             client.connect()
-            process.send_signal(signal.SIGSTOP)
-            os.waitpid(process.pid, os.WUNTRACED)
+            freeze(process.pid)
             with pytest.raises(tiled.Timeout):
                 client.call(1, NOISE, timeout=0.2)
             assert not pinned()

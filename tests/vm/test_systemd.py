@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import signal
 import site
 import socket
 import subprocess
@@ -14,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import tiled
+from tests.support.freezing import freeze
 from tests.support.netns import Namespace
 from tests.support.waiting import wait_until
 from tiled.abi.protocol import Status
@@ -142,7 +142,7 @@ def test_a_consumer_stays_through_reload_watchdog_and_restart(peer):
         assert (int(unit("MainPID")), channel.outages) == (supervisor, 0)
 
         unread = send()
-        os.kill(supervisor, signal.SIGSTOP)
+        freeze(supervisor)
         wait_until(lambda: unit("NRestarts") == "1", PATIENCE, "the watchdog")
         assert unit("ActiveState") == "activating"
         echo(unread + send())  # the first from the old ring, the rest from the stored socket

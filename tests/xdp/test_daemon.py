@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from socket import AF_INET, AF_INET6
 
@@ -15,6 +15,7 @@ from scapy.layers.l2 import Ether
 from tests.daemon.test_echo import NOISE, exchange, payloads
 from tests.daemon.test_supervision import on_start
 from tests.support.daemon import PORT, TILED, prepared, running
+from tests.support.freezing import frozen
 from tests.support.needs import need_tool, size
 from tests.support.programs import echoing
 from tests.support.rig import HOST, PEER, veth_rig
@@ -53,17 +54,6 @@ def refusal(daemon, *prefix):
     done = daemon.host.run(*command, timeout=240, env=daemon.environment, check=False)
     assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
     return done.stderr
-
-
-@contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        threads = list(Path(f"/proc/{pid}/task").glob("*/status"))
-        wait_until(lambda: all("(stopped)" in each.read_text() for each in threads))
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -308,7 +298,7 @@ def test_frames_that_find_a_stopped_tile_are_in_the_metrics():
     ):
         peer.sendto(b"first", (HOST[AF_INET], PORT))
         wait_until(lambda: daemon.settled_books().received == 1)
-        with stopped(daemon.worker_pid()):
+        with frozen(daemon.worker_pid()):
             for _ in range(100):
                 peer.sendto(b"more", (HOST[AF_INET], PORT))
         line = 'tiled_upstream_dropped_packets_total{interface="eth0",reason="xdp_ring_full"} 36.0'
