@@ -64,9 +64,6 @@ while True:
     order, count = input().split()
     if order == "report":
         break
-    if order == "fence":
-        channel.sendto(b"fence", {back})
-        continue
     for number in range(len(sent) + len(unsure), len(sent) + len(unsure) + int(count)):
         is_sent = interrupted(channel.sendto, number.to_bytes(8, "little"), {back})
         (sent if is_sent else unsure).append(number)
@@ -130,12 +127,6 @@ def test_each_datagram_is_delivered_once_or_counted(provider, seed):
             books = daemon.books()
             return books.received + books.upstream_dropped.total() >= sent - lost_upstream
 
-        def let_the_card_send():
-            """A frame counts as sent once the card has it, and a kill destroys the card's queue."""
-            consumer.tell("fence 1")
-            while (data := peer.recv(100)) != b"fence":
-                heard[int.from_bytes(data, "little")] += 1
-
         peer.bind(BACK)
         assert consumer.line() == "ready"
         lost_upstream, heard = 0, Counter()
@@ -146,8 +137,6 @@ def test_each_datagram_is_delivered_once_or_counted(provider, seed):
                 reload(daemon, **drawn_keys(rng, rig))
                 continue
             wait_until(is_quiet, what=daemon.books)
-            if provider == "mlx5" and fault != "restart":
-                let_the_card_send()
             if fault == "kill the worker":
                 worker = daemon.status(audit=True)["interfaces"][0]["worker_pid"]
                 os.kill(worker, signal.SIGKILL)

@@ -1,6 +1,7 @@
 """Compressed completions, strides, multi-packet sends, BlueFlame, and sends from send rings."""
 
 import ctypes
+import os
 import random
 import signal
 from pathlib import Path
@@ -197,6 +198,25 @@ def sending():
 
             wait_until(is_fast)
         yield rig, daemon, listener, daemon.settled_books().accepted
+
+
+@pytest.mark.parametrize("length", [10, 1000], ids=["copied", "lent"])
+def test_what_the_card_had_yet_to_send_when_its_worker_died_is_counted(sending, length):
+    rig, daemon, listener, before = sending
+    with daemon.attach() as channel:
+        channel.send_batch(5 * [bytes(length)], (PEER[V4], 7000))
+        assert [listener.recv(2000) for _ in range(5)] == 5 * [bytes(length)]
+        assert daemon.settled_books().sent == before + 5
+        rig.nic.behave(frozen=True)
+        channel.send_batch(20 * [bytes(length)], (PEER[V4], 7000))
+        queued(daemon, before + 25)
+        os.kill(worker := daemon.worker_pid(), signal.SIGKILL)
+        wait_until(lambda: daemon.worker_pid() not in (worker, None))
+        books = daemon.settled_books()
+        assert (books.sent, books.tx_dropped) == (before + 5, {"restart": 20})
+        rig.nic.behave()
+        channel.sendto(b"next", (PEER[V4], 7000))
+        assert listener.recv(2000) == b"next"
 
 
 SCRIBBLER = f"""

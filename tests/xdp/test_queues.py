@@ -140,12 +140,14 @@ def test_a_link_that_is_down_keeps_no_tile_awake_and_is_served_again(rig):
         tile.flush()
         assert not tile.submit(numbered(128))
         card.check()
+        assert card.tile_sockets[0].record.state.unsent == 128
 
         rig.host.ip("link set eth0 up")
         wait_until(lambda: details(rig.peer, "wire0")["operstate"] == "UP", what="a carrier")
         assert tile.submit(numbered(128))
         tile.flush()
         assert heard(wire, 129) == list(range(129))
+        assert card.tile_sockets[0].record.state.unsent == 0
         with rig.peer.socket() as peer:
             peer.sendto(b"back", (HOST[V4], PORT))
         assert tile.collect(1)[0].endswith(b"back")
@@ -245,7 +247,12 @@ def test_a_frame_sent_in_pieces_arrives_whole_and_frees_its_buffer():
                 tile.flush()
                 seen = (frame for frame in iter(lambda: wire.recv(9999), None) if frame[0] == 2)
                 assert list(islice(seen, len(frames))) == frames
-            assert card.tile_sockets[0].record.spare_count == 128
+            record = card.tile_sockets[0].record
+            assert (record.spare_count, record.state.unsent) == (128, 0)
+            rig.host.ip("link set eth0 down")
+            assert all(map(tile.submit, frames))
+            tile.flush()
+            assert record.state.unsent == len(frames)
 
 
 @pytest.mark.parametrize(("mode", "segment"), [("copy", 100), ("copy", 1000), ("generic", 200)])

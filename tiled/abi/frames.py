@@ -34,5 +34,6 @@ class Frame(Layout, size=32):
 class QueueState(Layout):
     offloads_checksum: I64  # the card honours SEND_CHECKSUM
     fault: Atomic  # not 0: the queues are unusable. The loop stops; `Card.explain` says why.
+    unsent: I64  # frames that were flushed, and that the last `complete` still found queued
     submitted: I64  # frames; kept only by a card that has `pins`
     finished: I64  # of those, the first so many, which the card has finished reading

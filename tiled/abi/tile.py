@@ -281,6 +281,7 @@ class Tile(Layout):
     hot: I64
     unflushed: I64
     unflushed_bytes: I64
+    unsent: I64  # flushed, and not yet counted as sent
     outstanding: I64
     epoch: I64  # flows of another epoch are stale
     epoch_ends: I64

@@ -32,8 +32,9 @@ With `Needs.needs_trial`, `tiled.providers.NAME.trial` has `try_card(link, setti
     submit(queues, frames, count)            queue the first `count` of those, at least one, now
                                              with `length` and `flags`. The rest stay free.
     flush(queues)                            hand over what was submitted
-    complete(queues) -> int                  take back sent buffers; 0 if none is still out.
-                                             Called after each flush, and until it returns 0.
+    complete(queues) -> int                  take back sent buffers, and set `QueueState.unsent`;
+                                             0 if none is still out. Called after each flush, and
+                                             until it returns 0.
     arm(queues) -> bool                      ask for a wake-up on `wait_fds`; False if a frame
                                              came meanwhile
     disarm(queues)                           follows every arm: consume the wake-up, if any

@@ -211,13 +211,21 @@ def _serve(tile: Tile, sender: Sender, head: int) -> int:
 
 
 @inline
-def _flush(tile: Tile) -> None:
-    counters = Counters.at(tile.counters)
-    provider.flush(tile.queues)
-    counters.tx_packets[c.BY_FAST] += tile.unflushed
-    counters.tx_bytes[c.BY_FAST] += tile.unflushed_bytes
-    tile.unflushed = tile.unflushed_bytes = 0
+def _complete(tile: Tile) -> None:
+    """A frame counts as sent once it has left the queue, which dies with this worker."""
     tile.outstanding = provider.complete(tile.queues)
+    unsent = QueueState.at(tile.queues).unsent
+    Counters.at(tile.counters).tx_packets[c.BY_FAST] += tile.unsent - unsent
+    tile.unsent = unsent
+
+
+@inline
+def _flush(tile: Tile) -> None:
+    provider.flush(tile.queues)
+    Counters.at(tile.counters).tx_bytes[c.BY_FAST] += tile.unflushed_bytes
+    tile.unsent += tile.unflushed
+    tile.unflushed = tile.unflushed_bytes = 0
+    _complete(tile)
 
 
 @routine
@@ -233,7 +241,7 @@ def _park(tile: Tile, sender: Sender) -> bool:
 def send(tile: Tile, park_all: bool) -> int:
     """Give each hot sender one turn, and park the idle ones. Returns how many got on."""
     if tile.outstanding:
-        tile.outstanding = provider.complete(tile.queues)
+        _complete(tile)
     tile.wake_at = NEVER
     if not tile.hot:
         return 0

@@ -116,5 +116,6 @@ def complete(address: int) -> int:
             queues.state.finished = raw.load64(mark)
         queue.consumed += 1
         release_cqes(queue)
+    queues.state.unsent = queues.state.submitted - queues.state.finished
     # A broken queue completes nothing more, and nobody should wait for it.
     return 0 if queues.state.fault.load() else queues.posted - queues.completed

@@ -15,6 +15,7 @@ from tiled.providers.xdp.layout import (
     HAS_METADATA,
     METADATA_ROOM,
     SENDER_SLOTS,
+    Descriptor,
     Events,
     Queues,
     SendMetadata,
@@ -82,16 +83,30 @@ def reclaim(own: Queues, xsk: Socket) -> None:
         raw.store32_release(ring.consumer, position + count)
 
 
+@inline
+def frames_in_ring(own: Queues, xsk: Socket) -> int:
+    """Those that were flushed, and that the kernel has yet to take whole."""
+    ring = xsk.send
+    left = min(untaken(ring) - (ring.position - xsk.flushed), xsk.flushed - xsk.completion.position)
+    frames = left
+    if own.piece:
+        for position in range(xsk.flushed - left, xsk.flushed):
+            frames -= Descriptor.at(ring.entries, position & ring.mask).options & CONTINUED
+    return frames
+
+
 @routine
 def complete(queues: int) -> int:
-    own, out = Queues.at(queues), 0
+    own, out, unsent = Queues.at(queues), 0, 0
     for number in range(own.sender_count):
         xsk = Socket.at(own.sockets, number)
         if xsk.flushed != xsk.completion.position:
             moving = transmit(own, xsk)
             reclaim(own, xsk)
+            unsent += frames_in_ring(own, xsk)
             if moving:  # else they leave once the link is up, and the tile may sleep meanwhile
                 out += xsk.flushed - xsk.completion.position
+    own.state.unsent = unsent
     return out
 
 
