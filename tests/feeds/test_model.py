@@ -129,9 +129,13 @@ def spoil(chance, day):
     day.put_in_order()
 
 
-@pytest.mark.parametrize("name", ["MOLDUDP64", "MDP3", "RTP", "PITCH"])
+# Only the contents of a late packet of the run before tell that its number, heard again, is new.
+HARD_AND_SPOILED = {"MOLDUDP64": (794, 846), "MDP3": (490,), "RTP": (), "PITCH": (436, 501)}
+
+
+@pytest.mark.parametrize("name", HARD_AND_SPOILED)
 def test_the_model_agrees_where_no_truth_can_be_known(feed_of, name):
-    for seed in range(size(20, 1000)):
+    for seed in *HARD_AND_SPOILED[name], *range(size(20, 1000)):
         print("seed", seed)
         chance = random.Random(f"{name} spoiled {seed}")
         spoil(chance, day := random_day(chance, name))

@@ -230,6 +230,7 @@ def _take_old(feed: Feed, stream: Stream, track: Track, arrival: Arrival) -> Non
     stream.old_highest += max(packet.end - stream.old_highest, 0)
     if track.run == stream.newest - 1:
         track.expected += max(packet.end - track.expected, 0)
+    remember(feed, prints_of(stream, stream.newest - 1), arrival, packet.sequence)
     offer(feed, stream, packet, stream.newest - 1)
 
 
