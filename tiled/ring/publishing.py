@@ -1,6 +1,6 @@
 """A tile's end of a ring: filling slots, and waking the consumer. The other end is `reading`."""
 
-from typing import Final, NamedTuple
+from typing import Final
 
 from tiled.abi import formats as f
 from tiled.abi.counters import RX_RING_FULL, Counters
@@ -23,21 +23,12 @@ from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of, offset_of
 from tiled.ring.doorbell import ring_doorbell, wake_futex
+from tiled.ring.run import Run, flags_of, frame_back_of
 
 LONG_FRAME: Final = 2048  # above this, the C library's copy is quicker than ours
 SWAP, COPY, COPY_LONG = range(3)  # each has a routine, so that its loop has the registers
 SLOT_PLACE: Final = offset_of(Slot, "chunk")  # and the interface, as one word
 SLOT_SHAPE: Final = offset_of(Slot, "length")  # and the four fields after it
-
-
-class Run(NamedTuple):
-    """Frames in a row with the same kind of headers, for the same rings."""
-
-    frames: int  # the `length` of each is that of its payload
-    size: int
-    shape: int
-    interface: int
-    now: int
 
 
 @routine
@@ -49,12 +40,6 @@ def read_cursor(producer: RingProducer) -> None:
         if producer.limit - producer.mask - 1 < cursor <= producer.announced:
             producer.limit = cursor + producer.mask + 1
             TileStatus.at(producer.status).cursor.store(cursor)
-
-
-@inline
-def shape_of(frame_back: int, ip_back: int, flags: int) -> int:
-    """What the slots of a run have in common, placed as in their last word."""
-    return frame_back << 32 | ip_back << 48 | flags << 56
 
 
 @inline
@@ -77,7 +62,7 @@ def fill_slot(
     slot: Slot, sequence: int, base: int, frame: Frame, run: Run, length: int, how: int
 ) -> None:
     """Of `run`, only the shape, the interface and the time matter."""
-    headers, is_stamped = run.shape >> 32 & 0xFFFF, run.shape >> 56 & HARDWARE_TIME
+    headers, is_stamped = frame_back_of(run.shape), flags_of(run.shape) & HARDWARE_TIME
     chunk, start, held, place = frame.chunk, frame.start, slot.chunk, headers
     timestamp = frame.timestamp if is_stamped else run.now
     # An observer checks the sequence again after it reads. The fence puts the mark
@@ -122,8 +107,8 @@ def fill_or_place(
     producer: RingProducer, slot: Slot, sequence: int, frame: Frame, run: Run
 ) -> None:
     """For a ring with a placer, and so with no observer."""
-    placer, headers, length = Placer.at(producer.placer), run.shape >> 32 & 0xFFFF, frame.length
-    timestamp = frame.timestamp if run.shape >> 56 & HARDWARE_TIME else run.now
+    placer, headers, length = Placer.at(producer.placer), frame_back_of(run.shape), frame.length
+    timestamp = frame.timestamp if flags_of(run.shape) & HARDWARE_TIME else run.now
     payload = frame.start + headers
     start = raw.call_pointer(placer.code, producer.placer, payload, run.shape + length, timestamp)
     if not start:

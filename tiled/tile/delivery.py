@@ -13,7 +13,8 @@ from tiled.abi.tile import BUCKET_BITS, Binding, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline, routine
 from tiled.jit.layout import address_of
-from tiled.ring.publishing import Run, offer, shape_of
+from tiled.ring.publishing import offer
+from tiled.ring.run import Run, shape_of
 from tiled.tile.handling import handle_run
 from tiled.tile.shards import shard_of
 from tiled.tile.sockets import publish_to

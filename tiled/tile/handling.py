@@ -14,7 +14,7 @@ from tiled.abi.tile import Binding, Sender, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
-from tiled.ring.publishing import Run, shape_of
+from tiled.ring.run import Run, flags_of, frame_back_of, ip_back_of, part_of, shape_of
 from tiled.tile.fairness import make_hot
 from tiled.tile.shards import shard_of
 from tiled.tile.sockets import publish_to
@@ -24,14 +24,9 @@ _frame = raw.stack(Frame.SIZE)
 
 
 @inline
-def _part(run: Run, first: int, end: int) -> Run:
-    return Run(run.frames + first * Frame.SIZE, end - first, run.shape, run.interface, run.now)
-
-
-@inline
 def _payload_and_ip(run: Run, frame: Frame) -> tuple[int, int]:
-    payload = frame.start + (run.shape >> 32 & 0xFFFF)
-    return payload, payload - (run.shape >> 48 & 0xFF)
+    payload = frame.start + frame_back_of(run.shape)
+    return payload, payload - ip_back_of(run.shape)
 
 
 @inline
@@ -43,7 +38,7 @@ def _shard(binding: Binding, run: Run, index: int, route: int) -> int:
     if channel.shards == 1:
         return 0
     payload, ip = _payload_and_ip(run, frame)
-    six = run.shape >> 56 & IPV6 != 0
+    six = flags_of(run.shape) & IPV6 != 0
     return shard_of(channel, binding.position, ip, six, payload, frame.length)
 
 
@@ -55,13 +50,13 @@ def _publish_routed(tile: Tile, binding: Binding, run: Run, routes: int) -> None
         own = _shard(binding, run, index, raw.load8(routes + index)) if index < run.size else -1
         if own != shard:
             if shard >= 0:
-                publish_to(tile, channel, shard, _part(run, first, index))
+                publish_to(tile, channel, shard, part_of(run, first, index - first))
             first, shard = index, own
 
 
 @routine
 def _publish_resized(tile: Tile, binding: Binding, run: Run, index: int, hook: Hook) -> None:
-    old, new, flags = Frame.at(run.frames, index), Frame.at(_frame()), run.shape >> 56
+    old, new, flags = Frame.at(run.frames, index), Frame.at(_frame()), flags_of(run.shape)
     (was, old_ip), payload = _payload_and_ip(run, old), address_of(hook.scratch) + h.RESIZED
     ip = write_headers_like(payload, hook.resized, flags & IPV6 != 0, old.start, old_ip, was)
     new.chunk, new.start, new.length = 0, ip - f.ETHERNET, hook.resized
@@ -97,7 +92,7 @@ def handle_run(tile: Tile, binding: Binding, run: Run) -> None:
         counters.in_handler.store(0)
         if hook.taken:
             _count_taken(tile, hook)
-        in_place = _part(run, 0, seen - (hook.resized >= 0))
+        in_place = part_of(run, 0, seen - (hook.resized >= 0))
         if hook.taken < in_place.size:
             if hook.is_routed or channel.shards > 1:
                 _publish_routed(tile, binding, in_place, address_of(hook.routes))
@@ -105,4 +100,4 @@ def handle_run(tile: Tile, binding: Binding, run: Run) -> None:
                 publish_to(tile, channel, 0, in_place)
         if raw.unlikely(hook.resized >= 0):
             _publish_resized(tile, binding, run, seen - 1, hook)
-        run = _part(run, seen, run.size)
+        run = part_of(run, seen, run.size - seen)

@@ -22,7 +22,8 @@ from tiled.providers.socket.native.calls import (
     replace_chunk,
     sender_of,
 )
-from tiled.ring.publishing import Run, end_batch, note_loss, shape_of
+from tiled.ring.publishing import end_batch, note_loss
+from tiled.ring.run import Run, shape_of
 from tiled.routing.native.hints import hints_of, note_translated
 from tiled.tile.delivery import Datagram, count_for_group, deliver, deliver_run, takes_runs
 from tiled.tile.fairness import note_turn, turn_size

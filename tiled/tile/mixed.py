@@ -27,12 +27,11 @@ from tiled.ring.publishing import (
     COPY_LONG,
     LONG_FRAME,
     SWAP,
-    Run,
     fill_or_place,
     fill_slot,
     publish,
-    shape_of,
 )
+from tiled.ring.run import Run, shape_of
 from tiled.routing.native.lookup import vlan_interface
 from tiled.tile.delivery import admits, find_binding
 from tiled.tile.firewall import denied_sources, is_denied

@@ -13,7 +13,8 @@ from tiled.abi.tile import Binding, Tile, TileChannel
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
-from tiled.ring.publishing import Run, end_batch, shape_of
+from tiled.ring.publishing import end_batch
+from tiled.ring.run import Run, part_of, shape_of
 from tiled.routing.native.lookup import tunnel_interface, vlan_interface
 from tiled.tile import provider
 from tiled.tile.delivery import (
@@ -161,8 +162,7 @@ def _publish_admitted(tile: Tile, binding: Binding, run: Run, six: bool) -> None
         else:
             count = _count_admitted(sources, run, first, False)
         if count:
-            part = Run(run.frames + first * Frame.SIZE, count, run.shape, run.interface, run.now)
-            deliver_run(tile, binding, part)
+            deliver_run(tile, binding, part_of(run, first, count))
         first += count + 1
         Counters.at(tile.counters).rx_dropped[c.RX_SOURCE_DENIED] += first <= run.size
 
@@ -186,7 +186,7 @@ def _publish_allowed(tile: Tile, binding: Binding, run: Run, six: bool, denied: 
         else:
             count = count_allowed_ipv4(denied, frames, left)
         if count:
-            _publish_run(tile, binding, Run(frames, count, run.shape, run.interface, run.now), six)
+            _publish_run(tile, binding, part_of(run, first, count), six)
         first += count + 1
         Counters.at(tile.counters).rx_dropped[c.RX_FIREWALL_DENIED] += first <= run.size
 

@@ -8,7 +8,8 @@ from tiled.abi.tile import GroupFilter, Tile, TileChannel, TileSocket
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import inline, routine
 from tiled.jit.layout import address_of
-from tiled.ring.publishing import Run, offer, publish
+from tiled.ring.publishing import offer, publish
+from tiled.ring.run import Run, flags_of, frame_back_of, ip_back_of, part_of
 from tiled.wire.addresses import destination_of, flow_hash, is_multicast, source_of
 
 # What `_offer_to_sockets` returns. The highest that any socket gives counts.
@@ -62,9 +63,9 @@ def _offer_to_sockets(tile: Tile, channel: int, run: Run) -> int:
     One to a group or a broadcast address goes to all that want it. Any other goes to the most
     specific, and among equals with SO_REUSEPORT to the one that its flow draws.
     """
-    frame, headers = Frame.at(run.frames), run.shape >> 32 & 0xFFFF
-    ip, udp = frame.start + headers - (run.shape >> 48 & 0xFF), frame.start + headers - f.UDP
-    size, to_many = headers + frame.length, run.shape >> 56 & TO_MANY
+    frame, headers = Frame.at(run.frames), frame_back_of(run.shape)
+    ip, udp = frame.start + headers - ip_back_of(run.shape), frame.start + headers - f.UDP
+    size, to_many = headers + frame.length, flags_of(run.shape) & TO_MANY
     six, outcome, chosen, highest = raw.load8(ip) >> 4 == 6, UNWANTED, 0, -1
     address = tile.sockets[raw.load_be16(udp + f.UDP_DESTINATION)]
     while address:
@@ -91,7 +92,7 @@ def _offer_to_sockets(tile: Tile, channel: int, run: Run) -> int:
 def _publish_with_sockets(tile: Tile, channel: TileChannel, producer: int, run: Run) -> None:
     """The sockets' rings copy each frame before the shard's first lane may take its chunk."""
     for index in range(run.size):
-        one = Run(run.frames + index * Frame.SIZE, 1, run.shape, run.interface, run.now)
+        one = part_of(run, index, 1)
         outcome = _offer_to_sockets(tile, address_of(channel), one)
         if offer(tile, producer, one) or outcome == TAKEN:
             tile.delivered += 1

@@ -16,6 +16,7 @@ from tiled.jit import compiled
 from tiled.jit import intrinsics as raw
 from tiled.jit.compiled import export, inline
 from tiled.jit.layout import address_of, offset_of
+from tiled.ring.run import flags_of, frame_back_of, ip_back_of
 from tiled.ring.sends import record_size
 from tiled.wire.addresses import ends_of
 
@@ -47,7 +48,7 @@ def _write_answer(send: Send, fields: Fields, verdict: int, flags: int) -> None:
 @export
 def handle(hook: Hook, frames: int, count: int, shape: int, interface: int, now: int) -> int:
     shared, fields = HandlerTile.at(hook.shared), Fields.at(_fields())
-    headers, ip_back, flags = shape >> 32 & 0xFFFF, shape >> 48 & 0xFF, shape >> 56
+    headers, ip_back, flags = frame_back_of(shape), ip_back_of(shape), flags_of(shape)
     state, table, longest, shards = hook.state, hook.table, hook.max_datagram, hook.shards
     scratch, head = address_of(hook.scratch) + h.RESIZED, shared.send_head.load()
     limit = shared.status.send_tail.load() + SEND_RING_SIZE
