@@ -124,13 +124,6 @@ class Closed(Message):
     """A socket that was shown is closed. The report comes once its port is free."""
 
 
-class Amend(Message):
-    """Replaces some of the keys of a channel from `Bind`. The report is as for `Membership`."""
-
-    id: str  # of the attachment
-    keys: dict[str, Any]
-
-
 class Membership(Message):
     """For a channel from `Bind`. The report has its `keys` and `ports` as they are afterwards."""
 
@@ -217,17 +210,7 @@ class Refused(Message):
 
 SocketRequest = Find | Show | Closed
 Request = (
-    Attach
-    | Bind
-    | SocketRequest
-    | Amend
-    | Membership
-    | Share
-    | Place
-    | Status
-    | Reload
-    | Route
-    | Firewall
+    Attach | Bind | SocketRequest | Membership | Share | Place | Status | Reload | Route | Firewall
 )
 Reply = Attached | Shared | Report | Refused
 

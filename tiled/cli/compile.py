@@ -4,14 +4,11 @@ import logging
 import os
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Annotated, Any, Final
-
-from cyclopts import Parameter
+from typing import Any, Final
 
 from tiled import jit
 from tiled.abi import placing
-from tiled.cli.options import Flag
+from tiled.cli.options import ConfigFile, Flag
 from tiled.config import load
 from tiled.errors import ResourceError
 from tiled.exec import preload
@@ -28,16 +25,16 @@ FOR_COMMANDS: Final = ("tiled.client.native.builtins", "tiled.captures.native.ex
 def main(
     *,
     service: Flag = False,
-    config: Annotated[Path | None, Parameter(["--config", "-c"])] = None,
+    config: ConfigFile = None,
 ) -> None:
     """Compile for this CPU into the installation, where every user finds it.
+
+    Given a config, it also compiles the handlers named there.
 
     Parameters
     ----------
     service
         Only what the daemon runs.
-    config
-        Also the handlers that this config names.
     """
     logging.basicConfig(format="%(message)s")
     os.umask(0o022)

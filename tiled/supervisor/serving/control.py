@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import Any, Final, Protocol
 
 from tiled.abi import protocol
-from tiled.abi.protocol import Amend, Attach, Bind, Membership, Refused, Report
+from tiled.abi.protocol import Attach, Bind, Membership, Refused, Report
 from tiled.errors import AccessDenied, InUse, ResourceError, TiledError
 from tiled.shm.descriptor import Descriptor
 from tiled.supervisor.links import PATIENCE_SECONDS, drive, ready, refuse_descriptors, reply
@@ -150,12 +150,11 @@ class ControlServer:
             return
         if isinstance(request, protocol.Status):
             report = await daemon.status(request.audit)
-        elif isinstance(request, Membership | Amend):
+        elif isinstance(request, Membership):
             access.check_bind(user)
-            keys = request.keys if isinstance(request, Amend) else {"groups": request.groups}
-            if names_an_interface(keys):
+            if names_an_interface({"groups": request.groups}):
                 await daemon.follow_routes()
-            report = await hosting.change_keys(daemon.service, request, user)
+            report = await hosting.change_groups(daemon.service, request, user)
         elif isinstance(request, protocol.Find):
             found = programs.find(daemon.service.state, request)
             report = {"channel": found.config.name, "shards": found.config.shards} if found else {}

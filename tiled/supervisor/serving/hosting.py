@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from msgspec import UNSET
 
-from tiled.abi.protocol import Amend, Attach, Attached, Bind, Membership
+from tiled.abi.protocol import Attach, Attached, Bind, Membership
 from tiled.config import channel_from
 from tiled.errors import InUse, ProtocolError
 from tiled.supervisor.links import ready, reply
@@ -103,19 +103,14 @@ async def _decide(service: Service, request: Attach | Bind, user: Credentials) -
     return decide()
 
 
-async def change_keys(
-    service: Service, request: Membership | Amend, user: Credentials
-) -> dict[str, Any]:
+async def change_groups(service: Service, request: Membership, user: Credentials) -> dict[str, Any]:
     state = service.state
     owner = regrouping.owner_of(state, request.id, user)
-    if isinstance(request, Amend):
-        keys = regrouping.amended(owner, request.keys)
-    elif change := regrouping.regroup_part(state, owner, request.groups, join=request.join):
+    if change := regrouping.regroup_part(state, owner, request.groups, join=request.join):
         assert change.part
         await service.apply(change)()
         return {"keys": change.relabelled[0].bound, "ports": change.part.ports}
-    else:
-        keys = regrouping.keys_after(state, owner, request.groups, join=request.join)
+    keys = regrouping.keys_after(state, owner, request.groups, join=request.join)
     new = service.resolve_keys(keys, owner.channel.allowed, owner.user)
     await service.apply(regrouping.regroup(state, owner, new, keys))()
     return {"keys": keys, "ports": new.config.every_port}

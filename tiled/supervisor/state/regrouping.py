@@ -1,4 +1,4 @@
-"""Decides on the joins, leaves and other amendments of a channel from `bind`.
+"""Decides on the joins and leaves of a channel from `bind`.
 
 Groups of different addresses never clash. So a join or a leave is usually decided, and carried out,
 on the `Part` of the channel that has its addresses, at a cost that hardly grows with the rest.
@@ -22,7 +22,6 @@ from tiled.supervisor.state.arrangement import arrange_part, with_part_replaced
 from tiled.supervisor.state.channels import check_ports
 from tiled.supervisor.state.model import Change, Consumer, OpenChannel, Part, State
 
-AMENDABLE: Final = frozenset({"groups", "ttl", "multicast_ttl", "multicast_loop"})
 LARGEST_PART: Final = 64  # addresses
 
 
@@ -74,14 +73,8 @@ def keys_after(state: State, owner: Consumer, written: Any, *, join: bool) -> di
     return keys | {"groups": tables, "unicast": unicast}
 
 
-def amended(owner: Consumer, keys: dict[str, Any]) -> dict[str, Any]:
-    if fixed := keys.keys() - AMENDABLE:
-        raise ConfigError(f"{min(fixed)!r} of an open channel cannot change. Bind another.")
-    return (owner.bound or {}) | keys
-
-
 def regroup(state: State, owner: Consumer, new: OpenChannel, keys: dict[str, Any]) -> Change:
-    """For any change of the keys."""
+    """Decides on the whole channel."""
     old = state.channels[new.config.name]
     new = replace(
         new,
