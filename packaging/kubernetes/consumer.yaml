@@ -10,7 +10,8 @@ spec:
   containers:
     - name: quotes
       image: localhost/tiled:0.2.0
-      args: [recv, quotes, --format, lines, --name, pod]  # so that a restart keeps its place
+      # The name keeps its place through a restart, and it outwaits any update of the daemon.
+      args: [recv, quotes, --format, lines, --name, pod, --reconnect, inf]
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001

@@ -36,6 +36,22 @@ def test_recv_writes_as_many_as_it_was_told(shared, talk, options, printed):
         assert process.finish() + b"\n" * bool(options) == printed
 
 
+def test_recv_waits_for_a_daemon_that_has_gone_as_long_as_it_was_told(host):
+    with (
+        running(host) as daemon,
+        started(daemon, *TILED, "recv", "test", "--reconnect=0", **BINARY) as hasty,
+        started(daemon, *TILED, "recv", "test", "--reconnect=inf", "-n1", **BINARY) as patient,
+    ):
+        wait_until(lambda: len(daemon.consumers()) == 2)
+        daemon.attach().close()  # once this is answered, so are they
+        daemon.stop(signal.SIGKILL)
+        assert hasty.wait(20) == 1 and b"daemon" in hasty.stderr.read()
+        with Talk(daemon.start()) as talk:
+            wait_until(lambda: "attached" in [each["state"] for each in daemon.consumers()])
+            talk.send(b"back")
+        assert patient.finish() == b"back"
+
+
 def test_recv_under_a_name_resumes_and_a_time_out_fails_a_count(host):
     with running(host) as daemon, Talk(daemon) as talk:
         daemon.attach(name="me").close()

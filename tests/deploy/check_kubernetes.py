@@ -186,6 +186,6 @@ def test_probes_scraping_echoes_and_a_rolling_update(archives, tmp_path):
             pod["metadata"]["name"]: pod["status"]["containerStatuses"][0]["restartCount"]
             for pod in kubernetes.get("pods")
         }
-        assert restarts["echo"] == restarts[second] == 0  # `recv` gives up after 30 s, and returns
+        assert not any(restarts.values()), restarts
         print(events := kubectl("get", "events"))
         assert "Liveness probe failed" not in events

@@ -5,6 +5,7 @@ import sys
 
 import tiled
 from tiled.cli.options import Count, Flag, Format, RunDir, Seconds
+from tiled.client.channel import RECONNECT
 from tiled.words import counted
 
 
@@ -24,6 +25,7 @@ def main(
     name: str | None = None,
     shard: int | None = None,
     observe: Flag = False,
+    reconnect: Seconds = RECONNECT,
     run_dir: RunDir = None,
 ) -> None:
     """Write a channel's payloads to standard output.
@@ -42,9 +44,13 @@ def main(
         Which shard of a sharded channel.
     observe
         Watch without ever holding the channel back.
+    reconnect
+        Seconds to wait for a daemon that has gone. inf is for ever.
     """
     left = math.inf if count is None else count
-    with tiled.attach(channel, run_dir=run_dir, name=name, shard=shard, observe=observe) as source:
+    with tiled.attach(
+        channel, run_dir=run_dir, name=name, shard=shard, observe=observe, reconnect=reconnect
+    ) as source:
         try:
             while left and len(batch := source.recv_batch(int(min(left, 1024)), timeout)):
                 sys.stdout.buffer.write(_joined(batch.payloads(), format))

@@ -31,6 +31,7 @@ from tiled.words import counted
 
 MAX_BATCH = 1 << 20
 STRANGERS_AT_ONCE = 1024  # that a connected channel skips before it looks at the time
+RECONNECT = 30.0  # seconds
 
 
 class Channel(SocketMethods):
@@ -371,7 +372,7 @@ def attach(
     send_only: bool = False,
     copy: bool = False,
     timeout: float | None = 0,
-    reconnect: float | None = 30.0,
+    reconnect: float | None = RECONNECT,
 ) -> Channel:
     """Attach to a channel of the daemon in `run_dir`.
 
@@ -394,7 +395,7 @@ def bind(
     *,
     run_dir: RunDir = None,
     timeout: float | None = 0,
-    reconnect: float | None = 30.0,
+    reconnect: float | None = RECONNECT,
     **keys: Any,
 ) -> Channel:
     """Open a channel of one's own, gone when it is closed. Port 0 picks a free one.
