@@ -11,7 +11,8 @@ from tests.support.daemon import PORT, running
 from tests.support.programs import echoing, program
 from tests.support.providers import PROVIDERS, rig_for
 from tests.support.rig import HOST
-from tests.support.traffic import numbered
+from tests.support.rig_card import MODELS, PLUGGED_IN
+from tests.support.traffic import numbered, read_numbers
 from tests.support.waiting import wait_until
 from tiled.config import InterfaceConfig
 from tiled.host.ethtool import line_rate
@@ -45,7 +46,18 @@ def stream(daemon, client, numbers, count=500):
     return tile_of(daemon)
 
 
-@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("card", MODELS)
+def test_a_real_drivers_line_rate_bounds_the_delay_and_a_stream_comes_whole(card):
+    with rig_for(card, **ROOMY) as rig, running(rig, **CHANNEL) as daemon:
+        with daemon.attach() as channel, rig.peer.socket() as client:
+            tile = stream(daemon, client, itertools.count(), 2000)
+            assert read_numbers(channel, 2000) == list(range(2000))
+        assert tile["max_delay_seconds"] == 27e-6
+        assert "small frames at 100 Gbit/s would fill half of rx_depth" in daemon.log
+
+
+# An emulated cable delivers in clumps, further apart than any nap.
+@pytest.mark.parametrize("provider", [each for each in PROVIDERS if each not in PLUGGED_IN])
 def test_a_stream_gathers_and_comes_whole_and_then_the_tile_sleeps_again(provider):
     with rig_for(provider, **ROOMY) as rig, running(rig, **CHANNEL) as daemon:
         rig.peer.run("ping", "-c1", TO[0])

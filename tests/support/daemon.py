@@ -12,14 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tiled
-from tests.support.waiting import wait_until
+from tests.support.waiting import SLOWNESS, wait_until
 from tiled.abi.protocol import Status
 from tiled.client import control
+from tiled.client.channel import RECONNECT
 from tiled.shm.segment import Store
 from tiled.supervisor.resources.run_dir import clean
 
 PORT = 9000
 TILED = (sys.executable, "-m", "tiled")
+PATIENT = {"reconnect": RECONNECT * SLOWNESS}
 
 
 def _toml(value):
@@ -130,10 +132,10 @@ class Daemon:
         return self.host.run(*TILED, *arguments, env=self.environment, check=check, **options)
 
     def attach(self, channel="test", **options):
-        return tiled.attach(channel, run_dir=self.run_dir, **options)
+        return tiled.attach(channel, run_dir=self.run_dir, **PATIENT | options)
 
     def bind(self, port=0, **keys):
-        return tiled.bind(port, run_dir=self.run_dir, **keys)
+        return tiled.bind(port, run_dir=self.run_dir, **PATIENT | keys)
 
     def status(self, audit=False):
         return control.report(self.run_dir, Status(audit))

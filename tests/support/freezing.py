@@ -20,12 +20,16 @@ def freeze(pid):
     wait_until(lambda: not any(map(_runs, threads.iterdir())), what=f"process {pid} to stop")
 
 
+def thaw(pid):
+    """It may have been killed meanwhile."""
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGCONT)
+
+
 @contextmanager
 def frozen(pid):
-    """It goes on afterwards, unless it was killed."""
     freeze(pid)
     try:
         yield pid
     finally:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
+        thaw(pid)
