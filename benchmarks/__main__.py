@@ -15,6 +15,7 @@ from benchmarks.harness import Result
 
 NAMES = (
     "host",
+    "moderation",
     "loop",
     "consumer",
     "socket",

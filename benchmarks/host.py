@@ -90,11 +90,11 @@ def told(receiver):
     return [int(word) for word in receiver.line().split()]
 
 
-def stream_to(rig, port, receiver, processes, seconds, rate=RATE):
+def stream_to(rig, port, receiver, processes, seconds, rate=RATE, burst=0):
     """The parts of a packet's cost, and what the receiver then says after its count."""
     before, meter = told(receiver)[0], Meter(processes)
     sent, in_kernel = numbers_from(
-        rig.peer, FEEDING_CPU, "trickle", ADDRESS, port, SIZE, rate, seconds
+        rig.peer, FEEDING_CPU, "trickle", ADDRESS, port, SIZE, rate, seconds, burst
     )
     parts = meter.micros_for_each(sent) | {"sender": in_kernel / 1000 / sent}
     time.sleep(0.05)
@@ -194,11 +194,6 @@ def streams(rounds, seconds):
         yield row(name, peer, found[ours], found[peer], unit, target)
     name = "whole host, the same on xdp, at the same delay"
     yield row(name, napping, found["xdp"], found[napping], unit, 0.9)
-    pairs = zip(found["xdp"], found[blocking], strict=True)
-    added = [ours.worst - theirs.worst for ours, theirs in pairs]
-    limit = [MAX_DELAY / 1000 + 100] * rounds
-    name = "delay that moderation adds on xdp, 99th percentile"
-    yield compare(name, "max_delay and 100 µs", added, limit, unit="µs", at_most=1)
 
 
 def round_trips(rounds):

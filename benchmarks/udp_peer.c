@@ -6,9 +6,10 @@
  *   follow PORT NAP     reads with recvmmsg, and naps for NAP microseconds once it has caught up.
  *                       For each line on its input, it prints the count, and the median and the
  *                       99th percentile of the delays since the last line, in ns.
- *   trickle HOST PORT SIZE RATE SECONDS
+ *   trickle HOST PORT SIZE RATE SECONDS [BURST]
  *                       sends single datagrams at random times, each starting with its time.
- *                       Prints how many, and the ns that it spent in the kernel.
+ *                       Prints how many, and the ns that it spent in the kernel. Half-way, it sends
+ *                       BURST more flat out, merged; that is a multiple of 64.
  *   echo PORT           answers on a blocking socket
  *   ping HOST PORT N [PAUSE]
  *                       prints the median and the 99th percentile of N round trips, in ns.
@@ -170,7 +171,16 @@ static void follow(int fd, int nap)
     }
 }
 
-static void trickle(int fd, int size, double rate, double seconds)
+static long send_burst(int fd, int size, long length)
+{
+    long sent = 0;
+    check(setsockopt(fd, SOL_UDP, UDP_SEGMENT, &size, sizeof size), "UDP_SEGMENT");
+    for (; length > 0; length -= BATCH)
+        sent += BATCH * (send(fd, buffers, BATCH * size, 0) > 0);
+    return sent;
+}
+
+static void trickle(int fd, int size, double rate, double seconds, long burst)
 {
     long sent = 0;
     int64_t due = now(), end = due + seconds * 1e9, in_kernel = 0, time;
@@ -182,6 +192,10 @@ static void trickle(int fd, int size, double rate, double seconds)
         memcpy(buffers, &time, sizeof time);
         sent += send(fd, buffers, size, 0) > 0;
         in_kernel += (time = now() - time) < 1000000 ? time : 0;
+        if (burst && end - due < seconds * 1e9 / 2) {
+            sent += send_burst(fd, size, burst);
+            burst = 0;
+        }
     }
     printf("%ld %ld\n", sent, in_kernel);
 }
@@ -202,8 +216,9 @@ int main(int count, char **words)
         drain(open_socket(NULL, words[2]), count > 3 ? atoi(words[3]) : 0);
     else if (count == 4 && !strcmp(words[1], "follow"))
         follow(open_socket(NULL, words[2]), atoi(words[3]));
-    else if (count == 7 && !strcmp(words[1], "trickle"))
-        trickle(open_socket(words[2], words[3]), atoi(words[4]), atof(words[5]), atof(words[6]));
+    else if (count >= 7 && !strcmp(words[1], "trickle"))
+        trickle(open_socket(words[2], words[3]), atoi(words[4]), atof(words[5]), atof(words[6]),
+                count > 7 ? atol(words[7]) : 0);
     else if (count == 3 && !strcmp(words[1], "echo"))
         echo(open_socket(NULL, words[2]));
     else if (count >= 5 && !strcmp(words[1], "ping"))
