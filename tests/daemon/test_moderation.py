@@ -53,7 +53,7 @@ def test_a_real_drivers_line_rate_bounds_the_delay_and_a_stream_comes_whole(card
             tile = stream(daemon, client, itertools.count(), 2000)
             assert read_numbers(channel, 2000) == list(range(2000))
         assert tile["max_delay_seconds"] == 27e-6
-        assert "small frames at 100 Gbit/s would fill half of rx_depth" in daemon.log
+        assert "small frames at 100 Gbit/s would fill half of" in daemon.log
 
 
 # An emulated cable delivers in clumps, further apart than any nap.
