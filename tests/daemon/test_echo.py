@@ -69,8 +69,7 @@ def test_datagrams_of_every_length_come_back_byte_for_byte(provider):
         books = daemon.settled_books()
     assert books.received == books.sent >= sum(counts.values())
     assert books.rx_packets[rig.path] > 0.999 * books.received
-    # A whole window may leave by the kernel while a change of routes is being written down.
-    assert books.tx_packets[rig.path] > 0.99 * books.sent
+    assert books.tx_packets[rig.path] > 0.999 * books.sent
     assert not books.rx_dropped and not books.tx_dropped and not books.upstream_dropped
 
 

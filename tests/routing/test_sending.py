@@ -1,8 +1,12 @@
 """A real daemon sends as the kernel would: on xdp, and on mlx5 with the virtual NIC."""
 
 import json
+import os
 import socket
+from contextlib import contextmanager
+from pathlib import Path
 
+import numpy as np
 import pytest
 from scapy.layers.inet import GRE, IP, UDP
 from scapy.layers.l2 import Ether
@@ -23,6 +27,8 @@ from tests.support.needs import size
 from tests.support.providers import FAST, rig_for
 from tests.support.rig import HOST, PEER
 from tests.support.waiting import wait_until
+from tiled.jit.layout import offset_of
+from tiled.routing.layout import Header
 
 
 @pytest.fixture(scope="module", params=[*FAST, "mlx5-older"])
@@ -103,6 +109,41 @@ def test_above_the_routes_mtu_the_kernel_fragments(shared, channel):
     assert after.tx_packets - before.tx_packets == {"fast": 1, "kernel": 1}
     assert after.kernel_path_reasons - before.kernel_path_reasons == {"above_mtu": 1}
     rig.host.ip(f"route del {peer}")
+
+
+@contextmanager
+def half_written(daemon):
+    """The mirror looks as it does when its thread has lost its core in the middle of a change."""
+    files = Path(f"/proc/{daemon.process.pid}/fd").iterdir()
+    tables = next(each for each in files if "tiled-routes" in os.path.realpath(each))
+    generation = np.memmap(tables, np.int64, "r+", offset_of(Header, "generation"), 1)
+    generation += 1
+    try:
+        yield
+    finally:
+        generation += 1
+
+
+def test_a_flow_keeps_its_path_and_so_its_order_while_the_mirror_is_written(shared, channel):
+    """As it is twice a minute on a quiet network, when a neighbour goes stale and is confirmed."""
+    rig, daemon = shared
+    with rig.peer.socket() as client:
+        reach_fast_path(daemon, client, (HOST[socket.AF_INET], PORT), channel)
+
+        def is_fast():
+            before = daemon.books()  # an audit would make the tile forget its flows
+            channel.sendto(b"next", (PEER[socket.AF_INET], client.getsockname()[1]))
+            assert client.recv(10) == b"next"
+            return "fast" in wait_until(lambda: daemon.books().tx_packets - before.tx_packets)
+
+        def stays_fast():
+            """A tile's answer may reach its second's end just then."""
+            daemon.settled_books()
+            wait_until(is_fast)
+            with half_written(daemon):
+                return is_fast()
+
+        wait_until(stays_fast, timeout=10)
 
 
 def test_what_an_ipsec_policy_selects_never_leaves_in_clear(shared, channel):

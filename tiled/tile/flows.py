@@ -43,9 +43,13 @@ LOOPBACK_IPV4: Final = 0x0100007F
 
 @inline
 def expire_flows(tile: Tile) -> None:
-    """Start a new epoch if the routes or the hints have changed."""
+    """Start a new epoch if the routes or the hints have changed.
+
+    A change counts once it is whole. Until then the mirror has no answers, so every flow would
+    take the kernel path for a moment, and be reordered.
+    """
     tables = tile.tables
-    current = generation(tables) + hints_of(tables).changes.acquire() if tables else 0
+    current = (generation(tables) & ~1) + hints_of(tables).changes.acquire() if tables else 0
     if current != tile.generation or tile.now >= tile.epoch_ends:
         tile.generation, tile.epoch_ends = current, tile.now + EPOCH_NS
         tile.epoch += 1
