@@ -12,7 +12,7 @@ from tests.support.freezing import frozen
 from tests.support.needs import size
 from tests.support.programs import echoing
 from tests.support.providers import PROVIDERS, VARIANTS, rig_for
-from tests.support.rig import HOST
+from tests.support.rig import HOST, PEER
 from tests.support.traffic import LOOPBACK
 from tests.support.waiting import wait_until
 from tiled.abi.mmsg import SOL_UDP, UDP_SEGMENT
@@ -64,6 +64,9 @@ def test_datagrams_of_every_length_come_back_byte_for_byte(provider):
     with rig_for(provider) as rig, running(rig) as daemon, echoing(daemon):
         for family, count in counts.items():
             with rig.peer.socket(family) as client:
+                warm_up(rig, daemon, client, family)
+                # On a crowded host, news of a neighbour may leave the mirror behind, and reorder.
+                rig.host.ip(f"neigh change {PEER[family]} dev {rig.interface} nud permanent")
                 warm_up(rig, daemon, client, family)
                 exchange(client, (HOST[family], PORT), payloads(count, LARGEST[family]), 128)
         books = daemon.settled_books()

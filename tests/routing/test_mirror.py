@@ -1,6 +1,7 @@
 """The mirror follows the kernel: what it announces, what it does not, and too much at once."""
 
 import ctypes
+import itertools
 import os
 import socket
 import threading
@@ -16,7 +17,7 @@ from tests.support.needs import size
 from tests.support.waiting import wait_until
 from tiled.errors import BadAddress
 from tiled.host import netlink
-from tiled.routing import unannounced
+from tiled.routing import follower, unannounced
 from tiled.routing.follower import Follower
 from tiled.routing.host import number, packed
 
@@ -132,6 +133,23 @@ def test_full_tables_send_by_the_kernel_until_there_is_room(rig):
         rig.host.ip(*many_routes("del", 4900))
         view.wait_for(FAR[4], path="fast")
         assert view.rebuilds()["full"]
+
+
+def test_a_slow_mirror_is_distrusted_only_if_events_wait_for_it(view, monkeypatch):
+    doubts, numbers = [], itertools.count()
+    monkeypatch.setattr(follower, "MAX_LAG", 0)
+    monkeypatch.setattr(Follower, "_distrust", lambda _: doubts.append(1))
+
+    def doubts_after(count):
+        macs = [f"02:00:00:01:{n >> 8:02x}:{n & 255:02x}" for n in itertools.islice(numbers, count)]
+        doubts.clear()
+        view.host.ip(*(f"neigh replace 192.0.2.10 lladdr {mac} dev eth0" for mac in macs))
+        view.catch_up()
+        assert view.ask(FAR[4]).mac == macs[-1]
+        return len(doubts)
+
+    wait_until(lambda: not doubts_after(1), timeout=10)  # the kernel may have news of its own
+    wait_until(lambda: doubts_after(100) > 10)
 
 
 def test_removed_routes_give_their_room_back(rig):

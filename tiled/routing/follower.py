@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import math
+import select
 import socket
 import time
 from collections import Counter
@@ -184,9 +185,14 @@ class Follower:
                 self._handle(self._tables.take_message())
             elif result != MORE:
                 self.forget("overflow" if result == -errno.ENOBUFS else "error")
-            if time.monotonic() - began > MAX_LAG:
+            if time.monotonic() - began > MAX_LAG and self._has_unread_events():
                 self._distrust()
         return False
+
+    def _has_unread_events(self) -> bool:
+        editor, readable = self._tables.editor, select.poll()
+        readable.register(self._events, select.POLLIN)
+        return editor.position < editor.filled or bool(readable.poll(0))
 
     def _handle(self, message: bytes) -> None:
         kind, family = kind_of(message), family_of(message)
