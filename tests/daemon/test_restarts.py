@@ -14,7 +14,7 @@ import pytest
 
 import tiled
 from tests.support.daemon import PORT, prepared, running
-from tests.support.freezing import freeze
+from tests.support.freezing import freeze, frozen
 from tests.support.needs import size
 from tests.support.programs import program
 from tests.support.providers import FAST, PROVIDERS, rig_for
@@ -232,6 +232,22 @@ def test_what_does_not_fit_the_new_config_is_removed_and_consumers_start_anew(ho
         del remade, removed, same
         gc.collect()  # and with them their mappings
         wait_until(lambda: len(daemon.segments()) == 4)  # counters, a pool and two rings
+
+
+def test_a_paced_sender_is_served_to_its_end_by_a_tile_that_stops_on_a_crowded_core(host):
+    """After each pause the pace allows two datagrams, and then exactly nothing."""
+    with running(host, send_rate=2000) as daemon, host.socket() as local:
+        local.bind((LOOPBACK, 7000))
+        worker = daemon.worker_pid()
+        with daemon.attach(send_only=True) as channel:
+            channel.send_batch([b"parting"] * 200, (LOOPBACK, 7000))
+            daemon.process.terminate()
+            for number in range(200):
+                assert local.recv(10) == b"parting"
+                if number < 100 and number % 20 == 0:
+                    with suppress(ProcessLookupError, FileNotFoundError), frozen(worker):
+                        time.sleep(0.002)
+        assert daemon.process.wait(20) == 0
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)

@@ -240,8 +240,10 @@ def _park(tile: Tile, sender: Sender) -> bool:
 @routine
 def send(tile: Tile, park_all: bool) -> int:
     """Give each hot sender one turn, and park the idle ones. Returns how many got on."""
-    if tile.outstanding:
-        _complete(tile)
+    if tile.outstanding:  # or a sender was starved, which takes no queues
+        tile.outstanding = 0
+        if tile.queues:
+            _complete(tile)
     tile.wake_at = NEVER
     if not tile.hot:
         return 0
