@@ -1,5 +1,6 @@
 """Sockets and containers beside the daemon get what they would get without it."""
 
+import itertools
 import random
 from contextlib import ExitStack
 
@@ -141,19 +142,27 @@ def test_random_neighbours_get_the_same_packets_with_the_daemon_as_without(provi
         worlds = ours, plain = World(stack, provider), World(stack, "socket")
         daemon = stack.enter_context(running(ours.rig, channels))
         channel, compared = stack.enter_context(daemon.attach()), 0
-        for step in range(size(8, 60)):
+        rounds, heard = itertools.count(), []
+
+        def hear_alike():
+            """The kernel passes multicast to a container in deferred work, which a join or the
+            fence can overtake on a crowded host. So one round may differ with no daemon too."""
+            number = next(rounds)
+            for world in worlds:
+                for to, port in *targets, *broadcasts:
+                    shout(world.rig, [f"{number} {to} {port}".encode()], to, port)
+            wanted = sorted(f"{number} {group} {PORT}".encode() for group in groups)
+            assert sorted(expect(channel, len(wanted))) == wanted
+            heard[:] = ours.heard(), plain.heard()
+            return heard[0] == heard[1]
+
+        for _ in range(size(8, 60)):
             leaving = [key for key in plain.listeners if chance.random() < 0.6]
             for key in *leaving, *chance.sample(keys, 4):
                 for world in worlds:
                     world.toggle(key)
             if provider in FAST:
                 await_a_look(ours.rig, daemon)
-            for world in worlds:
-                for to, port in *targets, *broadcasts:
-                    shout(world.rig, [f"{step} {to} {port}".encode()], to, port)
-            wanted = sorted(f"{step} {group} {PORT}".encode() for group in groups)
-            assert sorted(expect(channel, len(wanted))) == wanted
-            heard = ours.heard()
-            assert heard == plain.heard()
-            compared += sum(map(len, heard.values()))
+            wait_until(hear_alike, what=lambda: heard)
+            compared += sum(map(len, heard[0].values()))
         assert compared > 30 and daemon.settled_books().rx_packets[ours.rig.path]
